@@ -1,0 +1,85 @@
+"""Run a recipe over several seeds, on vLLM, and print its held-out results as a table.
+
+    python benchmarks/learning.py configs/grpo_addition.yaml --output runs/addition [key=value ...]
+
+A seed whose folder already holds a finished run is reported, not run again.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from rlhf import load_config
+
+ROOT = Path(__file__).resolve().parent.parent
+JUDGE = "openai-community/gpt2"
+
+
+def read_lines(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
+
+
+def train(recipe: str, overrides: list[str], seed: int, folder: Path) -> None:
+    launcher = ROOT / "launch" / f"{load_config(recipe).algo.name}.py"
+    settings = [*overrides, f"seed={seed}", f"output={folder}", "rollout.engine=vllm"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    subprocess.run([*torchrun, str(launcher), recipe, *settings], check=True)
+
+
+def fluency(records: list[dict]) -> str:
+    """Perplexity under a larger model, which garbled text raises; and distinct word pairs, which repetition lowers."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(JUDGE), AutoTokenizer.from_pretrained(JUDGE)
+    losses, pairs = [], []
+    for record in records[:100]:
+        prompt, response = tokenizer.encode(record["prompt"]), tokenizer.encode(record["response"])
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+        losses += torch.nn.functional.cross_entropy(logits, torch.tensor(response).long(), reduction="none").tolist()
+        words = record["response"].lower().split()
+        pairs += zip(words, words[1:], strict=False)  # noqa: RUF007
+    return f"{math.exp(statistics.fmean(losses)):.0f}, {len(set(pairs)) / len(pairs):.0%}"
+
+
+def report(seed: int, folder: Path, with_fluency: bool) -> dict[str, str]:
+    steps, evaluations = read_lines(folder / "metrics.jsonl"), read_lines(folder / "evals" / "metrics.jsonl")
+    before, after = evaluations[0], evaluations[-1]
+    row = {
+        "seed": str(seed),
+        "steps": str(len(steps)),
+        "before": f"{before['eval/reward']:.3f}",
+        "after": f"{after['eval/reward']:.3f}",
+        "KL": f"{after['eval/kl']:.1f}" if "eval/kl" in after else "-",
+        "largest gap": f"{max(step['sync/logprob_gap'] for step in steps):.0e}",
+        "median s/step": f"{statistics.median(step['time/step'] for step in steps):.1f}",
+    }
+    for name, evaluation in {"before": before, "after": after}.items() if with_fluency else ():
+        row[f"perplexity, distinct pairs {name}"] = fluency(read_lines(folder / f"evals/step-{evaluation['step']}.jsonl"))
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--seeds", default="0,1,2")
+    parser.add_argument("--fluency", action="store_true", help=f"judge the first 100 held-out answers with {JUDGE}")
+    arguments = parser.parse_intermixed_args()
+    folders = {int(seed): arguments.output / f"seed-{seed}" for seed in arguments.seeds.split(",")}
+    for seed, folder in folders.items():
+        if not (folder / "final").exists():
+            train(arguments.recipe, arguments.overrides, seed, folder)
+    rows = [report(seed, folder, arguments.fluency) for seed, folder in folders.items()]
+    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+        print("| " + " | ".join(cells) + " |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,8 @@
+"""Train with GRPO: torchrun [--nproc-per-node N] launch/grpo.py [CONFIG.yaml ...] [key=value ...]"""
+
+import sys
+
+from rlhf.jobs.cli import main
+
+if __name__ == "__main__":
+    main(["grpo", *sys.argv[1:]])

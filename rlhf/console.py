@@ -1,0 +1,62 @@
+"""The terminal: our own messages reach it, and other libraries' output can be sent to a file."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console
+
+_terminal: ContextVar[Console | None] = ContextVar("terminal", default=None)
+
+
+def terminal() -> Console:
+    return _terminal.get() or _console(sys.stdout)
+
+
+def say(message: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        terminal().print(message, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
+@contextmanager
+def noise_to(path: Path) -> Iterator[None]:
+    """Send all output but ours to `path`. Native code writes to the descriptors, so those are what moves."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        log = stack.enter_context(path.open("ab"))
+        streams = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream]
+        ours: TextIO = sys.stdout
+        for stream in streams:
+            stream.flush()
+            saved = stack.enter_context(open(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace"))
+            if ours is stream:
+                ours = saved
+            stack.callback(os.dup2, saved.fileno(), stream.fileno())
+            stack.callback(stream.flush)
+            os.dup2(log.fileno(), stream.fileno())
+        stack.callback(_terminal.reset, _terminal.set(_console(ours)))
+        # A notebook's streams bypass the descriptors.
+        stack.enter_context(redirect_stdout(streams[0]))
+        stack.enter_context(redirect_stderr(streams[-1]))
+        yield
+
+
+@contextmanager
+def user_prints() -> Iterator[None]:
+    """Let `print` in the user's own code reach the terminal."""
+    stream = terminal().file
+    with redirect_stdout(stream):
+        yield
+    stream.flush()
+
+
+def _console(stream: TextIO) -> Console:
+    return Console(file=stream, markup=False, highlight=False, emoji=False, force_jupyter=False)

@@ -1,0 +1,40 @@
+"""The errors that end a run with one message."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+
+class UserError(ValueError):
+    """A mistake in the settings, data or reward. The message names the cause."""
+
+
+class SyncError(RuntimeError):
+    """The generation engine does not hold the trainer's weights."""
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name closest to `name`, or nothing if none is close."""
+    by_folded = {option.casefold(): option for option in valid}
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
+
+
+def nearest_path(path: str | Path) -> str:
+    """Like `nearest`, for the first part of `path` that does not exist."""
+    missing = Path(path)
+    while not missing.parent.exists():
+        missing = missing.parent
+    if not missing.parent.is_dir():
+        return ""
+    close = difflib.get_close_matches(missing.name, [p.name for p in missing.parent.iterdir()], n=1)
+    return f" Did you mean '{missing.parent / close[0] / Path(path).relative_to(missing)}'?" if close else ""
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""The switch between training and generation, and the checks on it. Private."""

@@ -1,0 +1,136 @@
+"""transformers' `generate`, answered by the engine inside the guard."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from rlhf.config.load import validate
+from rlhf.config.schema import SamplingConfig
+from rlhf.dist.shards import unsharded
+from rlhf.errors import UserError, some
+from rlhf.hybrid.predictor import Predictor
+from rlhf.hybrid.state import Attachment, eval_mode, training_state, unwrapped
+from rlhf.models.lora import base_model
+
+_HONOURED = {
+    *("max_length", "max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
+    *("stop_strings", "num_return_sequences", "eos_token_id", "pad_token_id", "return_dict_in_generate"),
+}
+_WITHOUT_EFFECT = {
+    "use_cache",
+    "cache_implementation",
+    "bos_token_id",
+    "transformers_version",
+    "synced_gpus",
+    "tokenizer",
+}
+
+
+class InferEvalModel:
+    """Stands in for the trainer's model, or for `eval_model`. Attributes that it lacks are the model's."""
+
+    def __init__(self, trainer: Any, eval_model: Any = None) -> None:
+        training = training_state(trainer)
+        self._attachment, self._tokenizer = Attachment.of(training.model), training.tokenizer
+        self._training_model = training.model
+        self._eval_model = None if eval_model is None else unwrapped(eval_model)
+
+    @property
+    def _model(self) -> Any:
+        if self._eval_model is not None:
+            return self._eval_model
+        return self._attachment.active._model if self._attachment.active else self._training_model
+
+    def __getattr__(self, name: str) -> Any:
+        if "_attachment" not in vars(self):  # while being copied
+            raise AttributeError(name)
+        return getattr(self._model, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model(*args, **kwargs)
+
+    def enable(self) -> None:
+        """Bring the model's weights to the device."""
+        Attachment.of(self._model).place(offloaded=False)
+
+    def disable(self) -> None:
+        """Move the model's weights to host memory."""
+        active = self._attachment.active
+        if active and active._model is self._model and active.engine_name == "hf":
+            raise UserError("The hf engine is generating from these weights, so they cannot be offloaded now.")
+        Attachment.of(self._model).place(offloaded=True)
+
+    @torch.no_grad()
+    def generate(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, *, trunc_input: bool = False, **options: Any
+    ) -> Any:
+        """What `model.generate` returns. With `trunc_input`, the continuation alone."""
+        model, active = self._model, self._attachment.active
+        inner = base_model(model)
+        given = options.pop("generation_config", None)
+        config, others = inner._prepare_generation_config(given, **options)
+        pad = next(i for i in (config.pad_token_id, *_listed(config.eos_token_id), 0) if i is not None)
+        if attention_mask is None:
+            pad_is_distinct = config.pad_token_id is not None and pad not in _listed(config.eos_token_id)
+            attention_mask = input_ids != pad if pad_is_distinct else torch.ones_like(input_ids)
+        if active and active._model is model:
+            _refuse_unsupported(config, others)
+            if config.max_new_tokens is None:  # as in transformers, the default length counts new tokens alone
+                has_length = any(
+                    (options.get("max_length"), given and given.max_length, inner.generation_config.max_length)
+                )
+                config.max_new_tokens = config.max_length - (input_ids.shape[1] if has_length else 0)
+            new_ids = _from_engine(active, input_ids, attention_mask, config, pad)
+            output = torch.cat([input_ids.repeat_interleave(config.num_return_sequences, 0), new_ids], 1)
+            output = GenerateDecoderOnlyOutput(sequences=output) if config.return_dict_in_generate else output  # type: ignore[arg-type,assignment]
+        else:
+            output = self._from_model(input_ids, attention_mask, options | {"generation_config": given})
+        if not trunc_input:
+            return output
+        if isinstance(output, Tensor):
+            return output[:, input_ids.shape[1] :]
+        output.sequences = output.sequences[:, input_ids.shape[1] :]
+        return output
+
+    def _from_model(self, input_ids: Tensor, attention_mask: Tensor, options: dict[str, Any]) -> Any:
+        # transformers continues from the last column, so padding goes to the left for the call, and back after it.
+        order = attention_mask.long().argsort(dim=1, stable=True)
+        ids, mask = input_ids.gather(1, order), attention_mask.long().gather(1, order)
+        with eval_mode(self._model), unsharded(self._model):
+            defaults = {"synced_gpus": False} | ({"tokenizer": self._tokenizer} if options.get("stop_strings") else {})
+            output = self._model.generate(input_ids=ids, attention_mask=mask, **(defaults | options))
+        sequences = output if isinstance(output, Tensor) else output.sequences
+        sequences[:, : ids.shape[1]] = input_ids.repeat_interleave(len(sequences) // len(ids), 0)
+        return output
+
+
+def _from_engine(predictor: Predictor, input_ids: Tensor, attention_mask: Tensor, config: Any, pad: int) -> Tensor:
+    settings = {"max_tokens": config.max_new_tokens, "temperature": 0, "stop": config.stop_strings or ()}
+    settings["repetition_penalty"] = config.repetition_penalty or 1.0
+    if config.do_sample:
+        settings |= {"temperature": config.temperature, "top_p": config.top_p or 1.0, "top_k": config.top_k or 0}
+    sampling = replace(predictor._sampling(validate(SamplingConfig, settings)), eos_ids=_listed(config.eos_token_id))
+    prompts = [ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)]
+    if [] in prompts:
+        raise UserError(f"Row {prompts.index([])} of input_ids is all padding.")
+    repeated = [prompt for prompt in prompts for _ in range(config.num_return_sequences)]
+    responses = [trajectory.response_ids for trajectory in predictor._sample(repeated, sampling, seed=None)]
+    width = max(map(len, responses), default=0)
+    return input_ids.new_tensor([ids + [pad] * (width - len(ids)) for ids in responses]).view(len(responses), width)
+
+
+def _refuse_unsupported(config: Any, others: dict[str, Any]) -> None:
+    neutral = GenerationConfig._get_default_generation_params()
+    settings = {name: value for name, value in (config.to_dict() | others).items() if not name.startswith("_")}
+    asked = {name for name, value in settings.items() if value is not None and value is not False}
+    changed = {name for name in asked if name not in neutral or settings[name] != neutral[name]}
+    if unsupported := sorted(changed - _HONOURED - _WITHOUT_EFFECT):
+        raise UserError(f"The engine cannot honour {some(unsupported)}. Call generate outside infer_guard for that.")
+
+
+def _listed(ids: Any) -> tuple[int, ...]:
+    return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())

@@ -1,0 +1,80 @@
+"""Choosing and starting an engine, and saying which."""
+
+import traceback
+from importlib.util import find_spec
+from typing import Any
+
+from rlhf.config.schema import EngineConfig
+from rlhf.console import say
+from rlhf.dist import groups
+from rlhf.errors import UserError, first_line
+from rlhf.infer.engine import Engine
+from rlhf.infer.hf import HfEngine
+from rlhf.infer.vllm import VllmEngine
+from rlhf.infer.vllm_options import architecture, check_user_options, import_vllm, vllm_arguments
+from rlhf.models.weights import lora_layers
+
+
+def check_engine_settings(config: EngineConfig) -> None:
+    """What can be known before a model loads."""
+    groups.check_tensor_parallel(config.tensor_parallel)
+    if config.engine == "hf" and config.tensor_parallel > 1:
+        raise UserError("rollout.tensor_parallel above 1 needs vLLM, but rollout.engine is hf.")
+    if (needs := _needs_vllm(config)) and not find_spec("vllm"):
+        raise UserError(f"{needs}, but vLLM is not installed. Install it, or set rollout.engine=hf.")
+    if needs and config.vllm:
+        check_user_options(config.vllm)
+
+
+def start_engine(
+    model: Any, tokenizer: Any, config: EngineConfig, needed_length: int, tempered_logprobs: bool, offloads: bool
+) -> Engine:
+    check_engine_settings(config)
+    if config.engine == "hf":
+        say("Engine: hf, as asked.")
+        return HfEngine(model, tokenizer)
+    engine = None
+    try:
+        obstacle = _vllm_obstacle(model)
+        if obstacle is None:
+            VllmEngine.make_room(config.tensor_parallel)
+            arguments = vllm_arguments(model, config, needed_length, offloads)
+            engine = VllmEngine(model, tokenizer, arguments, tempered_logprobs)
+    except UserError:
+        raise
+    except Exception as error:  # a model or device that vLLM cannot run fails in many ways
+        traceback.print_exc()
+        obstacle = f"vLLM did not start: {' '.join(str(error).split())[:500] or first_line(error)}"
+    obstacle = next(filter(None, groups.all_gather(obstacle)), None)
+    if engine and obstacle is None:
+        why = "as asked" if config.engine == "vllm" else "since it is installed and can run the model"
+        route = "as a runtime adapter" if engine.adapter_rank else "merged into the weights"
+        say(f"Engine: vllm, {why}." + (f" LoRA reaches it {route}." if lora_layers(model) else ""))
+        return engine
+    if engine:
+        engine.close()
+    if needs := _needs_vllm(config):
+        raise UserError(f"{needs}, but {obstacle}")
+    say(f"Engine: hf, since {obstacle}")
+    return HfEngine(model, tokenizer)
+
+
+def _needs_vllm(config: EngineConfig) -> str | None:
+    if config.engine != "auto":
+        return "rollout.engine is vllm" if config.engine == "vllm" else None
+    if config.tensor_parallel > 1:
+        return "rollout.tensor_parallel needs vLLM"
+    return "rollout.vllm has options for vLLM" if config.vllm else None
+
+
+def _vllm_obstacle(model: Any) -> str | None:
+    if not find_spec("vllm"):
+        return "vLLM is not installed."
+    vllm = import_vllm()
+    from vllm.platforms import current_platform
+
+    if current_platform.device_type != groups.device().type:
+        return f"the installed vLLM is not a build for this device ({groups.device().type})."
+    if architecture(model) not in vllm.ModelRegistry.get_supported_archs():
+        return f"vLLM does not implement {architecture(model)}."
+    return None

@@ -1,0 +1,248 @@
+"""vLLM, in the trainer's process."""
+
+import copy
+import gc
+import json
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from safetensors.torch import save_file
+
+from rlhf.dist import groups
+from rlhf.dist.rng import preserved_rng
+from rlhf.errors import SyncError
+from rlhf.infer import fingerprint
+from rlhf.infer.vllm_options import architecture, import_vllm
+from rlhf.models.lora import base_model
+from rlhf.models.weights import NamedTensors
+from rlhf.types import Finish, Request, Sampling, Trajectory
+
+_ADAPTER_ID = 1
+
+
+@dataclass
+class Receipt:
+    """What vLLM's model saw of a reload."""
+
+    received: list[str] = field(default_factory=list)  # checkpoint names
+    unfilled: list[str] = field(default_factory=list)  # vLLM's own parameters that nothing was loaded into
+
+
+class VllmEngine:
+    name = "vllm"
+    # vLLM keeps its process groups and its sleep allocator in globals, so engines have to know of each other.
+    _open: ClassVar[weakref.WeakSet["VllmEngine"]] = weakref.WeakSet()
+
+    def __init__(self, model: Any, tokenizer: Any, arguments: dict[str, Any], tempered_logprobs: bool) -> None:
+        self._vllm = import_vllm()
+        self._folder = tempfile.TemporaryDirectory(prefix="rlhf-engine-")
+        self._tempered_logprobs = tempered_logprobs
+        self._sleeps: bool = arguments.get("enable_sleep_mode", False)
+        self._adapter: Any = None
+        self._cache_is_empty = True
+        self._asleep: set[str] = set()
+        self.closed = False
+        self.holds_weights = False
+        self.tensor_parallel: int = arguments["tensor_parallel_size"]
+        self.adapter_rank: int = arguments.get("max_lora_rank", 0)
+        self._start(model, tokenizer, arguments)
+        model_config = self.llm.llm_engine.model_config
+        self.max_length: int | None = model_config.max_model_len
+        self.dtype: torch.dtype = model_config.dtype
+        self.quantized = model_config.quantization is not None
+        self.quantized_cache = str(arguments.get("kv_cache_dtype", "auto")).startswith("fp8")
+        try:
+            self.generate([Request([0], Sampling(max_tokens=2), seed=0)])  # some models start, and then cannot run
+        except BaseException:
+            self.close()
+            raise
+        self.sleep()
+
+    @classmethod
+    def make_room(cls, tensor_parallel: int) -> None:
+        """Close the engines that a new one cannot live beside. Their predictors rebuild them on next use."""
+        for other in list(cls._open):
+            if other._sleeps or other.tensor_parallel != tensor_parallel:
+                other.close()
+        gc.collect()
+        cls._release_groups()
+
+    def _start(self, model: Any, tokenizer: Any, arguments: dict[str, Any]) -> None:
+        # From the live model, which may have no folder, or may differ from the one it came from.
+        config = copy.deepcopy(base_model(model).config)
+        config.architectures = [architecture(model)]
+        config.save_pretrained(self._folder.name)
+        tokenizer.save_pretrained(self._folder.name)
+        mode = "processed_logprobs" if self._tempered_logprobs else "raw_logprobs"
+        with preserved_rng(), _preserved_threads(), groups.launcher_environment():
+            self.llm = self._vllm.LLM(self._folder.name, logprobs_mode=mode, **arguments)
+        self.llm.llm_engine.engine_core._finalizer.detach()  # it would destroy the trainer's process group
+        gc.unfreeze()  # vLLM exempts everything alive from collection, the user's objects included
+        self._open.add(self)
+
+    @property
+    def model(self) -> Any:
+        return self.llm.apply_model(lambda model: model)[0]
+
+    def wake_weights(self) -> None:
+        if "weights" in self._asleep:
+            self._wake("weights")
+            if not self.holds_weights:  # fresh pages may still hold the last version, and would pass for it
+                self.llm.collective_rpc("reset_weights")
+
+    def wake_cache(self) -> None:
+        # A half-awake engine would accept requests and never answer.
+        if "kv_cache" in self._asleep and not self._wake("kv_cache"):
+            raise RuntimeError("vLLM did not wake fully.")
+
+    def _wake(self, tag: str) -> bool:
+        torch.cuda.empty_cache()
+        awake = self.llm.wake_up(tags=[tag])
+        self._asleep.remove(tag)
+        return awake
+
+    def sleep(self) -> None:
+        if self.closed or not self._sleeps or "weights" in self._asleep:
+            return
+        self.wake_cache()  # after a failed sync; vLLM cannot put a half-awake engine to sleep
+        keeps_base = bool(self.adapter_rank)
+        self.llm.sleep(level=1 if keeps_base else 2)
+        self.holds_weights &= keeps_base
+        self._asleep = {"weights", "kv_cache"}
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._open.discard(self)
+        if self._asleep:  # the allocator cannot free pages that are not mapped
+            self.llm.wake_up()
+        self.llm.llm_engine.model_executor.shutdown()
+        del self.llm
+        self._folder.cleanup()
+        gc.collect()
+        self._release_groups()
+        torch.cuda.empty_cache()
+
+    @classmethod
+    def _release_groups(cls) -> None:
+        from vllm.distributed import destroy_model_parallel
+
+        if not cls._open:
+            destroy_model_parallel()
+
+    def load_weights(self, weights: NamedTensors) -> Receipt:
+        """This drops the adapter too."""
+        model, receipt = self.model, Receipt()
+        load = model.load_weights
+        parameters = {fingerprint.plain_name(name) for name, _ in model.named_parameters()}
+
+        def recorded(tensors: NamedTensors) -> NamedTensors:
+            for name, tensor in tensors:
+                receipt.received.append(name)
+                yield name, tensor
+
+        def load_with_receipt(tensors: NamedTensors) -> set[str] | None:
+            filled = load(recorded(tensors))
+            if filled is not None and not self.quantized:
+                receipt.unfilled = sorted(parameters - set(map(fingerprint.plain_name, filled)))
+            return filled
+
+        model.load_weights = load_with_receipt
+        try:
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        finally:
+            del model.load_weights
+        self._adapter, self.holds_weights = None, True
+        return receipt
+
+    def load_adapter(self, weights: NamedTensors) -> None:
+        from vllm.lora.request import LoRARequest
+
+        tensors = {f"base_model.model.{name}": tensor.to("cpu", copy=True).contiguous() for name, tensor in weights}
+        targets = sorted({name.split(".")[-3] for name in tensors})
+        self.llm.llm_engine.remove_lora(_ADAPTER_ID)  # a known id is not read again
+        folder = Path(self._folder.name, "adapter")
+        folder.mkdir(exist_ok=True)
+        (folder / "adapter_model.safetensors").unlink(missing_ok=True)  # the last one may still be mapped
+        save_file(tensors, folder / "adapter_model.safetensors")
+        settings = {"r": self.adapter_rank, "lora_alpha": self.adapter_rank, "target_modules": targets}  # scale 1
+        (folder / "adapter_config.json").write_text(json.dumps(settings))
+        self._adapter = LoRARequest("policy", _ADAPTER_ID, str(folder))
+        self.llm.llm_engine.add_lora(self._adapter)
+
+    def reset_prefix_cache(self) -> None:
+        if not self.llm.reset_prefix_cache():
+            raise SyncError("vLLM kept its prefix cache, which was computed with the old weights.")
+        self._cache_is_empty = True
+
+    def generate(self, requests: Sequence[Request]) -> list[Trajectory]:
+        if not requests:
+            return []
+        prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]
+        parameters = [self._sampling_parameters(request) for request in requests]
+        with ExitStack() as stack:
+            if groups.device().type == "cpu" and self.llm.llm_engine.model_config.enforce_eager:
+                # vLLM would still compile a sampler helper, which needs a C++ compiler and about 15 s.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.callback(self._abort_unfinished)
+            outputs = self.llm.generate(prompts, parameters, lora_request=self._adapter, use_tqdm=False)
+        if self._cache_is_empty and outputs[0].num_cached_tokens:
+            raise SyncError("vLLM answered from a prefix cache that was computed with the old weights.")
+        self._cache_is_empty = False
+        return [_trajectory(request, output.outputs[0]) for request, output in zip(requests, outputs, strict=True)]
+
+    def _abort_unfinished(self) -> None:
+        """After an interrupt, they would be returned with the next call's."""
+        if unfinished := list(self.llm.llm_engine.output_processor.request_states):
+            self.llm.llm_engine.abort_request(unfinished, internal=True)
+            self._cache_is_empty = False
+
+    def _sampling_parameters(self, request: Request) -> Any:
+        sampling = request.sampling
+        modes_agree = sampling.is_plain_softmax and sampling.temperature == 1
+        if request.logprobs and not modes_agree and sampling.is_plain_softmax != self._tempered_logprobs:
+            raise RuntimeError("vLLM was started to report log-probabilities for other sampling settings.")
+        return self._vllm.SamplingParams(
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            repetition_penalty=sampling.repetition_penalty,
+            seed=request.seed,
+            stop=list(sampling.stop),
+            ignore_eos=True,  # the request's ids alone end a response
+            stop_token_ids=list(sampling.eos_ids),
+            detokenize=bool(sampling.stop),
+            skip_special_tokens=False,
+            logprobs=0 if request.logprobs else None,
+            flat_logprobs=True,
+        )
+
+
+def _trajectory(request: Request, completion: Any) -> Trajectory:
+    ids = list(completion.token_ids)
+    if completion.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended a request with '{completion.finish_reason}'.")
+    finish: Finish = "stop" if completion.finish_reason == "stop" else "length"
+    if ids[-1] in request.sampling.eos_ids:
+        finish = "eos"
+    logprobs = list(completion.logprobs.logprobs) if request.logprobs else []
+    return Trajectory(request.prompt_ids, ids, [True] * len(ids), logprobs, finish)
+
+
+@contextmanager
+def _preserved_threads() -> Iterator[None]:
+    """vLLM changes torch's thread count, and on CPU replaces the function that sets it."""
+    set_num_threads, count = torch.set_num_threads, torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads = set_num_threads
+        set_num_threads(count)

@@ -1,0 +1,1 @@
+"""Loading, adapting, streaming and saving models. Private."""

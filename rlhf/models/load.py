@@ -1,0 +1,90 @@
+"""Models and tokenizers from folders and the hub, with mistakes named."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import constants as hub_constants
+from safetensors import SafetensorError
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+
+from rlhf.dist.groups import device
+from rlhf.errors import UserError, first_line, nearest, nearest_path, some
+
+
+def resolve_dtype(name: str) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device().type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # emulated bfloat16 is many times slower than float32
+        native = any(has and "bf16" in feature for feature, has in torch.cpu.get_capabilities().items())
+    return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def loading(key: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        if Path(path).exists():
+            raise UserError(f"{key}: cannot load '{path}': {first_line(error)}") from None
+        cached = Path(hub_constants.HF_HUB_CACHE).glob("models--*")
+        known = [folder.name.removeprefix("models--").replace("--", "/") for folder in cached]
+        hint = nearest_path(path) or nearest(path, [name for name in known if name != path])
+        raise UserError(
+            f"{key}: '{path}' is not a folder, and did not load from the hub.{hint} ({first_line(error)})"
+        ) from None
+
+
+def load_model_config(key: str, path: str, trust_remote_code: bool) -> Any:
+    if Path(path, "adapter_config.json").exists():
+        raise UserError(f"{key}: '{path}' is an adapter. Give the base model here, and the adapter as model.adapter.")
+    if Path(path).exists() and not Path(path, "config.json").exists():
+        inner = next(Path(path).glob("*/config.json"), None)
+        hint = f" Did you mean '{inner.parent}'?" if inner else ""
+        raise UserError(f"{key}: '{path}' is not a model's folder: it has no config.json.{hint}")
+    with loading(key, path):
+        return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+
+
+def load_causal_config(key: str, path: str, trust_remote_code: bool) -> Any:
+    config = load_model_config(key, path, trust_remote_code)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
+        raise UserError(f"{key}: '{path}' is a {config.model_type} model, not a causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{key}: '{path}' is quantized, and cannot be trained. Use the unquantized checkpoint.")
+    return config
+
+
+def load_tokenizer(key: str, path: str, trust_remote_code: bool) -> Any:
+    with loading(key, path):
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one from the config alone
+        raise UserError(f"{key}: '{path}' has no tokenizer files. For the policy, model.tokenizer names another.")
+    return tokenizer
+
+
+def load_model(auto_class: Any, key: str, path: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """Refuses a checkpoint that would leave any weight random."""
+    with loading(key, path):
+        model, info = auto_class.from_pretrained(
+            path, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    if missing := sorted(info["missing_keys"]):
+        raise UserError(f"{key}: '{path}' has no weights for {some(missing)}, so it is not a {type(model).__name__}.")
+    return model.eval()
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def eos_ids(model: Any, tokenizer: Any) -> tuple[int, ...]:
+    listed = getattr(model.generation_config, "eos_token_id", None)
+    ids = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id}
+    return tuple(sorted(ids - {None}))

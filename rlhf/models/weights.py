@@ -1,0 +1,139 @@
+"""A model's weights as a lazy stream of (checkpoint name, whole tensor)."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from rlhf.dist.shards import full_numel, gathered
+from rlhf.errors import UserError
+from rlhf.models.lora import base_model
+
+NamedTensors = Iterator[tuple[str, Tensor]]
+BUCKET_ELEMENTS = 1 << 27
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    parts: Sequence[Tensor]  # the model's own tensors, perhaps sharded
+    compute: Callable[..., Tensor] = lambda whole: whole
+    inputs_first: bool = False  # GPT-2 stores its matrices transposed
+    tied: bool = False  # a second name for an earlier weight
+
+
+def stream(weights: Sequence[Weight], replaced: Mapping[int, Tensor] | None = None) -> NamedTensors:
+    """Gathers a bucket at a time, and never writes to the model. `replaced` stands in for tensors, by their id."""
+    for bucket in _buckets(weights):
+        if replaced is None:
+            with gathered(part for weight in bucket for part in weight.parts):
+                wholes = [[part.data for part in weight.parts] for weight in bucket]
+        else:
+            wholes = [[replaced[id(part)].detach() for part in weight.parts] for weight in bucket]
+        for weight, parts in zip(bucket, wholes, strict=True):
+            yield weight.name, weight.compute(*parts)
+
+
+def _buckets(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
+    bucket: list[Weight] = []
+    size = 0
+    for weight in weights:
+        bucket.append(weight)
+        size += sum(map(full_numel, weight.parts))
+        if size >= BUCKET_ELEMENTS:
+            yield bucket
+            bucket, size = [], 0
+    yield bucket
+
+
+def model_weights(model: Any, merge: bool) -> list[Weight]:
+    """In module order, named as if there were no adapter. With `merge`, the active adapters are added in."""
+    weights, seen = [], set()
+
+    def visit(module: Any, prefix: str) -> None:
+        lora = module if isinstance(module, BaseTunerLayer) else None
+        if lora is not None:
+            module = lora.get_base_layer()
+        elif isinstance(module, ModulesToSaveWrapper):
+            copies = [] if module.disable_adapters else module.active_adapters
+            module = module.modules_to_save[copies[0]] if copies else module.original_module
+        buffers = {n: b for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set}
+        for name, tensor in {**dict(module._parameters.items()), **buffers}.items():
+            if tensor is None:
+                continue
+            parts, compute = [tensor], Weight.compute
+            if merge and lora is not None and name == "weight":
+                for adapter in active_adapters(lora):
+                    parts, compute = _with_adapter(lora, adapter, parts, compute)
+            weights.append(Weight(prefix + name, parts, compute, isinstance(module, Conv1D), id(tensor) in seen))
+            seen.add(id(tensor))
+        for name, child in module.named_children():
+            visit(child, f"{prefix}{name}.")
+
+    visit(base_model(model), "")
+    return weights
+
+
+def lora_layers(model: Any) -> dict[str, Any]:
+    return {name: m for name, m in base_model(model).named_modules() if isinstance(m, BaseTunerLayer)}
+
+
+def active_adapters(layer: Any) -> list[str]:
+    if not isinstance(layer, LoraLayer):
+        raise UserError(f"vLLM can be given LoRA adapters only, not {type(layer).__module__}. Use the hf engine.")
+    if layer.disable_adapters or layer.merged:
+        return []
+    return [adapter for adapter in layer.active_adapters if adapter in layer.r]
+
+
+def adapter_weights(model: Any) -> list[Weight]:
+    """The one active adapter's matrices, with its scale folded into B, so that rsLoRA and patterns need no more."""
+    weights = []
+    for name, layer in lora_layers(model).items():
+        for adapter in active_adapters(layer):
+            scaled = partial(torch.mul, other=layer.scaling[adapter])
+            weights.append(Weight(f"{name}.lora_A.weight", [layer.lora_A[adapter].weight]))
+            weights.append(Weight(f"{name}.lora_B.weight", [layer.lora_B[adapter].weight], scaled))
+    return weights
+
+
+def plain_adapter_rank(model: Any) -> int | None:
+    """The largest rank, if the model has one adapter of plain LoRA on inner linear layers, and trains nothing else."""
+    layers, inner = lora_layers(model).values(), base_model(model)
+    ends = (inner.get_input_embeddings(), inner.get_output_embeddings())
+    plain = all(
+        len(active_adapters(layer)) == 1
+        and isinstance(layer.get_base_layer(), torch.nn.Linear)
+        and not (layer.lora_variant or any(layer.lora_bias.values()) or layer in ends)
+        for layer in layers
+    )
+    trains_more = any(p.requires_grad and "lora_" not in name for name, p in inner.named_parameters())
+    return max(rank for layer in layers for rank in layer.r.values()) if layers and plain and not trains_more else None
+
+
+def _with_adapter(
+    layer: Any, adapter: str, parts: list[Tensor], compute: Callable[..., Tensor]
+) -> tuple[list[Tensor], Callable[..., Tensor]]:
+    if adapter in layer.lora_embedding_A:
+        added, transposed = [layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]], True
+    else:
+        added, transposed = [layer.lora_A[adapter].weight, layer.lora_B[adapter].weight], layer.fan_in_fan_out
+    if layer.use_dora[adapter]:
+        added.append(layer.lora_magnitude_vector[adapter].weight)
+
+    def merged(*wholes: Tensor) -> Tensor:
+        base = compute(*wholes[: len(parts)])
+        a, b, *magnitude = (whole.float() for whole in wholes[len(parts) :])
+        weight = (base.T if transposed else base).float().addmm(b, a, alpha=layer.scaling[adapter])
+        if magnitude:
+            weight *= (magnitude[0] / weight.norm(dim=1))[:, None]
+        return (weight.T if transposed else weight).to(base.dtype)
+
+    return parts + added, merged

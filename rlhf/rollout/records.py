@@ -1,0 +1,54 @@
+"""Scored groups as plain records, and the metrics that follow from those."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rlhf.dist.groups import all_lists
+from rlhf.types import Group, Metrics
+
+Record = dict[str, Any]
+
+
+def gather_records(groups: Sequence[Group]) -> list[Record]:
+    """One for each sample on any rank, in the step's order."""
+    records = []
+    for group in groups:
+        for sample in group.samples:
+            record = {
+                "row": group.prompt.row,
+                "prompt": group.prompt.content,
+                "response": sample.text,
+                "reward": sample.reward,
+                "rewards": sample.rewards,
+                "finish": sample.trajectory.finish,
+                "tokens": sample.actions,
+            }
+            if sample.advantages is not None:
+                record["advantage"] = sample.advantages.mean().item()
+            if sample.old_logprobs is not None and sample.reference_logprobs is not None:
+                record["kl"] = (sample.old_logprobs - sample.reference_logprobs).sum().item()
+            records.append((sample.index, record))
+    return [record for _, record in sorted(all_lists(records), key=lambda pair: pair[0])]
+
+
+def summarize(records: Sequence[Record]) -> Metrics:
+    rewards = [record["reward"] for record in records if record["reward"] is not None]
+    metrics = {
+        "reward/mean": mean(rewards),
+        "reward/unscored": len(records) - len(rewards),
+        "response/tokens_mean": mean(record["tokens"] for record in records),
+        "response/truncated": mean(record["finish"] == "length" for record in records),
+    }
+    if rewards:
+        metrics |= {"reward/std": statistics.pstdev(rewards), "reward/min": min(rewards), "reward/max": max(rewards)}
+    for name in records[0]["rewards"]:
+        metrics[f"reward/{name}"] = mean(record["rewards"][name] for record in records)
+    if "kl" in records[0]:
+        metrics["kl/ref"] = mean(record["kl"] for record in records)
+    return metrics
+
+
+def mean(values: Iterable[float | None]) -> float:
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else float("nan")

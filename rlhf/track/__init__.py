@@ -1,0 +1,1 @@
+"""What a run reports: files, wandb and the terminal. Private."""

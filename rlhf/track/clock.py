@@ -1,0 +1,43 @@
+"""Where a step's time and memory go."""
+
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from rlhf.types import Metrics
+
+
+class Clock:
+    """Time inside a nested phase counts for that phase alone."""
+
+    def __init__(self) -> None:
+        self._start = _now()
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start, counted = _now(), sum(self._seconds.values())
+        yield
+        nested = sum(self._seconds.values()) - counted
+        self._seconds[name] += _now() - start - nested
+
+    def metrics(self, whole: str) -> Metrics:
+        return {f"time/{name}": seconds for name, seconds in {whole: _now() - self._start, **self._seconds}.items()}
+
+
+def peak_memory_gb() -> float:
+    """Since the process began: what torch allocated on the GPU, or else the resident size."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

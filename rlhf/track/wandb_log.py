@@ -1,0 +1,63 @@
+"""wandb: metrics, the config and a table of samples."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rlhf.config.schema import Config
+from rlhf.console import say, warn
+from rlhf.errors import first_line
+from rlhf.types import Metrics
+
+_COLUMNS = ["step", "kind", "prompt", "response", "reward"]
+_SAMPLES_A_STEP = 4
+_TABLE_UPLOADS = 10  # a table is sent whole each time
+
+
+class WandbLog:
+    def __init__(self, config: Config, folder: Path) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        self._wandb, self._rows = wandb, list[list[Any]]()
+        self._last_step = config.train.steps
+        mode: Any = config.wandb.mode
+        if mode == "auto":
+            mode = os.environ.get("WANDB_MODE") or ("online" if _logged_in(wandb) else "offline")
+        arguments = config.wandb.model_dump(exclude={"mode"}) | {
+            "name": config.wandb.name or folder.resolve().name,
+            "config": config.model_dump(mode="json"),
+            "dir": folder,
+            "reinit": "create_new",
+            "settings": wandb.Settings(console="off", silent=True),
+        }
+        try:
+            self._run = wandb.init(mode=mode, **arguments)
+        except wandb.Error as error:
+            if mode != "online":
+                raise
+            warn(f"wandb could not go online ({first_line(error)}), so it logs offline.")
+            self._run = wandb.init(mode="offline", **arguments)
+        say(f"wandb: {self._run.url or f'offline, in {folder}/wandb'}")
+
+    def log(self, step: int, metrics: Metrics, kind: str, records: Sequence[dict[str, Any]]) -> None:
+        for record in records[:: max(len(records) // _SAMPLES_A_STEP, 1)][:_SAMPLES_A_STEP]:
+            prompt = record["prompt"]
+            text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
+            self._rows.append([step, kind, text, record["response"], record["reward"]])
+        values: dict[str, Any] = dict(metrics)
+        if kind == "train" and (step == self._last_step or step % -(-self._last_step // _TABLE_UPLOADS) == 0):
+            values["samples"] = self._wandb.Table(columns=[*_COLUMNS], data=self._rows[-self._wandb.Table.MAX_ROWS :])
+        self._run.log(values, step=step, commit=kind == "train")
+
+    def finish(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+def _logged_in(wandb: Any) -> bool:
+    from requests.utils import get_netrc_auth
+
+    settings = wandb.setup().settings
+    return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))

@@ -1,0 +1,1 @@
+"""The training pass: packed tokens through DeepSpeed. Private."""

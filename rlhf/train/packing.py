@@ -1,0 +1,115 @@
+"""Laying trajectories out for a forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlhf.types import Sample, Trajectory
+
+
+class Segment(NamedTuple):
+    """A run of tokens that attends to itself, and to all of the earlier segment `prefix`."""
+
+    length: int
+    prefix: int | None
+
+
+@dataclass(frozen=True)
+class Pack:
+    samples: list[Sample]
+    input_ids: Tensor  # one row of segments; or, with no segments, a right-padded row for each sample
+    position_ids: Tensor
+    segments: list[Segment] | None
+    sources: Tensor  # for each action, the place in the flattened input whose output predicts it
+    targets: Tensor  # the actions, sample after sample
+
+    def gather(self, field: str) -> Tensor:
+        """A per-action field of the samples, in the order of the pack's outputs."""
+        return torch.cat([getattr(sample, field) for sample in self.samples]).to(self.targets.device)
+
+    def split(self, per_action: Tensor) -> Sequence[Tensor]:
+        return per_action.detach().cpu().split([sample.actions for sample in self.samples])
+
+
+def cut(samples: Sequence[Sample], budget: int, shared: bool) -> list[list[Sample]]:
+    """Runs of at most `budget` input tokens. A group that is cut repeats its prompt; a sample is never cut."""
+    batches: list[list[Sample]] = []
+    size = 0
+    for sample in samples:
+        trajectory, batch = sample.trajectory, batches[-1] if batches else []
+        alone = len(_inputs(trajectory))
+        if not shared:
+            grown = max(size // max(len(batch), 1), alone) * (len(batch) + 1)
+        elif batch and batch[-1].trajectory.prompt_ids == trajectory.prompt_ids:
+            grown = size + alone - len(trajectory.prompt_ids)
+        else:
+            grown = size + alone
+        if batch and grown <= budget:
+            batch.append(sample)
+            size = grown
+        else:
+            batches.append([sample])
+            size = alone
+    return batches
+
+
+def shared_pack(samples: list[Sample], device: torch.device) -> Pack:
+    """One row, in which neighbours with the same prompt share one copy of it."""
+    ids: list[int] = []
+    positions: list[int] = []
+    sources: list[int] = []
+    segments: list[Segment] = []
+    for prompt, members in groupby((sample.trajectory for sample in samples), key=lambda t: t.prompt_ids):
+        group, prompt_segment = list(members), len(segments)
+        ids += prompt
+        positions += range(len(prompt))
+        prompt_end = len(ids) - 1
+        segments.append(Segment(len(prompt), None))
+        for trajectory in group:
+            fed = trajectory.response_ids[:-1]
+            sources += _of_actions(trajectory, [prompt_end, *range(len(ids), len(ids) + len(fed))])
+            ids += fed
+            positions += range(len(prompt), len(prompt) + len(fed))
+            if len(group) == 1:
+                segments[-1] = Segment(len(prompt) + len(fed), None)
+            elif fed:
+                segments.append(Segment(len(fed), prompt_segment))
+    return _pack(samples, [ids], [positions], segments, sources, device)
+
+
+def padded_pack(samples: list[Sample], device: torch.device) -> Pack:
+    """The plain layout. Padding follows every real token, so a causal model needs no mask."""
+    rows = [_inputs(sample.trajectory) for sample in samples]
+    width, sources = max(map(len, rows)), []
+    for index, (row, sample) in enumerate(zip(rows, samples, strict=True)):
+        places = range(index * width + len(sample.trajectory.prompt_ids) - 1, index * width + len(row))
+        sources += _of_actions(sample.trajectory, places)
+    ids = [row + [0] * (width - len(row)) for row in rows]
+    return _pack(samples, ids, [list(range(width))] * len(rows), None, sources, device)
+
+
+def _pack(
+    samples: list[Sample],
+    ids: list[list[int]],
+    positions: list[list[int]],
+    segments: list[Segment] | None,
+    sources: list[int],
+    device: torch.device,
+) -> Pack:
+    def tensor(values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=device)
+
+    targets = [token for sample in samples for token in _of_actions(sample.trajectory, sample.trajectory.response_ids)]
+    return Pack(samples, tensor(ids), tensor(positions), segments, tensor(sources), tensor(targets))
+
+
+def _inputs(trajectory: Trajectory) -> list[int]:
+    return trajectory.prompt_ids + trajectory.response_ids[:-1]  # the last token predicts nothing
+
+
+def _of_actions(trajectory: Trajectory, per_token: Sequence[int]) -> list[int]:
+    return [item for item, is_action in zip(per_token, trajectory.action_mask, strict=True) if is_action]

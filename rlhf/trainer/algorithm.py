@@ -1,0 +1,204 @@
+"""PPO and GRPO: from a step's scored groups to updated weights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rlhf.algo import advantages, losses, schedules
+from rlhf.config.schema import Config
+from rlhf.console import warn
+from rlhf.dist.groups import all_gather, all_lists, all_sums
+from rlhf.errors import UserError
+from rlhf.hybrid.probe import check_gap
+from rlhf.rollout.records import mean
+from rlhf.seeds import permutation
+from rlhf.train.learner import Learner
+from rlhf.train.network import Outputs
+from rlhf.train.packing import Pack
+from rlhf.trainer.models import Models
+from rlhf.types import Group, Metrics, Sample, Sampling
+
+ALWAYS_CHECKED = 4  # samples that go through the trainer even with nothing to learn, to measure the gap
+MAX_SKIPS_IN_A_ROW = 3
+
+
+class Algorithm:
+    def __init__(self, config: Config, models: Models, sampling: Sampling, gap_limit: Callable[[], float]) -> None:
+        self._config, self._algo, self._models = config, config.algo, models
+        self._sampling, self._gap_limit = sampling, gap_limit
+        self._is_ppo = config.algo.name == "ppo"
+        self._updates_a_step = config.train.epochs * config.train.minibatches
+        self._skips_in_a_row: dict[str, int] = defaultdict(int)
+        self._sums: dict[str, float] = defaultdict(float)
+        self.kl_coef = config.algo.kl_coef
+
+    def learn(self, groups: Sequence[Group], step: int) -> Metrics:
+        config, policy, critic = self._config, self._models.policy, self._models.critic
+        samples, temperature = [sample for group in groups for sample in group.samples], self._sampling.temperature
+        self._sums.clear()
+        metrics = {"kl/coef": self.kl_coef} if self._models.reference else {}
+        if self._models.reference:
+            for sample, logprobs in zip(samples, self._models.reference_logprobs(samples, temperature), strict=True):
+                sample.reference_logprobs = logprobs
+        if not self._is_ppo:
+            _assign_group_advantages(groups)
+        # With one update and no critic, the training pass itself gives the old log-probabilities.
+        one_pass = not self._is_ppo and self._updates_a_step == 1
+        if not one_pass:
+            needed = list(filter(self._is_needed, samples))
+            for sample, outputs in zip(needed, policy.score(needed, temperature), strict=True):
+                self._remember(sample, outputs)
+            metrics |= self._check_sync(samples, step)
+        if self._is_ppo:
+            metrics |= self._assign_gae(samples)
+
+        norms: dict[str, list[float]] = defaultdict(list)
+        warming_up = step <= config.critic.warmup
+        for update, minibatch in enumerate(self._minibatches(samples, step), start=(step - 1) * self._updates_a_step):
+            # One denominator over all ranks and packs. Samples that are left out still count in it.
+            tokens = sum(all_gather(sum(sample.actions for sample in minibatch)))
+            self._sums["tokens"] += sum(sample.actions for sample in minibatch)
+            needed = list(filter(self._is_needed, minibatch))
+            factor = self._lr_factor(update)
+            if not (warming_up and critic):
+                policy.accumulate(needed, temperature, partial(self._policy_objective, tokens, warming_up))
+                if one_pass:
+                    metrics |= self._check_sync(samples, step)
+                norms["policy"].append(self._step(policy, "policy", [0.0 if warming_up else factor, factor], step))
+            if critic:
+                critic.accumulate(needed, temperature, partial(self._value_objective, tokens))
+                norms["value"].append(self._step(critic, "critic", [factor, factor], step))
+        metrics["policy/lr"] = 0.0 if warming_up else config.train.lr * factor
+        metrics["policy/skipped_updates"] = sum(not math.isfinite(n) for part in norms.values() for n in part)
+        if self._config.rollout.samples > 1:
+            flat = [advantages.is_flat([sample.reward for sample in group.samples]) for group in groups]
+            metrics["reward/flat_groups"] = mean(all_lists(flat))
+        return metrics | {f"{name}/grad_norm": mean(part) for name, part in norms.items()} | self._loss_metrics()
+
+    def adapt_kl_coef(self, kl: float) -> None:
+        algo, rollout = self._algo, self._config.rollout
+        if algo.kl_target and math.isfinite(kl):
+            samples = rollout.prompts * rollout.samples
+            self.kl_coef = schedules.adapted_kl_coef(self.kl_coef, kl, algo.kl_target, samples, algo.kl_horizon)
+
+    def _is_needed(self, sample: Sample) -> bool:
+        if self._is_ppo or self._models.reference or sample.index < ALWAYS_CHECKED:
+            return True
+        return sample.advantages is not None and bool(sample.advantages.any())
+
+    def _remember(self, sample: Sample, before_update: Outputs) -> None:
+        comparable = before_update.logprobs if self._sampling.is_plain_softmax else before_update.raw_logprobs
+        sample.old_logprobs, sample.values = before_update.logprobs, before_update.values
+        sample.mismatch = comparable - torch.tensor(sample.trajectory.logprobs)
+
+    def _check_sync(self, samples: Sequence[Sample], step: int) -> Metrics:
+        mismatch = torch.cat(all_gather(_joined([sample.mismatch for sample in samples])))
+        gap, weights = mismatch.abs().mean().item(), losses.importance_weights(mismatch)
+        check_gap(gap, self._gap_limit(), f"at step {step}, before its update")
+        return {
+            "sync/logprob_gap": gap,
+            "sync/importance_max": weights.max().item(),
+            "sync/importance_capped": (weights > (self._algo.importance_cap or math.inf)).float().mean().item(),
+        }
+
+    def _assign_gae(self, samples: Sequence[Sample]) -> Metrics:
+        if self._models.critic:
+            for sample, outputs in zip(samples, self._models.critic.score(samples, 1.0), strict=True):
+                sample.values = outputs.values
+        for sample in samples:
+            assert sample.old_logprobs is not None and sample.values is not None
+            kl = sample.old_logprobs - (
+                sample.old_logprobs if sample.reference_logprobs is None else sample.reference_logprobs
+            )
+            rewards = advantages.token_rewards(sample.reward or 0.0, kl, self.kl_coef)
+            sample.advantages, sample.returns = advantages.gae(rewards, sample.values, self._algo.gamma, self._algo.lam)
+        scored = [sample for sample in samples if sample.reward is not None]
+        everywhere = torch.cat(all_gather(_joined([sample.advantages for sample in scored])))
+        returns = torch.cat(all_gather(_joined([sample.returns for sample in scored])))
+        for sample in samples:
+            assert sample.advantages is not None
+            whitened = advantages.whiten(sample.advantages, everywhere)
+            sample.advantages = torch.zeros_like(whitened) if sample.reward is None else whitened
+        # returns - values are the advantages before whitening
+        return {"value/explained_variance": advantages.explained_variance(everywhere, returns)}
+
+    def _minibatches(self, samples: Sequence[Sample], step: int) -> Iterator[list[Sample]]:
+        """Cut by global index, so the same on any ranks. Groups are shuffled whole, to keep their prompts shared."""
+        rollout, train = self._config.rollout, self._config.train
+        own = {sample.index: sample for sample in samples}
+        for epoch in range(train.epochs):
+            slots = permutation(rollout.prompts, self._config.seed, "minibatches", step, epoch)
+            order = torch.tensor([slot * rollout.samples + n for slot in slots for n in range(rollout.samples)])
+            for part in order.tensor_split(train.minibatches):
+                yield [own[index] for index in part.tolist() if index in own]
+
+    def _policy_objective(self, tokens: int, warming_up: bool, pack: Pack, outputs: Outputs) -> Tensor:
+        algo = self._algo
+        if pack.samples[0].old_logprobs is None:
+            for sample, *parts in zip(pack.samples, *map(pack.split, outputs), strict=True):
+                self._remember(sample, Outputs(*parts))
+        old = pack.gather("old_logprobs")
+        loss, clipped = losses.policy_loss(outputs.logprobs, old, pack.gather("advantages"), algo.clip, algo.dual_clip)
+        if algo.importance_cap:
+            loss = loss * losses.importance_weights(pack.gather("mismatch"), algo.importance_cap)
+        if self._models.reference and not self._is_ppo:
+            loss = loss + self.kl_coef * losses.k3(outputs.logprobs, pack.gather("reference_logprobs"))
+        self._count(loss=loss, clipped=clipped, entropy=outputs.entropy, kl_old=losses.k3(old, outputs.logprobs))
+        self._sums["tokens_run"] += len(loss)
+        total = loss.sum() / tokens * (not warming_up)
+        if self._models.policy.network.value_head is not None:
+            total = total + algo.value_coef * self._value_objective(tokens, pack, outputs)
+        return total
+
+    def _value_objective(self, tokens: int, pack: Pack, outputs: Outputs) -> Tensor:
+        loss = losses.value_loss(outputs.values, pack.gather("values"), pack.gather("returns"), self._algo.value_clip)
+        loss = loss * loss.new_tensor([s.reward is not None for s in pack.samples for _ in range(s.actions)])
+        self._count(value_loss=loss)
+        return loss.sum() / tokens
+
+    def _count(self, **per_token: Tensor) -> None:
+        for name, values in per_token.items():
+            self._sums[name] += values.detach().sum().item()
+
+    def _loss_metrics(self) -> Metrics:
+        sums, metrics = all_sums(self._sums), {}
+        if "loss" in sums:
+            metrics["policy/loss"] = sums["loss"] / sums["tokens"]
+            metrics["policy/clip_fraction"] = sums["clipped"] / sums["tokens"]
+            metrics["policy/entropy"] = sums["entropy"] / sums["tokens_run"]
+            metrics["kl/old"] = sums["kl_old"] / sums["tokens_run"]
+        if "value_loss" in sums:
+            metrics["value/loss"] = sums["value_loss"] / sums["tokens"]
+        return metrics
+
+    def _lr_factor(self, update: int) -> float:
+        train, each = self._config.train, self._updates_a_step
+        return schedules.lr_factor(train.schedule, update, train.steps * each, train.warmup * each)
+
+    def _step(self, learner: Learner, role: str, lr_factors: list[float], step: int) -> float:
+        norm = learner.step(lr_factors)
+        self._skips_in_a_row[role] = 0 if math.isfinite(norm) else self._skips_in_a_row[role] + 1
+        if self._skips_in_a_row[role] >= MAX_SKIPS_IN_A_ROW:
+            raise UserError(
+                f"The {role}'s loss or gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row, up to step "
+                f"{step}. None was applied. Check the size of the rewards, and try a lower learning rate."
+            )
+        if self._skips_in_a_row[role]:
+            warn(f"step {step}: the {role}'s loss or gradient is not finite, so this update was skipped.")
+        return norm
+
+
+def _assign_group_advantages(groups: Sequence[Group]) -> None:
+    for group in groups:
+        for sample, value in zip(
+            group.samples, advantages.group_advantages([s.reward for s in group.samples]), strict=True
+        ):
+            sample.advantages = torch.full((sample.actions,), value)
+
+
+def _joined(parts: Sequence[Tensor | None]) -> Tensor:
+    return torch.cat([torch.empty(0), *(part for part in parts if part is not None)])

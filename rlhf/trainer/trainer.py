@@ -1,0 +1,185 @@
+"""The training loop."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from transformers import TrainerState
+
+from rlhf.config.schema import Config, EngineConfig
+from rlhf.console import noise_to, say
+from rlhf.data.prompts import prompts_for_step
+from rlhf.dist import groups
+from rlhf.dist.rng import preserved_rng
+from rlhf.errors import SyncError, UserError
+from rlhf.hybrid.guard import infer_guard
+from rlhf.hybrid.predictor import Predictor
+from rlhf.hybrid.state import Attachment, TrainingState
+from rlhf.models.export import export
+from rlhf.models.load import resolve_dtype
+from rlhf.rollout.collect import collect
+from rlhf.rollout.records import Record, gather_records, mean, summarize
+from rlhf.seeds import derive_seed
+from rlhf.track.clock import Clock, peak_memory_gb
+from rlhf.track.folder import RunFolder
+from rlhf.track.tracker import Tracker
+from rlhf.trainer.algorithm import Algorithm
+from rlhf.trainer.inputs import read_inputs
+from rlhf.trainer.models import build_models, load_policy
+from rlhf.types import Metrics
+
+RewardFunction = Callable[..., Any]
+
+
+class Trainer:
+    """PPO or GRPO, as `config` says. `reward` is a function, or a list of them, to use in place of the config's.
+
+    Public attributes: `config`, `model`, `tokenizer`, `output` (the run's folder) and `step` (the last one done).
+    """
+
+    def __init__(self, config: Config, reward: RewardFunction | Sequence[RewardFunction] | None = None) -> None:
+        if not isinstance(config, Config):
+            raise UserError(f"Trainer takes what load_config returns, not a {type(config).__name__}.")
+        sources = config.reward if reward is None else reward if isinstance(reward, list | tuple) else [reward]
+        self._inputs = read_inputs(config, sources)  # type: ignore[arg-type]
+        groups.initialize()
+        self._folder = RunFolder(config if reward is None else config.model_copy(update={"reward": ()}))
+        self.config = config.model_copy(update={"output": str(self._folder.path)})
+        self.output, self.tokenizer, self.step = self._folder.path, self._inputs.tokenizer, 0
+        # Set only while `fit` runs. At other times the user may change the weights, so every guard sends them.
+        self._version: int | None = None
+        self._versions = itertools.count()
+        with noise_to(self._folder.log), preserved_rng():
+            torch.manual_seed(config.seed)
+            self._build()
+
+    def _build(self) -> None:
+        config, inputs = self.config, self._inputs
+        dtype = resolve_dtype(config.model.dtype)
+        say(f"Loading {config.model.path} in {str(dtype).removeprefix('torch.')}. Libraries log to {self._folder.log}")
+        self.model = load_policy(config, dtype)
+        options = config.rollout.model_dump(include=set(EngineConfig.model_fields))
+        self._predictor = predictor = Predictor(self.model, self.tokenizer, **options)
+        Attachment.of(self.model).predictors[id(self.model)] = predictor
+        self._sampling = predictor._sampling(config.rollout)
+        predictor._template_kwargs = config.data.chat_template_kwargs
+        predictor._start_options = {
+            "needed_length": inputs.max_length,
+            "tempered_logprobs": self._sampling.is_plain_softmax,
+        }
+        predictor._started(predictor._offloads())  # before DeepSpeed, while the device is still empty
+        self._models = build_models(config, self.model, dtype, inputs.max_length)
+        for classifier in inputs.rewards.classifiers:
+            classifier.load(dtype)
+        self._algorithm = Algorithm(config, self._models, self._sampling, predictor._gap_limit)
+
+    def fit(self) -> Metrics:
+        """Train for `train.steps` steps and write `final/`. Returns the last step's metrics."""
+        config = self.config
+        self._folder.check_unused()
+        if Attachment.of(self.model).active:
+            raise UserError("fit cannot run inside infer_guard.")
+        with noise_to(self._folder.log), Tracker(config, self._folder) as tracker:
+            try:
+                self._version = next(self._versions)
+                self._predictor._version = None
+                if self._inputs.eval:
+                    self._evaluate(tracker)
+                while self.step < config.train.steps:
+                    metrics, records = self._train_step(self.step + 1)
+                    self.step += 1
+                    is_due = self.step == config.train.steps or (
+                        config.eval.every and self.step % config.eval.every == 0
+                    )
+                    try:
+                        if self.step == config.train.steps:  # first, so that a failing evaluation cannot lose it
+                            export(self.model, self.tokenizer, self.output / "final")
+                        if self._inputs.eval and is_due:
+                            metrics |= self._evaluate(tracker)
+                    finally:
+                        tracker.log_step(self.step, metrics, records)
+            finally:
+                self._version = None
+        return {"step": self.step, **metrics}
+
+    def _train_step(self, step: int) -> tuple[Metrics, list[Record]]:
+        config, clock = self.config, Clock()
+        order_seed = config.seed if config.data.shuffle else None
+        prompts = prompts_for_step(self._inputs.train, step, config.rollout.prompts, order_seed)
+        with clock.phase("switch"), infer_guard(self) as predictor, clock.phase("generate"):
+            seed = derive_seed(config.seed, step)
+            batch = collect(predictor, prompts, config.rollout.samples, self._sampling, seed, logprobs=True)
+        if any(sample.trajectory.version != self._version for group in batch for sample in group.samples):
+            raise SyncError(f"The samples of step {step} came from stale weights: the sync before it was skipped.")
+        with clock.phase("reward"):
+            self._inputs.rewards.score(batch, self._reward_state())
+        with clock.phase("train"):
+            metrics = self._algorithm.learn(batch, step)
+            self._version = next(self._versions)
+        records = gather_records(batch)
+        metrics = summarize(records) | metrics | {"memory/peak_gb": max(groups.all_gather(peak_memory_gb()))}
+        self._algorithm.adapt_kl_coef(metrics.get("kl/ref", math.nan))
+        return metrics | clock.metrics("step"), records
+
+    def _evaluate(self, tracker: Tracker) -> Metrics:
+        """With the same seeds each time, so that a change in the answers is a change in the model."""
+        config, clock = self.config, Clock()
+        temperature = self._sampling.temperature if config.eval.temperature is None else config.eval.temperature
+        max_tokens = config.eval.max_tokens or self._sampling.max_tokens
+        sampling = replace(self._sampling, temperature=temperature, max_tokens=max_tokens)
+        tracker.show_evaluating()
+        with infer_guard(self) as predictor:
+            sets = {
+                name: collect(
+                    predictor, prompts, config.eval.samples, sampling, derive_seed(config.seed, "eval"), False
+                )
+                for name, prompts in self._inputs.eval.items()
+            }
+        metrics, records, summaries = {}, [], []
+        for name, batch in sets.items():
+            self._inputs.rewards.score(batch, self._reward_state())
+            if self._models.reference:
+                samples = [sample for group in batch for sample in group.samples]
+                policy = self._models.policy.score(samples, temperature or 1.0)
+                reference = self._models.reference_logprobs(samples, temperature or 1.0)
+                for sample, outputs, logprobs in zip(samples, policy, reference, strict=True):
+                    sample.old_logprobs, sample.reference_logprobs = outputs.logprobs, logprobs
+            own = gather_records(batch)
+            summaries.append({_EVAL_NAMES.get(key, key): value for key, value in summarize(own).items()})
+            if name:
+                metrics |= {f"eval/{name}/{key}": value for key, value in summaries[-1].items()}
+            records += [{"set": name, **record} if name else record for record in own]
+        metrics |= {f"eval/{key}": mean(summary.get(key) for summary in summaries) for key in summaries[0]}
+        metrics |= clock.metrics("eval")
+        tracker.log_evaluation(self.step, metrics, records)
+        return metrics
+
+    def _reward_state(self) -> TrainerState:
+        seen = self.step * self.config.rollout.prompts
+        return TrainerState(
+            global_step=self.step, max_steps=self.config.train.steps, epoch=seen / len(self._inputs.train)
+        )
+
+    def _training_state(self) -> TrainingState:
+        models = self._models
+        optimizers = [learner.engine.optimizer for learner in (models.policy, models.critic) if learner]
+        others = [part.network for part in (models.critic, models.reference) if part and part is not models.policy]
+        others += [classifier.model for classifier in self._inputs.rewards.classifiers]
+        return TrainingState(self.model, self.tokenizer, optimizers, others, self._version)
+
+    def close(self) -> None:
+        """Free the generation engines. The model and the process group stay."""
+        for predictor in Attachment.of(self.model).predictors.values():
+            predictor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+_EVAL_NAMES = {"reward/mean": "reward", "kl/ref": "kl"}

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="rlhf-hybrid",
+    version="0.1.0",
+    description="PPO and GRPO for language models: DeepSpeed training and vLLM generation in the same processes",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=find_packages(include=["rlhf", "rlhf.*"]),
+    package_data={"rlhf": ["py.typed", "jobs/demo.yaml"]},
+    install_requires=[
+        "torch>=2.13,<2.14",
+        "transformers>=5.19,<5.20",
+        "deepspeed>=0.20.3,<0.21",
+        "peft>=0.22,<0.23",
+        "datasets>=5.2,<6",
+        "wandb>=0.32,<1",
+        "omegaconf>=2.3,<3",
+        "pydantic>=2.12,<3",
+        "rich>=13",
+        "setuptools",  # DeepSpeed compiles its CPU extension through it
+    ],
+    extras_require={
+        "vllm": ["vllm>=0.32,<0.33"],
+        "dev": ["pytest", "hypothesis", "ruff", "mypy", "types-PyYAML", "import-linter", "trl==1.20.0"],
+    },
+    entry_points={"console_scripts": ["rlhf = rlhf.jobs.cli:main"]},
+)
