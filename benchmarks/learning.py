@@ -60,7 +60,9 @@ def report(seed: int, folder: Path, with_fluency: bool) -> dict[str, str]:
         "median s/step": f"{statistics.median(step['time/step'] for step in steps):.1f}",
     }
     for name, evaluation in {"before": before, "after": after}.items() if with_fluency else ():
-        row[f"perplexity, distinct pairs {name}"] = fluency(read_lines(folder / f"evals/step-{evaluation['step']}.jsonl"))
+        row[f"perplexity, distinct pairs {name}"] = fluency(
+            read_lines(folder / f"evals/step-{evaluation['step']}.jsonl")
+        )
     return row
 
 

@@ -1,6 +1,5 @@
 """transformers' `generate`, answered by the engine inside the guard."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from rlhf.dist.shards import unsharded
 from rlhf.errors import UserError, some
 from rlhf.hybrid.predictor import Predictor
 from rlhf.hybrid.state import Attachment, eval_mode, training_state, unwrapped
+from rlhf.infer.engine import sampling_of
 from rlhf.models.lora import base_model
 
 _HONOURED = {
@@ -43,7 +43,7 @@ class InferEvalModel:
     def _model(self) -> Any:
         if self._eval_model is not None:
             return self._eval_model
-        return self._attachment.active._model if self._attachment.active else self._training_model
+        return self._attachment.active._switch.model if self._attachment.active else self._training_model
 
     def __getattr__(self, name: str) -> Any:
         if "_attachment" not in vars(self):  # while being copied
@@ -60,7 +60,7 @@ class InferEvalModel:
     def disable(self) -> None:
         """Move the model's weights to host memory."""
         active = self._attachment.active
-        if active and active._model is self._model and active.engine_name == "hf":
+        if active and active._switch.model is self._model and active.engine_name == "hf":
             raise UserError("The hf engine is generating from these weights, so they cannot be offloaded now.")
         Attachment.of(self._model).place(offloaded=True)
 
@@ -77,7 +77,7 @@ class InferEvalModel:
         if attention_mask is None:
             pad_is_distinct = config.pad_token_id is not None and pad not in _listed(config.eos_token_id)
             attention_mask = input_ids != pad if pad_is_distinct else torch.ones_like(input_ids)
-        if active and active._model is model:
+        if active and active._switch.model is model:
             _refuse_unsupported(config, others)
             if config.max_new_tokens is None:  # as in transformers, the default length counts new tokens alone
                 has_length = any(
@@ -113,7 +113,7 @@ def _from_engine(predictor: Predictor, input_ids: Tensor, attention_mask: Tensor
     settings["repetition_penalty"] = config.repetition_penalty or 1.0
     if config.do_sample:
         settings |= {"temperature": config.temperature, "top_p": config.top_p or 1.0, "top_k": config.top_k or 0}
-    sampling = replace(predictor._sampling(validate(SamplingConfig, settings)), eos_ids=_listed(config.eos_token_id))
+    sampling = sampling_of(validate(SamplingConfig, settings), _listed(config.eos_token_id))
     prompts = [ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)]
     if [] in prompts:
         raise UserError(f"Row {prompts.index([])} of input_ids is all padding.")

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlhf.config.load import validate
-from rlhf.config.schema import EngineConfig
 from rlhf.errors import UserError
 from rlhf.hybrid.predictor import Predictor
 from rlhf.hybrid.state import Attachment, training_state, unwrapped
@@ -30,21 +28,21 @@ def infer_guard(
     training = training_state(trainer)
     attachment = Attachment.of(training.model)
     active: Predictor | None = attachment.active
-    model = unwrapped(eval_model) if eval_model is not None else active._model if active else training.model
+    model = unwrapped(eval_model) if eval_model is not None else active._switch.model if active else training.model
     if engine is not None:
         options["engine"] = engine
     if active:
-        if model is not active._model or not _fits(active, options):
+        if model is not active._switch.model or not _fits(active, options):
             raise UserError("A guard inside another cannot change the engine or the model. Leave the outer one first.")
         yield active
         return
     predictor = attachment.predictors.get(id(model))
-    if predictor is None:
-        policy = attachment.predictors.get(id(training.model))
-        inherited = policy._config.model_dump() if policy else {}
-        predictor = attachment.predictors[id(model)] = Predictor(model, training.tokenizer, **(inherited | options))
-    elif not _fits(predictor, options):
-        predictor._reconfigure(validate(EngineConfig, predictor._config.model_dump() | options))
+    if predictor is None or not _fits(predictor, options):
+        like = predictor or attachment.predictors.get(id(training.model))
+        new = Predictor(model, training.tokenizer, **((like._switch.config.model_dump() if like else {}) | options))
+        if predictor:
+            predictor._switch.reconfigure(new._switch.config)
+        predictor = attachment.predictors.setdefault(id(model), new)
     predictor._enable(training, offload_model)
     try:
         yield predictor
@@ -53,6 +51,6 @@ def infer_guard(
 
 
 def _fits(predictor: Predictor, options: dict[str, Any]) -> bool:
-    current = predictor._config.model_dump()
+    current = predictor._switch.config.model_dump()
     same_engine = options.get("engine") in ("auto", predictor.engine_name or "auto")
     return all(current.get(key) == value or (key == "engine" and same_engine) for key, value in options.items())

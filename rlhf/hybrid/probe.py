@@ -1,6 +1,6 @@
 """Comparing the engine's log-probabilities with the model's own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +14,9 @@ from rlhf.infer.engine import Engine
 from rlhf.infer.vllm import VllmEngine
 from rlhf.models.lora import base_model
 from rlhf.models.weights import active_adapters, lora_layers
-from rlhf.types import Request, Sampling, Trajectory
 
-_TEXT = "The river was high that spring, and 12 of the 30 boats stayed in the harbour while the others"
-_PROMPT_TOKENS, _SAMPLES, _NEW_TOKENS = 12, 4, 8
+_TEXT = "The river was high that spring, and 12 of the 30 boats stayed in the harbour while the others went out to sea."
+_MAX_TOKENS = 32
 _RANDOM_ADAPTER_SIZE = 0.15  # the norm of its update, as a share of the base weight's
 
 
@@ -41,20 +40,35 @@ def check_gap(gap: float, limit: float, where: str) -> None:
         )
 
 
-def sample_probe(engine: Engine, model: Any, tokenizer: Any) -> list[Trajectory]:
-    """The same requests on every rank. Sampled, since a greedy token is near certain under many wrong weights too."""
+def probe_ids(engine: Engine, model: Any, tokenizer: Any) -> list[int]:
     vocabulary = model.config.get_text_config().vocab_size
-    ids = [token % vocabulary for token in tokenizer.encode(_TEXT)][:_PROMPT_TOKENS] or [0]
-    ids = ids[: max((engine.max_length or len(ids) + _NEW_TOKENS) - _NEW_TOKENS, 1)]
-    return engine.generate([Request(ids, Sampling(_NEW_TOKENS), seed, logprobs=True) for seed in range(_SAMPLES)])
+    ids = [*(token % vocabulary for token in tokenizer.encode(_TEXT)), 0, 1]  # two at least, with any tokenizer
+    return ids[: min(_MAX_TOKENS, (engine.max_length or _MAX_TOKENS) - 1)]
 
 
 @torch.no_grad()
-def probe_gap(model: Any, trajectories: Sequence[Trajectory]) -> float:
-    ids = torch.tensor([t.prompt_ids + t.response_ids for t in trajectories], device=base_model(model).device)
-    logits = model(input_ids=ids, use_cache=False).logits[:, -_NEW_TOKENS - 1 : -1]
-    logprobs = logits.float().log_softmax(-1).gather(2, ids[:, -_NEW_TOKENS:, None])[..., 0]
-    return (logprobs.cpu() - torch.tensor([t.logprobs for t in trajectories])).abs().mean().item()
+def model_logprobs(model: Any, ids: list[int]) -> Tensor:
+    """Of each token but the first, by the model's own forward pass."""
+    row = torch.tensor([ids], device=base_model(model).device)
+    logits = model(input_ids=row, use_cache=False).logits[0, :-1]
+    return logits.float().log_softmax(-1).gather(1, row[0, 1:, None])[:, 0].cpu()
+
+
+def check_engine(engine: VllmEngine, ids: list[int], expected: Tensor, limit: float) -> Tensor:
+    answer = torch.tensor(engine.score(ids))
+    engine.reset_prefix_cache()
+    check_gap(_gap(answer, expected), limit, "after the sync")
+    return answer
+
+
+def check_adapter(answer: Tensor, with_test_adapter: Tensor, without: Tensor, limit: float) -> None:
+    if _gap(answer, without) < _gap(answer, with_test_adapter):
+        raise SyncError("vLLM did not apply the LoRA adapter: it answers as if a test adapter had not been sent.")
+    check_gap(_gap(answer, with_test_adapter), 2 * limit, "with a random test adapter")  # which amplifies rounding
+
+
+def _gap(first: Tensor, second: Tensor) -> float:
+    return (first - second).abs().mean().item()
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What the guard finds on a trainer, and what it keeps with a model between uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ class TrainingState:
     optimizers: Sequence[Any] = ()
     other_models: Sequence[nn.Module] = ()  # critic, reference and reward models
     version: int | None = None  # given only by a loop that knows of every change to the weights
+    template_kwargs: Mapping[str, Any] | None = None
 
     def optimizer_state_and_gradients(self) -> list[Tensor]:
         gradients = [p.grad for model in (self.model, *self.other_models) for p in model.parameters()]

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from rlhf.types import Request, Trajectory
+from rlhf.config.schema import SamplingConfig
+from rlhf.types import Request, Sampling, Trajectory
 
 _DECODE_CONTEXT = 4
 
@@ -24,6 +25,11 @@ class Engine(Protocol):
     def sleep(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+def sampling_of(config: SamplingConfig, eos_ids: tuple[int, ...]) -> Sampling:
+    values = config.model_dump(include=set(SamplingConfig.model_fields))
+    return Sampling(**(values | {"top_k": max(config.top_k, 0)}), eos_ids=eos_ids)  # vLLM's users write -1 for none
 
 
 def response_text(tokenizer: Any, trajectory: Trajectory, stop: Sequence[str]) -> str:

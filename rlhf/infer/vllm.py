@@ -6,7 +6,7 @@ import json
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -83,6 +83,8 @@ class VllmEngine:
         with preserved_rng(), _preserved_threads(), groups.launcher_environment():
             self.llm = self._vllm.LLM(self._folder.name, logprobs_mode=mode, **arguments)
         self.llm.llm_engine.engine_core._finalizer.detach()  # it would destroy the trainer's process group
+        self._shut_down = weakref.finalize(self, _shut_down, self.llm)
+        self._shut_down.atexit = False
         gc.unfreeze()  # vLLM exempts everything alive from collection, the user's objects included
         self._open.add(self)
 
@@ -110,7 +112,6 @@ class VllmEngine:
     def sleep(self) -> None:
         if self.closed or not self._sleeps or "weights" in self._asleep:
             return
-        self.wake_cache()  # after a failed sync; vLLM cannot put a half-awake engine to sleep
         keeps_base = bool(self.adapter_rank)
         self.llm.sleep(level=1 if keeps_base else 2)
         self.holds_weights &= keeps_base
@@ -121,9 +122,7 @@ class VllmEngine:
             return
         self.closed = True
         self._open.discard(self)
-        if self._asleep:  # the allocator cannot free pages that are not mapped
-            self.llm.wake_up()
-        self.llm.llm_engine.model_executor.shutdown()
+        self._shut_down()
         del self.llm
         self._folder.cleanup()
         gc.collect()
@@ -185,18 +184,26 @@ class VllmEngine:
     def generate(self, requests: Sequence[Request]) -> list[Trajectory]:
         if not requests:
             return []
-        prompts = [{"prompt_token_ids": request.prompt_ids} for request in requests]
-        parameters = [self._sampling_parameters(request) for request in requests]
+        outputs = self._run([r.prompt_ids for r in requests], [self._sampling_parameters(r) for r in requests])
+        return [_trajectory(request, output.outputs[0]) for request, output in zip(requests, outputs, strict=True)]
+
+    def score(self, ids: list[int]) -> list[float]:
+        """The log-probability of each token but the first, at temperature 1."""
+        (output,) = self._run([ids], self._vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))
+        return [entry[token].logprob for token, entry in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
+
+    def _run(self, prompts: list[list[int]], parameters: Any) -> list[Any]:
         with ExitStack() as stack:
             if groups.device().type == "cpu" and self.llm.llm_engine.model_config.enforce_eager:
                 # vLLM would still compile a sampler helper, which needs a C++ compiler and about 15 s.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.callback(self._abort_unfinished)
-            outputs = self.llm.generate(prompts, parameters, lora_request=self._adapter, use_tqdm=False)
+            inputs = [{"prompt_token_ids": ids} for ids in prompts]
+            outputs = self.llm.generate(inputs, parameters, lora_request=self._adapter, use_tqdm=False)
         if self._cache_is_empty and outputs[0].num_cached_tokens:
             raise SyncError("vLLM answered from a prefix cache that was computed with the old weights.")
         self._cache_is_empty = False
-        return [_trajectory(request, output.outputs[0]) for request, output in zip(requests, outputs, strict=True)]
+        return outputs
 
     def _abort_unfinished(self) -> None:
         """After an interrupt, they would be returned with the next call's."""
@@ -224,6 +231,13 @@ class VllmEngine:
             logprobs=0 if request.logprobs else None,
             flat_logprobs=True,
         )
+
+
+def _shut_down(llm: Any) -> None:
+    if llm.llm_engine.is_sleeping():
+        with suppress(RuntimeError):  # the allocator expects to free mapped pages, but they may no longer fit
+            llm.wake_up()
+    llm.llm_engine.model_executor.shutdown()
 
 
 def _trajectory(request: Request, completion: Any) -> Trajectory:

@@ -54,7 +54,7 @@ def _train(command: str, words: list[str]) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc unmaps each large tensor as it is freed, and on CPU the page faults for the next are a share of the step."""
+    """glibc unmaps each large tensor as it is freed, and on CPU the next one pays for it in page faults."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)

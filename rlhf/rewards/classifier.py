@@ -70,9 +70,7 @@ class ClassifierReward:
         if len(ids) <= self._limit:
             return ids
         if not self._warned:
-            warn(
-                f"'{self._path}' reads {self._limit} tokens at most. Longer texts, as for {prompt.row}, lose their start."
-            )
+            warn(f"'{self._path}' reads {self._limit} tokens. Longer texts, as for {prompt.row}, lose their start.")
             self._warned = True
         return self._tokenizer.encode(text, add_special_tokens=special, truncation=True, max_length=self._limit)
 

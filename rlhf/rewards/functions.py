@@ -111,7 +111,8 @@ class FunctionReward:
         for score, prompt in zip(scores, prompts, strict=True):
             if score is not None and (isinstance(score, str) or not hasattr(score, "__float__") or math.isinf(score)):
                 raise UserError(
-                    f"Reward function '{self._name}' returned {score!r:.60} for {prompt.row}, not a finite number or None."
+                    f"Reward function '{self._name}' returned {score!r:.60} for {prompt.row}, "
+                    "not a finite number or None."
                 )
         return [None if score is None or math.isnan(score) else float(score) for score in scores]
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from rlhf.dist import groups
-from rlhf.hybrid.predictor import Predictor
+from rlhf.hybrid.switch import Switch
 from rlhf.infer.engine import response_text
 from rlhf.seeds import derive_seed
 from rlhf.types import Group, Prompt, Request, Sample, Sampling
 
 
 def collect(
-    predictor: Predictor,
+    switch: Switch,
     prompts: Sequence[Prompt],
     samples: int,
     sampling: Sampling,
@@ -24,11 +24,11 @@ def collect(
         for slot in slots
         for number in range(samples)
     ]
-    trajectories = iter(predictor._generate(requests))
+    trajectories = iter(switch.generate(requests))
     collected = []
     for slot in slots:
         members = [Sample(next(trajectories), slot * samples + number) for number in range(samples)]
         for sample in members:
-            sample.text = response_text(predictor._tokenizer, sample.trajectory, sampling.stop)
+            sample.text = response_text(switch.tokenizer, sample.trajectory, sampling.stop)
         collected.append(Group(prompts[slot], members))
     return collected

@@ -57,9 +57,7 @@ class Tracker:
         if self._wandb:
             self._wandb.log(step, metrics, "train", records)
         if metrics["reward/unscored"] and not any(earlier["reward/unscored"] for earlier in self._history):
-            warn(
-                f"{metrics['reward/unscored']} of {len(records)} samples at step {step} got no reward (reward/unscored)."
-            )
+            warn(f"{metrics['reward/unscored']} of {len(records)} samples of step {step} got no reward.")
         self._history.append(metrics)
         recent = self._history[-_PACE_STEPS:]
         left = (self._steps - step) * sum(earlier["time/step"] for earlier in recent) / len(recent)

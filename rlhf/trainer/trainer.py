@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -18,14 +17,17 @@ from rlhf.errors import SyncError, UserError
 from rlhf.hybrid.guard import infer_guard
 from rlhf.hybrid.predictor import Predictor
 from rlhf.hybrid.state import Attachment, TrainingState
+from rlhf.hybrid.switch import Switch
+from rlhf.infer.engine import sampling_of
 from rlhf.models.export import export
-from rlhf.models.load import resolve_dtype
+from rlhf.models.load import eos_ids, resolve_dtype
 from rlhf.rollout.collect import collect
-from rlhf.rollout.records import Record, gather_records, mean, summarize
+from rlhf.rollout.records import Record, gather_records, summarize
 from rlhf.seeds import derive_seed
 from rlhf.track.clock import Clock, peak_memory_gb
 from rlhf.track.folder import RunFolder
 from rlhf.track.tracker import Tracker
+from rlhf.trainer import evaluation
 from rlhf.trainer.algorithm import Algorithm
 from rlhf.trainer.inputs import read_inputs
 from rlhf.trainer.models import build_models, load_policy
@@ -61,20 +63,16 @@ class Trainer:
         dtype = resolve_dtype(config.model.dtype)
         say(f"Loading {config.model.path} in {str(dtype).removeprefix('torch.')}. Libraries log to {self._folder.log}")
         self.model = load_policy(config, dtype)
-        options = config.rollout.model_dump(include=set(EngineConfig.model_fields))
-        self._predictor = predictor = Predictor(self.model, self.tokenizer, **options)
-        Attachment.of(self.model).predictors[id(self.model)] = predictor
-        self._sampling = predictor._sampling(config.rollout)
-        predictor._template_kwargs = config.data.chat_template_kwargs
-        predictor._start_options = {
-            "needed_length": inputs.max_length,
-            "tempered_logprobs": self._sampling.is_plain_softmax,
-        }
-        predictor._started(predictor._offloads())  # before DeepSpeed, while the device is still empty
+        self._sampling = sampling_of(config.rollout, eos_ids(self.model, self.tokenizer))
+        engine = EngineConfig(**config.rollout.model_dump(include=set(EngineConfig.model_fields)))
+        self._switch = Switch(self.model, self.tokenizer, engine, inputs.max_length, self._sampling.is_plain_softmax)
+        self._switch.start(self._switch.offloads())  # before DeepSpeed, while the device is still empty
+        predictor = Attachment.of(self.model).predictors[id(self.model)] = Predictor(self.model, self.tokenizer)
+        predictor._switch = self._switch
         self._models = build_models(config, self.model, dtype, inputs.max_length)
         for classifier in inputs.rewards.classifiers:
             classifier.load(dtype)
-        self._algorithm = Algorithm(config, self._models, self._sampling, predictor._gap_limit)
+        self._algorithm = Algorithm(config, self._models, self._sampling, self._switch.gap_limit)
 
     def fit(self) -> Metrics:
         """Train for `train.steps` steps and write `final/`. Returns the last step's metrics."""
@@ -85,7 +83,7 @@ class Trainer:
         with noise_to(self._folder.log), Tracker(config, self._folder) as tracker:
             try:
                 self._version = next(self._versions)
-                self._predictor._version = None
+                self._switch.version = None  # so the first sync is whole, and probed
                 if self._inputs.eval:
                     self._evaluate(tracker)
                 while self.step < config.train.steps:
@@ -109,9 +107,9 @@ class Trainer:
         config, clock = self.config, Clock()
         order_seed = config.seed if config.data.shuffle else None
         prompts = prompts_for_step(self._inputs.train, step, config.rollout.prompts, order_seed)
-        with clock.phase("switch"), infer_guard(self) as predictor, clock.phase("generate"):
+        with clock.phase("switch"), infer_guard(self), clock.phase("generate"):
             seed = derive_seed(config.seed, step)
-            batch = collect(predictor, prompts, config.rollout.samples, self._sampling, seed, logprobs=True)
+            batch = collect(self._switch, prompts, config.rollout.samples, self._sampling, seed, logprobs=True)
         if any(sample.trajectory.version != self._version for group in batch for sample in group.samples):
             raise SyncError(f"The samples of step {step} came from stale weights: the sync before it was skipped.")
         with clock.phase("reward"):
@@ -125,34 +123,13 @@ class Trainer:
         return metrics | clock.metrics("step"), records
 
     def _evaluate(self, tracker: Tracker) -> Metrics:
-        """With the same seeds each time, so that a change in the answers is a change in the model."""
-        config, clock = self.config, Clock()
-        temperature = self._sampling.temperature if config.eval.temperature is None else config.eval.temperature
-        max_tokens = config.eval.max_tokens or self._sampling.max_tokens
-        sampling = replace(self._sampling, temperature=temperature, max_tokens=max_tokens)
         tracker.show_evaluating()
-        with infer_guard(self) as predictor:
-            sets = {
-                name: collect(
-                    predictor, prompts, config.eval.samples, sampling, derive_seed(config.seed, "eval"), False
-                )
-                for name, prompts in self._inputs.eval.items()
-            }
-        metrics, records, summaries = {}, [], []
-        for name, batch in sets.items():
+        clock, sampling = Clock(), evaluation.eval_sampling(self._sampling, self.config)
+        with infer_guard(self):
+            batches = evaluation.generate(self._switch, self._inputs.eval, sampling, self.config)
+        for batch in batches.values():
             self._inputs.rewards.score(batch, self._reward_state())
-            if self._models.reference:
-                samples = [sample for group in batch for sample in group.samples]
-                policy = self._models.policy.score(samples, temperature or 1.0)
-                reference = self._models.reference_logprobs(samples, temperature or 1.0)
-                for sample, outputs, logprobs in zip(samples, policy, reference, strict=True):
-                    sample.old_logprobs, sample.reference_logprobs = outputs.logprobs, logprobs
-            own = gather_records(batch)
-            summaries.append({_EVAL_NAMES.get(key, key): value for key, value in summarize(own).items()})
-            if name:
-                metrics |= {f"eval/{name}/{key}": value for key, value in summaries[-1].items()}
-            records += [{"set": name, **record} if name else record for record in own]
-        metrics |= {f"eval/{key}": mean(summary.get(key) for summary in summaries) for key in summaries[0]}
+        metrics, records = evaluation.measure(batches, self._models, sampling)
         metrics |= clock.metrics("eval")
         tracker.log_evaluation(self.step, metrics, records)
         return metrics
@@ -168,7 +145,8 @@ class Trainer:
         optimizers = [learner.engine.optimizer for learner in (models.policy, models.critic) if learner]
         others = [part.network for part in (models.critic, models.reference) if part and part is not models.policy]
         others += [classifier.model for classifier in self._inputs.rewards.classifiers]
-        return TrainingState(self.model, self.tokenizer, optimizers, others, self._version)
+        template_kwargs = self.config.data.chat_template_kwargs
+        return TrainingState(self.model, self.tokenizer, optimizers, others, self._version, template_kwargs)
 
     def close(self) -> None:
         """Free the generation engines. The model and the process group stay."""
@@ -180,6 +158,3 @@ class Trainer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-_EVAL_NAMES = {"reward/mean": "reward", "kl/ref": "kl"}

@@ -1,0 +1,164 @@
+"""The switch from training to generation and back."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from rlhf.config.schema import EngineConfig
+from rlhf.dist import groups
+from rlhf.dist.offload import Offloader, weight_tensors
+from rlhf.dist.rng import preserved_rng
+from rlhf.errors import UserError
+from rlhf.hybrid import probe
+from rlhf.hybrid.state import Attachment, TrainingState, eval_mode
+from rlhf.hybrid.sync import WeightSync
+from rlhf.infer.engine import Engine
+from rlhf.infer.select import start_engine
+from rlhf.infer.vllm import VllmEngine
+from rlhf.types import Request, Trajectory
+
+
+class Switch:
+    """Owns the engine of one model. `needed_length` and `tempered_logprobs` say what a training loop will ask of it."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, config: EngineConfig, needed_length: int = 0, tempered_logprobs: bool = True
+    ) -> None:
+        self.model, self.tokenizer, self.config = model, tokenizer, config
+        self.engine: Engine | None = None
+        self.version: int | None = None  # of the weights in the engine; None where nobody counts
+        self._needed_length, self._tempered_logprobs = needed_length, tempered_logprobs
+        self._sync: WeightSync | None = None
+        self._group: Any = None
+        self._offloader = Offloader()
+
+    @contextmanager
+    def generating(self, training: TrainingState, offload_model: bool | None) -> Iterator[None]:
+        offloads = self.offloads(offload_model)
+        with ExitStack() as undo:
+            undo.enter_context(preserved_rng())
+            undo.enter_context(eval_mode(self.model))
+            if offloads:
+                undo.enter_context(self._all_else_offloaded(training))
+            undo.enter_context(Attachment.of(self.model).placed(offloaded=False))
+            engine = self.start(offloads)
+            undo.enter_context(groups.bind(self._group))
+            version = training.version if self.model is training.model else None
+            if isinstance(engine, VllmEngine):
+                if self._sync is None:
+                    self._probe_adapter(engine, offloads)
+                undo.enter_context(self._synced(engine, version, offloads, self.gap_limit()))
+            else:  # it runs on the training weights, so there is nothing to send and they stay
+                undo.callback(engine.sleep)
+                engine.wake_weights()
+            self.version = version
+            yield
+
+    @contextmanager
+    def _all_else_offloaded(self, training: TrainingState) -> Iterator[None]:
+        others = [model for model in (training.model, *training.other_models) if model is not self.model]
+        weights = [tensor for model in (self.model, *others) for tensor in weight_tensors(model)]
+        with ExitStack() as undo:
+            undo.enter_context(self._offloader.offloaded(training.optimizer_state_and_gradients(), keep=weights))
+            for model in others:
+                undo.enter_context(Attachment.of(model).placed(offloaded=True, keep=self.model))
+            yield
+
+    @contextmanager
+    def _synced(self, engine: VllmEngine, version: int | None, offloads: bool, limit: float) -> Iterator[Tensor | None]:
+        """vLLM awake on the model's weights. Yields its answer to the probe, if there was one."""
+        held, self.version = self.version, None
+        counted = version is not None and held is not None  # then the training loop measures the gap itself
+        with ExitStack() as weights_away, ExitStack() as awake:  # the engine sleeps before the weights come back
+            awake.callback(engine.sleep)
+            with self._closed_on_failure():
+                engine.wake_weights()
+                self._sync = self._sync or WeightSync(engine)
+                if not (counted and version == held and engine.holds_weights):
+                    self._sync.push(self.model, base_is_current=counted)
+                ids = probe.probe_ids(engine, self.model, self.tokenizer)
+                expected = None if counted else probe.model_logprobs(self.model, ids)
+                if offloads:
+                    weights_away.enter_context(Attachment.of(self.model).placed(offloaded=True))
+                engine.wake_cache()
+                answer = None if expected is None else probe.check_engine(engine, ids, expected, limit)
+            yield answer
+
+    def _probe_adapter(self, engine: VllmEngine, offloads: bool) -> None:
+        with probe.random_adapter(self.model) as has_adapter:
+            if not has_adapter:
+                return
+            ids = probe.probe_ids(engine, self.model, self.tokenizer)
+            with self._synced(engine, None, offloads, limit=float("inf")) as answer:
+                assert answer is not None
+            with_test_adapter = probe.model_logprobs(self.model, ids)
+        with self._closed_on_failure():
+            probe.check_adapter(answer, with_test_adapter, probe.model_logprobs(self.model, ids), self.gap_limit())
+
+    @contextmanager
+    def _closed_on_failure(self) -> Iterator[None]:
+        """What the engine then holds is unknown, and a reload cut short leaves it broken."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def substituted(self, replaced: Mapping[int, Tensor]) -> Iterator[None]:
+        """Generate from other values of the model's tensors, given by the tensors' ids."""
+        self.version = None
+        with ExitStack() as undo:
+            if self._sync:
+                with self._closed_on_failure():
+                    self._sync.push(self.model, replaced=replaced)
+            else:
+                for tensor in self.model.state_dict(keep_vars=True).values():
+                    undo.callback(setattr, tensor, "data", tensor.data)
+                    tensor.data = replaced[id(tensor)].detach().to(tensor)
+            yield
+
+    def generate(self, requests: Sequence[Request]) -> list[Trajectory]:
+        """The ranks of a replica pool their requests, since all must make the same ones. Each gets its own back."""
+        if self.engine is None or self.engine.closed:
+            raise UserError("This engine was closed, after a failed sync or for another. Enter the guard again.")
+        by_rank = groups.all_gather(list(requests))
+        pooled, limit = [request for part in by_rank for request in part], self.engine.max_length
+        for request in pooled:
+            if limit and len(request.prompt_ids) + request.sampling.max_tokens > limit:
+                raise UserError(
+                    f"A prompt of {len(request.prompt_ids)} tokens with {request.sampling.max_tokens} new ones "
+                    f"is over the length of {limit} that the model, or the vLLM option max_model_len, allows."
+                )
+        start = sum(map(len, by_rank[: groups.bound_rank()]))
+        own = self.engine.generate(pooled)[start : start + len(requests)]
+        return [replace(trajectory, version=self.version) for trajectory in own]
+
+    def offloads(self, offload_model: bool | None = None) -> bool:
+        choice = self.config.offload if offload_model is None else offload_model
+        return groups.device().type == "cuda" if choice == "auto" else bool(choice)
+
+    def gap_limit(self) -> float:
+        assert self.engine
+        return probe.gap_limit(self.config, self.engine, self.model)
+
+    def start(self, offloads: bool) -> Engine:
+        if self.engine is None or self.engine.closed:
+            groups.initialize()
+            self._sync = self.version = None
+            self.engine = start_engine(
+                self.model, self.tokenizer, self.config, self._needed_length, self._tempered_logprobs, offloads
+            )
+            self._group = groups.tensor_parallel_group(self.config.tensor_parallel)
+        return self.engine
+
+    def reconfigure(self, config: EngineConfig) -> None:
+        self.close()
+        self.config = config
+
+    def close(self) -> None:
+        if self.engine:
+            self.engine.close()

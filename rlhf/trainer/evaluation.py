@@ -1,0 +1,47 @@
+"""The policy on held-out prompts."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from rlhf.config.schema import Config
+from rlhf.hybrid.switch import Switch
+from rlhf.rollout.collect import collect
+from rlhf.rollout.records import Record, gather_records, mean, summarize
+from rlhf.seeds import derive_seed
+from rlhf.trainer.models import Models
+from rlhf.types import Group, Metrics, Prompt, Sampling
+
+_SHORT_NAMES = {"reward/mean": "reward", "kl/ref": "kl"}
+
+
+def eval_sampling(training: Sampling, config: Config) -> Sampling:
+    temperature = training.temperature if config.eval.temperature is None else config.eval.temperature
+    return replace(training, temperature=temperature, max_tokens=config.eval.max_tokens or training.max_tokens)
+
+
+def generate(
+    switch: Switch, sets: Mapping[str, list[Prompt]], sampling: Sampling, config: Config
+) -> dict[str, list[Group]]:
+    """With the same seeds each time, so that a change in the answers is a change in the model."""
+    seed = derive_seed(config.seed, "eval")
+    return {name: collect(switch, rows, config.eval.samples, sampling, seed, False) for name, rows in sets.items()}
+
+
+def measure(batches: Mapping[str, list[Group]], models: Models, sampling: Sampling) -> tuple[Metrics, list[Record]]:
+    """Each named set's metrics, and their mean over the sets."""
+    metrics, records, summaries = {}, [], []
+    for name, batch in batches.items():
+        if models.reference:
+            samples, temperature = [sample for group in batch for sample in group.samples], sampling.temperature or 1.0
+            policy, reference = (
+                models.policy.score(samples, temperature),
+                models.reference_logprobs(samples, temperature),
+            )
+            for sample, outputs, logprobs in zip(samples, policy, reference, strict=True):
+                sample.old_logprobs, sample.reference_logprobs = outputs.logprobs, logprobs
+        own = gather_records(batch)
+        summaries.append({_SHORT_NAMES.get(key, key): value for key, value in summarize(own).items()})
+        if name:
+            metrics |= {f"eval/{name}/{key}": value for key, value in summaries[-1].items()}
+        records += [{"set": name, **record} if name else record for record in own]
+    return metrics | {f"eval/{key}": mean(each.get(key) for each in summaries) for key in summaries[0]}, records

@@ -1,0 +1,52 @@
+import functools
+import itertools
+
+import pytest
+import tiny
+from hypothesis import settings
+
+from rlhf import Trainer, load_config
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    @functools.cache
+    def saved(name="llama", **options):
+        folder = tmp_path_factory.mktemp(name)
+        tiny.model(name, **options).save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
+        return str(folder)
+
+    return saved
+
+
+@pytest.fixture
+def settings_for(model_folder, tmp_path):
+    """key=value words for a small run."""
+    prompts = tiny.write_lines(tmp_path / "prompts.jsonl", [{"prompt": p, "answer": "4"} for p in tiny.PROMPTS])
+    runs = itertools.count()
+
+    def words(*overrides, model="llama"):
+        return [
+            *(f"model.path={model_folder(model)}", "model.dtype=float32", f"data.train={prompts}"),
+            *(f"output={tmp_path}/run-{next(runs)}", "wandb.mode=disabled", "train.steps=2", "train.lr=1e-3"),
+            *("rollout.engine=hf", "rollout.prompts=3", "rollout.samples=4", "rollout.max_tokens=10", *overrides),
+        ]
+
+    return words
+
+
+@pytest.fixture
+def make_trainer(settings_for):
+    made = []
+
+    def make(*overrides, model="llama", reward=tiny.varied):
+        made.append(Trainer(load_config(None, settings_for(*overrides, model=model)), reward=reward))
+        return made[-1]
+
+    yield make
+    for trainer in made:
+        trainer.close()

@@ -1,0 +1,98 @@
+"""The packed, shared and chunked pass against the model's own, one sequence at a time."""
+
+import copy
+
+import peft
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlhf.train import heads
+from rlhf.train.network import Network
+from rlhf.train.packing import cut, padded_pack, shared_pack
+
+CPU = torch.device("cpu")
+MODELS = {
+    **{name: (name, {}) for name in tiny.ARCHITECTURES},
+    "sliding window": ("mistral", {"sliding_window": 5}),
+    "scaled logits": ("cohere", {"logit_scale": 0.3}),
+    "soft-capped logits": ("gemma2", {"final_logit_softcapping": 1.5, "attn_logit_softcapping": None}),
+    "head with a bias": ("phi", {}),
+}
+
+
+@pytest.mark.parametrize("budget", [1000, 25], ids=["one pack", "groups split"])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("name", MODELS)
+def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
+    monkeypatch.setitem(heads.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
+    model = tiny.model(MODELS[name][0], **MODELS[name][1])
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).eval()
+        tiny.perturb(model)
+    plain, network, samples = copy.deepcopy(model), Network(model), tiny.random_samples(1, gaps=True)
+    network.choose_layout("policy", 64)
+    assert network.shares_prompts
+    for sample in samples:
+        sample.advantages = torch.randn(sample.actions)
+        (tiny.plain_logprobs(plain, sample.trajectory, 0.7) * sample.advantages).sum().backward()
+    batches = cut(samples, budget, shared=True)
+    assert len(batches) == 1 if budget == 1000 else len(batches) > 3
+    for batch in batches:
+        pack = shared_pack(batch, CPU)
+        (network(pack, 0.7).logprobs * pack.gather("advantages")).sum().backward()
+    ours, theirs = ({n: p.grad for n, p in m.named_parameters() if p.requires_grad} for m in (model, plain))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.parametrize("layout", [shared_pack, padded_pack])
+def test_entropy_and_values_equal_plain_ones(layout):
+    model, head, samples = tiny.model(), heads.ValueHead(64), tiny.random_samples(2)
+    tiny.perturb(head, 1.0)
+    network = Network(model, head)
+    network.choose_layout("policy", 64)
+    pack = layout(samples, CPU)
+    for sample, _, entropy, raw, values in zip(samples, *map(pack.split, network(pack, 0.7)), strict=True):
+        t = sample.trajectory
+        output = model(torch.tensor([t.prompt_ids + t.response_ids]), output_hidden_states=True)
+        before_action = slice(len(t.prompt_ids) - 1, -1)
+        expected = torch.distributions.Categorical(logits=output.logits[0, before_action] / 0.7).entropy()
+        torch.testing.assert_close(entropy, expected)
+        torch.testing.assert_close(raw, tiny.plain_logprobs(model, t))
+        expected = output.hidden_states[-1][0, before_action] @ head.weight[0] + head.bias
+        torch.testing.assert_close(values, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_model_that_cannot_share_prompts_takes_the_plain_pass_and_says_so(capsys):
+    model = tiny.model("lfm2", layer_types=["conv", "full_attention"])  # its convolution would cross samples
+    network, samples = Network(model), tiny.random_samples(3)
+    network.choose_layout("policy", 64)
+    assert not network.shares_prompts and "padded pass" in capsys.readouterr().out
+    expected = torch.cat([tiny.plain_logprobs(model, sample.trajectory) for sample in samples])
+    torch.testing.assert_close(network(network.pack(samples, CPU), 1.0).logprobs, expected)
+
+
+@given(st.integers(), st.lists(st.integers(1, 5), min_size=1, max_size=5), st.integers(1, 80), st.booleans())
+def test_packs_hold_every_sample_once_within_the_budget(seed, group_sizes, budget, shared):
+    samples = tiny.random_samples(seed, group_sizes, gaps=True)
+    batches = cut(samples, budget, shared)
+    assert [sample for batch in batches for sample in batch] == samples
+    for batch in batches:
+        pack = (shared_pack if shared else padded_pack)(batch, CPU)
+        assert pack.input_ids.numel() <= budget or len(batch) == 1
+        expected = [
+            (t.response_ids[i], (t.prompt_ids + t.response_ids)[len(t.prompt_ids) + i - 1], len(t.prompt_ids) + i - 1)
+            for t in (sample.trajectory for sample in batch)
+            for i in range(len(t.response_ids))
+            if t.action_mask[i]
+        ]
+        columns = pack.targets, pack.input_ids.flatten()[pack.sources], pack.position_ids.flatten()[pack.sources]
+        assert list(zip(*(column.tolist() for column in columns), strict=True)) == expected
+
+
+def test_a_groups_prompt_is_run_once():
+    samples = tiny.random_samples(0, [8])
+    fed = sum(len(sample.trajectory.response_ids) - 1 for sample in samples)
+    assert shared_pack(samples, CPU).input_ids.numel() == len(samples[0].trajectory.prompt_ids) + fed
