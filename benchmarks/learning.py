@@ -57,7 +57,6 @@ def report(seed: int, folder: Path, with_fluency: bool) -> dict[str, str]:
         "after": f"{after['eval/reward']:.3f}",
         "KL": f"{after['eval/kl']:.1f}" if "eval/kl" in after else "-",
         "largest gap": f"{max(step['sync/logprob_gap'] for step in steps):.0e}",
-        "median s/step": f"{statistics.median(step['time/step'] for step in steps):.1f}",
     }
     for name, evaluation in {"before": before, "after": after}.items() if with_fluency else ():
         row[f"perplexity, distinct pairs {name}"] = fluency(

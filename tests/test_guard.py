@@ -65,13 +65,14 @@ def test_everything_is_the_same_after_the_guard(make_trainer, model_folder, engi
     trainer.model.lm_head.eval()
     before = snapshot(trainer)
     storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in all_tensors(trainer)}.values()
+    storages = [storage for storage in storages if storage.resizable()]  # the others are mapped from a file
     resident = sum(storage.nbytes() for storage in storages)
     for fails in (False, True):
         try:
             with infer_guard(trainer, offload_model=True) as predictor:
                 assert not trainer.model.training
-                # The reference may be mapped from its file, and hf keeps the policy. Each is a ninth or less.
-                assert sum(storage.nbytes() for storage in storages) < (0.15 if engine == "vllm" else 0.3) * resident
+                # hf keeps the policy.
+                assert sum(storage.nbytes() for storage in storages) < (0.05 if engine == "vllm" else 0.3) * resident
                 assert len(predictor.predict(tiny.PROMPTS, max_tokens=4)) == 4
                 torch.rand(1), random.random(), np.random.rand()
                 if fails:

@@ -1,6 +1,7 @@
 """The packed, shared and chunked pass against the model's own, one sequence at a time."""
 
 import copy
+from itertools import pairwise
 
 import peft
 import pytest
@@ -23,7 +24,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("budget", [1000, 25], ids=["one pack", "groups split"])
+@pytest.mark.parametrize("budget", [1000, 16], ids=["one pack", "groups split"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("name", MODELS)
 def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
@@ -39,7 +40,7 @@ def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
         sample.advantages = torch.randn(sample.actions)
         (tiny.plain_logprobs(plain, sample.trajectory, 0.7) * sample.advantages).sum().backward()
     batches = cut(samples, budget, shared=True)
-    assert len(batches) == 1 if budget == 1000 else len(batches) > 3
+    assert any(len({tuple(s.trajectory.prompt_ids) for s in (a[-1], b[0])}) == 1 for a, b in pairwise(batches)) == (budget < 1000)
     for batch in batches:
         pack = shared_pack(batch, CPU)
         (network(pack, 0.7).logprobs * pack.gather("advantages")).sum().backward()

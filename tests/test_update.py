@@ -63,7 +63,7 @@ def test_grpo_step(make_trainer, model_folder, kl_coef, budget):
     assert_same_gradient(gradients[0], policy)
     assert metrics["policy/loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert metrics["policy/grad_norm"] == pytest.approx(
-        torch.nn.utils.clip_grad_norm_(policy.parameters(), 1), rel=1e-4
+        torch.nn.utils.clip_grad_norm_(policy.parameters(), 1).item(), rel=1e-4
     )
     assert metrics.get("kl/ref") == (pytest.approx(np.mean(kls), abs=1e-4) if kl_coef else None)
     assert (metrics["reward/unscored"], metrics["reward/flat_groups"]) == (1, pytest.approx(1 / 3))
@@ -107,7 +107,7 @@ def test_ppo_step_with_a_critic_over_two_epochs(make_trainer, model_folder, budg
             old_values.append(values)
     old, old_values, advantages = torch.cat(old), torch.cat(old_values), torch.stack(advantages)
     returns = advantages + old_values
-    assert metrics["value/explained_variance"] == pytest.approx(1 - advantages.var() / returns.var(), abs=1e-4)
+    assert metrics["value/explained_variance"] == pytest.approx(1 - (advantages.var() / returns.var()).item(), abs=1e-4)
     advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
     policy_losses, value_losses = [], []
     for epoch in range(2):

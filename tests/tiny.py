@@ -38,6 +38,8 @@ def model(name="llama", seed=0, auto_class=transformers.AutoModelForCausalLM, **
         settings |= {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
         settings |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
         settings |= {"tie_word_embeddings": bool(tied), "attention_dropout": 0.1, "pad_token_id": None}
+        if kind == "qwen2":  # vLLM takes its head size from the hidden size
+            settings |= {"num_attention_heads": 2, "num_key_value_heads": 1}
         if kind == "llama":
             settings |= {"attention_bias": True, "mlp_bias": True}
     torch.manual_seed(seed)

@@ -3,13 +3,23 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
 
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-AtLeastOne = Annotated[int, Field(ge=1)]
-Count = Annotated[int, Field(ge=0)]
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads `on` and `no` so, and Python would take them for 1 and 0
+        raise PydanticCustomError("bool_as_number", "Input should be a number")
+    return value
+
+
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_bool)]
+Integer = Annotated[int, BeforeValidator(_not_bool)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Beta = Annotated[Number, Field(ge=0, lt=1)]
+AtLeastOne = Annotated[Integer, Field(ge=1)]
+Count = Annotated[Integer, Field(ge=0)]
 Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Auto = Literal["auto"]
 EngineName = Literal["auto", "vllm", "hf"]
@@ -98,7 +108,7 @@ class RewardConfig(Section):
     """what the classifier reads: chat | text | response; auto is chat where it has a template"""
     label: str | None = None
     """with several labels, the one whose probability is the reward"""
-    weight: float = 1.0
+    weight: Number = 1.0
     """reward may be a list of sources; the reward is their weighted sum"""
     name: str | None = None
     """in the metrics; null takes the function's or model's"""
@@ -117,9 +127,9 @@ class SamplingConfig(Section):
     """new tokens in a response"""
     temperature: NonNegative = 1.0
     """the trainer's log-probabilities use it too"""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     """1 keeps every token"""
-    top_k: Annotated[int, Field(ge=-1)] = 0
+    top_k: Annotated[Integer, Field(ge=-1)] = 0
     """0 keeps every token"""
     repetition_penalty: Positive = 1.0
     """1 is none"""
@@ -164,9 +174,9 @@ class AlgoConfig(Section):
     """samples over which kl_coef adapts"""
     clip: Positive = 0.2
     """the ratio to the old policy is clipped to 1 +- this"""
-    dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
+    dual_clip: Annotated[Number, Field(gt=1)] | None = 3.0
     """bounds the ratio where the advantage is negative"""
-    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    importance_cap: Annotated[Number, Field(ge=1)] | None = 2.0
     """cap on the weights that correct for the engine's mismatch; null turns them off"""
     gamma: Share = 1.0
     """PPO: discount"""

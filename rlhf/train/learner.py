@@ -1,6 +1,7 @@
 """A network on DeepSpeed: forward, backward and step."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -70,7 +71,7 @@ class Learner(Scorer):
     def _deepspeed_config(self, dtype: torch.dtype) -> dict[str, Any]:
         trained = sum(p.numel() for p in self.network.parameters() if p.requires_grad)
         # The default buckets take 2 GB whatever the model.
-        bucket = min(trained + 1024, 50_000_000)
+        bucket = min(1 << trained.bit_length(), 50_000_000)
         config = {
             "train_micro_batch_size_per_gpu": 1,  # required, and unused: we mark the boundaries ourselves
             "gradient_clipping": self._max_grad_norm if self.stage else 0.0,
@@ -115,5 +116,7 @@ def _start_deepspeed(network: Network, optimizer: torch.optim.Optimizer, config:
 
     # On CPU it would spend 40 s and a C++ compiler on an all-reduce that only its own launcher turns on.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if config["zero_optimization"]["stage"] == 3:  # it goes on reading this as it runs
+        os.environ.setdefault("LOCAL_RANK", str(groups.device().index or 0))
     with groups.launcher_environment():
         return deepspeed.initialize(model=network, optimizer=optimizer, config=config)[0]
