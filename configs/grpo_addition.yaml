@@ -7,7 +7,7 @@ data:
   eval: builtin:addition-eval
 reward:
   fn: last_number
-rollout: {prompts: 4, samples: 8, max_tokens: 16}
+rollout: {prompts: 8, samples: 4, max_tokens: 16}
 algo: {name: grpo}
-train: {steps: 30, lr: 2.0e-5, schedule: linear}
+train: {steps: 60, lr: 2.0e-5, schedule: linear}
 eval: {temperature: 0}

@@ -117,6 +117,7 @@ def test_a_misspelt_lora_target_is_named(make_trainer):
 
 def test_help_lists_every_key_and_imports_nothing_heavy():
     heavy = "{'torch', 'vllm', 'deepspeed', 'ray', 'wandb'}"
-    code = f"import sys, rlhf; from rlhf.jobs.cli import main; main(['ppo', '--help']); assert not {heavy} & set(sys.modules)"
+    code = "import sys; from rlhf.jobs.cli import main; main(['ppo', '--help'])\n"
+    code += f"assert not {heavy} & set(sys.modules)"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert all(f"  {key}=" in shown for key in leaf_keys()) and "train.steps=100" in shown

@@ -40,7 +40,9 @@ def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
         sample.advantages = torch.randn(sample.actions)
         (tiny.plain_logprobs(plain, sample.trajectory, 0.7) * sample.advantages).sum().backward()
     batches = cut(samples, budget, shared=True)
-    assert any(len({tuple(s.trajectory.prompt_ids) for s in (a[-1], b[0])}) == 1 for a, b in pairwise(batches)) == (budget < 1000)
+    assert any(len({tuple(s.trajectory.prompt_ids) for s in (a[-1], b[0])}) == 1 for a, b in pairwise(batches)) == (
+        budget < 1000
+    )
     for batch in batches:
         pack = shared_pack(batch, CPU)
         (network(pack, 0.7).logprobs * pack.gather("advantages")).sum().backward()

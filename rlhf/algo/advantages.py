@@ -37,10 +37,10 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tens
     return advantages, advantages + values
 
 
-def whiten(advantages: Tensor, population: Tensor, eps: float = 1e-8) -> Tensor:
-    """By the mean and spread of `population`, which is the whole step's advantages."""
-    population = population.double()
-    return ((advantages - population.mean()) / (population.var(correction=0) + eps).sqrt()).float()
+def whitening(advantages: Tensor, eps: float = 1e-8) -> tuple[float, float]:
+    """The shift and scale that give `advantages` mean 0 and variance 1."""
+    variance, mean = torch.var_mean(advantages.double(), correction=0)
+    return mean.item(), (variance + eps).sqrt().item()
 
 
 def explained_variance(errors: Tensor, returns: Tensor) -> float:

@@ -10,7 +10,7 @@ from rlhf.config.schema import Config, Section
 
 
 def leaf_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, FieldInfo]:
-    keys = {}
+    keys: dict[str, FieldInfo] = {}
     for name, info in section.model_fields.items():
         inner = next((t for t in types_in(info.annotation) if isinstance(t, type) and issubclass(t, Section)), None)
         keys |= leaf_keys(inner, f"{prefix}{name}.") if inner else {prefix + name: info}

@@ -37,7 +37,7 @@ def training_state(trainer: Any) -> TrainingState:
             "Expected an object with .model and .tokenizer, or a transformers.Trainer with a processing_class; "
             f"got a {type(trainer).__name__} without them."
         )
-    holders = (trainer, trainer.model, getattr(trainer, "model_wrapped", None))
+    holders: tuple[Any, ...] = (trainer, trainer.model, getattr(trainer, "model_wrapped", None))
     optimizers = [holder.optimizer for holder in holders if getattr(holder, "optimizer", None) is not None]
     return TrainingState(unwrapped(trainer.model), tokenizer, optimizers)
 

@@ -29,7 +29,8 @@ class Engine(Protocol):
 
 def sampling_of(config: SamplingConfig, eos_ids: tuple[int, ...]) -> Sampling:
     values = config.model_dump(include=set(SamplingConfig.model_fields))
-    return Sampling(**(values | {"top_k": max(config.top_k, 0)}), eos_ids=eos_ids)  # vLLM's users write -1 for none
+    values["top_k"] = max(config.top_k, 0)  # vLLM's users write -1 for none
+    return Sampling(**values, eos_ids=eos_ids)
 
 
 def response_text(tokenizer: Any, trajectory: Trajectory, stop: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Checksums of the weights that vLLM computes with, read from its own modules."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ def checksum(tensor: Tensor) -> int:
     """Of the exact bits, weighted by position so that opposite changes do not cancel. It is 0 for all zeros."""
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     bits = tensor.detach().contiguous().view(-1).view(_INTEGERS[tensor.element_size()])
-    factors = _factors(min(len(bits), _CHUNK_ELEMENTS), tensor.device)
+    factors = _factors(tensor.device)
     for chunk in bits.split(_CHUNK_ELEMENTS):
         total = total * 1_000_003 + (chunk * factors[: len(chunk)]).sum(dtype=torch.int32)
     return int(total)
@@ -66,6 +67,7 @@ def _read_packed(layer: Any, dtype: torch.dtype) -> Tensor:
     return layer.cpu_linear(torch.nn.functional.one_hot(columns, width).to(dtype), layer.weight, None)
 
 
-def _factors(count: int, device: torch.device) -> Tensor:
-    index = torch.arange(1, count + 1, dtype=torch.int32, device=device) * -1640531535
+@cache
+def _factors(device: torch.device) -> Tensor:
+    index = torch.arange(1, _CHUNK_ELEMENTS + 1, dtype=torch.int32, device=device) * -1640531535
     return ((index ^ (index >> 15)) * -2048144789) | 1

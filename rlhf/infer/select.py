@@ -54,7 +54,7 @@ def start_engine(
     if engine:
         engine.close()
     if needs := _needs_vllm(config):
-        raise UserError(f"{needs}, but {obstacle}")
+        raise UserError(f"{needs}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
     say(f"Engine: hf, since {obstacle}")
     return HfEngine(model, tokenizer)
 

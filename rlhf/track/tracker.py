@@ -83,9 +83,8 @@ class Tracker:
 
     def _summarize(self) -> None:
         first, last = self._history[0], self._history[-1]
-        say(
-            f"\nTrained {self._steps} steps in {_duration(time.monotonic() - self._start)}. Model: {self._folder.path}/final"
-        )
+        took = _duration(time.monotonic() - self._start)
+        say(f"\nTrained {self._steps} steps in {took}. The model is in {self._folder.path / 'final'}")
         say(f"Training reward: {first['reward/mean']:.3f} at the first step, {last['reward/mean']:.3f} at the last")
         say(f"Largest gap between engine and trainer: {max(m['sync/logprob_gap'] for m in self._history):.1e}")
         if not self._evaluations:

@@ -26,7 +26,7 @@ class WandbLog:
         mode: Any = config.wandb.mode
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or ("online" if _logged_in(wandb) else "offline")
-        arguments = config.wandb.model_dump(exclude={"mode"}) | {
+        arguments: dict[str, Any] = config.wandb.model_dump(exclude={"mode"}) | {
             "name": config.wandb.name or folder.resolve().name,
             "config": config.model_dump(mode="json"),
             "dir": folder,

@@ -119,9 +119,10 @@ class Algorithm:
         scored = [sample for sample in samples if sample.reward is not None]
         everywhere = torch.cat(all_gather(_joined([sample.advantages for sample in scored])))
         returns = torch.cat(all_gather(_joined([sample.returns for sample in scored])))
+        shift, scale = advantages.whitening(everywhere)
         for sample in samples:
             assert sample.advantages is not None
-            whitened = advantages.whiten(sample.advantages, everywhere)
+            whitened = (sample.advantages - shift) / scale
             sample.advantages = torch.zeros_like(whitened) if sample.reward is None else whitened
         # returns - values are the advantages before whitening
         return {"value/explained_variance": advantages.explained_variance(everywhere, returns)}

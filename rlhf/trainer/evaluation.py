@@ -29,7 +29,8 @@ def generate(
 
 def measure(batches: Mapping[str, list[Group]], models: Models, sampling: Sampling) -> tuple[Metrics, list[Record]]:
     """Each named set's metrics, and their mean over the sets."""
-    metrics, records, summaries = {}, [], []
+    metrics: Metrics = {}
+    records, summaries = [], []
     for name, batch in batches.items():
         if models.reference:
             samples, temperature = [sample for group in batch for sample in group.samples], sampling.temperature or 1.0

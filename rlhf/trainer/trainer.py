@@ -53,6 +53,7 @@ class Trainer:
         self.output, self.tokenizer, self.step = self._folder.path, self._inputs.tokenizer, 0
         # Set only while `fit` runs. At other times the user may change the weights, so every guard sends them.
         self._version: int | None = None
+        self._has_fitted = False
         self._versions = itertools.count()
         with noise_to(self._folder.log), preserved_rng():
             torch.manual_seed(config.seed)
@@ -77,9 +78,12 @@ class Trainer:
     def fit(self) -> Metrics:
         """Train for `train.steps` steps and write `final/`. Returns the last step's metrics."""
         config = self.config
-        self._folder.check_unused()
         if Attachment.of(self.model).active:
             raise UserError("fit cannot run inside infer_guard.")
+        if self._has_fitted:  # an interrupted step may have left half a gradient behind
+            raise UserError("fit can be called once. Make a new Trainer, with model.path set to a saved model.")
+        self._folder.check_unused()
+        self._has_fitted = True
         with noise_to(self._folder.log), Tracker(config, self._folder) as tracker:
             try:
                 self._version = next(self._versions)
