@@ -19,9 +19,10 @@ setup(
         "peft>=0.22,<0.23",
         "datasets>=5.2,<6",
         "wandb>=0.32,<1",
-        "omegaconf>=2.3,<3",
+        "omegaconf>=2.4,<3",
         "pydantic>=2.12,<3",
         "rich>=13",
+        *("huggingface_hub", "jinja2", "numpy", "psutil", "pyarrow", "pyyaml", "requests", "safetensors"),
         "setuptools",  # DeepSpeed compiles its CPU extension through it
     ],
     extras_require={

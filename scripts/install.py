@@ -56,7 +56,8 @@ def main(purpose: str) -> None:
         install_cpu_torch()
         if purpose == "test":
             packages = cpu_vllm_requirements()
-    pip_install("-e", f".[{','.join(extras)}]" if extras else ".", *packages)
+    # The conflicts that pip would warn of are the packages left out above.
+    pip_install("--no-warn-conflicts", "-e", f".[{','.join(extras)}]" if extras else ".", *packages)
 
 
 if __name__ == "__main__":

@@ -123,3 +123,8 @@ def test_the_built_in_sums_are_right_and_held_out():
     train, held_out = builtin_rows("builtin:addition"), builtin_rows("builtin:addition-eval")
     assert all(str(sum(terms(row))) == row["answer"] for row in train + held_out)
     assert len(held_out) == 200 and not set(map(terms, train)) & set(map(terms, held_out))
+
+
+def test_a_template_may_rewrite_a_message():
+    tokenizer = tiny.tokenizer("{% for m in messages %}{{ m.content | upper }}{% endfor %}")
+    assert encode(tokenizer, [{"role": "user", "content": "hi"}], "")[0] == "HI"

@@ -33,10 +33,15 @@ def test_it_learns(make_trainer, model_folder, engine, algorithm, lora):
     settings = [f"rollout.engine={engine}", f"algo.name={algorithm.split()[0]}", "train.steps=15", "rollout.samples=16"]
     settings += ["model.lora.rank=8", "train.lr=1e-2"] if lora else ["train.lr=5e-3"]
     settings += [f"critic.path={model_folder()}", "critic.lr=1e-3"] if "critic" in algorithm else []
-    trainer = make_trainer(*settings, "rollout.max_tokens=3", "algo.kl_coef=0.001", reward=low_ids)
+    trainer = make_trainer(*settings, "rollout.max_tokens=2", "algo.kl_coef=0.001", reward=low_ids)
+
+    def chance_of_a_low_id():
+        logits = [trainer.model(torch.tensor([trainer.tokenizer.encode(p)])).logits[0, -1] for p in tiny.PROMPTS]
+        return torch.stack(logits).softmax(-1)[:, :100].sum(-1).mean().item()
+
+    before = chance_of_a_low_id()
     trainer.fit()
-    rewards = [row["reward/mean"] for row in tiny.read_lines(trainer.output / "metrics.jsonl")]
-    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.2
+    assert chance_of_a_low_id() > before + (0.08 if lora else 0.3)  # LoRA leaves the random head as it is
 
 
 def test_the_runs_folder(make_trainer, tmp_path, capfd):

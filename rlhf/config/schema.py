@@ -64,7 +64,7 @@ class CriticConfig(Section):
     path: str | None = None
     """PPO: the critic's own model; null puts a value head on the policy"""
     lr: Positive | None = None
-    """null is 1e-4 for a value head, and train.lr for a model"""
+    """null is 1 / width for a value head, and train.lr for a model"""
     warmup: Count = 0
     """steps in which only the critic trains"""
     detach: bool = True
@@ -185,7 +185,7 @@ class AlgoConfig(Section):
     value_clip: Positive | None = 0.2
     """PPO: how far a value may move from the old one"""
     value_coef: Positive = 0.5
-    """PPO: weight of a value head's loss beside the policy's"""
+    """PPO with critic.detach=false: weight of the value loss beside the policy's"""
 
 
 class TrainConfig(Section):

@@ -69,4 +69,8 @@ def _checked_content(place: str, content: Any) -> str | Messages:
 
 
 def is_messages(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in content)
+    """A message may lack text only where the assistant calls a tool."""
+    return isinstance(content, list) and all(
+        isinstance(m, dict) and "role" in m and (isinstance(m.get("content"), str | list) or m.get("tool_calls"))
+        for m in content
+    )

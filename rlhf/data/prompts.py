@@ -33,20 +33,19 @@ def _render(tokenizer: Any, messages: Messages, place: str, template_kwargs: Map
     if not tokenizer.chat_template:
         raise UserError(f"{place}: the prompt is a chat, but the tokenizer has no template. Set data.chat_template.")
     prefill = messages[-1]["role"] == "assistant"
-    try:
-        text = tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            add_generation_prompt=not prefill,
-            continue_final_message=prefill,
-            **template_kwargs,
-        )
-    except (TemplateError, TypeError, ValueError) as error:
-        raise UserError(f"{place}: the chat template refuses this prompt: {first_line(error)}") from None
-    for message in messages:
-        content = message["content"]
-        # Templates do strip reasoning from earlier assistant turns on purpose.
-        if message["role"] != "assistant" and isinstance(content, str) and content.strip() not in text:
+    options = {"tokenize": False, "add_generation_prompt": not prefill, "continue_final_message": prefill}
+
+    def rendered(chat: Messages) -> str:
+        try:
+            return tokenizer.apply_chat_template(chat, **options, **template_kwargs)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UserError(f"{place}: the chat template refuses this prompt: {first_line(error)}") from None
+
+    text = rendered(messages)
+    for index, message in enumerate(messages):
+        # A template may rewrite a message, and may strip earlier assistant turns on purpose.
+        is_absent = message["role"] != "assistant" and str(message.get("content")).strip() not in text
+        if is_absent and rendered([*messages[:index], message | {"content": "?"}, *messages[index + 1 :]]) == text:
             raise UserError(
                 f"{place}: the chat template drops the '{message['role']}' message. Set data.chat_template."
             )

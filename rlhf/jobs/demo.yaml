@@ -8,5 +8,5 @@ reward:
   model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
   label: POSITIVE
 rollout: {prompts: 32, max_tokens: 16}
-algo: {name: ppo, kl_coef: 0.02}
-train: {steps: 20, lr: 5.0e-5, minibatches: 2}
+algo: {name: ppo, kl_coef: 0.016}
+train: {steps: 20, lr: 6.0e-5, minibatches: 2}

@@ -42,8 +42,10 @@ def load_adapter(model: Any, path: str, trainable: bool) -> Any:
         saved = peft.load_peft_weights(path, device="cpu")
         try:
             model = peft.PeftModel.from_pretrained(model, path, is_trainable=trainable, autocast_adapter_dtype=False)
-        except RuntimeError as error:
-            raise UserError(f"model.adapter: '{path}' does not fit model.path: {error!s:.300}") from None
+        except (RuntimeError, ValueError) as error:
+            raise UserError(
+                f"model.adapter: '{path}' does not fit model.path: {' '.join(str(error).split()):.300}"
+            ) from None
     # peft at most warns of tensors that it could not place.
     if odd := sorted(set(saved) ^ set(peft.get_peft_model_state_dict(model))):
         raise UserError(f"model.adapter: '{path}' does not fit model.path. Only one of them has {some(odd)}.")

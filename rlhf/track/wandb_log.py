@@ -40,7 +40,8 @@ class WandbLog:
                 raise
             warn(f"wandb could not go online ({first_line(error)}), so it logs offline.")
             self._run = wandb.init(mode="offline", **arguments)
-        say(f"wandb: {self._run.url or f'offline, in {folder}/wandb'}")
+        if mode != "disabled":  # by WANDB_MODE
+            say(f"wandb: {self._run.url or f'offline, in {folder}/wandb'}")
 
     def log(self, step: int, metrics: Metrics, kind: str, records: Sequence[dict[str, Any]]) -> None:
         for record in records[:: max(len(records) // _SAMPLES_A_STEP, 1)][:_SAMPLES_A_STEP]:

@@ -1,13 +1,12 @@
 """From hidden states to log-probabilities and values."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
+CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 27}
 
 
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -22,7 +21,7 @@ def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tup
 
 
 class ChunkedHead(nn.Module):
-    """`token_statistics` of the model's own head, with only a chunk of the logits alive at a time.
+    """`token_statistics` of the model's own head, a chunk of the logits at a time.
 
     It shares the head's parameters as a module of its own, so that ZeRO-3 gathers them once for all chunks.
     """
@@ -49,22 +48,25 @@ class _Chunked(torch.autograd.Function):
         scale: float,
         cap: float | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        chunks = _logit_chunks(hidden, weight, bias, scale, cap)
-        parts = [token_statistics(logits, targets[rows], temperature) for rows, logits in chunks]
+        parts = []
+        for rows in _chunks(hidden, weight):
+            logits = _logits(hidden[rows], weight, bias, scale, cap)
+            parts.append(token_statistics(logits, targets[rows], temperature))
         logprobs, entropy, raw = map(torch.cat, zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.save_for_backward(hidden, weight, bias, targets, logits)  # the last chunk need not be computed again
         ctx.settings = temperature, scale, cap
         ctx.mark_non_differentiable(entropy, raw)
         return logprobs, entropy, raw
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
+        hidden, weight, bias, targets, last_logits = ctx.saved_tensors
         temperature, scale, cap = ctx.settings
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for rows, logits in _logit_chunks(hidden, weight, bias, scale, cap):
+        for rows in _chunks(hidden, weight):
+            logits = last_logits if rows.stop >= len(hidden) else _logits(hidden[rows], weight, bias, scale, cap)
             # d log p(target) / d logits = (one_hot(target) - p) / temperature
             grad_logits = (logits if temperature == 1 else logits / temperature).softmax(-1)
             grad_logits[torch.arange(len(logits), device=logits.device), targets[rows]] -= 1
@@ -80,16 +82,16 @@ class _Chunked(torch.autograd.Function):
         return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 
-def _logit_chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None
-) -> Iterator[tuple[slice, Tensor]]:
-    step = max(CHUNK_LOGITS[hidden.device.type] // len(weight), 1)
-    for start in range(0, len(hidden), step):
-        rows = slice(start, start + step)
-        logits = linear(hidden[rows], weight, bias).float()
-        if scale != 1:
-            logits *= scale
-        yield rows, logits.div_(cap).tanh_().mul_(cap) if cap else logits
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    size = max(CHUNK_LOGITS[hidden.device.type] // len(weight), 1)
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None) -> Tensor:
+    logits = linear(hidden, weight, bias).float()
+    if scale != 1:
+        logits *= scale
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
 class ValueHead(nn.Module):

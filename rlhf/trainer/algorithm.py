@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rlhf.algo import advantages, losses, schedules
+from rlhf.algo import losses, schedules
 from rlhf.config.schema import Config
 from rlhf.console import warn
-from rlhf.dist.groups import all_gather, all_lists, all_sums
+from rlhf.dist.groups import all_cat, all_gather, all_sums
 from rlhf.errors import UserError
 from rlhf.hybrid.probe import check_gap
 from rlhf.rollout.records import mean
@@ -19,11 +19,14 @@ from rlhf.seeds import permutation
 from rlhf.train.learner import Learner
 from rlhf.train.network import Outputs
 from rlhf.train.packing import Pack
+from rlhf.trainer import targets
 from rlhf.trainer.models import Models
 from rlhf.types import Group, Metrics, Sample, Sampling
 
 ALWAYS_CHECKED = 4  # samples that go through the trainer even with nothing to learn, to measure the gap
 MAX_SKIPS_IN_A_ROW = 3
+# Adam ignores the scale of a detached head's loss. A small one keeps it from setting off the policy's clipping.
+DETACHED_VALUE_COEF = 1e-3
 
 
 class Algorithm:
@@ -32,51 +35,63 @@ class Algorithm:
         self._sampling, self._gap_limit = sampling, gap_limit
         self._is_ppo = config.algo.name == "ppo"
         self._updates_a_step = config.train.epochs * config.train.minibatches
+        # With one update and no critic, the training pass itself gives the old log-probabilities.
+        self._one_pass = not self._is_ppo and self._updates_a_step == 1
+        self._value_coef = DETACHED_VALUE_COEF if config.critic.detach else config.algo.value_coef
         self._skips_in_a_row: dict[str, int] = defaultdict(int)
         self._sums: dict[str, float] = defaultdict(float)
         self.kl_coef = config.algo.kl_coef
 
     def learn(self, groups: Sequence[Group], step: int) -> Metrics:
-        config, policy, critic = self._config, self._models.policy, self._models.critic
-        samples, temperature = [sample for group in groups for sample in group.samples], self._sampling.temperature
-        self._sums.clear()
-        metrics = {"kl/coef": self.kl_coef} if self._models.reference else {}
-        if self._models.reference:
-            for sample, logprobs in zip(samples, self._models.reference_logprobs(samples, temperature), strict=True):
+        samples = [sample for group in groups for sample in group.samples]
+        metrics = self._prepare(groups, samples, step)
+        if self._config.rollout.samples > 1:
+            metrics["reward/flat_groups"] = targets.flat_share(groups)
+        return metrics | self._update(samples, step)
+
+    def _prepare(self, groups: Sequence[Group], samples: list[Sample], step: int) -> Metrics:
+        """Everything that is measured before the weights move."""
+        models, temperature, metrics = self._models, self._sampling.temperature, {}
+        if models.reference:
+            metrics["kl/coef"] = self.kl_coef
+            for sample, logprobs in zip(samples, models.reference_logprobs(samples, temperature), strict=True):
                 sample.reference_logprobs = logprobs
         if not self._is_ppo:
-            _assign_group_advantages(groups)
-        # With one update and no critic, the training pass itself gives the old log-probabilities.
-        one_pass = not self._is_ppo and self._updates_a_step == 1
-        if not one_pass:
+            targets.assign_group_advantages(groups)
+        if not self._one_pass:
             needed = list(filter(self._is_needed, samples))
-            for sample, outputs in zip(needed, policy.score(needed, temperature), strict=True):
+            for sample, outputs in zip(needed, models.policy.score(needed, temperature), strict=True):
                 self._remember(sample, outputs)
             metrics |= self._check_sync(samples, step)
+        if models.critic:
+            for sample, outputs in zip(samples, models.critic.score(samples, temperature), strict=True):
+                sample.values = outputs.values
         if self._is_ppo:
-            metrics |= self._assign_gae(samples)
+            metrics |= targets.assign_gae(samples, self._algo, self.kl_coef)
+        return metrics
 
+    def _update(self, samples: list[Sample], step: int) -> Metrics:
+        policy, critic, temperature = self._models.policy, self._models.critic, self._sampling.temperature
+        warming_up = step <= self._config.critic.warmup
+        metrics: Metrics = {}
         norms: dict[str, list[float]] = defaultdict(list)
-        warming_up = step <= config.critic.warmup
+        self._sums.clear()
         for update, minibatch in enumerate(self._minibatches(samples, step), start=(step - 1) * self._updates_a_step):
             # One denominator over all ranks and packs. Samples that are left out still count in it.
-            tokens = sum(all_gather(sum(sample.actions for sample in minibatch)))
-            self._sums["tokens"] += sum(sample.actions for sample in minibatch)
-            needed = list(filter(self._is_needed, minibatch))
-            factor = self._lr_factor(update)
+            own_tokens = sum(sample.actions for sample in minibatch)
+            tokens = sum(all_gather(own_tokens))
+            self._sums["tokens"] += own_tokens
+            needed, factor = list(filter(self._is_needed, minibatch)), self._lr_factor(update)
             if not (warming_up and critic):
                 policy.accumulate(needed, temperature, partial(self._policy_objective, tokens, warming_up))
-                if one_pass:
+                if self._one_pass:
                     metrics |= self._check_sync(samples, step)
                 norms["policy"].append(self._step(policy, "policy", [0.0 if warming_up else factor, factor], step))
             if critic:
                 critic.accumulate(needed, temperature, partial(self._value_objective, tokens))
                 norms["value"].append(self._step(critic, "critic", [factor, factor], step))
-        metrics["policy/lr"] = 0.0 if warming_up else config.train.lr * factor
+        metrics["policy/lr"] = 0.0 if warming_up else self._config.train.lr * factor
         metrics["policy/skipped_updates"] = sum(not math.isfinite(n) for part in norms.values() for n in part)
-        if self._config.rollout.samples > 1:
-            flat = [advantages.is_flat([sample.reward for sample in group.samples]) for group in groups]
-            metrics["reward/flat_groups"] = mean(all_lists(flat))
         return metrics | {f"{name}/grad_norm": mean(part) for name, part in norms.items()} | self._loss_metrics()
 
     def adapt_kl_coef(self, kl: float) -> None:
@@ -96,7 +111,7 @@ class Algorithm:
         sample.mismatch = comparable - torch.tensor(sample.trajectory.logprobs)
 
     def _check_sync(self, samples: Sequence[Sample], step: int) -> Metrics:
-        mismatch = torch.cat(all_gather(_joined([sample.mismatch for sample in samples])))
+        mismatch = all_cat(sample.mismatch for sample in samples)
         gap, weights = mismatch.abs().mean().item(), losses.importance_weights(mismatch)
         check_gap(gap, self._gap_limit(), f"at step {step}, before its update")
         return {
@@ -104,28 +119,6 @@ class Algorithm:
             "sync/importance_max": weights.max().item(),
             "sync/importance_capped": (weights > (self._algo.importance_cap or math.inf)).float().mean().item(),
         }
-
-    def _assign_gae(self, samples: Sequence[Sample]) -> Metrics:
-        if self._models.critic:
-            for sample, outputs in zip(samples, self._models.critic.score(samples, 1.0), strict=True):
-                sample.values = outputs.values
-        for sample in samples:
-            assert sample.old_logprobs is not None and sample.values is not None
-            kl = sample.old_logprobs - (
-                sample.old_logprobs if sample.reference_logprobs is None else sample.reference_logprobs
-            )
-            rewards = advantages.token_rewards(sample.reward or 0.0, kl, self.kl_coef)
-            sample.advantages, sample.returns = advantages.gae(rewards, sample.values, self._algo.gamma, self._algo.lam)
-        scored = [sample for sample in samples if sample.reward is not None]
-        everywhere = torch.cat(all_gather(_joined([sample.advantages for sample in scored])))
-        returns = torch.cat(all_gather(_joined([sample.returns for sample in scored])))
-        shift, scale = advantages.whitening(everywhere)
-        for sample in samples:
-            assert sample.advantages is not None
-            whitened = (sample.advantages - shift) / scale
-            sample.advantages = torch.zeros_like(whitened) if sample.reward is None else whitened
-        # returns - values are the advantages before whitening
-        return {"value/explained_variance": advantages.explained_variance(everywhere, returns)}
 
     def _minibatches(self, samples: Sequence[Sample], step: int) -> Iterator[list[Sample]]:
         """Cut by global index, so the same on any ranks. Groups are shuffled whole, to keep their prompts shared."""
@@ -152,7 +145,7 @@ class Algorithm:
         self._sums["tokens_run"] += len(loss)
         total = loss.sum() / tokens * (not warming_up)
         if self._models.policy.network.value_head is not None:
-            total = total + algo.value_coef * self._value_objective(tokens, pack, outputs)
+            total = total + self._value_coef * self._value_objective(tokens, pack, outputs)
         return total
 
     def _value_objective(self, tokens: int, pack: Pack, outputs: Outputs) -> Tensor:
@@ -191,15 +184,3 @@ class Algorithm:
         if self._skips_in_a_row[role]:
             warn(f"step {step}: the {role}'s loss or gradient is not finite, so this update was skipped.")
         return norm
-
-
-def _assign_group_advantages(groups: Sequence[Group]) -> None:
-    for group in groups:
-        for sample, value in zip(
-            group.samples, advantages.group_advantages([s.reward for s in group.samples]), strict=True
-        ):
-            sample.advantages = torch.full((sample.actions,), value)
-
-
-def _joined(parts: Sequence[Tensor | None]) -> Tensor:
-    return torch.cat([torch.empty(0), *(part for part in parts if part is not None)])

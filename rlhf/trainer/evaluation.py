@@ -27,17 +27,17 @@ def generate(
     return {name: collect(switch, rows, config.eval.samples, sampling, seed, False) for name, rows in sets.items()}
 
 
-def measure(batches: Mapping[str, list[Group]], models: Models, sampling: Sampling) -> tuple[Metrics, list[Record]]:
+def measure(
+    batches: Mapping[str, list[Group]], models: Models, sampling: Sampling, with_kl: bool
+) -> tuple[Metrics, list[Record]]:
     """Each named set's metrics, and their mean over the sets."""
     metrics: Metrics = {}
     records, summaries = [], []
     for name, batch in batches.items():
-        if models.reference:
+        if with_kl and models.reference:
             samples, temperature = [sample for group in batch for sample in group.samples], sampling.temperature or 1.0
-            policy, reference = (
-                models.policy.score(samples, temperature),
-                models.reference_logprobs(samples, temperature),
-            )
+            policy = models.policy.score(samples, temperature)
+            reference = models.reference_logprobs(samples, temperature)
             for sample, outputs, logprobs in zip(samples, policy, reference, strict=True):
                 sample.old_logprobs, sample.reference_logprobs = outputs.logprobs, logprobs
         own = gather_records(batch)

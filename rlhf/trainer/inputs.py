@@ -33,7 +33,8 @@ def read_inputs(config: Config, reward: Sequence[RewardConfig | Callable[..., An
     train_rows = load_rows(data.train, data, needs_answers(reward))
     eval_rows = {name: load_rows(sources, data, needs_answers(reward)) for name, sources in eval_sources.items()}
     rewards = Rewards(reward, train_rows + [row for rows in eval_rows.values() for row in rows], trust)
-    context = _check_models(config)
+    policy = load_causal_config("model.path", config.model.path, trust)
+    context = _check_models(config, policy)
     check_engine_settings(config.rollout)
     tokenizer = _load_policy_tokenizer(config)
 
@@ -48,6 +49,9 @@ def read_inputs(config: Config, reward: Sequence[RewardConfig | Callable[..., An
         for name, rows in eval_rows.items()
     }
     all_held_out = [prompt for prompts in held_out.values() for prompt in prompts]
+    for prompt in train + all_held_out:
+        if max(prompt.ids) >= policy.get_text_config().vocab_size:
+            raise UserError(f"{prompt.row}: the model has no token {max(prompt.ids)}. Does model.tokenizer fit it?")
     trained_on = {prompt.text for prompt in train}
     if leaked := sum(prompt.text in trained_on for prompt in all_held_out):
         warn(f"{leaked} of the {len(all_held_out)} prompts of data.eval are in data.train too.")
@@ -55,10 +59,9 @@ def read_inputs(config: Config, reward: Sequence[RewardConfig | Callable[..., An
     return Inputs(tokenizer, train, held_out, rewards, longest + new_tokens)
 
 
-def _check_models(config: Config) -> int | None:
+def _check_models(config: Config, policy: Any) -> int | None:
     """Returns the shortest context among the models that read the policy's tokens."""
     trust = config.model.trust_remote_code
-    policy = load_causal_config("model.path", config.model.path, trust)
     contexts = [context_length(policy), config.rollout.vllm.get("max_model_len")]
     if config.model.adapter:
         check_adapter_folder(config.model.adapter)

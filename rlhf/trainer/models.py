@@ -18,8 +18,6 @@ from rlhf.train.learner import Learner, Scorer
 from rlhf.train.network import Network
 from rlhf.types import Sample
 
-VALUE_HEAD_LR = 1e-4
-
 
 @dataclass(frozen=True)
 class Models:
@@ -46,8 +44,11 @@ def build_models(config: Config, model: Any, dtype: torch.dtype, max_length: int
         return network
 
     train, has_value_head = config.train, config.algo.name == "ppo" and not config.critic.path
-    network = Network(model, _value_head(model) if has_value_head else None, config.critic.detach)
-    policy = Learner(ready(network, "policy"), train, dtype, train.lr, config.critic.lr or VALUE_HEAD_LR)
+    head = _value_head(model)
+    network = Network(model, head if has_value_head else None, config.critic.detach)
+    # Adam moves every weight by about the rate, so a value moves by about the rate times the width.
+    head_lr = config.critic.lr or 1 / head.weight.numel()
+    policy = Learner(ready(network, "policy"), train, dtype, train.lr, head_lr)
     critic = None
     if config.critic.path:
         lr = config.critic.lr or train.lr

@@ -88,24 +88,26 @@ class Trainer:
             try:
                 self._version = next(self._versions)
                 self._switch.version = None  # so the first sync is whole, and probed
-                if self._inputs.eval:
-                    self._evaluate(tracker)
-                while self.step < config.train.steps:
-                    metrics, records = self._train_step(self.step + 1)
-                    self.step += 1
-                    is_due = self.step == config.train.steps or (
-                        config.eval.every and self.step % config.eval.every == 0
-                    )
-                    try:
-                        if self.step == config.train.steps:  # first, so that a failing evaluation cannot lose it
-                            export(self.model, self.tokenizer, self.output / "final")
-                        if self._inputs.eval and is_due:
-                            metrics |= self._evaluate(tracker)
-                    finally:
-                        tracker.log_step(self.step, metrics, records)
+                metrics = self._loop(tracker)
             finally:
                 self._version = None
         return {"step": self.step, **metrics}
+
+    def _loop(self, tracker: Tracker) -> Metrics:
+        steps, every = self.config.train.steps, self.config.eval.every
+        if self._inputs.eval:
+            self._evaluate(tracker)
+        for step in range(1, steps + 1):
+            metrics, records = self._train_step(step)
+            self.step = step
+            try:
+                if step == steps:  # first, so that a failing evaluation cannot lose it
+                    export(self.model, self.tokenizer, self.output / "final")
+                if self._inputs.eval and (step == steps or (every and step % every == 0)):
+                    metrics |= self._evaluate(tracker)
+            finally:
+                tracker.log_step(step, metrics, records)
+        return metrics
 
     def _train_step(self, step: int) -> tuple[Metrics, list[Record]]:
         config, clock = self.config, Clock()
@@ -115,7 +117,7 @@ class Trainer:
             seed = derive_seed(config.seed, step)
             batch = collect(self._switch, prompts, config.rollout.samples, self._sampling, seed, logprobs=True)
         if any(sample.trajectory.version != self._version for group in batch for sample in group.samples):
-            raise SyncError(f"The samples of step {step} came from stale weights: the sync before it was skipped.")
+            raise SyncError(f"The samples of step {step} came from stale weights: the predictor was left enabled.")
         with clock.phase("reward"):
             self._inputs.rewards.score(batch, self._reward_state())
         with clock.phase("train"):
@@ -133,7 +135,8 @@ class Trainer:
             batches = evaluation.generate(self._switch, self._inputs.eval, sampling, self.config)
         for batch in batches.values():
             self._inputs.rewards.score(batch, self._reward_state())
-        metrics, records = evaluation.measure(batches, self._models, sampling)
+        differs_from_reference = self.step > 0 or self.config.reference.path is not None
+        metrics, records = evaluation.measure(batches, self._models, sampling, with_kl=differs_from_reference)
         metrics |= clock.metrics("eval")
         tracker.log_evaluation(self.step, metrics, records)
         return metrics
