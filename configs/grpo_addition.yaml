@@ -7,7 +7,8 @@ data:
   eval: builtin:addition-eval
 reward:
   fn: last_number
-rollout: {prompts: 8, samples: 4, max_tokens: 16}
+# Once the format is learnt, most groups are all right or all wrong. Sampling hot, among few tokens, splits more of them.
+rollout: {prompts: 8, samples: 4, max_tokens: 16, temperature: 1.6, top_k: 8}
 algo: {name: grpo}
 train: {steps: 60, lr: 2.0e-5, schedule: linear}
 eval: {temperature: 0}

@@ -27,7 +27,9 @@ def nearest_path(path: str | Path) -> str:
         missing = missing.parent
     if not missing.parent.is_dir():
         return ""
-    close = difflib.get_close_matches(missing.name, [p.name for p in missing.parent.iterdir()], n=1)
+    wants_file = missing.suffix[1:].isalpha()
+    names = [p.name for p in missing.parent.iterdir() if p.is_file() or not wants_file]
+    close = difflib.get_close_matches(missing.name, names, n=1)
     return f" Did you mean '{missing.parent / close[0] / Path(path).relative_to(missing)}'?" if close else ""
 
 

@@ -76,6 +76,7 @@ def test_a_broken_config_file_is_named(tmp_path, text, message):
         ("checkpoint.every=3", "not supported in this version"),
         ("train.steps=many", "train.steps is 'many'"),
         ("train.steps=true", "train.steps is True"),
+        ("--train.steps 2", "Write it as train.steps=VALUE"),
         ("train.steps", "Settings are written key=value"),
         ("rollout.engine=vlm", "should be 'auto', 'vllm' or 'hf'"),
         ("train.lr=nan", "train.lr"),

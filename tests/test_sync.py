@@ -204,13 +204,14 @@ def test_the_probe_alone_catches_an_engine_left_on_junk(make_trainer, monkeypatc
         trainer.fit()
 
 
-def test_the_gap_is_measured_when_every_group_is_flat(make_trainer):
+def test_the_gap_is_measured_when_every_group_is_flat(make_trainer, capsys):
     trainer = make_trainer(
         "rollout.engine=vllm", "algo.name=grpo", reward=lambda completions: [0.35] * len(completions)
     )
     metrics = trainer.fit()
     assert (metrics["reward/flat_groups"], metrics["policy/grad_norm"]) == (1, 0)
     assert 0 < metrics["sync/logprob_gap"] < 1e-4
+    assert "all got the same reward" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("claims_success", [False, True])

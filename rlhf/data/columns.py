@@ -35,13 +35,14 @@ def load_rows(sources: Sequence[str], config: DataConfig, needs_answer: bool) ->
 
 def _parse(place: str, row: dict[str, Any], config: DataConfig, needs_answer: bool) -> Row:
     prompt_key = _find_column(place, row, "prompt_key", config.prompt_key)
-    answer = None
+    columns, answer = {name: value for name, value in row.items() if name != prompt_key}, None
     if needs_answer or config.answer_key:
-        answer = row[_find_column(place, row, "answer_key", config.answer_key)]
+        candidates = row if config.answer_key else columns
+        answer = row[_find_column(place, candidates, "answer_key", config.answer_key)]
     content = _checked_content(place, row[prompt_key])
     if config.chat and isinstance(content, str):
         content = [{"role": "user", "content": content}]
-    return Row(place, content, {name: value for name, value in row.items() if name != prompt_key}, answer)
+    return Row(place, content, columns, answer)
 
 
 def _find_column(place: str, row: dict[str, Any], setting: str, given: str | None) -> str:
@@ -55,9 +56,11 @@ def _find_column(place: str, row: dict[str, Any], setting: str, given: str | Non
         return matches[0]
     if matches:
         raise UserError(f"{place}: the columns {' and '.join(map(repr, matches))} both fit. Set data.{setting}.")
-    missing = f"no column '{given}'" if given else f"no {setting.removesuffix('_key')} column"
+    among = f"among {', '.join(map(repr, row))}" if row else "beside the prompt"
     hint = next(filter(None, (nearest(name, row) for name in wanted)), "")
-    raise UserError(f"{place}: {missing} among {', '.join(map(repr, row))}. Set data.{setting}.{hint}")
+    if given:
+        raise UserError(f"{place}: data.{setting} is '{given}', which is not {among}.{hint}")
+    raise UserError(f"{place}: no {setting.removesuffix('_key')} column {among}. Set data.{setting}.{hint}")
 
 
 def _checked_content(place: str, content: Any) -> str | Messages:

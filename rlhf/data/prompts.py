@@ -31,7 +31,10 @@ def encode(
 
 def _render(tokenizer: Any, messages: Messages, place: str, template_kwargs: Mapping[str, Any]) -> str:
     if not tokenizer.chat_template:
-        raise UserError(f"{place}: the prompt is a chat, but the tokenizer has no template. Set data.chat_template.")
+        raise UserError(
+            f"{place}: the prompt is a chat, but the tokenizer has no template. Set data.chat_template, "
+            "or use string prompts without data.chat."
+        )
     prefill = messages[-1]["role"] == "assistant"
     options = {"tokenize": False, "add_generation_prompt": not prefill, "continue_final_message": prefill}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rlhf.config.keys import describe_keys
 from rlhf.config.load import load_config
+from rlhf.console import say
 from rlhf.errors import SyncError, UserError, nearest
 
 COMMANDS = ("ppo", "grpo")
@@ -40,7 +41,10 @@ def _train(command: str, words: list[str]) -> None:
         raise UserError(f"Unknown command '{command}'.{nearest(command, COMMANDS)} There are {' and '.join(COMMANDS)}.")
     overrides = [word for word in words if word.startswith("-") or ("=" in word and not os.path.isfile(word))]
     files = [word for word in words if word not in overrides]
+    if flag := next((word for word in overrides if "=" not in word), None):
+        raise UserError(f"'{flag}' has no value. Write it as {flag.lstrip('-')}=VALUE.")
     if command == "ppo" and not words:
+        say("Demo: PPO teaches distilgpt2 to continue film reviews so that a sentiment classifier finds them positive.")
         files = [str(Path(__file__).with_name("demo.yaml"))]
     config = load_config([{"algo": {"name": command}}, *files], overrides)
     _keep_freed_memory()

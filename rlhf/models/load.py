@@ -33,6 +33,8 @@ def loading(key: str, path: str) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         if Path(path).exists():
             raise UserError(f"{key}: cannot load '{path}': {first_line(error)}") from None
+        if path.startswith((".", "/", "~")):
+            raise UserError(f"{key}: the folder '{path}' does not exist.{nearest_path(path)}") from None
         cached = Path(hub_constants.HF_HUB_CACHE).glob("models--*")
         known = [folder.name.removeprefix("models--").replace("--", "/") for folder in cached]
         hint = nearest_path(path) or nearest(path, [name for name in known if name != path])

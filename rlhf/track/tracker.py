@@ -66,6 +66,8 @@ class Tracker:
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:
             say(f"step {step}/{self._steps}  {status}")
+        if "eval/reward" in metrics:
+            say(f"held-out reward after step {step}: {metrics['eval/reward']:.3f}")
 
     def show_evaluating(self) -> None:
         self._bar.update(self._task, description="evaluating")
@@ -79,7 +81,8 @@ class Tracker:
             self._wandb.log(step, metrics, "eval", records)
         self._evaluations[1:] = [(metrics, records)]
         self._bar.update(self._task, description="")
-        say(f"held-out reward after {step} steps: {metrics['eval/reward']:.3f}")
+        if step == 0:
+            say(f"held-out reward before training: {metrics['eval/reward']:.3f}")
 
     def _summarize(self) -> None:
         first, last = self._history[0], self._history[-1]
@@ -87,6 +90,11 @@ class Tracker:
         say(f"\nTrained {self._steps} steps in {took}. The model is in {self._folder.path / 'final'}")
         say(f"Training reward: {first['reward/mean']:.3f} at the first step, {last['reward/mean']:.3f} at the last")
         say(f"Largest gap between engine and trainer: {max(m['sync/logprob_gap'] for m in self._history):.1e}")
+        if all(m["reward/std"] == 0 or m.get("reward/flat_groups") == 1 for m in self._history if "reward/std" in m):
+            warn(
+                "in every step, the samples of a prompt all got the same reward, which leaves little or nothing to "
+                f"learn from. {last['response/truncated']:.0%} of the last step's were cut off by rollout.max_tokens."
+            )
         if not self._evaluations:
             return
         (before, early), (after, late) = self._evaluations
