@@ -6,6 +6,7 @@ A seed whose folder already holds a finished run is reported, not run again.
 """
 
 import argparse
+import itertools
 import json
 import math
 import statistics
@@ -37,13 +38,13 @@ def fluency(records: list[dict]) -> str:
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(JUDGE), AutoTokenizer.from_pretrained(JUDGE)
     losses, pairs = [], []
-    for record in records[:100]:
+    for record in records[:50]:
         prompt, response = tokenizer.encode(record["prompt"]), tokenizer.encode(record["response"])
         with torch.no_grad():
             logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
         losses += torch.nn.functional.cross_entropy(logits, torch.tensor(response).long(), reduction="none").tolist()
         words = record["response"].lower().split()
-        pairs += zip(words, words[1:], strict=False)  # noqa: RUF007
+        pairs += itertools.pairwise(words)
     return f"{math.exp(statistics.fmean(losses)):.0f}, {len(set(pairs)) / len(pairs):.0%}"
 
 
@@ -71,7 +72,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--seeds", default="0,1,2")
-    parser.add_argument("--fluency", action="store_true", help=f"judge the first 100 held-out answers with {JUDGE}")
+    parser.add_argument("--fluency", action="store_true", help=f"judge the first 50 held-out answers with {JUDGE}")
     arguments = parser.parse_intermixed_args()
     folders = {int(seed): arguments.output / f"seed-{seed}" for seed in arguments.seeds.split(",")}
     for seed, folder in folders.items():

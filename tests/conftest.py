@@ -1,12 +1,17 @@
 import functools
 import itertools
+import os
 
 import pytest
 import tiny
+import torch
 from hypothesis import settings
 
 from rlhf import Trainer, load_config
 
+# Tiny models gain nothing from threads, and one thread gives the same rounding on any number of cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
