@@ -9,5 +9,5 @@ reward:
   model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
   label: POSITIVE
 rollout: {prompts: 64, samples: 1, max_tokens: 24}
-algo: {name: ppo, kl_coef: 0.016}
-train: {steps: 28, lr: 6.0e-5, minibatches: 2}
+algo: {name: ppo, kl_coef: 0.012}
+train: {steps: 32, lr: 6.0e-5, minibatches: 2}
