@@ -8,8 +8,6 @@ A seed whose folder already holds a finished run is reported, not run again.
 import argparse
 import itertools
 import json
-import math
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +15,6 @@ from pathlib import Path
 from rlhf import load_config
 
 ROOT = Path(__file__).resolve().parent.parent
-JUDGE = "openai-community/gpt2"
 
 
 def read_lines(path: Path) -> list[dict]:
@@ -31,24 +28,13 @@ def train(recipe: str, overrides: list[str], seed: int, folder: Path) -> None:
     subprocess.run([*torchrun, str(launcher), recipe, *settings], check=True)
 
 
-def fluency(records: list[dict]) -> str:
-    """Perplexity under a larger model, which garbled text raises; and distinct word pairs, which repetition lowers."""
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(JUDGE), AutoTokenizer.from_pretrained(JUDGE)
-    losses, pairs = [], []
-    for record in records[:50]:
-        prompt, response = tokenizer.encode(record["prompt"]), tokenizer.encode(record["response"])
-        with torch.no_grad():
-            logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
-        losses += torch.nn.functional.cross_entropy(logits, torch.tensor(response).long(), reduction="none").tolist()
-        words = record["response"].lower().split()
-        pairs += itertools.pairwise(words)
-    return f"{math.exp(statistics.fmean(losses)):.0f}, {len(set(pairs)) / len(pairs):.0%}"
+def distinct_pairs(records: list[dict]) -> str:
+    """The share of word pairs that are distinct over all answers. A policy that repeats itself lowers it."""
+    pairs = [pair for record in records for pair in itertools.pairwise(record["response"].lower().split())]
+    return f"{len(set(pairs)) / len(pairs):.0%}"
 
 
-def report(seed: int, folder: Path, with_fluency: bool) -> dict[str, str]:
+def report(seed: int, folder: Path, with_pairs: bool) -> dict[str, str]:
     steps, evaluations = read_lines(folder / "metrics.jsonl"), read_lines(folder / "evals" / "metrics.jsonl")
     before, after = evaluations[0], evaluations[-1]
     row = {
@@ -59,10 +45,9 @@ def report(seed: int, folder: Path, with_fluency: bool) -> dict[str, str]:
         "KL": f"{after['eval/kl']:.1f}" if "eval/kl" in after else "-",
         "largest gap": f"{max(step['sync/logprob_gap'] for step in steps):.0e}",
     }
-    for name, evaluation in {"before": before, "after": after}.items() if with_fluency else ():
-        row[f"perplexity, distinct pairs {name}"] = fluency(
-            read_lines(folder / f"evals/step-{evaluation['step']}.jsonl")
-        )
+    if with_pairs:
+        answers = (read_lines(folder / f"evals/step-{each['step']}.jsonl") for each in (before, after))
+        row["distinct word pairs"] = " to ".join(map(distinct_pairs, answers))
     return row
 
 
@@ -72,13 +57,13 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--seeds", default="0,1,2")
-    parser.add_argument("--fluency", action="store_true", help=f"judge the first 50 held-out answers with {JUDGE}")
+    parser.add_argument("--pairs", action="store_true", help="report how varied the held-out answers are")
     arguments = parser.parse_intermixed_args()
     folders = {int(seed): arguments.output / f"seed-{seed}" for seed in arguments.seeds.split(",")}
     for seed, folder in folders.items():
         if not (folder / "final").exists():
             train(arguments.recipe, arguments.overrides, seed, folder)
-    rows = [report(seed, folder, arguments.fluency) for seed, folder in folders.items()]
+    rows = [report(seed, folder, arguments.pairs) for seed, folder in folders.items()]
     for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
         print("| " + " | ".join(cells) + " |")
 
