@@ -11,7 +11,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["rlhf", "rlhf.*"]),
-    package_data={"rlhf": ["py.typed", "jobs/demo.yaml"]},
+    package_data={"rlhf": ["py.typed", "jobs/demo.yaml", "track/report.html"]},
     install_requires=[
         "torch>=2.13,<2.14",
         "transformers>=5.19,<5.20",
@@ -22,12 +22,27 @@ setup(
         "omegaconf>=2.4,<3",
         "pydantic>=2.12,<3",
         "rich>=13",
-        *("huggingface_hub", "jinja2", "numpy", "psutil", "pyarrow", "pyyaml", "requests", "safetensors"),
+        *(
+            "cloudpickle",
+            "httpx",
+            "matplotlib",
+            "huggingface_hub",
+            "jinja2",
+            "numpy",
+            "psutil",
+            "pyarrow",
+            "pyyaml",
+            "requests",
+            "safetensors",
+        ),
         "setuptools",  # DeepSpeed compiles its CPU extension through it
     ],
     extras_require={
         "vllm": ["vllm>=0.32,<0.33"],
-        "dev": ["pytest", "hypothesis", "ruff", "mypy", "types-PyYAML", "import-linter", "trl==1.20.0"],
+        "ray": ["ray[train,data]>=2.61,<2.62"],
+        "math": ["math-verify>=0.8,<1"],
+        "gym": ["reasoning-gym>=0.1.19,<0.2"],
+        "dev": ["pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-PyYAML", "import-linter", "trl==1.20.0"],
     },
     entry_points={"console_scripts": ["rlhf = rlhf.jobs.cli:main"]},
 )

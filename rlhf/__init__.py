@@ -6,6 +6,7 @@ The names in `__all__`, with `rlhf.dist.all_reduce` and `rlhf.dist.broadcast`, a
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rlhf.environment import Environment, Step, ToolEnvironment
 from rlhf.errors import SyncError, UserError
 
 if TYPE_CHECKING:
@@ -15,7 +16,18 @@ if TYPE_CHECKING:
     from rlhf.hybrid.predictor import Predictor
     from rlhf.trainer.trainer import Trainer
 
-__all__ = ["InferEvalModel", "Predictor", "SyncError", "Trainer", "UserError", "infer_guard", "load_config"]
+__all__ = [
+    "Environment",
+    "InferEvalModel",
+    "Predictor",
+    "Step",
+    "SyncError",
+    "ToolEnvironment",
+    "Trainer",
+    "UserError",
+    "infer_guard",
+    "load_config",
+]
 
 # Imported on first use, so that `--help` and a mistyped key do not wait for torch.
 _HOMES = {

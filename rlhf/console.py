@@ -17,13 +17,13 @@ def terminal() -> Console:
     return _terminal.get() or _console(sys.stdout)
 
 
-def say(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+def say(message: str, every_rank: bool = False) -> None:
+    if every_rank or os.environ.get("RANK", "0") == "0":
         terminal().print(message, soft_wrap=True)
 
 
-def warn(message: str) -> None:
-    say(f"Warning: {message}")
+def warn(message: str, every_rank: bool = False) -> None:
+    say(f"Warning: {message}", every_rank)
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from pathlib import Path
 class UserError(ValueError):
     """A mistake in the settings, data or reward. The message names the cause."""
 
+    is_agreed = False  # whether every rank is raising it
+
 
 class SyncError(RuntimeError):
     """The generation engine does not hold the trainer's weights."""

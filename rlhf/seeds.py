@@ -1,7 +1,8 @@
-"""Seeds that depend on what is sampled and never on which rank samples it."""
+"""Hashes: seeds that depend on what is sampled and never on which rank samples it, and digests."""
 
 import hashlib
 import random
+from collections.abc import Iterable
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -10,3 +11,10 @@ def derive_seed(*parts: int | str) -> int:
 
 def permutation(size: int, *seed_parts: int | str) -> list[int]:
     return random.Random(derive_seed(*seed_parts)).sample(range(size), size)
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    state = hashlib.blake2b(digest_size=6)
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()

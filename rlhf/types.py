@@ -1,9 +1,12 @@
 """The nouns that pass between the layers."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from __future__ import annotations
 
-from torch import Tensor
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:  # so that reading data, and saying what is wrong with it, need not wait for torch
+    from torch import Tensor
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
@@ -18,6 +21,7 @@ class Prompt:
     ids: list[int]
     columns: dict[str, Any]
     answer: Any = None
+    source: str | None = None  # the data set that the row says it is from
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,9 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     eos_ids: tuple[int, ...] = ()
+
+    def with_any_length(self) -> Sampling:
+        return replace(self, max_tokens=0)
 
     @property
     def is_plain_softmax(self) -> bool:
@@ -67,7 +74,10 @@ class Sample:
     trajectory: Trajectory
     index: int  # among the step's samples on all ranks
     text: str = ""
+    raw_text: str = ""  # with the special tokens
+    turns: Messages = field(default_factory=list)  # of an episode in an environment
     rewards: dict[str, float | None] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)  # what the rewards report beside their scores
     reward: float | None = None
     old_logprobs: Tensor | None = None
     mismatch: Tensor | None = None  # the trainer's log-probabilities before the update, less the engine's
@@ -75,6 +85,10 @@ class Sample:
     values: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None
+
+    @property
+    def final_text(self) -> str:
+        return self.turns[-1]["content"] if self.turns else self.text
 
     @property
     def actions(self) -> int:
@@ -87,3 +101,19 @@ class Group:
 
     prompt: Prompt
     samples: list[Sample]
+
+
+# What the guard can move to host memory, in the order in which it is worth moving.
+OFFLOADABLE = ("optimizer", "other models", "policy")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a run is fitted into memory. It changes nothing of what is computed, but for rounding."""
+
+    zero_stage: int
+    micro_batch_tokens: int
+    gradient_checkpointing: bool = False
+    offload_optimizer: bool = False  # DeepSpeed keeps it on the host throughout
+    offloaded: tuple[str, ...] = ()  # of OFFLOADABLE, while generating
+    cache_bytes: int = 0  # for vLLM's keys and values, on each rank

@@ -46,7 +46,7 @@ def cpu_vllm_requirements() -> list[str]:
 
 
 def main(purpose: str) -> None:
-    extras, packages = ["dev"] if purpose == "test" else [], []
+    extras, packages = ["dev", "ray", "math", "gym"] if purpose == "test" else [], []
     pip_install("--upgrade", "pip")
     if has_nvidia_gpu():
         print("Installing CUDA torch, vLLM and the rest. This takes several minutes.", flush=True)

@@ -1,7 +1,7 @@
 """Advantage estimators."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,13 +11,44 @@ def is_flat(rewards: Sequence[float | None]) -> bool:
     return len({reward for reward in rewards if reward is not None}) < 2
 
 
-def group_advantages(rewards: Sequence[float | None], eps: float = 1e-6) -> list[float]:
-    """GRPO: (reward - mean) / (sample std + eps). An unscored sample gets 0 and stays out of the baseline."""
+def over_scored(rewards: Sequence[float | None], estimate: Callable[[list[float]], list[float]]) -> list[float]:
+    """A flat group gives exactly 0. An unscored sample gets 0 and stays out of the baseline."""
     if is_flat(rewards):
         return [0.0] * len(rewards)
-    scored = [reward for reward in rewards if reward is not None]
-    mean, std = statistics.fmean(scored), statistics.stdev(scored)
-    return [0.0 if reward is None else (reward - mean) / (std + eps) for reward in rewards]
+    values = iter(estimate([reward for reward in rewards if reward is not None]))
+    return [0.0 if reward is None else next(values) for reward in rewards]
+
+
+def _centered(rewards: list[float], scale: float = 1.0) -> list[float]:
+    mean = statistics.fmean(rewards)
+    return [(reward - mean) * scale for reward in rewards]
+
+
+def group_advantages(rewards: Sequence[float | None], eps: float = 1e-6) -> list[float]:
+    """GRPO: (reward - mean) / (sample std + eps)."""
+    return over_scored(rewards, lambda scored: _centered(scored, 1 / (statistics.stdev(scored) + eps)))
+
+
+def centered(rewards: Sequence[float | None]) -> list[float]:
+    """Dr. GRPO: reward - mean."""
+    return over_scored(rewards, _centered)
+
+
+def leave_one_out(rewards: Sequence[float | None]) -> list[float]:
+    """RLOO: reward - the mean of the others."""
+    return over_scored(rewards, lambda scored: _centered(scored, len(scored) / (len(scored) - 1)))
+
+
+OF_GROUPS: dict[str, Callable[[Sequence[float | None]], list[float]]] = {
+    "group": group_advantages,
+    "centered": centered,
+    "leave_one_out": leave_one_out,
+}
+
+
+def overlong(tokens: int, max_tokens: int, share: float) -> float:
+    """DAPO: from 0 where the last `share` of the limit begins, to -1 at the limit."""
+    return min((max_tokens - tokens) / (share * max_tokens) - 1, 0.0)
 
 
 def token_rewards(score: float, kl: Tensor, kl_coef: float) -> Tensor:

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
@@ -23,9 +25,16 @@ def types_in(annotation: Any) -> Iterator[Any]:
         yield from types_in(argument)
 
 
+def default_of(info: FieldInfo) -> str:
+    return json.dumps(info.default).replace('"', "") or '""'
+
+
 def describe_keys() -> str:
-    lines = []
-    for key, info in leaf_keys().items():
-        default = "(required)" if info.is_required() else json.dumps(info.default).replace('"', "")
-        lines.append(f"  {key + '=' + default:<36}{info.description or ''}".rstrip())
-    return "\n".join(lines)
+    lines = (f"  {key + '=' + default_of(info):<35} {info.description or ''}" for key, info in leaf_keys().items())
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def values_of(config: Config) -> dict[str, Any]:
+    """As JSON values, by key, but for the rewards, which are a list."""
+    whole = config.model_dump(mode="json")
+    return {key: reduce(getitem, key.split("."), whole) for key in leaf_keys() if not key.startswith("reward.")}

@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from rlhf.config.keys import leaf_keys, types_in
+from rlhf.config.presets import PER_TOKEN_ADVANTAGES, PRESETS
 from rlhf.config.schema import Config, Section
 from rlhf.errors import UserError, first_line, nearest, nearest_path
 
@@ -18,11 +19,6 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 S = TypeVar("S", bound=Section)
 
 MAX_FILE_BYTES = 1 << 20
-# Keys of features that this version lacks. Offering the nearest name for one would mislead.
-_RESERVED = {
-    *("resume", "checkpoint", "ray", "task", "data.input", "rollout.deepspeed", "train.max_minutes"),
-    *("reward.url", "reward.timeout", "reward.isolate"),
-}
 
 
 def load_config(sources: Source | Sequence[Source] | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -98,7 +94,9 @@ def _with_dependent_defaults(values: dict[str, Any]) -> dict[str, Any]:
         if isinstance(values.setdefault(section, {}), dict):
             values[section].setdefault(key, value)
 
-    if get(values.get("algo"), "name") == "grpo":
+    for key, value in PRESETS.get(str(get(values.get("algo"), "name")), {}).items():
+        set_default("algo", key, value)
+    if get(values.get("algo"), "advantage") not in (None, *PER_TOKEN_ADVANTAGES):
         set_default("rollout", "samples", 8)
     if get(values["model"], "adapter") or get(get(values["model"], "lora"), "rank"):
         set_default("train", "lr", 1e-5)
@@ -128,8 +126,6 @@ def _explain(error: ValidationError, keys: list[str]) -> str:
 
 
 def _unknown_key(key: str, value: Any, keys: list[str]) -> str:
-    if key in _RESERVED:
-        return f"'{key}' is not supported in this version."
     while isinstance(value, dict) and value:
         inner, value = next(iter(value.items()))
         key = f"{key}.{inner}"

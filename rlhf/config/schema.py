@@ -1,15 +1,23 @@
 """Every key, with its default and meaning."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
+
+from rlhf.config.presets import PER_TOKEN_ADVANTAGES
 
 
 def _not_bool(value: Any) -> Any:
     if isinstance(value, bool):  # YAML reads `on` and `no` so, and Python would take them for 1 and 0
         raise PydanticCustomError("bool_as_number", "Input should be a number")
     return value
+
+
+def _resume_word(value: Any) -> Any:
+    words = {"true": "auto", "auto": "auto", "false": "never", "never": "never", "off": "never", "no": "never"}
+    return words.get(str(value).lower(), value)
 
 
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_bool)]
@@ -20,9 +28,12 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
 AtLeastOne = Annotated[Integer, Field(ge=1)]
 Count = Annotated[Integer, Field(ge=0)]
-Strings = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Strings = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else () if value is None else value),
+]
 Auto = Literal["auto"]
-EngineName = Literal["auto", "vllm", "hf"]
+EngineName = Literal["auto", "vllm", "hf", "deepspeed"]
 
 
 class Section(BaseModel):
@@ -35,22 +46,22 @@ class LoraConfig(Section):
     rank: Count = 0
     """0 trains all weights"""
     alpha: Positive | None = None
-    """null is twice the rank"""
+    """null is twice the rank; a raw model.adapter needs it"""
     targets: Strings = ("all-linear",)
     """module names, or all-linear"""
 
 
 class ModelConfig(Section):
-    path: str
-    """hub id or folder"""
+    path: str = ""
+    """hub id or folder; for evaluate also a run's folder"""
     tokenizer: str | None = None
     """null takes the model's"""
     trust_remote_code: bool = False
     """lets the policy, critic, reference and reward models run their own code"""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """auto is bfloat16 where the hardware has it"""
+    dtype: Literal["auto", "bfloat16", "float32", "float16"] = "auto"
+    """auto is bfloat16 where the hardware has it; float16 is for batch jobs"""
     adapter: str | None = None
-    """a PEFT LoRA folder to go on training"""
+    """a PEFT LoRA folder, or a .pt or .safetensors file; in training, it is what is trained"""
     lora: LoraConfig = LoraConfig()
 
     @model_validator(mode="after")
@@ -77,8 +88,12 @@ class ReferenceConfig(Section):
 
 
 class DataConfig(Section):
-    train: Strings = Field(min_length=1)
-    """a file, folder or hub id, or a list of them"""
+    train: Strings = ()
+    """a file, folder or hub id, or a list of them; for evaluate, the few-shot examples"""
+    input: Strings = ()
+    """the same, for generate, score and evaluate"""
+    keep: Strings | None = None
+    """generate and score: the columns to write again; null is all"""
     eval: Strings | dict[str, Strings] | None = None
     """held-out prompts: the same, or a mapping of named sets"""
     prompt_key: str | None = None
@@ -101,9 +116,11 @@ class DataConfig(Section):
 
 class RewardConfig(Section):
     fn: str | None = None
-    """exact, gsm8k, last_number, file.py:name or package.module:name"""
+    """exact, gsm8k, gsm8k_strict, last_number, math, format, length, auto; file.py[:name] or package.module:name"""
     model: str | None = None
     """a sequence classifier"""
+    url: Annotated[str, Field(pattern=r"^https?://[^\s/]+")] | None = None
+    """a server that answers as OpenRLHF's do"""
     input: Literal["auto", "chat", "text", "response"] = "auto"
     """what the classifier reads: chat | text | response; auto is chat where it has a template"""
     label: str | None = None
@@ -112,13 +129,39 @@ class RewardConfig(Section):
     """reward may be a list of sources; the reward is their weighted sum"""
     name: str | None = None
     """in the metrics; null takes the function's or model's"""
+    convention: Literal["auto", "trl", "verl", "verl_batch", "openrlhf"] = "auto"
+    """how the function is called; auto goes by its signature"""
+    kwargs: dict[str, Any] = {}
+    """more keyword arguments for the function"""
+    timeout: Positive = 60.0
+    """seconds a call"""
+    retries: Count = 4
+    """of a request to the server"""
     on_error: Literal["stop", "skip"] = "stop"
-    """when a function raises: stop | skip (its batch is unscored, and counted)"""
+    """when a call fails or times out: stop | skip (unscored, and counted)"""
+    isolate: bool = True
+    """false runs a function in the trainer's process, where it can keep state and cannot be stopped"""
+    workers: AtLeastOne | None = None
+    """processes a rank for a per-sample function; null is a rank's cores, up to 8"""
+    pattern: str | None = None
+    """fn=format: a regular expression that the whole response must match"""
+    free_tokens: Count = 0
+    """fn=length: each token past these costs 1, times the weight"""
+
+    @property
+    def has_source(self) -> bool:
+        return bool(self.fn or self.model or self.url)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if (self.fn is None) == (self.model is None):
-            raise ValueError("each source needs exactly one of reward.fn and reward.model")
+        if sum(map(bool, (self.fn, self.model, self.url))) > 1:
+            raise ValueError("a source takes one of reward.fn, reward.model and reward.url; list several sources")
+        if (self.fn == "format") != (self.pattern is not None):
+            raise ValueError("reward.fn=format and reward.pattern go together")
+        try:
+            re.compile(self.pattern or "")
+        except re.error as error:
+            raise ValueError(f"reward.pattern is not a regular expression: {error}") from None
         return self
 
 
@@ -145,11 +188,11 @@ class SamplingConfig(Section):
 
 class EngineConfig(Section):
     engine: EngineName = "auto"
-    """auto | vllm | hf"""
+    """auto | vllm | hf; deepspeed for batch jobs"""
     tensor_parallel: AtLeastOne = 1
     """ranks that share one vLLM replica"""
     offload: Auto | bool = "auto"
-    """move training state to the host while generating; auto does on a GPU"""
+    """move training state to the host while generating; auto leaves in place whatever fits"""
     max_logprob_gap: Auto | Positive = "auto"
     """the run stops past this; auto is 0.005 in float32, 0.15 in 16 bits, 0.5 quantized"""
     vllm: dict[str, Any] = {}
@@ -160,24 +203,67 @@ class RolloutConfig(SamplingConfig, EngineConfig):
     prompts: AtLeastOne = 32
     """a step, over all ranks"""
     samples: AtLeastOne = 1
-    """a prompt; GRPO defaults to 8"""
+    """a prompt; an algorithm that compares them defaults to 8"""
+    extra_prompts: Count = 0
+    """groups started beyond rollout.prompts; the rollout ends when that many are done"""
+    deepspeed: dict[str, Any] = {}
+    """engine=deepspeed: passed to init_inference"""
+
+
+class EnvConfig(Section):
+    path: str | None = None
+    """an Environment class, as file.py:name or package.module:name"""
+    kwargs: dict[str, Any] = {}
+    """for its constructor"""
+    tools: Strings = ()
+    """in place of env.path: functions, each as file.py:name, that the policy may call"""
+    max_turns: AtLeastOne = 4
+    """of the policy; rollout.max_tokens bounds the whole episode"""
+    turn_tokens: AtLeastOne | None = None
+    """the most in one turn"""
+    timeout: Positive = 60.0
+    """seconds for a tool, or for the environment's reset or step"""
 
 
 class AlgoConfig(Section):
-    name: Literal["ppo", "grpo"] = "ppo"
-    """ppo | grpo; the launcher sets the default"""
+    name: Literal["ppo", "grpo", "dr_grpo", "dapo", "rloo", "reinforce_pp", "gspo", "cispo"] = "ppo"
+    """ppo | grpo | dr_grpo | dapo | rloo | reinforce_pp | gspo | cispo: a preset for the keys below"""
+    advantage: str = "gae"
+    """gae (with a critic) | returns | group | centered | leave_one_out | file.py:name"""
+    loss: str = "clip"
+    """clip | sequence_clip | gspo | cispo | file.py:name"""
+    aggregation: Literal["token", "sequence", "constant"] = "token"
+    """token (a mean over tokens) | sequence (of each sample's mean) | constant (by samples x max_tokens)"""
     kl_coef: NonNegative = 0.0
     """weight of the KL to the reference; at 0 no reference is built"""
+    kl_in: Literal["reward", "loss"] = "reward"
+    """reward | loss"""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k1"
+    """k1 | k2 | k3"""
     kl_target: Positive | None = None
     """nats a response; when set, kl_coef adapts towards it"""
     kl_horizon: AtLeastOne = 10000
     """samples over which kl_coef adapts"""
     clip: Positive = 0.2
     """the ratio to the old policy is clipped to 1 +- this"""
+    clip_high: Positive | None = None
+    """in place of algo.clip above 1"""
     dual_clip: Annotated[Number, Field(gt=1)] | None = 3.0
     """bounds the ratio where the advantage is negative"""
     importance_cap: Annotated[Number, Field(ge=1)] | None = 2.0
     """cap on the weights that correct for the engine's mismatch; null turns them off"""
+    correction: Literal["token", "sequence"] = "token"
+    """token | sequence: what each such weight is for"""
+    entropy_coef: Number = 0.0
+    """weight of the entropy bonus"""
+    refills: Count = 0
+    """dynamic sampling: how often a flat group is replaced by a new prompt's"""
+    overlong_share: Share = 0.0
+    """the last part of rollout.max_tokens, over which a penalty rises from 0"""
+    overlong_penalty: NonNegative = 1.0
+    """at rollout.max_tokens"""
+    mask_truncated: bool = False
+    """leave responses that were cut off out of the loss"""
     gamma: Share = 1.0
     """PPO: discount"""
     lam: Share = 0.95
@@ -191,6 +277,8 @@ class AlgoConfig(Section):
 class TrainConfig(Section):
     steps: AtLeastOne = 100
     """each is one rollout and its updates"""
+    max_minutes: Positive | None = None
+    """then save and stop; the same command goes on"""
     lr: NonNegative = 1e-6
     """AdamW's; LoRA defaults to 1e-5"""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -208,9 +296,31 @@ class TrainConfig(Section):
     minibatches: AtLeastOne = 1
     """updates a pass"""
     zero_stage: Literal["auto", 0, 1, 2, 3] = "auto"
-    """auto is 0 for one rank in float32, else 2"""
+    """this and the next three are set by the memory planner when auto"""
     micro_batch_tokens: Auto | AtLeastOne = "auto"
-    """tokens in one forward pass; auto is 2048 on CPU and 4096 on a GPU"""
+    """tokens in one forward pass"""
+    gradient_checkpointing: Auto | bool = "auto"
+    """compute activations again in the backward pass"""
+    offload_optimizer: Auto | bool = "auto"
+    """keep the optimizer in host memory, and update there"""
+    deepspeed: dict[str, Any] | str = {}
+    """a DeepSpeed config, or its JSON file, merged over ours"""
+
+
+class CheckpointConfig(Section):
+    every: Count = 50
+    """steps; there is also one at the end, on a stop, and at each best evaluation"""
+    keep: AtLeastOne = 2
+    """the newest ones, which stay whole, as does the best"""
+    older: Literal["weights", "delete"] = "weights"
+    """weights (they lose only their resume state) | delete"""
+
+
+class RayConfig(Section):
+    workers: Count = 0
+    """above 0, the job runs on that many Ray workers"""
+    address: str | None = None
+    """of a Ray cluster; null starts a local Ray"""
 
 
 class EvalConfig(Section):
@@ -222,6 +332,31 @@ class EvalConfig(Section):
     """0 is greedy; null is rollout.temperature"""
     max_tokens: AtLeastOne | None = None
     """null is rollout.max_tokens"""
+
+
+class GenerateConfig(Section):
+    strip_think: bool = False
+    """cut everything through </think>; the whole text stays in raw_responses"""
+    parse: Literal["json", "python"] | None = None
+    """json | python: add each response as a value, under parsed"""
+
+
+class ScoreConfig(Section):
+    write: Literal["scores", "best", "pairs"] = "scores"
+    """scores | best (of each row's responses) | pairs (chosen and rejected)"""
+
+
+class TaskConfig(Section):
+    kind: Literal["generate", "choice", "loss", "perplexity"] = "generate"
+    """evaluate: generate | choice | loss | perplexity"""
+    shots: Count = 0
+    """examples before each prompt, as many as fit"""
+    sweep: str = "all"
+    """of a run's checkpoints: all | latest | best | a glob"""
+    category_key: str | None = None
+    """the column to split the results by; null finds the usual one"""
+    chunk: AtLeastOne | None = None
+    """rows that a replica of any batch job does between writes; null is 256 samples' worth, or 8192 on a GPU"""
 
 
 class WandbConfig(Section):
@@ -241,32 +376,51 @@ class WandbConfig(Section):
 
 class Config(Section):
     output: str | None = None
-    """the run's folder; null takes the first free one of runs/ALGO, runs/ALGO-2, ..."""
+    """a folder, or a file for generate and score; in training, null is runs/ALGO[-N]"""
+    resume: Annotated[str, BeforeValidator(_resume_word)] = "auto"
+    """auto | never | a checkpoint to fork from"""
     seed: Count = 0
     """of the data order, sampling and new weights"""
-    model: ModelConfig
+    model: ModelConfig = ModelConfig()
     critic: CriticConfig = CriticConfig()
     reference: ReferenceConfig = ReferenceConfig()
-    data: DataConfig
+    data: DataConfig = DataConfig()
     reward: Annotated[
         tuple[RewardConfig, ...], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
     ] = ()
     rollout: RolloutConfig = RolloutConfig()
+    env: EnvConfig = EnvConfig()
     algo: AlgoConfig = AlgoConfig()
     train: TrainConfig = TrainConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+    generate: GenerateConfig = GenerateConfig()
+    score: ScoreConfig = ScoreConfig()
+    task: TaskConfig = TaskConfig()
     wandb: WandbConfig = WandbConfig()
+    ray: RayConfig = RayConfig()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         rollout, algo, train = self.rollout, self.algo, self.train
-        grpo = algo.name == "grpo"
+        compares = algo.advantage not in PER_TOKEN_ADVANTAGES
         mistakes = {
-            "GRPO compares the samples of a prompt, so rollout.samples must be 2 or more": grpo and rollout.samples < 2,
-            "GRPO has no critic: remove the critic keys or use PPO": grpo and self.critic != CriticConfig(),
-            "training needs rollout.temperature above 0; eval.temperature may be 0": rollout.temperature == 0,
+            f"{algo.name} compares the samples of a prompt, so rollout.samples must be 2 or more": (
+                compares or algo.refills
+            )
+            and rollout.samples < 2,
+            "only algo.advantage=gae, as in PPO, has a critic: remove the critic keys": algo.advantage != "gae"
+            and self.critic != CriticConfig(),
+            "algo.kl_estimator=k1 has no gradient on average, so algo.kl_in=loss needs k2 or k3": algo.kl_in == "loss"
+            and algo.kl_estimator == "k1",
+            "set env.path or env.tools, not both": self.env.path and self.env.tools,
+            "rollout.deepspeed is unused unless rollout.engine is deepspeed": rollout.deepspeed
+            and rollout.engine != "deepspeed",
             "algo.kl_target needs algo.kl_coef above 0 to start from": algo.kl_target and not algo.kl_coef,
             "reference.path is unused while algo.kl_coef is 0": self.reference.path and not algo.kl_coef,
+            "train.offload_optimizer needs train.zero_stage 1 or above": (
+                train.offload_optimizer is True and train.zero_stage == 0
+            ),
             "eval.every needs held-out prompts in data.eval": self.eval.every and not self.data.eval,
             "eval.samples above 1 would repeat one answer at eval.temperature 0": (
                 self.eval.samples > 1 and self.eval.temperature == 0

@@ -1,8 +1,9 @@
 """Process groups, and collectives over whichever one is bound."""
 
 import os
+import pickle
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import torch.distributed as td
 from torch import Tensor
 
 from rlhf.errors import UserError
+from rlhf.launcher import die_with_launcher
 
 T = TypeVar("T")
 _bound: ContextVar[td.ProcessGroup | None] = ContextVar("bound_group", default=None)
@@ -31,9 +33,14 @@ def world_size() -> int:
     return td.get_world_size() if td.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def initialize() -> None:
     """Join torchrun's processes, or form a world of one."""
-    if sys.platform == "linux" and world_size() == int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
+    die_with_launcher()
+    if sys.platform == "linux" and world_size() == local_world_size():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     if td.is_initialized():
@@ -89,6 +96,10 @@ def bind(group: td.ProcessGroup | None) -> Iterator[None]:
         _bound.set(outer)  # not `reset`: a notebook may run enable and disable in different contexts
 
 
+def bound_group() -> Any:
+    return _bound.get() or td.group.WORLD
+
+
 def bound_rank() -> int:
     return td.get_rank(_bound.get()) if td.is_initialized() else 0
 
@@ -117,6 +128,23 @@ def all_gather(item: T) -> list[T]:
     if len(items) > 1:
         td.all_gather_object(items, item, group=_bound.get())
     return items
+
+
+def barrier() -> None:
+    all_gather(None)
+
+
+def exchange(outgoing: Sequence[T]) -> list[T]:
+    """Send item r to rank r of the world. Returns what each rank sent here."""
+    if world_size() == 1:
+        return list(outgoing)
+    parts = [pickle.dumps(item) for item in outgoing]
+    sizes = [len(part) for part in parts]
+    incoming_sizes = [theirs[rank()] for theirs in all_gather(sizes)]
+    incoming = torch.empty(sum(incoming_sizes), dtype=torch.uint8, device=device())
+    sent = torch.frombuffer(bytearray(b"".join(parts)), dtype=torch.uint8).to(device())
+    td.all_to_all_single(incoming, sent, incoming_sizes, sizes)
+    return [pickle.loads(part.numpy().tobytes()) for part in incoming.cpu().split(incoming_sizes)]
 
 
 def all_lists(items: list[T]) -> list[T]:

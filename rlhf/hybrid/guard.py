@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rlhf.config.load import validate
+from rlhf.config.schema import EngineConfig
 from rlhf.errors import UserError
 from rlhf.hybrid.predictor import Predictor
 from rlhf.hybrid.state import Attachment, training_state, unwrapped
@@ -21,7 +23,7 @@ def infer_guard(
     """Generate from the trainer's current weights, then put everything back, after an exception too.
 
     `trainer` is an `rlhf.Trainer`, a `transformers.Trainer`, or any object with `.model` and `.tokenizer`. Every rank
-    must enter. `offload_model` moves the training state to host memory meanwhile; None does so on a GPU.
+    must enter. `offload_model` moves the training state to host memory meanwhile; None moves what has to go.
     `eval_model` generates in place of the model in training. `engine` and `options` (tensor_parallel,
     max_logprob_gap, vllm) are as the rollout keys, and hold for later guards until they are given again.
     """
@@ -39,10 +41,11 @@ def infer_guard(
     predictor = attachment.predictors.get(id(model))
     if predictor is None or not _fits(predictor, options):
         like = predictor or attachment.predictors.get(id(training.model))
-        new = Predictor(model, training.tokenizer, **((like._switch.config.model_dump() if like else {}) | options))
+        options = (like._switch.config.model_dump() if like else {}) | options
         if predictor:
-            predictor._switch.reconfigure(new._switch.config)
-        predictor = attachment.predictors.setdefault(id(model), new)
+            predictor._switch.reconfigure(validate(EngineConfig, options))
+        else:
+            predictor = attachment.predictors[id(model)] = Predictor(model, training.tokenizer, **options)
     predictor._enable(training, offload_model)
     try:
         yield predictor

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlhf.config.schema import EngineConfig
 from rlhf.dist.shards import gathered
 from rlhf.errors import SyncError
-from rlhf.infer.engine import Engine
+from rlhf.infer.engine import Engine, Scored
 from rlhf.infer.vllm import VllmEngine
 from rlhf.models.lora import base_model
 from rlhf.models.weights import active_adapters, lora_layers
@@ -55,7 +55,7 @@ def model_logprobs(model: Any, ids: list[int]) -> Tensor:
 
 
 def check_engine(engine: VllmEngine, ids: list[int], expected: Tensor, limit: float) -> Tensor:
-    answer = torch.tensor(engine.score(ids))
+    answer = torch.tensor(engine.score([Scored(ids)])[0])
     engine.reset_prefix_cache()
     check_gap(_gap(answer, expected), limit, "after the sync")
     return answer

@@ -1,12 +1,33 @@
 """What every generation engine offers."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from rlhf.config.schema import SamplingConfig
-from rlhf.types import Request, Sampling, Trajectory
+from rlhf.dist import groups
+from rlhf.types import Layout, Request, Sample, Sampling, Trajectory
 
+Finished = list[tuple[Hashable, Trajectory]]
 _DECODE_CONTEXT = 4
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+_MOST_PADDING = 0.15
+
+
+class Scored(NamedTuple):
+    ids: list[int]
+    start: int = 1  # of the tokens whose log-probabilities are wanted
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a training loop or a batch job knows in advance of how it will use its engine."""
+
+    length: int = 0
+    tempered_logprobs: bool = True
+    layout: Layout | None = None
+    is_alone: bool = False  # on the device, so it never sleeps, and needs no more than `length`
+    path: str | None = None  # from which it reads the weights itself
 
 
 class Engine(Protocol):
@@ -20,11 +41,54 @@ class Engine(Protocol):
 
     def wake_cache(self) -> None: ...
 
-    def generate(self, requests: Sequence[Request]) -> list[Trajectory]: ...
+    def submit(self, key: Hashable, request: Request) -> None: ...
+
+    def advance(self) -> Finished:
+        """Work for about one token, and return the requests that have ended."""
+
+    def abort(self) -> None:
+        """Drop every request that has not ended."""
+
+    def score(self, texts: Sequence[Scored]) -> list[list[float]]:
+        """The log-probabilities of given tokens, at temperature 1."""
 
     def sleep(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+def run_requests(
+    engine: Engine, requests: Sequence[Request], between_tokens: Callable[[], None] = lambda: None
+) -> list[Trajectory]:
+    done: dict[Hashable, Trajectory] = {}
+    try:
+        for index, request in enumerate(requests):
+            engine.submit(index, request)
+        while len(done) < len(requests):
+            between_tokens()
+            done.update(engine.advance())
+    finally:
+        engine.abort()
+    return [done[index] for index in range(len(requests))]
+
+
+def like_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
+    """Batches of indices, the longest first, within a budget of tokens and with little padding."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        width, budget = lengths[batch[0]] if batch else 0, _BATCH_TOKENS[groups.device().type]
+        is_ragged = lengths[index] < (1 - _MOST_PADDING) * width and width * len(batch) > budget / 8
+        if is_ragged or (batch and width * (len(batch) + 1) > budget):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def sample_of(tokenizer: Any, trajectory: Trajectory, index: int, stop: Sequence[str]) -> Sample:
+    raw = decode_after(tokenizer, trajectory.prompt_ids, trajectory.response_ids, skip_special_tokens=False)
+    return Sample(trajectory, index, response_text(tokenizer, trajectory, stop), raw)
 
 
 def sampling_of(config: SamplingConfig, eos_ids: tuple[int, ...]) -> Sampling:

@@ -61,7 +61,9 @@ def _adapter_matrices(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 def _read_packed(layer: Any, dtype: torch.dtype) -> Tensor:
     """A product with one-hot rows is exact in any precision, and shows what the layer really multiplies by."""
-    width = getattr(layer, "input_size_per_partition", None) or layer.embedding_dim
+    width = (
+        getattr(layer, "input_size_per_partition", None) or getattr(layer, "input_size", None) or layer.embedding_dim
+    )
     columns_before = layer.tp_rank * width if width != getattr(layer, "input_size", width) else 0
     columns = torch.arange(width)[-columns_before % COLUMN_STRIDE :: COLUMN_STRIDE]
     return layer.cpu_linear(torch.nn.functional.one_hot(columns, width).to(dtype), layer.weight, None)

@@ -1,17 +1,21 @@
-"""Generation through transformers, on the training weights themselves."""
+"""Generation through transformers' own forward pass, cache and logits processors, on the training weights."""
 
+import inspect
 import random
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 import transformers
 from torch import Tensor
 
+from rlhf.config.schema import RolloutConfig
+from rlhf.dist import groups
 from rlhf.dist.shards import unsharded
-from rlhf.infer.engine import decode_after
+from rlhf.infer.engine import Finished, Scored, decode_after, like_lengths
 from rlhf.models.load import context_length
 from rlhf.models.lora import base_model
 from rlhf.types import Finish, Request, Sampling, Trajectory
@@ -19,14 +23,31 @@ from rlhf.types import Finish, Request, Sampling, Trajectory
 BATCH_ROWS = 64
 
 
+@dataclass
+class _Row:
+    key: Hashable
+    request: Request
+    generator: random.Random
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
 class HfEngine:
     name = "hf"
     closed = False
+    keeps_cache = True
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model, self._tokenizer = model, tokenizer
         self._awake = ExitStack()
+        self._waiting: deque[_Row] = deque()
+        self._running: Iterator[Finished] = iter(())
+        self._accepted = set(inspect.signature(base_model(model).forward).parameters)
         self.max_length = context_length(model.config)
+
+    @classmethod
+    def serving(cls, model: Any, tokenizer: Any, config: RolloutConfig) -> Self:
+        return cls(model.to(groups.device()), tokenizer)
 
     def wake_weights(self) -> None:
         self._awake.enter_context(unsharded(self._model))
@@ -40,96 +61,124 @@ class HfEngine:
     def close(self) -> None:
         self.closed = True
 
-    def generate(self, requests: Sequence[Request]) -> list[Trajectory]:
-        alike: dict[Sampling, list[int]] = defaultdict(list)
-        for index in sorted(range(len(requests)), key=lambda i: len(requests[i].prompt_ids)):
-            alike[requests[index].sampling].append(index)
-        done: dict[int, Trajectory] = {}
-        for indices in alike.values():
-            for start in range(0, len(indices), BATCH_ROWS):
-                batch = indices[start : start + BATCH_ROWS]
-                done.update(zip(batch, self._generate_batch([requests[i] for i in batch]), strict=True))
-        return [done[index] for index in range(len(requests))]
+    def submit(self, key: Hashable, request: Request) -> None:
+        self._waiting.append(_Row(key, request, random.Random(request.seed)))
+
+    def advance(self) -> Finished:
+        finished = next(self._running, None)
+        if finished is None and self._waiting:
+            self._running = self._decode(self._next_batch())
+            finished = next(self._running)
+        return finished or []
+
+    def abort(self) -> None:
+        self._waiting.clear()
+        self._running = iter(())
 
     @torch.no_grad()
-    def _generate_batch(self, requests: list[Request]) -> list[Trajectory]:
-        inner, prompts = base_model(self._model), [request.prompt_ids for request in requests]
+    def score(self, texts: Sequence[Scored]) -> list[list[float]]:
+        device, logprobs = base_model(self._model).device, dict[int, list[float]]()
+        for indices in like_lengths([len(text.ids) for text in texts]):
+            batch = [texts[index] for index in indices]
+            width, first = len(batch[0].ids) - 1, min(text.start for text in batch) - 1
+            # Padding follows every real token, so a causal model needs no mask.
+            ids = torch.tensor([text.ids[:-1] + [0] * (width + 1 - len(text.ids)) for text in batch], device=device)
+            options = {"use_cache": False, "logits_to_keep": width - first}
+            logits = self._model(input_ids=ids, **{k: v for k, v in options.items() if k in self._accepted}).logits
+            for index, text, row in zip(indices, batch, logits[:, first - width :], strict=True):
+                own, targets = (
+                    row[text.start - 1 - first : len(text.ids) - 1 - first].float(),
+                    ids.new_tensor(text.ids[text.start :]),
+                )
+                logprobs[index] = (own.gather(1, targets[:, None])[:, 0] - own.logsumexp(-1)).tolist()
+        return [logprobs[index] for index in range(len(texts))]
+
+    def _next_batch(self) -> list[_Row]:
+        """Rows that sample alike, and whose prompts are of like length."""
+        settings = self._waiting[0].request.sampling.with_any_length()
+        alike = [row for row in self._waiting if row.request.sampling.with_any_length() == settings]
+        batch = sorted(alike, key=lambda row: len(row.request.prompt_ids))[:BATCH_ROWS]
+        taken = set(map(id, batch))
+        self._waiting = deque(row for row in self._waiting if id(row) not in taken)
+        return batch
+
+    @torch.no_grad()
+    def _decode(self, rows: list[_Row]) -> Iterator[Finished]:
+        """One token a turn. Each distinct prompt is run once, and a row leaves the batch as it ends."""
+        device, sampling = base_model(self._model).device, rows[0].request.sampling
+        prompts = list(dict.fromkeys(tuple(row.request.prompt_ids) for row in rows))
         width = max(map(len, prompts))
         # A row is padded with its own first token, so that the repetition penalty meets no new one.
-        ids = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=inner.device)
-        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=inner.device)
-        sampler = _Sampler(requests, self._tokenizer)
-        # The checkpoint's own generation settings would otherwise fill in whatever we leave unset.
-        checkpoint_settings, inner.generation_config = inner.generation_config, transformers.GenerationConfig()
-        try:
-            self._model.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                max_new_tokens=requests[0].sampling.max_tokens,
-                do_sample=False,
-                use_cache=True,
-                synced_gpus=False,
-                logits_processor=[sampler],
-                stopping_criteria=[
-                    lambda *_, **__: torch.tensor([f is not None for f in sampler.ends], device=ids.device)
-                ],
-            )
-        finally:
-            inner.generation_config = checkpoint_settings
-        return [
-            Trajectory(
-                request.prompt_ids, tokens, [True] * len(tokens), logprobs if request.logprobs else [], end or "length"
-            )
-            for request, tokens, logprobs, end in zip(
-                requests, sampler.tokens, sampler.logprobs, sampler.ends, strict=True
-            )
-        ]
+        ids = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+        logits, cache = self._forward(ids, mask, None)
+        kept, warpers = [prompts.index(tuple(row.request.prompt_ids)) for row in rows], _warpers(sampling)
+        ids, mask, logits = ids[kept], mask[kept], logits[kept]
+        sources = torch.tensor(kept, device=device)  # of each row, in the cache
+        while True:
+            chosen = _sample(rows, logits, warpers(ids, logits), sampling)
+            ends = list(map(self._end, rows))
+            yield [(row.key, _trajectory(row, end)) for row, end in zip(rows, ends, strict=True) if end]
+            kept = [index for index, end in enumerate(ends) if end is None]
+            if not kept:
+                return
+            if cache is not None and (len(kept) < len(rows) or len(rows[0].tokens) == 1):
+                cache.reorder_cache(sources[kept])
+            rows, sources = [rows[index] for index in kept], torch.arange(len(kept), device=device)
+            ids, mask = torch.cat([ids, chosen], 1)[kept], torch.cat([mask, torch.ones_like(chosen)], 1)[kept]
+            logits, cache = self._forward(ids, mask, cache)
 
+    def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        new = slice(None) if cache is None else slice(-1, None)  # a model that keeps no cache reads it all again
+        optional = {
+            "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, new],
+            "past_key_values": cache,
+            "use_cache": True,
+            "logits_to_keep": 1,
+        }
+        inputs = {name: value for name, value in optional.items() if name in self._accepted}
+        output = self._model(input_ids=ids[:, new], attention_mask=mask, **inputs)
+        return output.logits[:, -1].float(), output.get("past_key_values") if self.keeps_cache else None
 
-class _Sampler(transformers.LogitsProcessor):
-    """Draws each row's token from that row's own seed, and leaves greedy decoding no other choice."""
-
-    def __init__(self, requests: list[Request], tokenizer: Any) -> None:
-        self._requests, self._tokenizer = requests, tokenizer
-        self._sampling = sampling = requests[0].sampling
-        self._generators = [random.Random(request.seed) for request in requests]
-        self._warpers: Any = transformers.LogitsProcessorList()
-        if sampling.repetition_penalty != 1:
-            self._warpers.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
-        if sampling.temperature not in (0, 1):
-            self._warpers.append(transformers.TemperatureLogitsWarper(float(sampling.temperature)))
-        if sampling.top_k > 0:
-            self._warpers.append(transformers.TopKLogitsWarper(sampling.top_k))
-        if sampling.top_p < 1:
-            self._warpers.append(transformers.TopPLogitsWarper(sampling.top_p))
-        self.tokens: list[list[int]] = [[] for _ in requests]
-        self.logprobs: list[list[float]] = [[] for _ in requests]
-        self.ends: list[Finish | None] = [None] * len(requests)
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        warped = self._warpers(input_ids, scores)
-        if self._sampling.temperature == 0:
-            chosen = warped.argmax(-1, keepdim=True)
-        else:
-            cumulative = warped.softmax(-1).cumsum(-1, dtype=torch.float64)
-            draws = cumulative.new_tensor([[generator.random()] for generator in self._generators])
-            chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).clamp(
-                max=scores.shape[1] - 1
-            )
-        logprobs = (warped if self._sampling.is_plain_softmax else scores).log_softmax(-1).gather(1, chosen)
-        for row, (token, logprob) in enumerate(zip(chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True)):
-            if self.ends[row] is None:
-                self.tokens[row].append(token)
-                self.logprobs[row].append(logprob)
-                self.ends[row] = self._end(row)
-        return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0.0)
-
-    def _end(self, row: int) -> Finish | None:
-        tokens, stop = self.tokens[row], self._sampling.stop
-        if tokens[-1] in self._sampling.eos_ids:
+    def _end(self, row: _Row) -> Finish | None:
+        sampling = row.request.sampling
+        if row.tokens[-1] in sampling.eos_ids:
             return "eos"
-        if stop:
-            text = decode_after(self._tokenizer, self._requests[row].prompt_ids, tokens, skip_special_tokens=False)
-            if any(string in text for string in stop):
+        if sampling.stop:
+            text = decode_after(self._tokenizer, row.request.prompt_ids, row.tokens, skip_special_tokens=False)
+            if any(string in text for string in sampling.stop):
                 return "stop"
-        return None
+        return "length" if len(row.tokens) >= sampling.max_tokens else None
+
+
+def _warpers(sampling: Sampling) -> Any:
+    warpers: Any = transformers.LogitsProcessorList()
+    if sampling.repetition_penalty != 1:
+        warpers.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
+    if sampling.temperature not in (0, 1):
+        warpers.append(transformers.TemperatureLogitsWarper(float(sampling.temperature)))
+    if sampling.top_k > 0:
+        warpers.append(transformers.TopKLogitsWarper(sampling.top_k))
+    if sampling.top_p < 1:
+        warpers.append(transformers.TopPLogitsWarper(sampling.top_p))
+    return warpers
+
+
+def _sample(rows: list[_Row], logits: Tensor, warped: Tensor, sampling: Sampling) -> Tensor:
+    """Adds a token to each row, drawn from that row's own seed."""
+    if sampling.temperature == 0:
+        chosen = warped.argmax(-1, keepdim=True)
+    else:
+        cumulative = warped.softmax(-1).cumsum(-1, dtype=torch.float64)
+        draws = cumulative.new_tensor([[row.generator.random()] for row in rows]) * cumulative[:, -1:]
+        chosen = torch.searchsorted(cumulative, draws, right=True).clamp(max=logits.shape[1] - 1)
+    logprobs = (warped if sampling.is_plain_softmax else logits).log_softmax(-1).gather(1, chosen)
+    for row, token, logprob in zip(rows, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
+        row.tokens.append(token)
+        row.logprobs.append(logprob)
+    return chosen
+
+
+def _trajectory(row: _Row, finish: Finish) -> Trajectory:
+    logprobs = row.logprobs if row.request.logprobs else []
+    return Trajectory(row.request.prompt_ids, row.tokens, [True] * len(row.tokens), logprobs, finish)

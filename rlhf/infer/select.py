@@ -8,10 +8,11 @@ from rlhf.config.schema import EngineConfig
 from rlhf.console import say
 from rlhf.dist import groups
 from rlhf.errors import UserError, first_line
-from rlhf.infer.engine import Engine
+from rlhf.infer.engine import Engine, Needs
 from rlhf.infer.hf import HfEngine
 from rlhf.infer.vllm import VllmEngine
-from rlhf.infer.vllm_options import architecture, check_user_options, import_vllm, vllm_arguments
+from rlhf.infer.vllm_options import architecture, check_user_options, import_vllm, is_native, vllm_arguments
+from rlhf.models.lora import has_experts
 from rlhf.models.weights import lora_layers
 
 
@@ -20,26 +21,28 @@ def check_engine_settings(config: EngineConfig) -> None:
     groups.check_tensor_parallel(config.tensor_parallel)
     if config.engine == "hf" and config.tensor_parallel > 1:
         raise UserError("rollout.tensor_parallel above 1 needs vLLM, but rollout.engine is hf.")
+    if config.vllm and config.engine == "deepspeed":
+        raise UserError(f"rollout.vllm has options, but rollout.engine is {config.engine}.")
     if (needs := _needs_vllm(config)) and not find_spec("vllm"):
         raise UserError(f"{needs}, but vLLM is not installed. Install it, or set rollout.engine=hf.")
     if needs and config.vllm:
         check_user_options(config.vllm)
 
 
-def start_engine(
-    model: Any, tokenizer: Any, config: EngineConfig, needed_length: int, tempered_logprobs: bool, offloads: bool
-) -> Engine:
+def start_engine(model: Any, tokenizer: Any, config: EngineConfig, needs: Needs, offloads: bool) -> Engine:
     check_engine_settings(config)
-    if config.engine == "hf":
-        say("Engine: hf, as asked.")
+    if config.engine == "deepspeed" and not needs.is_alone:
+        raise UserError("The deepspeed engine is for batch jobs. Use vllm or hf.")
+    if config.engine in ("hf", "deepspeed"):
+        say(f"Engine: {config.engine}, as asked.")
         return HfEngine(model, tokenizer)
     engine = None
     try:
         obstacle = _vllm_obstacle(model)
         if obstacle is None:
-            VllmEngine.make_room(config.tensor_parallel)
-            arguments = vllm_arguments(model, config, needed_length, offloads)
-            engine = VllmEngine(model, tokenizer, arguments, tempered_logprobs)
+            VllmEngine.make_room(config.tensor_parallel, has_experts(model))
+            arguments = vllm_arguments(model, config, needs, offloads)
+            engine = VllmEngine(model, tokenizer, arguments, needs.tempered_logprobs)
     except UserError:
         raise
     except Exception as error:  # a model or device that vLLM cannot run fails in many ways
@@ -53,8 +56,8 @@ def start_engine(
         return engine
     if engine:
         engine.close()
-    if needs := _needs_vllm(config):
-        raise UserError(f"{needs}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
+    if demand := _needs_vllm(config):
+        raise UserError(f"{demand}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
     say(f"Engine: hf, since {obstacle}")
     return HfEngine(model, tokenizer)
 
@@ -77,4 +80,6 @@ def _vllm_obstacle(model: Any) -> str | None:
         return f"the installed vLLM is not a build for this device ({groups.device().type})."
     if architecture(model) not in vllm.ModelRegistry.get_supported_archs():
         return f"vLLM does not implement {architecture(model)}."
+    if not is_native(architecture(model)):
+        return f"vLLM runs {architecture(model)} only by rewriting transformers' own class, which would break it here."
     return None

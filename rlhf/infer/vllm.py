@@ -2,11 +2,12 @@
 
 import copy
 import gc
+import itertools
 import json
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +19,8 @@ from rlhf.dist import groups
 from rlhf.dist.rng import preserved_rng
 from rlhf.errors import SyncError
 from rlhf.infer import fingerprint
+from rlhf.infer.engine import Finished, Scored
+from rlhf.infer.vllm_cpu import repack_experts, use_one_adapter_products
 from rlhf.infer.vllm_options import architecture, import_vllm
 from rlhf.models.lora import base_model
 from rlhf.models.weights import NamedTensors
@@ -45,7 +48,10 @@ class VllmEngine:
         self._tempered_logprobs = tempered_logprobs
         self._sleeps: bool = arguments.get("enable_sleep_mode", False)
         self._adapter: Any = None
+        self._requests: dict[str, tuple[Hashable, Request]] = {}
+        self._ids = itertools.count()
         self._cache_is_empty = True
+        self._first_in_cache: str | None = None
         self._asleep: set[str] = set()
         self.closed = False
         self.holds_weights = False
@@ -58,35 +64,40 @@ class VllmEngine:
         self.quantized = model_config.quantization is not None
         self.quantized_cache = str(arguments.get("kv_cache_dtype", "auto")).startswith("fp8")
         try:
-            self.generate([Request([0], Sampling(max_tokens=2), seed=0)])  # some models start, and then cannot run
+            self.submit(None, Request([0], Sampling(max_tokens=2), seed=0))  # some models start, and then cannot run
+            while not self.advance():
+                pass
         except BaseException:
             self.close()
             raise
         self.sleep()
 
     @classmethod
-    def make_room(cls, tensor_parallel: int) -> None:
+    def make_room(cls, tensor_parallel: int, has_experts: bool = False) -> None:
         """Close the engines that a new one cannot live beside. Their predictors rebuild them on next use."""
         for other in list(cls._open):
-            if other._sleeps or other.tensor_parallel != tensor_parallel:
+            if other._sleeps or other.tensor_parallel != tensor_parallel or has_experts:  # which need other groups
                 other.close()
         gc.collect()
         cls._release_groups()
 
     def _start(self, model: Any, tokenizer: Any, arguments: dict[str, Any]) -> None:
-        # From the live model, which may have no folder, or may differ from the one it came from.
-        config = copy.deepcopy(base_model(model).config)
-        config.architectures = [architecture(model)]
-        config.save_pretrained(self._folder.name)
+        if (
+            "model" not in arguments
+        ):  # from the live model, which may have no folder, or differ from the one it came from
+            config = copy.deepcopy(base_model(model).config)
+            config.architectures = [architecture(model)]
+            config.save_pretrained(self._folder.name)
         tokenizer.save_pretrained(self._folder.name)
         mode = "processed_logprobs" if self._tempered_logprobs else "raw_logprobs"
-        with preserved_rng(), _preserved_threads(), groups.launcher_environment():
-            self.llm = self._vllm.LLM(self._folder.name, logprobs_mode=mode, **arguments)
-        self.llm.llm_engine.engine_core._finalizer.detach()  # it would destroy the trainer's process group
+        self.llm = start_llm(
+            {"model": self._folder.name, "tokenizer": self._folder.name, "logprobs_mode": mode} | arguments
+        )
         self._shut_down = weakref.finalize(self, _shut_down, self.llm)
         self._shut_down.atexit = False
-        gc.unfreeze()  # vLLM exempts everything alive from collection, the user's objects included
         self._open.add(self)
+        if self.adapter_rank and groups.device().type == "cpu":
+            use_one_adapter_products(self.model)
 
     @property
     def model(self) -> Any:
@@ -158,6 +169,8 @@ class VllmEngine:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         finally:
             del model.load_weights
+        if groups.device().type == "cpu":
+            repack_experts(model)
         self._adapter, self.holds_weights = None, True
         return receipt
 
@@ -181,35 +194,62 @@ class VllmEngine:
             raise SyncError("vLLM kept its prefix cache, which was computed with the old weights.")
         self._cache_is_empty = True
 
-    def generate(self, requests: Sequence[Request]) -> list[Trajectory]:
-        if not requests:
+    def submit(self, key: Hashable, request: Request) -> None:
+        name, prompt = str(next(self._ids)), {"prompt_token_ids": request.prompt_ids, "type": "token"}
+        self.llm.llm_engine.add_request(name, prompt, self._sampling_parameters(request), lora_request=self._adapter)
+        self._requests[name] = key, request
+        if self._cache_is_empty:
+            self._cache_is_empty, self._first_in_cache = False, name
+
+    def advance(self) -> Finished:
+        with self._running():
+            outputs = [output for output in self.llm.llm_engine.step() if output.finished]
+        finished = []
+        for output in outputs:
+            self._check_cache(output, was_empty=output.request_id == self._first_in_cache)
+            key, request = self._requests.pop(output.request_id)
+            finished.append((key, _trajectory(request, output.outputs[0])))
+        return finished
+
+    def abort(self) -> None:
+        if self._requests and not self.closed:
+            self.llm.llm_engine.abort_request(list(self._requests))
+            self._requests.clear()
+            with self._running():  # a batch may be in flight, and its blocks would keep the cache from being reset
+                while self.llm.llm_engine.engine_core.engine_core.scheduler.has_requests():
+                    self.llm.llm_engine.step()
+
+    def score(self, texts: Sequence[Scored], with_adapter: bool = True) -> list[list[float]]:
+        if not texts:
             return []
-        outputs = self._run([r.prompt_ids for r in requests], [self._sampling_parameters(r) for r in requests])
-        return [_trajectory(request, output.outputs[0]) for request, output in zip(requests, outputs, strict=True)]
+        parameters = self._vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        prompts, self._cache_is_empty = [{"prompt_token_ids": text.ids} for text in texts], False
+        with self._running():
+            outputs = self.llm.generate(
+                prompts, parameters, lora_request=self._adapter if with_adapter else None, use_tqdm=False
+            )
+        return [
+            [output.prompt_logprobs[place][text.ids[place]].logprob for place in range(text.start, len(text.ids))]
+            for text, output in zip(texts, outputs, strict=True)
+        ]
 
-    def score(self, ids: list[int]) -> list[float]:
-        """The log-probability of each token but the first, at temperature 1."""
-        (output,) = self._run([ids], self._vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))
-        return [entry[token].logprob for token, entry in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
+    @property
+    def has_adapter(self) -> bool:
+        return self._adapter is not None
 
-    def _run(self, prompts: list[list[int]], parameters: Any) -> list[Any]:
-        with ExitStack() as stack:
-            if groups.device().type == "cpu" and self.llm.llm_engine.model_config.enforce_eager:
-                # vLLM would still compile a sampler helper, which needs a C++ compiler and about 15 s.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.callback(self._abort_unfinished)
-            inputs = [{"prompt_token_ids": ids} for ids in prompts]
-            outputs = self.llm.generate(inputs, parameters, lora_request=self._adapter, use_tqdm=False)
-        if self._cache_is_empty and outputs[0].num_cached_tokens:
+    def adapter_has_effect(self) -> bool:
+        texts = [Scored(list(range(min(16, (self.max_length or 16) - 1))))]
+        return self.score(texts) != self.score(texts, with_adapter=False)
+
+    def _running(self) -> AbstractContextManager[Any]:
+        # vLLM would still compile a sampler helper, which needs a C++ compiler and about 15 s.
+        is_eager = groups.device().type == "cpu" and self.llm.llm_engine.model_config.enforce_eager
+        return torch.compiler.set_stance("force_eager") if is_eager else nullcontext()
+
+    @staticmethod
+    def _check_cache(output: Any, was_empty: bool) -> None:
+        if was_empty and output.num_cached_tokens:
             raise SyncError("vLLM answered from a prefix cache that was computed with the old weights.")
-        self._cache_is_empty = False
-        return outputs
-
-    def _abort_unfinished(self) -> None:
-        """After an interrupt, they would be returned with the next call's."""
-        if unfinished := list(self.llm.llm_engine.output_processor.request_states):
-            self.llm.llm_engine.abort_request(unfinished, internal=True)
-            self._cache_is_empty = False
 
     def _sampling_parameters(self, request: Request) -> Any:
         sampling = request.sampling
@@ -230,13 +270,22 @@ class VllmEngine:
             skip_special_tokens=False,
             logprobs=0 if request.logprobs else None,
             flat_logprobs=True,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
         )
 
 
+def start_llm(arguments: dict[str, Any]) -> Any:
+    with preserved_rng(), _preserved_threads(), groups.launcher_environment():
+        llm = import_vllm().LLM(**arguments)
+    llm.llm_engine.engine_core._finalizer.detach()  # it would destroy the trainer's process group
+    gc.unfreeze()  # vLLM exempts everything alive from collection, the user's objects included
+    return llm
+
+
 def _shut_down(llm: Any) -> None:
-    if llm.llm_engine.is_sleeping():
-        with suppress(RuntimeError):  # the allocator expects to free mapped pages, but they may no longer fit
-            llm.wake_up()
+    if llm.llm_engine.is_sleeping():  # its allocator would unmap the sleeping pages a second time
+        torch.cuda.empty_cache()
+        llm.wake_up()
     llm.llm_engine.model_executor.shutdown()
 
 

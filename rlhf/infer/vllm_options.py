@@ -11,17 +11,20 @@ import torch
 from rlhf.config.schema import EngineConfig
 from rlhf.dist import groups
 from rlhf.errors import UserError, nearest
+from rlhf.infer.engine import Needs
 from rlhf.models.load import context_length
-from rlhf.models.lora import base_model
+from rlhf.models.lora import base_model, has_experts
 from rlhf.models.weights import plain_adapter_rank
 
 DEFAULT_MAX_LENGTH = 8192
+CACHE_BLOCK_TOKENS = 32
 _CPU_CACHE_TOKENS = 32768
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_GPU_ONLY = ("cpu_offload_gb", "gpu_memory_utilization")  # vLLM would ignore them in silence
 # The sync and its checks depend on these.
 _OURS = (
     *("model", "tokenizer", "load_format", "distributed_executor_backend", "tensor_parallel_size", "logprobs_mode"),
-    *("data_parallel_size", "pipeline_parallel_size", "enable_lora", "max_loras", "max_lora_rank"),
+    *("data_parallel_size", "pipeline_parallel_size", "enable_lora", "max_loras", "max_lora_rank", "model_impl"),
 )
 
 
@@ -40,46 +43,71 @@ def check_user_options(options: dict[str, Any]) -> None:
     for name in options:
         if name in _OURS:
             raise UserError(f"rollout.vllm.{name} cannot be set: it follows from the model and the rollout keys.")
+        if name in _GPU_ONLY and options[name] and groups.device().type != "cuda":
+            raise UserError(
+                f"rollout.vllm.{name} needs a GPU, and there is none. On CPU, kv_cache_memory_bytes sets the memory."
+            )
         if name not in valid:
             raise UserError(f"Unknown key 'rollout.vllm.{name}'.{nearest(name, valid)}")
 
 
-def vllm_arguments(model: Any, config: EngineConfig, needed_length: int, offloads: bool) -> dict[str, Any]:
+def vllm_arguments(model: Any, config: EngineConfig, needs: Needs, offloads: bool) -> dict[str, Any]:
     inner = base_model(model)
-    max_length = max(needed_length, DEFAULT_MAX_LENGTH)
-    arguments = {
+    arguments = device_arguments(inner.config, inner.dtype, config, needs, offloads) | {
         "dtype": str(inner.dtype).removeprefix("torch."),
-        "load_format": "dummy",  # junk, so that a tensor which never arrives shows at once
-        "distributed_executor_backend": "external_launcher",
-        "tensor_parallel_size": config.tensor_parallel,
-        "max_model_len": min(max_length, context_length(inner.config) or max_length),
         "generation_config": "vllm",
-        "disable_log_stats": True,
         # Only a model that is already running its own code, which the user had to allow.
         "trust_remote_code": type(inner).__module__.startswith("transformers_modules"),
     }
-    if groups.device().type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        share = (0.85 if offloads else 0.35) * free / total
-        arguments |= {"enable_sleep_mode": True, "gpu_memory_utilization": min(groups.all_gather(share))}
-    else:
-        tokens = max(_CPU_CACHE_TOKENS, 2 * config.vllm.get("max_model_len", arguments["max_model_len"]))
-        budget = psutil.virtual_memory().available // (4 * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-        cache_bytes = min(groups.all_gather(min(tokens * _cache_bytes_per_token(inner), budget)))
-        # Small blocks let the samples of a short prompt share its prefill.
-        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes, "block_size": 32}
+    # Junk, so that a tensor which never arrives shows at once.
+    arguments |= {"model": needs.path} if needs.path else {"load_format": "dummy"}
     if rank := _adapter_slot_rank(model):
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
     return arguments | config.vllm
 
 
-def _cache_bytes_per_token(model: Any) -> int:
-    config = model.config.get_text_config()
-    heads = config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    cached_heads = getattr(config, "num_key_value_heads", None) or heads
-    return 2 * config.num_hidden_layers * cached_heads * head_size * model.dtype.itemsize
+def device_arguments(
+    model_config: Any, dtype: torch.dtype, config: EngineConfig, needs: Needs, offloads: bool
+) -> dict[str, Any]:
+    length = needs.length if needs.is_alone else engine_length(model_config, config, needs.length)
+    arguments: dict[str, Any] = {
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": config.tensor_parallel,
+        "max_model_len": length,
+        "disable_log_stats": True,
+    }
+    planned = needs.layout.cache_bytes if needs.layout else 0
+    if groups.device().type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        # Beside a cache of a given size, the share is only compared with the memory that is free at the start.
+        share = (0.85 if offloads or planned else 0.35) * free / total
+        arguments |= {"enable_sleep_mode": not needs.is_alone, "gpu_memory_utilization": min(groups.all_gather(share))}
+        if planned and "gpu_memory_utilization" not in config.vllm:
+            arguments["kv_cache_memory_bytes"] = planned
+        return arguments
+    budget = psutil.virtual_memory().available // (4 * groups.local_world_size())
+    wanted = max(_CPU_CACHE_TOKENS, 2 * length) * cache_bytes_per_token(model_config, dtype)
+    cache = planned or min(groups.all_gather(min(wanted, budget)))
+    # Small blocks let the samples of a short prompt share its prefill.
+    return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": cache, "block_size": CACHE_BLOCK_TOKENS}
+
+
+def engine_length(model_config: Any, config: EngineConfig, needed: int) -> int:
+    length = max(needed, DEFAULT_MAX_LENGTH)
+    given = config.vllm.get("max_model_len")
+    return given if isinstance(given, int) and given > 0 else min(length, context_length(model_config) or length)
+
+
+def cache_heads(model_config: Any) -> int:
+    text = model_config.get_text_config()
+    return getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
+
+
+def cache_bytes_per_token(model_config: Any, dtype: torch.dtype) -> int:
+    text = model_config.get_text_config()
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
+    return 2 * text.num_hidden_layers * cache_heads(model_config) * head_size * dtype.itemsize
 
 
 def _adapter_slot_rank(model: Any) -> int | None:
@@ -89,10 +117,23 @@ def _adapter_slot_rank(model: Any) -> int | None:
     inner, rank = base_model(model), plain_adapter_rank(model)
     if rank is None or (groups.device().type == "cuda" and inner.dtype == torch.float32):  # the kernels refuse float32
         return None
+    if has_experts(inner):  # vLLM would make slots for every expert too
+        return None
     registered = ModelRegistry.models.get(architecture(inner))
     if registered is None or not supports_lora(registered.load_model_cls()):
         return None
     return next((slot for slot in _LORA_RANKS if slot >= rank), None)
+
+
+def is_native(name: str) -> bool:
+    """Also loads vLLM's class, which it would otherwise spend 10 to 20 s inspecting in another process."""
+    from vllm.model_executor.models import ModelRegistry
+
+    if name not in ModelRegistry.models:
+        return False
+    cls = ModelRegistry.models[name].load_model_cls()
+    ModelRegistry.register_model(name, cls)
+    return not cls.__module__.startswith("vllm.model_executor.models.transformers")
 
 
 def architecture(model: Any) -> str:

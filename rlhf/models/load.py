@@ -1,6 +1,8 @@
 """Models and tokenizers from folders and the hub, with mistakes named."""
 
-from collections.abc import Iterator
+import os
+import pickle
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,10 @@ from huggingface_hub import constants as hub_constants
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
+from rlhf.config.schema import Config
 from rlhf.dist.groups import device
 from rlhf.errors import UserError, first_line, nearest, nearest_path, some
+from rlhf.seeds import digest
 
 
 def resolve_dtype(name: str) -> torch.dtype:
@@ -30,7 +34,7 @@ def loading(key: str, path: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
         if Path(path).exists():
             raise UserError(f"{key}: cannot load '{path}': {first_line(error)}") from None
         if path.startswith((".", "/", "~")):
@@ -71,15 +75,61 @@ def load_tokenizer(key: str, path: str, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Any:
+    """model.tokenizer, or else that of the first of `paths`."""
+    model, template = config.model, config.data.chat_template
+    key, path = ("model.tokenizer", model.tokenizer) if model.tokenizer else ("model.path", paths[0])
+    tokenizer = load_tokenizer(key, path, model.trust_remote_code)
+    if template and os.path.isfile(template):
+        tokenizer.chat_template = Path(template).read_text(encoding="utf-8-sig")
+    elif template and "{" in template:
+        tokenizer.chat_template = template
+    elif template:
+        raise UserError(f"data.chat_template: '{template}' is neither a file nor a template.{nearest_path(template)}")
+    return tokenizer
+
+
 def load_model(auto_class: Any, key: str, path: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """Refuses a checkpoint that would leave any weight random."""
+    # transformers' default attention leaves out a soft cap on the scores, which vLLM applies and the model learnt with.
+    is_capped = getattr(
+        load_model_config(key, path, trust_remote_code).get_text_config(), "attn_logit_softcapping", None
+    )
+    options = {"dtype": dtype, "trust_remote_code": trust_remote_code} | (
+        {"attn_implementation": "eager"} if is_capped else {}
+    )
     with loading(key, path):
-        model, info = auto_class.from_pretrained(
-            path, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
+        try:
+            model, info = auto_class.from_pretrained(path, output_loading_info=True, **options)
+        except RuntimeError as error:  # a damaged .bin, or tensors of other shapes
+            raise UserError(f"{key}: cannot load '{path}': {first_line(error)}") from None
     if missing := sorted(info["missing_keys"]):
         raise UserError(f"{key}: '{path}' has no weights for {some(missing)}, so it is not a {type(model).__name__}.")
     return model.eval()
+
+
+def to_device(model: Any) -> Any:
+    """Weights that are still mapped from their file could be neither released nor kept from changing with it."""
+    for parameter in model.to(device()).parameters():
+        if not parameter.untyped_storage().resizable():
+            parameter.data = parameter.data.clone()
+    return model
+
+
+def model_identity(path: str) -> str:
+    """A folder goes by the end of each weights file, so it may move, and may not be trained over."""
+    files = (
+        [Path(path)]
+        if Path(path).is_file()
+        else sorted(f for f in Path(path).glob("*") if f.suffix in (".safetensors", ".bin"))
+    )
+    return f"local weights ({digest(map(_tail, files))})" if files else path
+
+
+def _tail(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - (1 << 20), 0))
+        return file.read()
 
 
 def context_length(config: Any) -> int | None:

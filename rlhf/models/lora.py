@@ -1,5 +1,6 @@
 """LoRA through peft. Adapters take the model's dtype: DeepSpeed keeps the float32 master copy."""
 
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.config.schema import LoraConfig
 from rlhf.errors import UserError, nearest, nearest_path, some
 from rlhf.models.load import loading
+from rlhf.models.raw_adapter import read_raw_adapter
 
 
 def add_lora(model: Any, config: LoraConfig, task_type: str | None = "CAUSAL_LM") -> Any:
@@ -18,6 +20,11 @@ def add_lora(model: Any, config: LoraConfig, task_type: str | None = "CAUSAL_LM"
     if config.targets != ("all-linear",):
         targets = list(config.targets)
         _check_targets(model, targets)
+    elif has_experts(model):  # peft would also wrap the experts' stacked weights, which no engine here can be sent
+        head = model.get_output_embeddings()
+        targets = [
+            name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module is not head
+        ]
     lora = peft.LoraConfig(
         task_type=task_type,
         r=config.rank,
@@ -28,18 +35,50 @@ def add_lora(model: Any, config: LoraConfig, task_type: str | None = "CAUSAL_LM"
     return _without_tied_targets(peft.get_peft_model(model, lora, autocast_adapter_dtype=False).eval())
 
 
-def check_adapter_folder(path: str) -> None:
+def check_adapter(path: str, alpha: float | None) -> None:
     if not Path(path).exists():
         raise UserError(f"model.adapter: '{path}' does not exist.{nearest_path(path)}")
-    if not Path(path, "adapter_config.json").exists():
+    if Path(path).is_dir() and not Path(path, "adapter_config.json").exists():
         raise UserError(f"model.adapter: '{path}' is not a PEFT folder: it has no adapter_config.json.")
+    if Path(path).is_file() and alpha is None:
+        raise UserError(f"model.adapter: a file of tensors does not say its alpha. Set model.lora.alpha for '{path}'.")
 
 
-def load_adapter(model: Any, path: str, trainable: bool) -> Any:
+def _load_raw(model: Any, path: str, alpha: float | None, trainable: bool) -> Any:
+    pairs = read_raw_adapter(path, {n for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)})
+    ranks = {layer: len(pair["A"]) for layer, pair in pairs.items()}
+    usual = statistics.mode(ranks.values())
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=usual,
+        lora_alpha=alpha,  # type: ignore[arg-type]
+        target_modules=list(pairs),
+        rank_pattern={layer: rank for layer, rank in ranks.items() if rank != usual},
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    adapted = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
+    for layer, pair in pairs.items():
+        for side, saved in pair.items():
+            own = model.get_submodule(f"{layer}.lora_{side}.default").weight
+            if own.shape != saved.shape:
+                shapes = f"{tuple(saved.shape)}, where the model takes {tuple(own.shape)}"
+                raise UserError(f"model.adapter: '{path}' does not fit model.path: {layer}.lora_{side} is {shapes}.")
+            own.requires_grad_(trainable).data.copy_(saved)
+    return adapted
+
+
+def load_adapter(model: Any, path: str, trainable: bool, alpha: float | None = None) -> Any:
+    check_adapter(path, alpha)
+    if Path(path).is_file():
+        return _without_tied_targets(_load_raw(model, path, alpha, trainable).eval())
     with loading("model.adapter", path):
         if not isinstance(peft.PeftConfig.from_pretrained(path), peft.LoraConfig):
             raise UserError(f"model.adapter: '{path}' is not a LoRA adapter.")
         saved = peft.load_peft_weights(path, device="cpu")
+        if not saved or not all(tensor.numel() for tensor in saved.values()):
+            raise UserError(
+                f"model.adapter: '{path}' has empty tensors, as a save under ZeRO-3 without gathering leaves."
+            )
         try:
             model = peft.PeftModel.from_pretrained(model, path, is_trainable=trainable, autocast_adapter_dtype=False)
         except (RuntimeError, ValueError) as error:
@@ -50,6 +89,10 @@ def load_adapter(model: Any, path: str, trainable: bool) -> Any:
     if odd := sorted(set(saved) ^ set(peft.get_peft_model_state_dict(model))):
         raise UserError(f"model.adapter: '{path}' does not fit model.path. Only one of them has {some(odd)}.")
     return _without_tied_targets(model.eval())
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any(name.endswith("experts") for name, _ in model.named_modules())
 
 
 def base_model(model: Any) -> Any:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
@@ -86,8 +86,9 @@ def lora_layers(model: Any) -> dict[str, Any]:
 
 
 def active_adapters(layer: Any) -> list[str]:
-    if not isinstance(layer, LoraLayer):
-        raise UserError(f"vLLM can be given LoRA adapters only, not {type(layer).__module__}. Use the hf engine.")
+    if not isinstance(layer, LoraLayer) or isinstance(layer, ParamWrapper):
+        kind = f"{type(layer).__module__}.{type(layer).__name__}"
+        raise UserError(f"vLLM can be given LoRA on whole layers only, not {kind}. Use the hf engine.")
     if layer.disable_adapters or layer.merged:
         return []
     return [adapter for adapter in layer.active_adapters if adapter in layer.r]

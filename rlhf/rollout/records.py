@@ -1,5 +1,6 @@
 """Scored groups as plain records, and the metrics that follow from those."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -24,6 +25,11 @@ def gather_records(groups: Sequence[Group]) -> list[Record]:
                 "finish": sample.trajectory.finish,
                 "tokens": sample.actions,
             }
+            record |= {
+                key: value
+                for key, value in (("source", group.prompt.source), ("extras", sample.extras), ("turns", sample.turns))
+                if value
+            }
             if sample.advantages is not None:
                 record["advantage"] = sample.advantages.mean().item()
             if sample.old_logprobs is not None and sample.reference_logprobs is not None:
@@ -44,6 +50,14 @@ def summarize(records: Sequence[Record]) -> Metrics:
         metrics |= {"reward/std": statistics.pstdev(rewards), "reward/min": min(rewards), "reward/max": max(rewards)}
     for name in records[0]["rewards"]:
         metrics[f"reward/{name}"] = mean(record["rewards"][name] for record in records)
+    for name in dict.fromkeys(name for record in records for name in record.get("extras", ())):
+        values = [record.get("extras", {}).get(name) for record in records]
+        if numbers := [value for value in values if isinstance(value, float) and math.isfinite(value)]:
+            metrics[f"reward/{name}"] = mean(numbers)
+    for source in dict.fromkeys(record["source"] for record in records if "source" in record):
+        metrics[f"reward/source/{source}"] = mean(r["reward"] for r in records if r.get("source") == source)
+    if "turns" in records[0]:
+        metrics["response/turns_mean"] = mean(sum(turn["role"] == "assistant" for turn in r["turns"]) for r in records)
     if "kl" in records[0]:
         metrics["kl/ref"] = mean(record["kl"] for record in records)
     return metrics

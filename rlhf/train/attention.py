@@ -1,10 +1,13 @@
 """Attention by segment, so that a packed row costs what its sequences cost and not its square."""
 
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -13,6 +16,7 @@ from transformers.masking_utils import sdpa_mask
 from rlhf.train.packing import Segment
 
 NAME = "rlhf_segments"
+Segments = tuple[Segment, ...]
 
 
 def segment_attention(
@@ -21,28 +25,128 @@ def segment_attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    segments: list[Segment] | None = None,
+    segments: Segments | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Without `segments`, as in generation, this is the stock attention."""
+    """Takes (1, heads, tokens, width). Without `segments`, as in generation, this is the stock attention."""
+    window, scale, cap = kwargs.get("sliding_window"), kwargs.get("scaling"), kwargs.get("softcap")
+    if segments is None and cap:
+        causal = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
+        mask = causal.tril() | (query.shape[2] == 1) if attention_mask is None else attention_mask
+        return _capped(query, key, value, mask, scale, cap).transpose(1, 2), None
     if segments is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    window, lengths = kwargs.get("sliding_window"), [segment.length for segment in segments]
+    if window and window >= max(_seen(segments)):
+        window = None
+    if query.is_cuda and query.dtype != torch.float32 and not cap:
+        return in_one_call(query, key, value, segments, scale, window), None
+    if query.is_cpu and not window and not cap and key.shape[-1] == value.shape[-1]:
+        return _InTwoParts.apply(query, key, value, segments, scale).transpose(1, 2), None
+    return _one_by_one(query, key, value, segments, scale, window, cap), None
+
+
+def in_one_call(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+) -> Tensor:
+    """FlashAttention's variable-length kernel, whose causal mask ends at the last key. Only keys and values repeat."""
+    order, query_ends, key_ends = _key_order(segments, query.device)
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    longest = max(segment.length for segment in segments), max(_seen(segments))
+    options = {"scale": scale, "window_size": (window - 1 if window else -1, 0), "enable_gqa": True}
+    output: Any = varlen_attn(query, key[order], value[order], query_ends, key_ends, *longest, **options)  # type: ignore[arg-type]
+    return output[None]
+
+
+@lru_cache(maxsize=2)  # every layer of a pass asks for the same
+def _key_order(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    spans = [torch.arange(span.start, span.stop) for span in _spans(segments)]
+    order = [spans[i] for own, segment in enumerate(segments) for i in (segment.prefix, own) if i is not None]
+    ends = ([0, *accumulate(lengths)] for lengths in ([segment.length for segment in segments], _seen(segments)))
+    return torch.cat(order).to(device), *(torch.tensor(each, dtype=torch.int32, device=device) for each in ends)  # type: ignore[return-value]
+
+
+class _InTwoParts(torch.autograd.Function):
+    """Each segment attends to itself; all of a group's attend to their prompt in one call; the two are then mixed by
+    their log-sum-exps. Nothing is copied or masked. Given the mixed output, each part's own backward pass is exact."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+        output, totals = torch.empty_like(query), query.new_empty(query.shape[:3], dtype=torch.float32)
+        for rows, columns in _parts(segments):
+            part, total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                query[:, :, rows], key[:, :, columns], value[:, :, columns], is_causal=rows == columns, scale=scale
+            )
+            if rows != columns:
+                total, earlier = torch.logaddexp(total, totals[:, :, rows]), totals[:, :, rows]
+                part = part.float().lerp_(output[:, :, rows].float(), (earlier - total).exp()[..., None])
+            output[:, :, rows], totals[:, :, rows] = part, total
+        ctx.save_for_backward(query, key, value, output, totals)
+        ctx.settings = segments, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value, output, totals), (segments, scale) = ctx.saved_tensors, ctx.settings
+        sums = [torch.zeros_like(tensor) for tensor in (query, key, value)]
+        for rows, columns in _parts(segments):
+            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *(grad[:, :, rows], query[:, :, rows], key[:, :, columns], value[:, :, columns]),
+                *(output[:, :, rows], totals[:, :, rows], 0.0, rows == columns),
+                scale=scale,
+            )
+            for whole, part, span in zip(sums, parts, (rows, columns, columns), strict=True):
+                whole[:, :, span] += part
+        return *sums, None, None
+
+
+def _parts(segments: Segments) -> Iterator[tuple[slice, slice]]:
+    spans = _spans(segments)
+    yield from zip(spans, spans, strict=True)
+    for prefix, members in groupby(range(len(segments)), key=lambda index: segments[index].prefix):
+        if prefix is not None:
+            indices = list(members)
+            yield slice(spans[indices[0]].start, spans[indices[-1]].stop), spans[prefix]
+
+
+def _one_by_one(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float | None,
+    window: int | None,
+    cap: float | None,
+) -> Tensor:
     key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
-    queries, keys, values = (t.split(lengths, dim=2) for t in (query, key, value))
+    queries, keys, values = (t.split([segment.length for segment in segments], dim=2) for t in (query, key, value))
     outputs = []
     for segment, q, k, v in zip(segments, queries, keys, values, strict=True):
         if segment.prefix is not None:
             k, v = torch.cat([keys[segment.prefix], k], dim=2), torch.cat([values[segment.prefix], v], dim=2)
         own, seen = q.shape[2], k.shape[2]
-        mask: Any = None
-        if window and seen > window:
-            mask = q.new_ones(own, seen, dtype=torch.bool).tril(seen - own).triu(seen - own - window + 1)
-        elif seen > own:
-            mask = causal_lower_right(own, seen)  # on CUDA the fused kernels take this without building it
-        output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=kwargs.get("scaling"))
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+        mask = q.new_ones(own, seen, dtype=torch.bool).tril(seen - own).triu(seen - own - (window or seen) + 1)
+        outputs.append(
+            _capped(q, k, v, mask, scale, cap) if cap else scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        )
+    return torch.cat(outputs, dim=2).transpose(1, 2)
+
+
+def _capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, cap: float) -> Tensor:
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+    scores = cap * torch.tanh(query @ key.mT * ((scale or query.shape[-1] ** -0.5) / cap))
+    return (
+        scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1, dtype=torch.float32).to(value.dtype)
+        @ value
+    )
+
+
+def _spans(segments: Segments) -> list[slice]:
+    ends = accumulate(segment.length for segment in segments)
+    return [slice(end - segment.length, end) for segment, end in zip(segments, ends, strict=True)]
+
+
+def _seen(segments: Segments) -> list[int]:
+    return [s.length + (0 if s.prefix is None else segments[s.prefix].length) for s in segments]
 
 
 AttentionInterface.register(NAME, segment_attention)

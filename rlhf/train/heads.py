@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 27}
+BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}  # for the passes over them; on CPU, what stays in the cache
 
 
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -14,8 +15,12 @@ def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tup
     logits = logits.float()
     logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     chosen = logprobs.gather(1, targets[:, None])[:, 0]
+    entropy = (
+        -torch.einsum("tv,tv->t", logprobs.exp(), logprobs)
+        if logprobs.requires_grad
+        else -logprobs.exp().mul_(logprobs).sum(-1)
+    )
     with torch.no_grad():
-        entropy = -logprobs.exp().mul_(logprobs).sum(-1)
         raw = chosen.clone() if temperature == 1 else logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(-1)
     return chosen, entropy, raw
 
@@ -51,29 +56,28 @@ class _Chunked(torch.autograd.Function):
         parts = []
         for rows in _chunks(hidden, weight):
             logits = _logits(hidden[rows], weight, bias, scale, cap)
-            parts.append(token_statistics(logits, targets[rows], temperature))
+            parts += [token_statistics(logits[block], targets[rows][block], temperature) for block in _blocks(logits)]
         logprobs, entropy, raw = map(torch.cat, zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets, logits)  # the last chunk need not be computed again
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy, logits)  # the last chunk's, to save a product
         ctx.settings = temperature, scale, cap
-        ctx.mark_non_differentiable(entropy, raw)
+        ctx.mark_non_differentiable(raw)
+        ctx.set_materialize_grads(False)
         return logprobs, entropy, raw
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, last_logits = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, entropy, last_logits = ctx.saved_tensors
+        grad = torch.zeros_like(entropy) if grad is None else grad
         temperature, scale, cap = ctx.settings
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for rows in _chunks(hidden, weight):
             logits = last_logits if rows.stop >= len(hidden) else _logits(hidden[rows], weight, bias, scale, cap)
-            # d log p(target) / d logits = (one_hot(target) - p) / temperature
-            grad_logits = (logits if temperature == 1 else logits / temperature).softmax(-1)
-            grad_logits[torch.arange(len(logits), device=logits.device), targets[rows]] -= 1
-            grad_logits *= grad[rows, None] * (-scale / temperature)
-            if cap:
-                grad_logits *= 1 - (logits / cap) ** 2
-            grad_logits = grad_logits.to(weight.dtype)
+            for block in _blocks(logits):  # each is overwritten by its gradient
+                own = [None if t is None else t[rows][block, None] for t in (targets, entropy, grad, grad_entropy)]
+                logits[block] = _gradient(logits[block], temperature, scale, cap, *own)
+            grad_logits = logits.to(weight.dtype)
             grad_hidden[rows] = grad_logits @ weight
             if grad_weight is not None:
                 grad_weight.addmm_(grad_logits.T, hidden[rows])
@@ -82,9 +86,26 @@ class _Chunked(torch.autograd.Function):
         return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 
+def _gradient(logits: Tensor, temperature: float, scale: float, cap: float | None, *columns: Any) -> Tensor:
+    """Of the logits before their scale and cap. `columns` have one entry for each row."""
+    targets, entropy, of_logprob, of_entropy = columns
+    p, factor = (logits if temperature == 1 else logits / temperature).softmax(-1), scale / temperature
+    # d entropy / d logits = -p (log p + entropy), and d log p(target) / d logits = one_hot(target) - p
+    second = None if of_entropy is None else torch.xlogy(p, p).addcmul_(p, entropy).mul_(-factor * of_entropy)
+    gradient = p.mul_(-factor * of_logprob).scatter_add_(1, targets, factor * of_logprob)
+    if second is not None:
+        gradient += second
+    return gradient.mul_(1 - (logits / cap) ** 2) if cap else gradient
+
+
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     size = max(CHUNK_LOGITS[hidden.device.type] // len(weight), 1)
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _blocks(logits: Tensor) -> list[slice]:
+    size = max(BLOCK_LOGITS[logits.device.type] // logits.shape[1], 1)
+    return [slice(start, start + size) for start in range(0, len(logits), size)]
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None) -> Tensor:

@@ -1,13 +1,19 @@
 """Trunk, head and value head as one module, since ZeRO-3 holds a weight only inside a forward pass."""
 
 import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.console import say
-from rlhf.errors import first_line
+from rlhf.dist import groups
+from rlhf.errors import UserError, first_line
 from rlhf.models.lora import base_model
 from rlhf.train import attention
 from rlhf.train.heads import ChunkedHead, ValueHead, token_statistics
@@ -33,9 +39,14 @@ class Network(nn.Module):
         self.head = ChunkedHead(head, inner.config.get_text_config()) if type(head) is nn.Linear else None
         self.has_logits = head is not None
         self.detach_values = detach_values
-        self.shares_prompts = False
+        self.shares_prompts = self.recomputes = False
+        self._shows_hidden = False
 
     def forward(self, pack: Pack, temperature: float) -> Outputs:
+        with _recomputing(self.model) if self.recomputes and torch.is_grad_enabled() else nullcontext():
+            return self._outputs(pack, temperature)
+
+    def _outputs(self, pack: Pack, temperature: float) -> Outputs:
         inner, zeros = base_model(self.model), torch.zeros_like(pack.targets, dtype=torch.float32)
         inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
         statistics = (zeros, zeros, zeros)
@@ -51,41 +62,58 @@ class Network(nn.Module):
             hidden = inner.base_model(**inputs).last_hidden_state.flatten(0, 1)[pack.sources]
             if self.head is not None:
                 statistics = self.head(hidden, pack.targets, temperature)
-        if self.value_head is None:
-            return Outputs(*statistics, zeros)
-        return Outputs(*statistics, self.value_head(hidden.detach() if self.detach_values else hidden))
+        values = (
+            zeros if self.value_head is None else self.value_head(hidden.detach() if self.detach_values else hidden)
+        )
+        return Outputs(*statistics, _projected(hidden) if self._shows_hidden else values)
 
     def pack(self, samples: list[Sample], device: torch.device) -> Pack:
         return (shared_pack if self.shares_prompts else padded_pack)(samples, device)
 
     @torch.no_grad()
-    def choose_layout(self, role: str, max_length: int) -> None:
-        """Share prompts only if that gives what the model's own forward pass gives."""
-        inner = base_model(self.model)
+    def choose_layout(self, role: str, max_length: int, run: Callable[[Pack, float], Outputs] | None = None) -> None:
+        """Share prompts only if that gives what the model's own forward pass gives. `run` is its DeepSpeed engine."""
+        inner, run, device = base_model(self.model), run or self, groups.device()
         samples, stock = _test_samples(inner.config.get_text_config(), max_length), inner.config._attn_implementation
-        # The value head is zero, so a critic is compared through a stand-in that is not.
-        value_head, self.value_head = self.value_head, None if self.has_logits else _random_value_head(inner)
+        self._shows_hidden = not self.has_logits  # a new value head is zero, and would hide any difference
         try:
-            expected = self(padded_pack(samples, inner.device), 1.0)
+            expected = run(padded_pack(samples, device), 1.0)
             try:
                 inner.set_attn_implementation(attention.NAME)
-                actual = self(shared_pack(samples, inner.device), 1.0)
+                actual = run(shared_pack(samples, device), 1.0)
                 gap = ((actual.logprobs - expected.logprobs).abs() + (actual.values - expected.values).abs()).mean()
                 fault = None if gap <= (1e-4 if inner.dtype == torch.float32 else 0.1) else f"they differ by {gap:.2g}"
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 fault = first_line(error)
         finally:
-            self.value_head = value_head
+            self._shows_hidden = False
+        fault = next(filter(None, groups.all_gather(fault)), None)
         self.shares_prompts = fault is None
         if fault:
             inner.set_attn_implementation(stock)
             say(f"The {role} takes the slower, padded pass: the packed one does not match its own ({fault}).")
 
 
-def _random_value_head(model: Any) -> ValueHead:
-    head = ValueHead(model.config.get_text_config().hidden_size)
-    head.weight.normal_(std=head.weight.numel() ** -0.5, generator=torch.Generator().manual_seed(0))
-    return head.to(model.device)
+@contextmanager
+def _recomputing(model: nn.Module) -> Iterator[None]:
+    """transformers' own switch works only in train mode, which would turn dropout on too."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError("This model has no layers that can be recomputed. Set train.gradient_checkpointing=false.")
+    with ExitStack() as undo:
+        for layer in layers:
+            own = vars(layer)
+            undo.callback(
+                partial(own.update, forward=own["forward"]) if "forward" in own else partial(own.pop, "forward")
+            )
+            # ZeRO-3 empties a weight after its use, which the check of shapes would take for a change.
+            own["forward"] = partial(checkpoint, layer.forward, use_reentrant=False, determinism_check="none")
+        yield
+
+
+def _projected(hidden: Tensor) -> Tensor:
+    direction = torch.randn(hidden.shape[1], generator=torch.Generator().manual_seed(0))
+    return hidden.float() @ (direction / direction.norm()).to(hidden.device)
 
 
 def _test_samples(config: Any, max_length: int) -> list[Sample]:

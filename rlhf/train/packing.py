@@ -23,13 +23,17 @@ class Pack:
     samples: list[Sample]
     input_ids: Tensor  # one row of segments; or, with no segments, a right-padded row for each sample
     position_ids: Tensor
-    segments: list[Segment] | None
+    segments: tuple[Segment, ...] | None
     sources: Tensor  # for each action, the place in the flattened input whose output predicts it
     targets: Tensor  # the actions, sample after sample
 
     def gather(self, field: str) -> Tensor:
         """A per-action field of the samples, in the order of the pack's outputs."""
         return torch.cat([getattr(sample, field) for sample in self.samples]).to(self.targets.device)
+
+    def spread(self, per_sample: Sequence[float]) -> Tensor:
+        counts = torch.tensor([sample.actions for sample in self.samples])
+        return torch.tensor(per_sample, dtype=torch.float32).repeat_interleave(counts).to(self.targets.device)
 
     def split(self, per_action: Tensor) -> Sequence[Tensor]:
         return per_action.detach().cpu().split([sample.actions for sample in self.samples])
@@ -78,7 +82,7 @@ def shared_pack(samples: list[Sample], device: torch.device) -> Pack:
                 segments[-1] = Segment(len(prompt) + len(fed), None)
             elif fed:
                 segments.append(Segment(len(fed), prompt_segment))
-    return _pack(samples, [ids], [positions], segments, sources, device)
+    return _pack(samples, [ids], [positions], tuple(segments), sources, device)
 
 
 def padded_pack(samples: list[Sample], device: torch.device) -> Pack:
@@ -96,7 +100,7 @@ def _pack(
     samples: list[Sample],
     ids: list[list[int]],
     positions: list[list[int]],
-    segments: list[Segment] | None,
+    segments: tuple[Segment, ...] | None,
     sources: list[int],
     device: torch.device,
 ) -> Pack:

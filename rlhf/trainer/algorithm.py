@@ -1,9 +1,10 @@
-"""PPO and GRPO: from a step's scored groups to updated weights."""
+"""Every algorithm: from a step's scored groups to updated weights."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from torch import Tensor
 from rlhf.algo import losses, schedules
 from rlhf.config.schema import Config
 from rlhf.console import warn
-from rlhf.dist.groups import all_cat, all_gather, all_sums
+from rlhf.dist.balance import balanced_ranks
+from rlhf.dist.groups import all_cat, all_gather, exchange, rank, world_size
+from rlhf.dist.stop import agreed
 from rlhf.errors import UserError
 from rlhf.hybrid.probe import check_gap
 from rlhf.rollout.records import mean
@@ -20,7 +23,9 @@ from rlhf.train.learner import Learner
 from rlhf.train.network import Outputs
 from rlhf.train.packing import Pack
 from rlhf.trainer import targets
+from rlhf.trainer.inputs import Inputs
 from rlhf.trainer.models import Models
+from rlhf.trainer.objective import Objective
 from rlhf.types import Group, Metrics, Sample, Sampling
 
 ALWAYS_CHECKED = 4  # samples that go through the trainer even with nothing to learn, to measure the gap
@@ -30,34 +35,68 @@ DETACHED_VALUE_COEF = 1e-3
 
 
 class Algorithm:
-    def __init__(self, config: Config, models: Models, sampling: Sampling, gap_limit: Callable[[], float]) -> None:
+    def __init__(
+        self, config: Config, inputs: Inputs, models: Models, sampling: Sampling, gap_limit: Callable[[], float]
+    ) -> None:
         self._config, self._algo, self._models = config, config.algo, models
         self._sampling, self._gap_limit = sampling, gap_limit
-        self._is_ppo = config.algo.name == "ppo"
+        self._objective, self._group_advantage = Objective(config, inputs.loss), inputs.group_advantage
         self._updates_a_step = config.train.epochs * config.train.minibatches
-        # With one update and no critic, the training pass itself gives the old log-probabilities.
-        self._one_pass = not self._is_ppo and self._updates_a_step == 1
+        has_kl_reward = bool(config.algo.kl_coef) and config.algo.kl_in == "reward"
+        self._by_rewards_alone = self._group_advantage is not None and not has_kl_reward
+        # With one update, and advantages that do not need them, the training pass gives the old log-probabilities.
+        self._one_pass = config.algo.advantage != "gae" and not has_kl_reward and self._updates_a_step == 1
         self._value_coef = DETACHED_VALUE_COEF if config.critic.detach else config.algo.value_coef
         self._skips_in_a_row: dict[str, int] = defaultdict(int)
-        self._sums: dict[str, float] = defaultdict(float)
         self.kl_coef = config.algo.kl_coef
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_coef": self.kl_coef, "skips_in_a_row": dict(self._skips_in_a_row)}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        if self._algo.kl_target and state["kl_coef"]:  # a fixed one is the config's, which a fork may change
+            self.kl_coef = state["kl_coef"]
+        self._skips_in_a_row.update(state["skips_in_a_row"])
+
+    def balanced(self, groups: Sequence[Group], step: int) -> list[Group]:
+        """Give the groups their advantages, and move them so that the ranks have like numbers of tokens to train on."""
+        with agreed():
+            if self._by_rewards_alone:
+                self._assign_by_group(groups)
+        minibatch_of = {index: number for number, part in enumerate(self._cut(step, 0)) for index in part}
+        own = [(self._tokens(group), minibatch_of[group.samples[0].index]) for group in groups]
+        by_rank = all_gather(own)
+        costs, minibatches = zip(*(pair for part in by_rank for pair in part), strict=True)
+        homes = balanced_ranks(costs, world_size(), minibatches)[sum(map(len, by_rank[: rank()])) :]
+        outgoing = [[g for g, home in zip(groups, homes, strict=False) if home == to] for to in range(world_size())]
+        return sorted((group for part in exchange(outgoing) for group in part), key=lambda g: g.samples[0].index)
+
+    def _assign_by_group(self, groups: Sequence[Group]) -> None:
+        assert self._group_advantage
+        targets.assign_by_group(groups, self._group_advantage, self._algo, self._sampling.max_tokens, self.kl_coef)
+
+    def _tokens(self, group: Group) -> int:
+        responses = sum(len(s.trajectory.response_ids) for s in group.samples if self._is_needed(s))
+        return responses and responses + len(group.prompt.ids)
 
     def learn(self, groups: Sequence[Group], step: int) -> Metrics:
         samples = [sample for group in groups for sample in group.samples]
-        metrics = self._prepare(groups, samples, step)
+        metrics = self._prepare(samples, step)
+        if self._group_advantage is None:
+            metrics |= targets.assign_by_token(samples, self._algo, self._sampling.max_tokens, self.kl_coef)
+        elif not self._by_rewards_alone:
+            self._assign_by_group(groups)
         if self._config.rollout.samples > 1:
             metrics["reward/flat_groups"] = targets.flat_share(groups)
         return metrics | self._update(samples, step)
 
-    def _prepare(self, groups: Sequence[Group], samples: list[Sample], step: int) -> Metrics:
+    def _prepare(self, samples: list[Sample], step: int) -> Metrics:
         """Everything that is measured before the weights move."""
         models, temperature, metrics = self._models, self._sampling.temperature, {}
         if models.reference:
             metrics["kl/coef"] = self.kl_coef
             for sample, logprobs in zip(samples, models.reference_logprobs(samples, temperature), strict=True):
                 sample.reference_logprobs = logprobs
-        if not self._is_ppo:
-            targets.assign_group_advantages(groups)
         if not self._one_pass:
             needed = list(filter(self._is_needed, samples))
             for sample, outputs in zip(needed, models.policy.score(needed, temperature), strict=True):
@@ -66,8 +105,6 @@ class Algorithm:
         if models.critic:
             for sample, outputs in zip(samples, models.critic.score(samples, temperature), strict=True):
                 sample.values = outputs.values
-        if self._is_ppo:
-            metrics |= targets.assign_gae(samples, self._algo, self.kl_coef)
         return metrics
 
     def _update(self, samples: list[Sample], step: int) -> Metrics:
@@ -75,24 +112,22 @@ class Algorithm:
         warming_up = step <= self._config.critic.warmup
         metrics: Metrics = {}
         norms: dict[str, list[float]] = defaultdict(list)
-        self._sums.clear()
         for update, minibatch in enumerate(self._minibatches(samples, step), start=(step - 1) * self._updates_a_step):
-            # One denominator over all ranks and packs. Samples that are left out still count in it.
-            own_tokens = sum(sample.actions for sample in minibatch)
-            tokens = sum(all_gather(own_tokens))
-            self._sums["tokens"] += own_tokens
+            self._objective.begin(minibatch)
             needed, factor = list(filter(self._is_needed, minibatch)), self._lr_factor(update)
             if not (warming_up and critic):
-                policy.accumulate(needed, temperature, partial(self._policy_objective, tokens, warming_up))
+                policy.accumulate(needed, temperature, partial(self._policy_objective, warming_up))
                 if self._one_pass:
                     metrics |= self._check_sync(samples, step)
                 norms["policy"].append(self._step(policy, "policy", [0.0 if warming_up else factor, factor], step))
             if critic:
-                critic.accumulate(needed, temperature, partial(self._value_objective, tokens))
+                critic.accumulate(needed, temperature, self._objective.value)
                 norms["value"].append(self._step(critic, "critic", [factor, factor], step))
         metrics["policy/lr"] = 0.0 if warming_up else self._config.train.lr * factor
         metrics["policy/skipped_updates"] = sum(not math.isfinite(n) for part in norms.values() for n in part)
-        return metrics | {f"{name}/grad_norm": mean(part) for name, part in norms.items()} | self._loss_metrics()
+        return (
+            metrics | {f"{name}/grad_norm": mean(part) for name, part in norms.items()} | self._objective.take_metrics()
+        )
 
     def adapt_kl_coef(self, kl: float) -> None:
         algo, rollout = self._algo, self._config.rollout
@@ -101,9 +136,14 @@ class Algorithm:
             self.kl_coef = schedules.adapted_kl_coef(self.kl_coef, kl, algo.kl_target, samples, algo.kl_horizon)
 
     def _is_needed(self, sample: Sample) -> bool:
-        if self._is_ppo or self._models.reference or sample.index < ALWAYS_CHECKED:
+        if (
+            not self._by_rewards_alone
+            or self._models.reference
+            or self._algo.entropy_coef
+            or sample.index < ALWAYS_CHECKED
+        ):
             return True
-        return sample.advantages is not None and bool(sample.advantages.any())
+        return sample.advantages is not None and bool(sample.advantages.any()) and self._objective.counts(sample)
 
     def _remember(self, sample: Sample, before_update: Outputs) -> None:
         comparable = before_update.logprobs if self._sampling.is_plain_softmax else before_update.raw_logprobs
@@ -121,53 +161,26 @@ class Algorithm:
         }
 
     def _minibatches(self, samples: Sequence[Sample], step: int) -> Iterator[list[Sample]]:
-        """Cut by global index, so the same on any ranks. Groups are shuffled whole, to keep their prompts shared."""
-        rollout, train = self._config.rollout, self._config.train
         own = {sample.index: sample for sample in samples}
-        for epoch in range(train.epochs):
-            slots = permutation(rollout.prompts, self._config.seed, "minibatches", step, epoch)
-            order = torch.tensor([slot * rollout.samples + n for slot in slots for n in range(rollout.samples)])
-            for part in order.tensor_split(train.minibatches):
-                yield [own[index] for index in part.tolist() if index in own]
+        for epoch in range(self._config.train.epochs):
+            for part in self._cut(step, epoch):
+                yield [own[index] for index in part if index in own]
 
-    def _policy_objective(self, tokens: int, warming_up: bool, pack: Pack, outputs: Outputs) -> Tensor:
-        algo = self._algo
+    def _cut(self, step: int, epoch: int) -> list[list[int]]:
+        """By global index, so the same on any ranks. Groups are shuffled whole, to keep their prompts shared."""
+        rollout = self._config.rollout
+        slots = permutation(rollout.prompts, self._config.seed, "minibatches", step, epoch)
+        order = torch.tensor([slot * rollout.samples + n for slot in slots for n in range(rollout.samples)])
+        return [part.tolist() for part in order.tensor_split(self._config.train.minibatches)]
+
+    def _policy_objective(self, warming_up: bool, pack: Pack, outputs: Outputs) -> Tensor:
         if pack.samples[0].old_logprobs is None:
             for sample, *parts in zip(pack.samples, *map(pack.split, outputs), strict=True):
                 self._remember(sample, Outputs(*parts))
-        old = pack.gather("old_logprobs")
-        loss, clipped = losses.policy_loss(outputs.logprobs, old, pack.gather("advantages"), algo.clip, algo.dual_clip)
-        if algo.importance_cap:
-            loss = loss * losses.importance_weights(pack.gather("mismatch"), algo.importance_cap)
-        if self._models.reference and not self._is_ppo:
-            loss = loss + self.kl_coef * losses.k3(outputs.logprobs, pack.gather("reference_logprobs"))
-        self._count(loss=loss, clipped=clipped, entropy=outputs.entropy, kl_old=losses.k3(old, outputs.logprobs))
-        self._sums["tokens_run"] += len(loss)
-        total = loss.sum() / tokens * (not warming_up)
+        total = self._objective.policy(pack, outputs, self.kl_coef) * (not warming_up)
         if self._models.policy.network.value_head is not None:
-            total = total + self._value_coef * self._value_objective(tokens, pack, outputs)
+            total = total + self._value_coef * self._objective.value(pack, outputs)
         return total
-
-    def _value_objective(self, tokens: int, pack: Pack, outputs: Outputs) -> Tensor:
-        loss = losses.value_loss(outputs.values, pack.gather("values"), pack.gather("returns"), self._algo.value_clip)
-        loss = loss * loss.new_tensor([s.reward is not None for s in pack.samples for _ in range(s.actions)])
-        self._count(value_loss=loss)
-        return loss.sum() / tokens
-
-    def _count(self, **per_token: Tensor) -> None:
-        for name, values in per_token.items():
-            self._sums[name] += values.detach().sum().item()
-
-    def _loss_metrics(self) -> Metrics:
-        sums, metrics = all_sums(self._sums), {}
-        if "loss" in sums:
-            metrics["policy/loss"] = sums["loss"] / sums["tokens"]
-            metrics["policy/clip_fraction"] = sums["clipped"] / sums["tokens"]
-            metrics["policy/entropy"] = sums["entropy"] / sums["tokens_run"]
-            metrics["kl/old"] = sums["kl_old"] / sums["tokens_run"]
-        if "value_loss" in sums:
-            metrics["value/loss"] = sums["value_loss"] / sums["tokens"]
-        return metrics
 
     def _lr_factor(self, update: int) -> float:
         train, each = self._config.train, self._updates_a_step

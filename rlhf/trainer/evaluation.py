@@ -1,30 +1,12 @@
 """The policy on held-out prompts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from rlhf.config.schema import Config
-from rlhf.hybrid.switch import Switch
-from rlhf.rollout.collect import collect
 from rlhf.rollout.records import Record, gather_records, mean, summarize
-from rlhf.seeds import derive_seed
 from rlhf.trainer.models import Models
-from rlhf.types import Group, Metrics, Prompt, Sampling
+from rlhf.types import Group, Metrics, Sampling
 
 _SHORT_NAMES = {"reward/mean": "reward", "kl/ref": "kl"}
-
-
-def eval_sampling(training: Sampling, config: Config) -> Sampling:
-    temperature = training.temperature if config.eval.temperature is None else config.eval.temperature
-    return replace(training, temperature=temperature, max_tokens=config.eval.max_tokens or training.max_tokens)
-
-
-def generate(
-    switch: Switch, sets: Mapping[str, list[Prompt]], sampling: Sampling, config: Config
-) -> dict[str, list[Group]]:
-    """With the same seeds each time, so that a change in the answers is a change in the model."""
-    seed = derive_seed(config.seed, "eval")
-    return {name: collect(switch, rows, config.eval.samples, sampling, seed, False) for name, rows in sets.items()}
 
 
 def measure(

@@ -10,12 +10,13 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf.config.schema import Config
-from rlhf.dist import groups
+from rlhf.dist.shards import gathered
 from rlhf.models.load import load_model, load_model_config
 from rlhf.models.lora import add_lora, load_adapter
 from rlhf.train.heads import ValueHead
-from rlhf.train.learner import Learner, Scorer
+from rlhf.train.learner import Learner, Scorer, Setting
 from rlhf.train.network import Network
+from rlhf.train.zero import loading_sharded
 from rlhf.types import Sample
 
 
@@ -25,58 +26,68 @@ class Models:
     critic: Learner | None  # None for GRPO, and for a value head on the policy
     reference: Scorer | None  # the policy itself, where switching its adapter off gives the starting model
 
+    @property
+    def learners(self) -> dict[str, Learner]:
+        return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
+
     def reference_logprobs(self, samples: Sequence[Sample], temperature: float) -> list[Tensor]:
         assert self.reference
         with self.policy.network.model.disable_adapter() if self.reference is self.policy else nullcontext():
             return [outputs.logprobs for outputs in self.reference.score(samples, temperature)]
 
 
-def load_policy(config: Config, dtype: torch.dtype, trainable: bool = True) -> Any:
-    model = load_model(AutoModelForCausalLM, "model.path", config.model.path, dtype, config.model.trust_remote_code)
-    if config.model.adapter:
-        return load_adapter(model, config.model.adapter, trainable)
-    return add_lora(model, config.model.lora) if config.model.lora.rank else model
+def load_policy(config: Config, setting: Setting, trainable: bool = True) -> Any:
+    with loading_sharded(setting.deepspeed()):
+        model = _load(AutoModelForCausalLM, "model.path", config.model.path, config, setting)
+        if config.model.adapter:
+            return load_adapter(model, config.model.adapter, trainable, config.model.lora.alpha)
+        return _with_new_adapter(model, config, "CAUSAL_LM")
 
 
-def build_models(config: Config, model: Any, dtype: torch.dtype, max_length: int) -> Models:
-    def ready(network: Network, role: str) -> Network:
-        network.to(groups.device()).choose_layout(role, max_length)
-        return network
-
-    train, has_value_head = config.train, config.algo.name == "ppo" and not config.critic.path
-    head = _value_head(model)
-    network = Network(model, head if has_value_head else None, config.critic.detach)
+def build_models(config: Config, model: Any, setting: Setting) -> Models:
+    head = _value_head(model) if config.algo.advantage == "gae" and not config.critic.path else None
     # Adam moves every weight by about the rate, so a value moves by about the rate times the width.
-    head_lr = config.critic.lr or 1 / head.weight.numel()
-    policy = Learner(ready(network, "policy"), train, dtype, train.lr, head_lr)
+    head_lr = config.critic.lr or (1 / head.weight.numel() if head else 0.0)
+    policy = Learner(Network(model, head, config.critic.detach), "policy", setting, config.train.lr, head_lr)
     critic = None
     if config.critic.path:
-        lr = config.critic.lr or train.lr
-        critic = Learner(ready(_load_critic(config, config.critic.path, dtype), "critic"), train, dtype, lr, lr)
+        lr = config.critic.lr or config.train.lr
+        critic = Learner(_load_critic(config, config.critic.path, setting), "critic", setting, lr, lr)
     if not config.algo.kl_coef:
         return Models(policy, critic, None)
     if config.reference.path:
-        trust = config.model.trust_remote_code
-        frozen = load_model(AutoModelForCausalLM, "reference.path", config.reference.path, dtype, trust)
+        with loading_sharded(setting.deepspeed()):
+            frozen = _load(AutoModelForCausalLM, "reference.path", config.reference.path, config, setting)
     elif config.model.lora.rank:
         return Models(policy, critic, policy)
     else:
-        frozen = load_policy(config, dtype, trainable=False)
-    return Models(policy, critic, Scorer(ready(Network(frozen.requires_grad_(False)), "reference"), train))
+        frozen = load_policy(config, setting, trainable=False)
+    return Models(policy, critic, Scorer(Network(frozen.requires_grad_(False)), "reference", setting))
 
 
-def _load_critic(config: Config, path: str, dtype: torch.dtype) -> Network:
+def _load(auto_class: Any, key: str, path: str, config: Config, setting: Setting) -> Any:
+    return load_model(auto_class, key, path, setting.dtype, config.model.trust_remote_code)
+
+
+def _with_new_adapter(model: Any, config: Config, task_type: str | None) -> Any:
+    torch.manual_seed(config.seed)  # here, since loading draws from the generator under ZeRO-3 alone
+    return add_lora(model, config.model.lora, task_type) if config.model.lora.rank else model
+
+
+def _load_critic(config: Config, path: str, setting: Setting) -> Network:
     """A reward model's head becomes the value head. Any other starts at zero."""
-    trust = config.model.trust_remote_code
-    saved = load_model_config("critic.path", path, trust)
+    saved = load_model_config("critic.path", path, config.model.trust_remote_code)
     scores = saved.num_labels == 1 and any(n.endswith("ForSequenceClassification") for n in saved.architectures or [])
-    model = load_model(AutoModelForSequenceClassification if scores else AutoModel, "critic.path", path, dtype, trust)
-    trunk, head = model.base_model, _value_head(model)
-    if scores:
-        head.load_state_dict(model.score.state_dict(), strict=False)
-    return Network(add_lora(trunk, config.model.lora, task_type=None) if config.model.lora.rank else trunk, head)
+    with loading_sharded(setting.deepspeed()):
+        model = _load(AutoModelForSequenceClassification if scores else AutoModel, "critic.path", path, config, setting)
+        head = _value_head(model)
+        if scores:
+            with gathered(model.score.parameters()):
+                head.load_state_dict(model.score.state_dict(), strict=False)
+        return Network(_with_new_adapter(model.base_model, config, None), head)
 
 
 def _value_head(model: Any) -> ValueHead:
     output = model.get_output_embeddings()
-    return ValueHead(model.config.get_text_config().hidden_size if output is None else output.in_features)
+    width = model.config.get_text_config().hidden_size if output is None else output.in_features
+    return ValueHead(width).to(model.dtype)

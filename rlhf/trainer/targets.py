@@ -1,30 +1,76 @@
-"""Giving each sample of a step its advantages, and for PPO its returns."""
+"""Giving each sample of a step its advantages, and for a critic its returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from rlhf.algo import advantages
+from rlhf.algo import advantages, losses
 from rlhf.config.schema import AlgoConfig
 from rlhf.dist.groups import all_cat, all_lists
+from rlhf.errors import UserError
 from rlhf.rollout.records import mean
 from rlhf.types import Group, Metrics, Sample
+from rlhf.user_code import import_named, where
+
+GroupAdvantage = Callable[[Sequence[float | None]], list[float]]
 
 
-def assign_group_advantages(groups: Sequence[Group]) -> None:
+def group_advantage(name: str) -> GroupAdvantage:
+    if name in advantages.OF_GROUPS:
+        return advantages.OF_GROUPS[name]
+    function = import_named("algo.advantage", name, ["gae", "returns", *advantages.OF_GROUPS])
+
+    def checked(scored: list[float]) -> list[float]:
+        try:
+            values: Any = torch.as_tensor(function(torch.tensor(scored, dtype=torch.float64)))
+        except Exception as error:
+            raise UserError(f"algo.advantage, on the rewards {scored}, raised {where(error)}") from None
+        if values.shape != (len(scored),) or not values.isfinite().all():
+            raise UserError(
+                f"algo.advantage gave {values.tolist()} for the rewards {scored}, not a finite number for each."
+            )
+        return values.tolist()
+
+    return lambda rewards: advantages.over_scored(rewards, checked)
+
+
+def _score(sample: Sample, algo: AlgoConfig, max_tokens: int) -> float | None:
+    if sample.reward is None or not algo.overlong_share:
+        return sample.reward
+    return sample.reward + algo.overlong_penalty * advantages.overlong(
+        len(sample.trajectory.response_ids), max_tokens, algo.overlong_share
+    )
+
+
+def _kl(sample: Sample, algo: AlgoConfig) -> Tensor:
+    if algo.kl_in != "reward" or sample.reference_logprobs is None:
+        return torch.zeros(sample.actions)
+    assert sample.old_logprobs is not None
+    return losses.KL_ESTIMATORS[algo.kl_estimator](sample.old_logprobs, sample.reference_logprobs)
+
+
+def assign_by_group(
+    groups: Sequence[Group], advantage: GroupAdvantage, algo: AlgoConfig, max_tokens: int, kl_coef: float
+) -> None:
     for group in groups:
-        values = advantages.group_advantages([sample.reward for sample in group.samples])
-        for sample, value in zip(group.samples, values, strict=True):
+        scores = [
+            (_score(sample, algo, max_tokens), kl_coef * _kl(sample, algo).sum().item()) for sample in group.samples
+        ]
+        for sample, value in zip(
+            group.samples, advantage([None if s is None else s - kl for s, kl in scores]), strict=True
+        ):
             sample.advantages = torch.full((sample.actions,), value)
 
 
-def assign_gae(samples: Sequence[Sample], algo: AlgoConfig, kl_coef: float) -> Metrics:
-    """Returns are taken before the advantages are whitened, which is over all ranks."""
+def assign_by_token(samples: Sequence[Sample], algo: AlgoConfig, max_tokens: int, kl_coef: float) -> Metrics:
+    """Returns are taken before the advantages are whitened, which is over all ranks. Observations have no entries."""
+    has_critic = algo.advantage == "gae"
     for sample in samples:
-        assert sample.old_logprobs is not None and sample.values is not None
-        reference = sample.old_logprobs if sample.reference_logprobs is None else sample.reference_logprobs
-        rewards = advantages.token_rewards(sample.reward or 0.0, sample.old_logprobs - reference, kl_coef)
-        sample.advantages, sample.returns = advantages.gae(rewards, sample.values, algo.gamma, algo.lam)
+        rewards = advantages.token_rewards(_score(sample, algo, max_tokens) or 0.0, _kl(sample, algo), kl_coef)
+        values = sample.values if has_critic and sample.values is not None else torch.zeros_like(rewards)
+        sample.advantages, sample.returns = advantages.gae(rewards, values, algo.gamma, algo.lam if has_critic else 1)
     scored = [sample for sample in samples if sample.reward is not None]
     errors, returns = all_cat(s.advantages for s in scored), all_cat(s.returns for s in scored)
     shift, scale = advantages.whitening(errors)
@@ -32,7 +78,7 @@ def assign_gae(samples: Sequence[Sample], algo: AlgoConfig, kl_coef: float) -> M
         assert sample.advantages is not None
         whitened = (sample.advantages - shift) / scale
         sample.advantages = torch.zeros_like(whitened) if sample.reward is None else whitened
-    return {"value/explained_variance": advantages.explained_variance(errors, returns)}
+    return {"value/explained_variance": advantages.explained_variance(errors, returns)} if has_critic else {}
 
 
 def flat_share(groups: Sequence[Group]) -> float:

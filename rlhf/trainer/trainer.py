@@ -2,163 +2,271 @@
 
 import itertools
 import math
+import signal
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
-import torch
-from transformers import TrainerState
-
 from rlhf.config.schema import Config, EngineConfig
-from rlhf.console import noise_to, say
-from rlhf.data.prompts import prompts_for_step
+from rlhf.console import noise_to, say, user_prints, warn
 from rlhf.dist import groups
-from rlhf.dist.rng import preserved_rng
-from rlhf.errors import SyncError, UserError
+from rlhf.dist.rng import preserved_rng, rng_state, set_rng_state
+from rlhf.dist.stop import TIME_LIMIT, Stop, Stopped, agreed
+from rlhf.errors import UserError
 from rlhf.hybrid.guard import infer_guard
 from rlhf.hybrid.predictor import Predictor
 from rlhf.hybrid.state import Attachment, TrainingState
-from rlhf.hybrid.switch import Switch
-from rlhf.infer.engine import sampling_of
-from rlhf.models.export import export
+from rlhf.infer.engine import Needs, sampling_of
+from rlhf.models.export import model_writer, write_whole
 from rlhf.models.load import eos_ids, resolve_dtype
-from rlhf.rollout.collect import collect
+from rlhf.plan.choose import advice, make_plan, settings, this_machine
+from rlhf.plan.shapes import workload_of
 from rlhf.rollout.records import Record, gather_records, summarize
-from rlhf.seeds import derive_seed
 from rlhf.track.clock import Clock, peak_memory_gb
-from rlhf.track.folder import RunFolder
 from rlhf.track.tracker import Tracker
-from rlhf.trainer import evaluation
+from rlhf.train.learner import Setting
+from rlhf.trainer import checkpoint, evaluation
 from rlhf.trainer.algorithm import Algorithm
+from rlhf.trainer.experiment import experiment_of
 from rlhf.trainer.inputs import read_inputs
 from rlhf.trainer.models import build_models, load_policy
-from rlhf.types import Metrics
+from rlhf.trainer.resume import latest_step, take_folder
+from rlhf.trainer.sampler import Sampler
+from rlhf.types import Layout, Metrics
+from rlhf.user_code import where
 
 RewardFunction = Callable[..., Any]
 
 
 class Trainer:
-    """PPO or GRPO, as `config` says. `reward` is a function, or a list of them, to use in place of the config's.
+    """Trains as `config` says. `reward` is a function, or a list of them, to use in place of the config's.
 
+    `environment` makes an `Environment` for each episode. A callback has `on_step(trainer, metrics)` or
+    `on_evaluation(trainer, metrics)`, is called on every rank, and ends the run by returning True.
+    If `output` holds this experiment, the trainer is built as it stood at the latest checkpoint.
     Public attributes: `config`, `model`, `tokenizer`, `output` (the run's folder) and `step` (the last one done).
     """
 
-    def __init__(self, config: Config, reward: RewardFunction | Sequence[RewardFunction] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        reward: RewardFunction | Sequence[RewardFunction] | None = None,
+        *,
+        environment: Callable[[], Any] | None = None,
+        callbacks: Sequence[Any] = (),
+    ) -> None:
         if not isinstance(config, Config):
             raise UserError(f"Trainer takes what load_config returns, not a {type(config).__name__}.")
-        sources = config.reward if reward is None else reward if isinstance(reward, list | tuple) else [reward]
-        self._inputs = read_inputs(config, sources)  # type: ignore[arg-type]
+        if config.ray.workers and config.ray.workers != groups.world_size():
+            raise UserError("ray.workers is for the commands. A Trainer runs in the processes that make it.")
+        if odd := [each for each in callbacks if not (hasattr(each, "on_step") or hasattr(each, "on_evaluation"))]:
+            raise UserError(f"A callback needs a method on_step or on_evaluation, and {odd[0]!r:.60} has neither.")
+        self._stop, self._callbacks = Stop(config.train.max_minutes), list(callbacks)
+        functions = [] if reward is None else reward if isinstance(reward, list | tuple) else [reward]
+        self._inputs = read_inputs(config, functions, environment)  # type: ignore[arg-type]
         groups.initialize()
-        self._folder = RunFolder(config if reward is None else config.model_copy(update={"reward": ()}))
+        written = (
+            config
+            if reward is None
+            else config.model_copy(update={"reward": tuple(r for r in config.reward if not r.has_source)})
+        )
+        self._folder, self._start = take_folder(written, experiment_of(config, self._inputs))
         self.config = config.model_copy(update={"output": str(self._folder.path)})
         self.output, self.tokenizer, self.step = self._folder.path, self._inputs.tokenizer, 0
         # Set only while `fit` runs. At other times the user may change the weights, so every guard sends them.
         self._version: int | None = None
-        self._has_fitted = False
         self._versions = itertools.count()
+        self._has_fitted = False
         with noise_to(self._folder.log), preserved_rng():
-            torch.manual_seed(config.seed)
             self._build()
+            if self._start.checkpoint and self._start.progress:
+                checkpoint.load_learners(self._start.checkpoint, self._start.progress, self._models)
+                self._algorithm.load_state(self._start.progress.algorithm)
+                self.step = self._start.progress.step
+                say(f"Resuming from {self._start.checkpoint}")
+        self._saved_step = self.step
 
     def _build(self) -> None:
         config, inputs = self.config, self._inputs
         dtype = resolve_dtype(config.model.dtype)
+        self._layout = layout = self._plan(dtype)
+        setting = Setting(config.train, layout, dtype, inputs.max_length, self._stop)
         say(f"Loading {config.model.path} in {str(dtype).removeprefix('torch.')}. Libraries log to {self._folder.log}")
-        self.model = load_policy(config, dtype)
+        self.model = load_policy(config, setting)
         self._sampling = sampling_of(config.rollout, eos_ids(self.model, self.tokenizer))
-        engine = EngineConfig(**config.rollout.model_dump(include=set(EngineConfig.model_fields)))
-        self._switch = Switch(self.model, self.tokenizer, engine, inputs.max_length, self._sampling.is_plain_softmax)
-        self._switch.start(self._switch.offloads())  # before DeepSpeed, while the device is still empty
-        predictor = Attachment.of(self.model).predictors[id(self.model)] = Predictor(self.model, self.tokenizer)
-        predictor._switch = self._switch
-        self._models = build_models(config, self.model, dtype, inputs.max_length)
+        predictor = Predictor(
+            self.model, self.tokenizer, **config.rollout.model_dump(include=set(EngineConfig.model_fields))
+        )
+        Attachment.of(self.model).predictors[id(self.model)], self._switch = predictor, predictor._switch
+        self._switch.needs = Needs(inputs.max_length, self._sampling.is_plain_softmax, layout)
+        self._switch.between_tokens = self._stop.check
+        self._switch.start()  # before DeepSpeed, while the device is still empty
+        self._models = build_models(config, self.model, setting)
         for classifier in inputs.rewards.classifiers:
             classifier.load(dtype)
-        self._algorithm = Algorithm(config, self._models, self._sampling, self._switch.gap_limit)
+        self._algorithm = Algorithm(config, inputs, self._models, self._sampling, self._switch.gap_limit)
+        self._sampler = Sampler(config, inputs, self._sampling, self._switch, partial(infer_guard, self), self._stop)
+
+    def _plan(self, dtype: Any) -> Layout:
+        earlier = self._start.progress.layout_for(groups.world_size()) if self._start.progress else None
+        work = workload_of(self.config, dtype, self._inputs.prompt_tokens)
+        plan = make_plan(work, this_machine(), earlier)
+        say(f"Memory: about {plan.device_bytes / 1e9:.1f} GB a rank, with {' '.join(settings(plan.layout))}")
+        if groups.rank() == 0:
+            memory = {
+                name: {part: round(size / 1e9, 2) for part, size in phase.device.items()}
+                for name, phase in plan.phases.items()
+            }
+            self._folder.note(memory=memory)
+        if not plan.fits:
+            warn(f"this run is not expected to fit: {advice(work, plan)}")
+        return plan.layout
 
     def fit(self) -> Metrics:
-        """Train for `train.steps` steps and write `final/`. Returns the last step's metrics."""
-        config = self.config
+        """Train up to step `train.steps` and write `final/`. Returns the last step's metrics.
+
+        SIGTERM, Ctrl-C and `train.max_minutes` save the last whole step. The first two then raise as they usually do.
+        """
         if Attachment.of(self.model).active:
             raise UserError("fit cannot run inside infer_guard.")
         if self._has_fitted:  # an interrupted step may have left half a gradient behind
-            raise UserError("fit can be called once. Make a new Trainer, with model.path set to a saved model.")
-        self._folder.check_unused()
+            raise UserError("fit can be called once. A new Trainer with the same output goes on from the checkpoint.")
         self._has_fitted = True
-        with noise_to(self._folder.log), Tracker(config, self._folder) as tracker:
-            try:
-                self._version = next(self._versions)
-                self._switch.version = None  # so the first sync is whole, and probed
-                metrics = self._loop(tracker)
-            finally:
-                self._version = None
-        return {"step": self.step, **metrics}
+        try:
+            self._reclaim_folder()
+            with noise_to(self._folder.log), self._stop.listening():
+                with Tracker(self.config, self._folder, self._start.description["wandb_id"]) as tracker:
+                    self._fit(tracker)
+                return groups.all_gather(tracker.latest)[0]
+        finally:
+            self._version = None
+            self._folder.unlock()
 
-    def _loop(self, tracker: Tracker) -> Metrics:
-        steps, every = self.config.train.steps, self.config.eval.every
-        if self._inputs.eval:
-            self._evaluate(tracker)
-        for step in range(1, steps + 1):
-            metrics, records = self._train_step(step)
-            self.step = step
-            try:
-                if step == steps:  # first, so that a failing evaluation cannot lose it
-                    export(self.model, self.tokenizer, self.output / "final")
-                if self._inputs.eval and (step == steps or (every and step % every == 0)):
-                    metrics |= self._evaluate(tracker)
-            finally:
-                tracker.log_step(step, metrics, records)
-        return metrics
+    def _reclaim_folder(self) -> None:
+        with agreed():
+            if groups.rank() == 0:
+                self._folder.lock()
+                if self._folder.description()["experiment"] != self._start.description["experiment"] or latest_step(
+                    self._folder
+                ) not in (0, self.step):
+                    raise UserError(f"output: another run has used '{self.output}' since this Trainer was made.")
+                self._folder.rewind(self.step)
+
+    def _fit(self, tracker: Tracker) -> None:
+        if progress := self._start.progress:
+            set_rng_state(progress.rng[groups.rank() % len(progress.rng)])
+        self._rng = rng_state()  # as it was after the last whole step
+        self._version = next(self._versions)
+        self._switch.version = None  # so the first sync is whole, and probed
+        try:
+            self._loop(tracker)
+        except (Stopped, UserError) as error:
+            if isinstance(error, UserError) and not error.is_agreed:
+                raise  # the other ranks may be elsewhere
+            if not self._stop.mid_update:
+                self._save()
+                tracker.show_stopped(self.step)
+            if isinstance(error, UserError):
+                raise
+            if error.reason != TIME_LIMIT:
+                raise KeyboardInterrupt if error.reason == signal.SIGINT else SystemExit(128 + error.reason) from None
+
+    def _loop(self, tracker: Tracker) -> None:
+        steps, every, is_last = self.config.train.steps, self.config.checkpoint.every, False
+        if self._evaluation_is_due() and not groups.all_gather(tracker.has_evaluated(self.step))[0]:
+            is_last = self._evaluate(tracker) and self.step > 0
+        while self.step < steps and not is_last:
+            metrics, records = self._train_step(self.step + 1)
+            self.step, self._rng, self._stop.mid_update = self.step + 1, rng_state(), False
+            tracker.log_step(self.step, metrics, records)
+            is_last = self._tell_callbacks("on_step", metrics) or self.step == steps
+            if is_last or (every and self.step % every == 0):  # first, so that no evaluation can lose it
+                self._save()
+            if self._evaluation_is_due() or (is_last and self._inputs.eval):
+                is_last |= self._evaluate(tracker)
+        self._save()
+        write_whole(self.output / "final", model_writer(self.model, self.tokenizer))
+        tracker.finished = True
 
     def _train_step(self, step: int) -> tuple[Metrics, list[Record]]:
-        config, clock = self.config, Clock()
-        order_seed = config.seed if config.data.shuffle else None
-        prompts = prompts_for_step(self._inputs.train, step, config.rollout.prompts, order_seed)
-        with clock.phase("switch"), infer_guard(self), clock.phase("generate"):
-            seed = derive_seed(config.seed, step)
-            batch = collect(self._switch, prompts, config.rollout.samples, self._sampling, seed, logprobs=True)
-        if any(sample.trajectory.version != self._version for group in batch for sample in group.samples):
-            raise SyncError(f"The samples of step {step} came from stale weights: the predictor was left enabled.")
-        with clock.phase("reward"):
-            self._inputs.rewards.score(batch, self._reward_state())
+        clock = Clock()
+        self._stop.check()
+        batch, of_first_draw = self._sampler.for_step(step, self._version, clock)
         with clock.phase("train"):
+            batch = self._algorithm.balanced(batch, step)
             metrics = self._algorithm.learn(batch, step)
             self._version = next(self._versions)
         records = gather_records(batch)
-        metrics = summarize(records) | metrics | {"memory/peak_gb": max(groups.all_gather(peak_memory_gb()))}
+        metrics = (
+            summarize(records) | of_first_draw | metrics | {"memory/peak_gb": max(groups.all_gather(peak_memory_gb()))}
+        )
         self._algorithm.adapt_kl_coef(metrics.get("kl/ref", math.nan))
         return metrics | clock.metrics("step"), records
 
-    def _evaluate(self, tracker: Tracker) -> Metrics:
-        tracker.show_evaluating()
-        clock, sampling = Clock(), evaluation.eval_sampling(self._sampling, self.config)
-        with infer_guard(self):
-            batches = evaluation.generate(self._switch, self._inputs.eval, sampling, self.config)
-        for batch in batches.values():
-            self._inputs.rewards.score(batch, self._reward_state())
-        differs_from_reference = self.step > 0 or self.config.reference.path is not None
-        metrics, records = evaluation.measure(batches, self._models, sampling, with_kl=differs_from_reference)
-        metrics |= clock.metrics("eval")
-        tracker.log_evaluation(self.step, metrics, records)
-        return metrics
+    def _tell_callbacks(self, event: str, metrics: Metrics) -> bool:
+        if not self._callbacks:
+            return False
+        with agreed(), user_prints():
+            try:
+                answers = [
+                    getattr(c, event)(self, {"step": self.step, **metrics})
+                    for c in self._callbacks
+                    if hasattr(c, event)
+                ]
+            except Exception as error:
+                raise UserError(f"A callback's {event} raised {where(error)}") from error
+        return any(groups.all_gather(any(answers)))
 
-    def _reward_state(self) -> TrainerState:
-        seen = self.step * self.config.rollout.prompts
-        return TrainerState(
-            global_step=self.step, max_steps=self.config.train.steps, epoch=seen / len(self._inputs.train)
+    def _evaluation_is_due(self) -> bool:
+        every = self.config.eval.every
+        return bool(
+            self._inputs.eval and (self.step in (0, self.config.train.steps) or (every and self.step % every == 0))
         )
+
+    def _evaluate(self, tracker: Tracker) -> bool:
+        """Returns whether a callback asks to end the run."""
+        tracker.show_evaluating()
+        clock, differs_from_reference = Clock(), self.step > 0 or self.config.reference.path is not None
+        batches = self._sampler.held_out(self.step)
+        metrics, records = evaluation.measure(
+            batches, self._models, self._sampler.eval_sampling, differs_from_reference
+        )
+        if groups.all_gather(tracker.is_best(metrics["eval/reward"]))[0]:
+            self._save(prune=False)  # before the figure is logged: a kill between the two repeats the evaluation
+        tracker.log_evaluation(self.step, metrics | clock.metrics("eval"), records)
+        self._prune()
+        return self._tell_callbacks("on_evaluation", metrics)
+
+    def _save(self, prune: bool = True) -> None:
+        if self.step > self._saved_step:
+            progress = {
+                "step": self.step,
+                "algorithm": self._algorithm.state(),
+                "wandb_id": self._start.description["wandb_id"],
+            }
+            checkpoint.save_checkpoint(self._folder, self._models, self.tokenizer, self._layout, self._rng, **progress)
+            self._saved_step = self.step
+            if prune:
+                self._prune()
+
+    def _prune(self) -> None:
+        if groups.rank() == 0:
+            checkpoint.prune(self._folder, self.config.checkpoint)
 
     def _training_state(self) -> TrainingState:
         models = self._models
-        optimizers = [learner.engine.optimizer for learner in (models.policy, models.critic) if learner]
+        optimizers = [learner.engine.optimizer for learner in models.learners.values()]
         others = [part.network for part in (models.critic, models.reference) if part and part is not models.policy]
         others += [classifier.model for classifier in self._inputs.rewards.classifiers]
         template_kwargs = self.config.data.chat_template_kwargs
         return TrainingState(self.model, self.tokenizer, optimizers, others, self._version, template_kwargs)
 
     def close(self) -> None:
-        """Free the generation engines. The model and the process group stay."""
+        """Free the generation engines and the run's folder. The model and the process group stay."""
         for predictor in Attachment.of(self.model).predictors.values():
             predictor.close()
+        self._inputs.rewards.close()
+        self._folder.unlock()
 
     def __enter__(self) -> Self:
         return self

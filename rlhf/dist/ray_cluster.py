@@ -1,0 +1,57 @@
+"""Joining a Ray cluster, or starting a local one."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import psutil
+
+from rlhf.config.schema import RayConfig
+from rlhf.errors import UserError, first_line
+
+
+@contextmanager
+def ray_session(config: RayConfig, devices: int) -> Iterator[dict[str, float]]:
+    """Yields the resources to ask for each of `devices` processes."""
+    if not find_spec("ray"):
+        raise UserError("ray.workers needs Ray, which is not installed. Install this package with its ray extra.")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UserError("ray.workers starts its own processes. Run it with python or rlhf, not torchrun.")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    cores = len(psutil.Process().cpu_affinity())
+    options: dict[str, Any] = {"address": config.address}
+    if config.address is None:
+        # Ray's CPUs only count: one more than the workers take leaves room for its own tasks.
+        options = {
+            "address": "local",
+            "num_cpus": devices + 1,
+            "include_dashboard": False,
+            "_node_ip_address": "127.0.0.1",
+        }
+        options["runtime_env"] = {
+            "env_vars": {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(cores // devices, 1)))}
+        }
+    try:
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"ray.address: cannot reach '{config.address}': {first_line(error)}") from None
+    try:
+        total = ray.cluster_resources()
+        kind = "GPU" if total.get("GPU") else "CPU"
+        if config.address is None and total[kind] < devices:  # a cluster may grow
+            raise UserError(f"ray.workers needs {devices} {kind}s, and this machine has {total[kind]:g}.")
+        yield {"CPU": 1, **({"GPU": 1} if kind == "GPU" else {})}
+    finally:
+        ray.shutdown()
+
+
+def enter_folder(folder: str) -> None:
+    """So that a worker reads relative paths as the command did."""
+    if not os.path.isdir(folder):
+        raise UserError(f"A Ray worker cannot see '{folder}'. Run the command in a folder that all nodes share.")
+    os.chdir(folder)

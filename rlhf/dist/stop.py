@@ -1,0 +1,86 @@
+"""Stopping a run at a whole step, on all ranks alike."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from rlhf.dist import groups, peers
+from rlhf.errors import UserError
+
+TIME_LIMIT = -1  # a reason to stop, beside the signals' numbers
+
+
+class Stopped(BaseException):
+    """Not an Exception, so that a broad `except` in the user's reward cannot swallow it."""
+
+    def __init__(self, reason: int) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Stop:
+    """A request to stop, from SIGTERM, Ctrl-C or the clock. Long phases call `check` between their parts."""
+
+    def __init__(self, minutes: float | None = None) -> None:
+        self._deadline = time.monotonic() + 60 * minutes if minutes else float("inf")
+        self._listening = self._at_once = False
+        self.reason = 0
+        self.mid_update = False  # the weights are between two steps, so the step has to be finished
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    undo.callback(signal.signal, number, signal.signal(number, self._on_signal) or signal.SIG_DFL)
+            self._listening = True
+            undo.callback(setattr, self, "_listening", False)
+            yield
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For work with no collectives and no effect on the weights, which a signal may cut anywhere."""
+        self._at_once = True
+        try:
+            if self.reason:
+                raise Stopped(self.reason)
+            yield
+        finally:
+            self._at_once = False
+
+    def check(self) -> None:
+        """Raises on every rank of the bound group if any of them was asked to stop."""
+        if not self._listening or self.mid_update:
+            return
+        own = self.reason or (TIME_LIMIT if time.monotonic() > self._deadline else 0)
+        if groups.all_reduce(torch.tensor(int(own != 0), device=groups.device())):
+            raise Stopped(next(filter(None, groups.all_gather(own))))
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        if number == self.reason == signal.SIGINT:  # the second Ctrl-C does not wait for the save
+            raise KeyboardInterrupt
+        self.reason = number
+        if self._at_once:
+            self._at_once = False
+            raise Stopped(number)
+
+
+@contextmanager
+def agreed() -> Iterator[None]:
+    """If a user's mistake or a stop ends the block on one rank, it is raised on all, which can then still save."""
+    own: BaseException | None = None
+    try:
+        yield
+    except (UserError, Stopped) as met:
+        own = met
+    with peers.waiting_with(own if isinstance(own, UserError) else None):
+        first = next(filter(None, groups.all_gather(own)), None)
+    if first:
+        error = own if own is not None and own.args == first.args else first
+        error.is_agreed = True  # type: ignore[attr-defined]
+        raise error

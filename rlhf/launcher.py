@@ -1,0 +1,35 @@
+"""What a process settles with its launcher and its C library, before any heavy import."""
+
+import ctypes
+import os
+import platform
+import signal
+import sys
+
+import psutil
+
+
+def die_with_launcher() -> None:
+    """torchrun's ranks would otherwise outlive a `kill -9` of it, holding the GPUs and the run's folder."""
+    if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
+        set_parent_death_signal, launcher = 1, os.getppid()
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        if os.getppid() != launcher:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def tune_process() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        # glibc unmaps each large tensor as it is freed, and on CPU the next one pays for it in page faults.
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if (
+        ranks > 1
+        and "TORCHELASTIC_RUN_ID" in os.environ
+        and "OMP_NUM_THREADS" not in psutil.Process().parent().environ()
+    ):
+        # torchrun then gave each rank one thread, however many cores there are.
+        cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
+        os.environ["OMP_NUM_THREADS"] = str(max(cores // ranks, 1))

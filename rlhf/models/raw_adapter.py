@@ -1,0 +1,66 @@
+"""A LoRA adapter that is only a file of tensors, under whichever spelling of the keys its trainer used."""
+
+import pickle
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from rlhf.errors import UserError, first_line, some
+
+_KEY = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.\w+)?\.weight")
+_WRAPPERS = ("module", "_orig_mod")
+
+Pairs = dict[str, dict[str, Tensor]]  # by the model's name for the layer, then "A" or "B"
+
+
+def read_raw_adapter(path: str, layers: Collection[str]) -> Pairs:
+    """Every tensor is placed, or there is an error."""
+    pairs: Pairs = {}
+    unplaced = []
+    for key, tensor in _tensors(path).items():
+        match = _KEY.fullmatch(key)
+        layer = match and layer_named(match["module"], layers)
+        if (
+            match
+            and layer
+            and isinstance(tensor, Tensor)
+            and tensor.ndim == 2
+            and match["side"] not in pairs.get(layer, ())
+        ):
+            pairs.setdefault(layer, {})[match["side"]] = tensor
+        else:
+            unplaced.append(key)
+    unplaced += [
+        f"{layer}.lora_{side} (with no partner)" for layer, pair in pairs.items() for side in pair if len(pair) < 2
+    ]
+    if unplaced:
+        raise UserError(f"model.adapter: '{path}' does not fit model.path. There is no place for {some(unplaced)}.")
+    return pairs
+
+
+def layer_named(saved: str, layers: Collection[str]) -> str | None:
+    name = ".".join(part for part in saved.split(".") if part not in _WRAPPERS)
+    bare = name.removeprefix("base_model.")
+    spellings = (
+        (bare.removeprefix("model."), bare, f"model.{bare}")
+        if bare != name
+        else (name, f"model.{name}", name.removeprefix("model."))
+    )
+    return next((spelling for spelling in spellings if spelling in layers), None)
+
+
+def _tensors(path: str) -> dict[str, Any]:
+    try:
+        saved = load_file(path) if Path(path).suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except (OSError, RuntimeError, EOFError, KeyError, SafetensorError, pickle.UnpicklingError) as error:
+        raise UserError(f"model.adapter: '{path}' is not a file of plain tensors: {first_line(error):.120}") from None
+    saved = saved.get("state_dict", saved) if isinstance(saved, dict) else None
+    if not saved or not isinstance(saved, dict):
+        raise UserError(f"model.adapter: '{path}' holds no tensors by name.")
+    return {str(key): value for key, value in saved.items()}

@@ -1,0 +1,174 @@
+"""One sample's way through an environment, in token ids: what was sampled is never encoded again."""
+
+import asyncio
+import copy
+import json
+import math
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rlhf.config.schema import Config
+from rlhf.data.columns import is_messages
+from rlhf.data.prompts import encode
+from rlhf.environment import Step, ToolEnvironment, called
+from rlhf.errors import UserError
+from rlhf.infer.engine import decode_after, response_text, sample_of
+from rlhf.seeds import derive_seed
+from rlhf.types import Messages, Prompt, Request, Sample, Trajectory
+from rlhf.user_code import identity, import_named, where
+
+# It yields what it waits for, and is sent the outcome.
+Episode = Generator[Request | Future[Any], Any, Sample]
+_MARK = "\u2063turn\u2063"
+_TOOLS_IN_WORDS = (
+    "You can call these tools:\n{}\nTo call one, write "
+    '<tool_call>{{"name": "NAME", "arguments": {{"ARGUMENT": "VALUE"}}}}</tool_call>'
+)
+
+
+def single_turn(tokenizer: Any, _: Prompt, request: Request) -> Episode:
+    return sample_of(tokenizer, (yield request), 0, request.sampling.stop)
+
+
+class Episodes:
+    def __init__(self, config: Config, tokenizer: Any, factory: Callable[[], Any] | None, prompt_tokens: int) -> None:
+        self._config, self._tokenizer, self._prompt_tokens = config.env, tokenizer, prompt_tokens
+        self._template_kwargs = config.data.chat_template_kwargs
+        if config.env.tools and not factory:
+            functions = [import_named("env.tools", spec) for spec in config.env.tools]
+            self._factory: Callable[[], Any] = partial(ToolEnvironment, functions, config.env.timeout)
+            self.identity = ", ".join(map(identity, functions))
+        else:
+            factory = factory or import_named("env.path", str(config.env.path))
+            self._factory, self.identity = partial(factory, **config.env.kwargs), identity(factory)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def try_on(self, prompt: Prompt, request: Request) -> None:
+        """Up to the first turn, so that a mistake shows before any model has loaded."""
+        episode = self(prompt, request)
+        waited = next(episode)
+        while isinstance(waited, Future):
+            waited = episode.send(waited.result())
+
+    def __call__(self, prompt: Prompt, request: Request) -> Episode:
+        environment = yield self._start(prompt, self._factory)
+        row = copy.deepcopy(prompt.columns | {"prompt": prompt.content, "answer": prompt.answer})
+        given = yield self._start(prompt, environment.reset, row)
+        is_chat, start = self._opening(prompt, given, getattr(environment, "tools", ()))
+        whole, turns, rewards = Trajectory(start, [], [], [], "length"), list[dict[str, Any]](), []
+        for turn in range(self._config.max_turns):
+            room = request.sampling.max_tokens - len(whole.response_ids)
+            sampling = replace(request.sampling, max_tokens=min(room, self._config.turn_tokens or room))
+            action = yield Request(
+                start + whole.response_ids, sampling, derive_seed(request.seed, turn), request.logprobs
+            )
+            whole = _extended(whole, action.response_ids, action.logprobs, True, finish=action.finish)
+            text = response_text(self._tokenizer, action, stop=())  # a stop string is often the end of a call
+            turns.append({"role": "assistant", "content": text})
+            step = _checked(prompt, (yield self._start(prompt, environment.step, text)))
+            rewards += [] if step.reward is None else [float(step.reward)]
+            if step.done:
+                break
+            messages = (
+                [{"role": "user", "content": step.observation}]
+                if isinstance(step.observation, str)
+                else step.observation
+            )
+            ids = self._observed(prompt, messages, is_chat, action)
+            if turn + 1 == self._config.max_turns or len(whole.response_ids) + len(ids) >= request.sampling.max_tokens:
+                whole = replace(whole, finish="length")  # an observation that nothing follows is left out
+                break
+            whole, turns = _extended(whole, ids, [], False), turns + messages
+        text, raw = (decode_after(self._tokenizer, start, whole.response_ids, skips) for skips in (True, False))
+        reward = sum(rewards) if rewards else None
+        return Sample(whole, 0, text, raw, turns, {"environment": reward}, reward=reward)
+
+    def _start(self, prompt: Prompt, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        async def guarded() -> Any:
+            try:
+                async with asyncio.timeout(self._config.timeout + 1) as limit:  # a tool's own limit comes first
+                    return await called(function, *arguments)
+            except UserError:
+                raise
+            except Exception as error:
+                fault = (
+                    f"did not answer within {self._config.timeout:g} s (env.timeout)."
+                    if limit.expired()
+                    else f"raised {where(error)}"
+                )
+                raise UserError(f"The environment, on {prompt.row}, {fault}") from None
+
+        return asyncio.run_coroutine_threadsafe(guarded(), self._loop)
+
+    def _opening(self, prompt: Prompt, given: Any, tools: Any) -> tuple[bool, list[int]]:
+        content: Any = prompt.content if given is None else given
+        if not (isinstance(content, str) or (content and is_messages(content))):
+            raise UserError(f"The environment's reset, on {prompt.row}, returned {given!r:.60}, which is no prompt.")
+        if given is None and not tools:
+            return not isinstance(content, str), prompt.ids
+        if tools and isinstance(content, str):
+            content = [{"role": "user", "content": content}]
+        rendered = partial(encode, self._tokenizer, place=prompt.row)
+        ids = rendered(content, template_kwargs=self._template_kwargs | ({"tools": list(tools)} if tools else {}))[1]
+        if tools and ids == rendered(content, template_kwargs=self._template_kwargs)[1]:  # the template ignores them
+            words = _TOOLS_IN_WORDS.format("\n".join(json.dumps(tool["function"]) for tool in tools))
+            first = content[0] | {"content": f"{words}\n\n{content[0]['content']}"}
+            ids = rendered([first, *content[1:]], template_kwargs=self._template_kwargs)[1]
+        if len(ids) > self._prompt_tokens:
+            raise UserError(
+                f"{prompt.row}: the environment's prompt has {len(ids)} tokens; "
+                f"data.max_prompt_tokens allows {self._prompt_tokens}."
+            )
+        return not isinstance(content, str), ids
+
+    def _observed(self, prompt: Prompt, messages: Messages, is_chat: bool, action: Trajectory) -> list[int]:
+        """What the template puts between the policy's words and its next turn, found on a stand-in for the past."""
+        text = "".join(str(message["content"]) for message in messages)
+        if is_chat:
+            past = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+            try:
+                text = encode(self._tokenizer, past + messages, prompt.row, self._template_kwargs)[0]
+            except UserError:  # it has no such role
+                text = encode(
+                    self._tokenizer,
+                    [*past, {"role": "user", "content": text or "."}],
+                    prompt.row,
+                    self._template_kwargs,
+                )[0]
+            if _MARK not in text:
+                raise UserError("The chat template drops earlier assistant turns, so it cannot serve an environment.")
+            text = text.partition(_MARK)[2]
+            if action.finish == "eos":
+                text = text.removeprefix(self._tokenizer.decode(action.response_ids[-1:]))
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def _extended(
+    whole: Trajectory, ids: list[int], logprobs: list[float], are_actions: bool, **changes: Any
+) -> Trajectory:
+    mask = whole.action_mask + [are_actions] * len(ids)
+    return replace(
+        whole, response_ids=whole.response_ids + ids, action_mask=mask, logprobs=whole.logprobs + logprobs, **changes
+    )
+
+
+def _checked(prompt: Prompt, given: Any) -> Step:
+    step = Step(*given) if isinstance(given, tuple) and len(given) == 3 else None
+    is_readable = step and (
+        step.done or isinstance(step.observation, str) or (step.observation and is_messages(step.observation))
+    )
+    if (
+        step is None
+        or not is_readable
+        or not (step.reward is None or (hasattr(step.reward, "__float__") and math.isfinite(step.reward)))
+    ):
+        raise UserError(
+            f"The environment's step, on {prompt.row}, returned {given!r:.80}, not Step(text "
+            "or messages, finite reward, done)."
+        )
+    return step

@@ -1,0 +1,120 @@
+"""A learner's float32 weights and Adam moments on disk, by parameter name, so that any layout can read them.
+
+Each rank writes the parts that it owns, under the keys `NAME@START`, where START counts elements of the flattened
+parameter. Nothing is gathered, and nothing is pickled.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rlhf.dist import groups
+from rlhf.dist.shards import full_numel, gathered
+from rlhf.errors import UserError
+from rlhf.train.learner import Learner
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class _Part(NamedTuple):
+    name: str
+    start: int  # in the parameter
+    size: int
+    master: Tensor  # what Adam updates: the parameter, its float32 copy, or ZeRO's flat partition
+    offset: int  # in `master`
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().view(-1)[self.offset : self.offset + self.size]
+
+
+def updates_done(learner: Learner) -> int:
+    return max((int(state["step"]) for state in learner.adam.state.values() if "step" in state), default=0)
+
+
+def save_state(learner: Learner, folder: Path, role: str) -> None:
+    if learner.stage == 0 and groups.rank() > 0:  # every rank holds the same
+        return
+    parts = list(_own_parts(learner))
+    for kind in ("weights", *(_MOMENTS if updates_done(learner) else ())):
+        tensors = {
+            f"{p.name}@{p.start}": p.of(p.master if kind == "weights" else learner.adam.state[p.master][kind]).cpu()
+            for p in parts
+        }
+        save_file(tensors, folder / f"{role}.{kind}.{groups.rank()}.safetensors")
+
+
+@torch.no_grad()
+def load_state(learner: Learner, folder: Path, role: str, updates: int) -> None:
+    parts = list(_own_parts(learner))
+    with _Saved(folder, role, "weights") as saved:
+        for name, parameter in _trained(learner):
+            whole = saved.read(name, 0, full_numel(parameter), is_whole=True)
+            with gathered([parameter], write=True):
+                parameter.data.copy_(whole.view_as(parameter))
+        for part in parts:
+            part.of(part.master).copy_(saved.read(part.name, part.start, part.size))
+    for kind in _MOMENTS if updates else ():
+        with _Saved(folder, role, kind) as saved:
+            for part in parts:
+                state = learner.adam.state[part.master]
+                state["step"] = torch.tensor(float(updates), device=part.master.device)
+                if kind not in state:
+                    state[kind] = torch.zeros_like(part.master)
+                part.of(state[kind]).copy_(saved.read(part.name, part.start, part.size))
+
+
+def _trained(learner: Learner) -> list[tuple[str, Any]]:
+    return [(name, parameter) for name, parameter in learner.network.named_parameters() if parameter.requires_grad]
+
+
+def _own_parts(learner: Learner) -> Iterator[_Part]:
+    zero = learner.engine.optimizer
+    masters = {  # ZeRO-0 in bfloat16
+        id(low): high
+        for lows, highs in zip(getattr(zero, "fp16_groups", ()), getattr(zero, "fp32_groups", ()), strict=False)
+        for low, high in zip(lows, highs, strict=True)
+    }
+    for name, parameter in _trained(learner):
+        if learner.stage == 0:
+            yield _Part(name, 0, parameter.numel(), masters.get(id(parameter), parameter), 0)
+        elif learner.stage == 3:
+            group, offset, padded = zero.grad_position[zero.get_param_id(parameter)]
+            start = groups.rank() * padded
+            if (size := min(padded, full_numel(parameter) - start)) > 0:
+                yield _Part(name, start, size, zero.fp32_partitioned_groups_flat[group], offset)
+        elif (mapping := parameter._hp_mapping) is not None:
+            (master,) = learner.adam.param_groups[mapping.param_group_index]["params"]
+            own = mapping.lp_fragment_address
+            yield _Part(name, int(own.start), int(own.numel), master, int(mapping.hp_fragment_address.start))
+
+
+class _Saved(ExitStack):
+    """One kind of tensor, from the files of all the ranks that wrote it."""
+
+    def __init__(self, folder: Path, role: str, kind: str) -> None:
+        super().__init__()
+        self._where = f"The {role}'s {kind} in '{folder}'"
+        self._parts: dict[str, dict[int, Any]] = defaultdict(dict)
+        for path in folder.glob(f"{role}.{kind}.*.safetensors"):
+            file = self.enter_context(safe_open(path, "pt"))
+            for key in file.keys():  # noqa: SIM118
+                name, _, start = key.rpartition("@")
+                self._parts[name][int(start)] = file.get_slice(key)
+
+    def read(self, name: str, start: int, size: int, is_whole: bool = False) -> Tensor:
+        spans = [(first, first + part.get_shape()[0], part) for first, part in sorted(self._parts[name].items())]
+        found = [
+            part[max(start - first, 0) : min(start + size, end) - first]
+            for first, end, part in spans
+            if first < start + size and end > start
+        ]
+        if sum(map(len, found)) != size or (is_whole and spans[-1][1] != size):
+            raise UserError(f"{self._where} do not fit this run: {name} is missing or has another size.")
+        return torch.cat(found)

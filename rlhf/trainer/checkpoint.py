@@ -1,0 +1,96 @@
+"""Checkpoints: a model that `from_pretrained` opens, with everything else that the run needs under `resume/`."""
+
+import json
+import shutil
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from rlhf.config.schema import CheckpointConfig
+from rlhf.dist import groups
+from rlhf.dist.stop import agreed
+from rlhf.errors import UserError, first_line, nearest_path
+from rlhf.models.export import discard, flush, model_writer, write_whole
+from rlhf.track.folder import FORMAT_VERSION, RunFolder, checkpoints, read_versioned
+from rlhf.train.state import load_state, save_state, updates_done
+from rlhf.trainer.models import Models
+from rlhf.types import Layout
+
+_STATE = "resume/state.json"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The position in the data, the schedule and the sampling seeds all follow from `step`."""
+
+    step: int
+    algorithm: dict[str, Any]
+    rng: list[dict[str, Any]]  # of each rank
+    updates: dict[str, int]  # that each optimizer has made
+    layout: dict[str, Any]
+    wandb_id: str
+
+    def layout_for(self, ranks: int) -> Layout | None:
+        return Layout(**self.layout) if ranks == len(self.rng) else None
+
+
+def save_checkpoint(
+    folder: RunFolder, models: Models, tokenizer: Any, layout: Layout, rng: dict[str, Any], **progress: Any
+) -> Path:
+    updates = {role: max(groups.all_gather(updates_done(learner))) for role, learner in models.learners.items()}
+    saved = Progress(rng=groups.all_gather(rng), updates=updates, layout=asdict(layout), **progress)
+
+    def write_state(partial: Path) -> None:
+        (partial / "resume").mkdir(exist_ok=True)  # without parents: every rank must see rank 0's folder
+        for role, learner in models.learners.items():
+            save_state(learner, partial / "resume", role)
+        if groups.rank() == 0:
+            (partial / _STATE).write_text(json.dumps({"format": FORMAT_VERSION, **asdict(saved)}))
+            for log in folder.path.glob("metrics.jsonl"):  # after a power cut it must not be behind the checkpoint
+                flush(log)
+
+    path = folder.path / f"checkpoint-{saved.step}"
+    write_whole(path, model_writer(models.policy.network.model, tokenizer), write_state)
+    return path
+
+
+def is_resumable(path: Path) -> bool:
+    return (path / _STATE).is_file()
+
+
+def read_progress(path: Path) -> Progress:
+    if not path.is_dir():
+        raise UserError(f"resume: '{path}' is not auto, never or a checkpoint's folder.{nearest_path(path)}")
+    if not is_resumable(path):
+        inner = [each for each in checkpoints(path).values() if is_resumable(each)]
+        hint = f"Did you mean '{inner[-1]}'?" if inner else "To start from its weights alone, give it as model.path."
+        raise UserError(f"resume: '{path}' has no resume state. {hint}")
+    return Progress(**{key: value for key, value in read_versioned(path / _STATE).items() if key != "format"})
+
+
+def load_learners(path: Path, progress: Progress, models: Models) -> None:
+    with agreed():
+        for role, learner in models.learners.items():
+            try:
+                load_state(learner, path / "resume", role, progress.updates.get(role, 0))
+            except (OSError, SafetensorError) as error:
+                raise UserError(
+                    f"'{path}' is damaged ({first_line(error)}). Remove it to use the one before."
+                ) from None
+
+
+def prune(folder: RunFolder, config: CheckpointConfig) -> None:
+    """On rank 0, and only after a save has succeeded."""
+    saved, best = checkpoints(folder.path), folder.best_step()
+    for step in set(list(saved)[: -config.keep]) - {best}:
+        discard(saved[step] if config.older == "delete" else saved[step] / "resume")
+    for leftover in (*folder.path.glob(".checkpoint-*.partial"), *folder.path.glob(".checkpoint-*.old")):
+        shutil.rmtree(leftover, ignore_errors=True)
+    link = folder.path / "best"
+    if best is not None and (link.is_symlink() or not link.exists()):
+        with suppress(OSError):  # some file systems have no links
+            link.unlink(missing_ok=True)
+            link.symlink_to(saved[best].name)

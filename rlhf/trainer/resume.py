@@ -1,0 +1,107 @@
+"""Taking a run's folder, and deciding where in it to start."""
+
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.config.schema import Config
+from rlhf.console import warn
+from rlhf.dist import groups
+from rlhf.dist.stop import agreed
+from rlhf.errors import UserError
+from rlhf.track.folder import RunFolder, checkpoints, numbered
+from rlhf.trainer.checkpoint import Progress, is_resumable, read_progress
+from rlhf.trainer.experiment import differences
+
+
+@dataclass(frozen=True)
+class Start:
+    output: Path
+    checkpoint: Path | None
+    progress: Progress | None
+    description: dict[str, Any]  # for run.json
+
+
+def take_folder(config: Config, experiment: Mapping[str, Any]) -> tuple[RunFolder, Start]:
+    """Called by every rank. Rank 0 decides, and holds the lock."""
+    folder = start = None
+    with agreed():
+        if groups.rank() == 0:
+            folder = (
+                RunFolder(Path(config.output).expanduser()) if config.output else _default_folder(config, experiment)
+            )
+            folder.lock()
+            try:
+                start = _start(folder, config, experiment)
+                folder.describe(config, start.description)
+            except UserError:
+                folder.unlock()
+                raise
+    start = groups.all_gather(start)[0]
+    assert start
+    with agreed():
+        if not (start.output / "run.json").exists():
+            raise UserError(f"output: rank {groups.rank()} cannot see '{start.output}'. All nodes must share it.")
+    return folder or RunFolder(start.output), start
+
+
+def latest_step(folder: RunFolder) -> int:
+    return max((step for step, path in checkpoints(folder.path).items() if is_resumable(path)), default=0)
+
+
+def _default_folder(config: Config, experiment: Mapping[str, Any]) -> RunFolder:
+    for folder in map(RunFolder, numbered(f"runs/{config.algo.name}")):
+        if not folder.path.exists():
+            break
+        with suppress(UserError):
+            saved = folder.description().get("experiment")
+            if (
+                config.resume != "never"
+                and saved
+                and not differences(saved, experiment)
+                and latest_step(folder) < config.train.steps
+            ):
+                folder.lock()
+                break
+    return folder
+
+
+def _start(folder: RunFolder, config: Config, experiment: Mapping[str, Any]) -> Start:
+    def refuse(why: str) -> UserError:
+        free = next(path for path in numbered(str(folder.path)) if not path.exists())
+        return UserError(f"output: '{folder.path}' {why} Choose another, such as output={free}")
+
+    if foreign := folder.foreign_files():
+        raise refuse(f"has a {foreign[0]} that is not a run's, and would be overwritten.")
+    fork = None if config.resume in ("auto", "never") else Path(config.resume).expanduser()
+    saved, step = folder.description(), latest_step(folder)
+    description = {"experiment": experiment, "wandb_id": secrets.token_hex(4), "steps": config.train.steps}
+    description["forked_from"] = fork and str(fork.resolve())
+    # A start that failed before its first step may be tried again with other settings.
+    if step or (folder.path / "final").exists() or folder.read_lines("metrics.jsonl"):
+        if config.resume == "never" or "experiment" not in saved:
+            why = "and resume is never" if "experiment" in saved else "from a version without checkpoints"
+            raise refuse(f"already holds a run, {why}.")
+        if changed := differences(saved["experiment"], experiment):
+            how = (
+                f" To go on from it with the change, add resume={folder.path}/checkpoint-{step} and a new output."
+                * bool(step)
+            )
+            raise refuse(f"holds a different experiment: {'; '.join(changed)}.{how}")
+        if fork and description["forked_from"] != saved["forked_from"]:
+            raise refuse(f"already holds a run, which a fork from '{fork}' would overwrite.")
+        if step < max(checkpoints(folder.path), default=0) or (not step and (folder.path / "final").exists()):
+            raise refuse("holds a run whose last checkpoint, or its resume state, has been removed.")
+        if saved["steps"] != config.train.steps and config.train.schedule != "constant":
+            warn(f"train.steps was {saved['steps']}, so the {config.train.schedule} schedule jumps to its new curve.")
+        description |= {key: saved[key] for key in ("wandb_id", "forked_from")}
+        if not step and saved["forked_from"]:
+            fork = Path(saved["forked_from"])
+    checkpoint = checkpoints(folder.path)[step] if step else fork
+    progress = read_progress(checkpoint) if checkpoint else None
+    if progress and progress.step >= config.train.steps + bool(step):
+        raise UserError(f"train.steps is {config.train.steps}, but '{checkpoint}' is at step {progress.step} already.")
+    return Start(folder.path, checkpoint, progress, description)

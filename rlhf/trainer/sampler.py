@@ -1,0 +1,97 @@
+"""The scored groups of a step, and of an evaluation."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from rlhf.algo.advantages import is_flat
+from rlhf.config.schema import Config
+from rlhf.data.prompts import prompts_for_step
+from rlhf.dist.groups import all_lists
+from rlhf.dist.rng import preserved_rng
+from rlhf.dist.stop import Stop, agreed
+from rlhf.errors import SyncError
+from rlhf.hybrid.switch import Switch
+from rlhf.rollout.collect import Recipe, collect
+from rlhf.rollout.records import gather_records, summarize
+from rlhf.seeds import derive_seed
+from rlhf.track.clock import Clock
+from rlhf.trainer.inputs import Inputs, trainer_state
+from rlhf.types import Group, Metrics, Prompt, Sampling
+
+
+class Sampler:
+    def __init__(
+        self,
+        config: Config,
+        inputs: Inputs,
+        sampling: Sampling,
+        switch: Switch,
+        guard: Callable[[], AbstractContextManager[Any]],
+        stop: Stop,
+    ) -> None:
+        self._config, self._inputs, self._switch, self._guard, self._stop = config, inputs, switch, guard, stop
+        self._recipe = Recipe(config.rollout.samples, sampling, True, inputs.episodes)
+        temperature = sampling.temperature if config.eval.temperature is None else config.eval.temperature
+        self.eval_sampling = replace(
+            sampling, temperature=temperature, max_tokens=config.eval.max_tokens or sampling.max_tokens
+        )
+
+    def for_step(self, step: int, version: int | None, clock: Clock) -> tuple[list[Group], Metrics]:
+        """With `algo.refills`, a flat group gives its slot to a new prompt. The metrics are of the unfiltered draw."""
+        config, count = self._config, self._config.rollout.samples
+        order_seed = config.seed if config.data.shuffle else None
+        prompts = dict(enumerate(prompts_for_step(self._inputs.train, step, config.rollout.prompts, order_seed)))
+        batch = self._draw(prompts, step, 0, version, clock)
+        first_draw = summarize(gather_records(batch)) if config.algo.refills else {}
+        first_draw = {key: value for key, value in first_draw.items() if key.startswith("reward/")}
+        refilled = 0
+        for attempt in range(1, config.algo.refills + 1):
+            flat = sorted(
+                all_lists([g.samples[0].index // count for g in batch if is_flat([s.reward for s in g.samples])])
+            )
+            if not flat:
+                break
+            kept = [group for group in batch if group.samples[0].index // count not in flat]
+            fresh = dict(zip(flat, self._other_prompts(len(flat), "refill", step, attempt), strict=True))
+            batch, refilled = kept + self._draw(fresh, step, attempt, version, clock), refilled + len(flat)
+        return batch, first_draw | ({"rollout/refilled": refilled} if config.algo.refills else {})
+
+    def _draw(
+        self, prompts: Mapping[int, Prompt], step: int, attempt: int, version: int | None, clock: Clock
+    ) -> list[Group]:
+        seed = derive_seed(self._config.seed, step, *[attempt] * bool(attempt))
+        spare = self._other_prompts(self._config.rollout.extra_prompts, "spare", step, attempt)
+        with agreed():
+            with clock.phase("switch"), self._guard(), clock.phase("generate"):
+                batch = collect(self._switch, prompts, self._recipe, seed, spare)
+            if any(sample.trajectory.version != version for group in batch for sample in group.samples):
+                raise SyncError(f"The samples of step {step} came from stale weights: the predictor was left enabled.")
+            with clock.phase("reward"):
+                self._score(batch, step - 1, seed)
+        return batch
+
+    def _other_prompts(self, count: int, *purpose: int | str) -> list[Prompt]:
+        """Drawn at random, so that the order of the data stays a function of the step alone."""
+        return random.Random(derive_seed(self._config.seed, *purpose)).choices(self._inputs.train, k=count)
+
+    def held_out(self, step: int) -> dict[str, list[Group]]:
+        """With the same seeds each time, so that a change in the answers is a change in the model."""
+        seed = derive_seed(self._config.seed, "eval")
+        recipe = Recipe(self._config.eval.samples, self.eval_sampling, False, self._inputs.episodes)
+        with preserved_rng():  # how often a run is evaluated must not change its training
+            with agreed(), self._guard():
+                batches = {
+                    name: collect(self._switch, dict(enumerate(rows)), recipe, seed)
+                    for name, rows in self._inputs.eval.items()
+                }
+            with agreed():
+                for batch in batches.values():
+                    self._score(batch, step, seed)
+        return batches
+
+    def _score(self, batch: Sequence[Group], steps_done: int, seed: int) -> None:
+        with self._stop.at_once():
+            self._inputs.rewards.score(batch, trainer_state(self._config, steps_done, len(self._inputs.train)), seed)
