@@ -1,6 +1,7 @@
 """Small prompt sets made on the spot, for the demo and the recipes. Each `-eval` set is disjoint from its partner."""
 
 import itertools
+import random
 from typing import Any
 
 from rlhf.seeds import permutation
@@ -18,7 +19,16 @@ def _sums() -> list[dict[str, Any]]:
     # Split by unordered pair, so that no held-out sum is trained on with its terms swapped.
     pairs = list(itertools.combinations_with_replacement(range(10, 100), 2))
     ordered = [pair[::-1] if index % 2 else pair for index, pair in enumerate(pairs)]
-    return [{"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)} for a, b in ordered]
+    return [_sum(a, b) for a, b in ordered]
+
+
+def _long_sums() -> list[dict[str, Any]]:
+    terms = random.Random(0).sample(range(100_000, 500_000), 8000)
+    return [_sum(a, b) for a, b in zip(terms[::2], terms[1::2], strict=True)]
+
+
+def _sum(a: int, b: int) -> dict[str, Any]:
+    return {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)}
 
 
 def _reviews() -> list[dict[str, Any]]:
@@ -26,7 +36,7 @@ def _reviews() -> list[dict[str, Any]]:
     return [{"prompt": text[0].upper() + text[1:]} for text in texts]
 
 
-_SETS = {"addition": (_sums, 200), "reviews": (_reviews, 64)}
+_SETS = {"addition": (_sums, 200), "long-addition": (_long_sums, 64), "reviews": (_reviews, 64)}
 NAMES = [f"{PREFIX}{name}{suffix}" for name in _SETS for suffix in ("", "-eval")]
 
 

@@ -55,22 +55,23 @@ def _render(tokenizer: Any, messages: Messages, place: str, template_kwargs: Map
     return text
 
 
+def fitted_prompt(row: Row, tokenizer: Any, config: DataConfig, limit: int) -> tuple[Prompt | None, bool]:
+    """The prompt, unless `data.overlong` drops it, and whether it was over the limit."""
+    text, ids = encode(tokenizer, row.content, row.place, config.chat_template_kwargs)
+    if is_overlong := len(ids) > limit:
+        if config.overlong == "error":
+            raise UserError(f"{row.place}: the prompt has {len(ids)} tokens; data.max_prompt_tokens allows {limit}.")
+        if config.overlong == "drop":
+            return None, True
+        bos = ids[:1] if ids[0] == tokenizer.bos_token_id and limit > 1 else []
+        ids = bos + ids[len(bos) - limit :]
+        text = tokenizer.decode(ids)
+    return Prompt(row.place, row.content, text, ids, row.columns, row.answer, row.source), is_overlong
+
+
 def build_prompts(rows: Sequence[Row], tokenizer: Any, config: DataConfig, limit: int, name: str) -> list[Prompt]:
-    prompts, overlong = [], 0
-    for row in rows:
-        text, ids = encode(tokenizer, row.content, row.place, config.chat_template_kwargs)
-        if len(ids) > limit:
-            overlong += 1
-            if config.overlong == "error":
-                raise UserError(
-                    f"{row.place}: the prompt has {len(ids)} tokens; data.max_prompt_tokens allows {limit}."
-                )
-            if config.overlong == "drop":
-                continue
-            bos = ids[:1] if ids[0] == tokenizer.bos_token_id and limit > 1 else []
-            ids = bos + ids[len(bos) - limit :]
-            text = tokenizer.decode(ids)
-        prompts.append(Prompt(row.place, row.content, text, ids, row.columns, row.answer))
+    fitted = [fitted_prompt(row, tokenizer, config, limit) for row in rows]
+    prompts, overlong = [prompt for prompt, _ in fitted if prompt], sum(is_overlong for _, is_overlong in fitted)
     if not prompts:
         raise UserError(f"Every prompt of {name} is over {limit} tokens. See data.max_prompt_tokens and data.overlong.")
     if overlong:

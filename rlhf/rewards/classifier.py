@@ -1,23 +1,22 @@
 """A sequence classifier as the reward, with its own tokenizer and chat template."""
 
-import itertools
-from collections.abc import Sequence
-from typing import Any
+from pathlib import PurePath
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from jinja2 import TemplateError
 
-from rlhf.config.schema import RewardConfig
+from rlhf.config.schema import EngineConfig, RewardConfig
 from rlhf.console import warn
-from rlhf.dist import groups
 from rlhf.errors import UserError, nearest
-from rlhf.models.load import context_length, load_model, load_model_config, load_tokenizer
-from rlhf.types import Prompt, Sample
+from rlhf.infer.classifier import HfClassifier, VllmClassifier
+from rlhf.infer.vllm_options import DEFAULT_MAX_LENGTH
+from rlhf.models.load import context_length, load_model_config, load_tokenizer, model_identity
+from rlhf.rewards.conventions import Batch
+from rlhf.rewards.source import Score, Source
+from rlhf.types import Prompt
 
-BATCH_TOKENS = 4096
 
-
-class ClassifierReward:
+class ClassifierReward(Source):
     """Checks its settings when made, and takes memory only in `load`."""
 
     def __init__(self, config: RewardConfig, trust_remote_code: bool) -> None:
@@ -31,29 +30,34 @@ class ClassifierReward:
         self._tokenizer = load_tokenizer("reward.model", self._path, trust_remote_code)
         self._tokenizer.truncation_side = "left"  # the response is at the end
         self._limit = min(self._tokenizer.model_max_length, context_length(model_config) or 1 << 30)
-        self._pad_id = getattr(model_config.get_text_config(), "pad_token_id", None)
+        self._saved = model_config
         has_template = bool(self._tokenizer.chat_template)
         self._input = config.input if config.input != "auto" else "chat" if has_template else "text"
         if self._input == "chat" and not has_template:
             raise UserError(f"reward.input is chat, but '{self._path}' has no chat template. Use text or response.")
         self._warned = False
+        self.name = config.name or PurePath(self._path).name
+        self.identity = f"{model_identity(self._path)} on {self._input}, label {self._label}"
 
-    def load(self, dtype: torch.dtype) -> None:
-        model = load_model(
-            AutoModelForSequenceClassification, "reward.model", self._path, dtype, self._trust_remote_code
-        )
-        self.model = model.requires_grad_(False).to(groups.device())
+    def load(self, dtype: torch.dtype, engine: EngineConfig | None = None) -> None:
+        """On transformers, unless `engine` asks for vLLM."""
+        if engine and engine.engine == "deepspeed":
+            raise UserError("A reward model runs on rollout.engine=hf or vllm.")
+        self._runner: HfClassifier | VllmClassifier
+        if engine and engine.engine != "hf" and (engine.engine == "vllm" or engine.tensor_parallel > 1 or engine.vllm):
+            self._limit = min(self._limit, engine.vllm.get("max_model_len", DEFAULT_MAX_LENGTH))
+            self._runner = VllmClassifier(self._path, self._saved, dtype, self._trust_remote_code, engine, self._limit)
+        else:
+            self._runner = HfClassifier(self._path, dtype, self._trust_remote_code)
+            self.model = self._runner.model
 
-    def __call__(self, prompts: Sequence[Prompt], samples: Sequence[Sample], state: Any) -> list[float | None]:
-        rows = [self._encode(prompt, sample.text) for prompt, sample in zip(prompts, samples, strict=True)]
-        scores: list[float | None] = [None] * len(rows)  # a text of no tokens stays unscored
-        waiting = sorted((index for index, row in enumerate(rows) if row), key=lambda index: -len(rows[index]))
-        while waiting:
-            size = max(BATCH_TOKENS // len(rows[waiting[0]]), 1)
-            batch, waiting = waiting[:size], waiting[size:]
-            for index, score in zip(batch, self._score([rows[index] for index in batch]), strict=True):
-                scores[index] = score
-        return scores
+    def try_on(self, batch: Batch) -> None:
+        self._encode(batch.prompts[0], batch.samples[0].text)
+
+    def __call__(self, batch: Batch) -> list[Score]:
+        rows = [self._encode(prompt, sample.text) for prompt, sample in zip(batch.prompts, batch.samples, strict=True)]
+        scores = iter(self._scores([row for row in rows if row]) if any(rows) else ())
+        return [Score(next(scores) if row else None) for row in rows]  # a text of no tokens stays unscored
 
     def _encode(self, prompt: Prompt, response: str) -> list[int]:
         if self._input == "chat":
@@ -62,7 +66,10 @@ class ClassifierReward:
             )
             prefill = chat.pop()["content"] if chat[-1]["role"] == "assistant" else ""
             chat.append({"role": "assistant", "content": prefill + response})
-            text = self._tokenizer.apply_chat_template(chat, tokenize=False)
+            try:
+                text = self._tokenizer.apply_chat_template(chat, tokenize=False)
+            except TemplateError as error:
+                raise UserError(f"{prompt.row}: the chat template of '{self._path}' refuses this: {error}") from None
         else:
             text = prompt.text + response if self._input == "text" else response
         special = self._input != "chat"
@@ -74,20 +81,13 @@ class ClassifierReward:
             self._warned = True
         return self._tokenizer.encode(text, add_special_tokens=special, truncation=True, max_length=self._limit)
 
-    @torch.no_grad()
-    def _score(self, rows: list[list[int]]) -> list[float]:
-        pad, width = self._pad_id, len(rows[0])
-        if pad is None:  # a decoder scores the last token that is not padding, so pad with one that ends no row
-            pad = next(token for token in itertools.count() if all(row[-1] != token for row in rows))
-            self.model.config.get_text_config().pad_token_id = pad
-        ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=groups.device())
-        mask = ids.new_tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows])
-        logits = self.model(input_ids=ids, attention_mask=mask).logits.float()
+    def _scores(self, rows: list[list[int]]) -> list[float]:
+        logits = self._runner.logits(rows)
         if not logits.isfinite().all():
             raise UserError(f"reward.model: '{self._path}' gave a score that is not finite.")
         if self._label is None:
             return logits[:, 0].tolist()
-        independent = self.model.config.problem_type == "multi_label_classification"
+        independent = self._saved.problem_type == "multi_label_classification"
         return (logits.sigmoid() if independent else logits.softmax(-1))[:, self._label].tolist()
 
 

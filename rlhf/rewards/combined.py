@@ -1,77 +1,121 @@
 """Several reward sources, weighted and summed."""
 
+import contextvars
 from collections.abc import Callable, Sequence
-from pathlib import PurePath
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rlhf.config.schema import RewardConfig
 from rlhf.data.columns import Row
+from rlhf.dist.rng import preserved_rng
 from rlhf.errors import UserError
 from rlhf.rewards.classifier import ClassifierReward
-from rlhf.rewards.functions import FunctionReward, import_function
+from rlhf.rewards.conventions import Batch
 from rlhf.rewards.graders import GRADERS
-from rlhf.types import Group, Prompt, Sample
+from rlhf.rewards.source import FunctionReward, GraderReward, ServerReward, Source
+from rlhf.types import Group, Prompt, Sample, Trajectory
 
-Source = Callable[[Sequence[Prompt], Sequence[Sample], Any], Sequence[float | None]]
-_METRIC_NAMES = ("mean", "std", "min", "max", "unscored", "flat_groups")  # under reward/, beside the sources
+_METRIC_NAMES = ("mean", "std", "min", "max", "unscored", "flat_groups", "source", "environment")  # under reward/
 
 
 class Rewards:
+    """`functions` take the place of the configs' sources. A config that names no source then holds their options."""
+
     def __init__(
-        self, sources: Sequence[RewardConfig | Callable[..., Any]], rows: Sequence[Row], trust_remote_code: bool
+        self,
+        configs: Sequence[RewardConfig],
+        functions: Sequence[Callable[..., Any]] = (),
+        trust_remote_code: bool = False,
     ) -> None:
-        if not sources:
-            raise UserError("There is no reward. Set reward.fn or reward.model.")
-        columns = list(dict.fromkeys(name for row in rows for name in row.columns))
-        self._sources: dict[str, tuple[Source, float]] = {}
-        for given in sources:
-            config = given if isinstance(given, RewardConfig) else RewardConfig(fn=_name_of(given))
-            name = self._free_name(config.name or PurePath(config.model or config.fn or "").name.rpartition(":")[2])
-            source: Source
-            if callable(given):
-                source = FunctionReward(given, name, False, columns)
-            elif config.fn is None:
-                source = ClassifierReward(config, trust_remote_code)
-            elif config.fn in GRADERS:
-                source = _grader(config.fn, rows)
-            else:
-                source = FunctionReward(import_function(config.fn), name, config.on_error == "skip", columns)
-            self._sources[name] = source, config.weight
-        self.classifiers = [source for source, _ in self._sources.values() if isinstance(source, ClassifierReward)]
+        options = next((config for config in configs if not config.has_source), RewardConfig())
+        for function in functions:
+            if not callable(function):
+                raise UserError(f"reward must be a function or a list of functions, not {function!r:.60}.")
+        sources: list[tuple[Source, float]] = [(FunctionReward(f, options), options.weight) for f in functions]
+        if not functions:
+            if len(configs) > 1 and not all(config.has_source for config in configs):
+                raise UserError("Each reward needs one of reward.fn, reward.model and reward.url.")
+            sources = [(_source(config, trust_remote_code), config.weight) for config in configs if config.has_source]
+        self._options, self._sources = options, dict[str, tuple[Source, float]]()
+        for source, weight in sources:
+            self._add(source, weight)
+        self.classifiers = [source for source, _ in sources if isinstance(source, ClassifierReward)]
 
-    def _free_name(self, name: str) -> str:
+    def _add(self, source: Source, weight: float) -> None:
         taken = {*self._sources, *_METRIC_NAMES}
-        return next(n for n in (name, *(f"{name}_{i}" for i in range(2, len(taken) + 2))) if n not in taken)
+        names = (source.name, *(f"{source.name}_{number}" for number in range(2, len(taken) + 2)))
+        self._sources[next(name for name in names if name not in taken)] = source, weight
 
-    def score(self, groups: Sequence[Group], trainer_state: Any) -> None:
+    @property
+    def identities(self) -> list[str]:
+        return [f"{weight:g} x {source.identity}" for source, weight in self._sources.values()]
+
+    @property
+    def needs_answers(self) -> bool:
+        return any(source.needs_answers for source, _ in self._sources.values())
+
+    @property
+    def needs_tokens(self) -> bool:
+        return any(source.needs_tokens for source, _ in self._sources.values())
+
+    def check(self, rows: Sequence[Row], required: bool = True) -> None:
+        """With no source given, rows that name their data source are graded by it."""
+        if not self._sources and rows and all(row.source and row.answer is not None for row in rows):
+            self._add(GraderReward(self._options.model_copy(update={"fn": "auto"})), self._options.weight)
+        if not self._sources and required:
+            raise UserError("There is no reward. Set reward.fn, reward.model or reward.url.")
+        for source, _ in self._sources.values():
+            source.check(rows)
+
+    def try_on(self, prompt: Prompt, samples: int, encode: Callable[[str], list[int]], state: Any) -> None:
+        """So that a mistake shows before any model has loaded."""
+        text = "The answer is 1." if prompt.answer is None else str(prompt.answer)
+        ids = encode(text) or [0]
+        trial = [Sample(Trajectory(prompt.ids, ids, [True] * len(ids), [], "eos"), n, text) for n in range(samples)]
+        try:
+            with preserved_rng():
+                for source, _ in self._sources.values():
+                    source.try_on(Batch([prompt] * samples, trial, state))
+        except UserError as error:
+            raise UserError(f"{error} (This was a trial, on the response {text!r:.40}.)") from None
+
+    def score(self, groups: Sequence[Group], state: Any = None, seed: int = 0, models_only: bool = False) -> None:
         """As in TRL, a source that gives None is left out of the sum. With none left, the sample is unscored."""
-        prompts = [group.prompt for group in groups for _ in group.samples]
         samples = [sample for group in groups for sample in group.samples]
-        if not samples:
+        if not samples or not self._sources:
             return
-        for name, (source, weight) in self._sources.items():
-            for sample, score in zip(samples, source(prompts, samples, trainer_state), strict=True):
+        batch = Batch([group.prompt for group in groups for _ in group.samples], samples, state, seed)
+        if models_only:
+            for classifier in self.classifiers:
+                classifier(batch)
+            return
+        with ThreadPoolExecutor(len(self._sources)) as threads:
+            try:
+                aside = {
+                    n: threads.submit(contextvars.copy_context().run, s, batch)
+                    for n, (s, _) in self._sources.items()
+                    if s.runs_aside
+                }
+                results = {name: source(batch) for name, (source, _) in self._sources.items() if name not in aside}
+                results |= {name: future.result() for name, future in aside.items()}
+            except BaseException:
+                self.close()  # or the threads would be waited for
+                raise
+        for name, (_, weight) in self._sources.items():
+            for sample, (score, extras) in zip(samples, results[name], strict=True):
                 sample.rewards[name] = score
+                sample.extras |= {f"{name}/{key}": value for key, value in extras.items()}
                 if score is not None:
                     sample.reward = (sample.reward or 0.0) + weight * score
 
-
-def needs_answers(sources: Sequence[RewardConfig | Callable[..., Any]]) -> bool:
-    return any(isinstance(source, RewardConfig) and source.fn in GRADERS for source in sources)
-
-
-def _name_of(function: Any) -> str:
-    if not callable(function):
-        raise UserError(f"reward must be a function or a list of functions, not {function!r:.60}.")
-    function = getattr(function, "func", function)  # functools.partial
-    return getattr(function, "__name__", type(function).__name__).strip("<>")
+    def close(self) -> None:
+        for source, _ in self._sources.values():
+            source.close()
 
 
-def _grader(name: str, rows: Sequence[Row]) -> Source:
-    grade = GRADERS[name]
-    for row in rows:
-        try:
-            grade("", row.answer)
-        except UserError as error:
-            raise UserError(f"{row.place}: reward.fn={name} cannot grade this row: {error}.") from None
-    return lambda prompts, samples, _: [grade(s.text, p.answer) for p, s in zip(prompts, samples, strict=True)]
+def _source(config: RewardConfig, trust_remote_code: bool) -> Source:
+    if config.model:
+        return ClassifierReward(config, trust_remote_code)
+    if config.url:
+        return ServerReward(config)
+    return GraderReward(config) if config.fn in GRADERS else FunctionReward(str(config.fn), config)

@@ -1,0 +1,63 @@
+"""CSV and TSV as spreadsheets save them. Cells stay strings, as typed."""
+
+import csv
+import itertools
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from rlhf.console import warn
+from rlhf.errors import UserError
+
+MAX_TITLE_ROWS = 20
+_DELIMITERS = ",;\t|"
+
+
+def table_rows(path: Path, known: Collection[str], max_cell: int) -> Iterator[tuple[str, dict[str, str]]]:
+    """The header is the early row that has most of the `known` column names, under any of the usual separators."""
+    csv.field_size_limit(max(csv.field_size_limit(), max_cell))
+    delimiter, header_line = _find_header(path, known)
+    header: list[str] = []
+    for line, cells in _cells(path, delimiter, strict=True):
+        if line < header_line:
+            if not cells[0].lower().startswith("sep="):
+                warn(f"{path}:{line} is above the header, and was taken for a title: {cells[0]!r:.50}")
+        elif not header:
+            header = [cell.strip() for cell in cells]
+            if twice := [name for name in header if name and header.count(name) > 1]:
+                raise UserError(f"{path}:{line}: the header names the column '{twice[0]}' twice.")
+        elif len(cells) < len(header) - _unnamed_at_end(header) or any(
+            cell.strip() for cell in cells[len(header) - _unnamed_at_end(header) :]
+        ):
+            raise UserError(
+                f"{path}:{line}: the row has {len(cells)} cells, but the header ({', '.join(header)}) has "
+                f"{len(header) - _unnamed_at_end(header)}. A cell with {delimiter!r} in it needs quotes."
+            )
+        elif [cell.strip() for cell in cells] != header:  # files that were joined repeat it
+            yield f"{path}:{line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _unnamed_at_end(header: list[str]) -> int:
+    return next(count for count, name in enumerate(reversed(header)) if name)
+
+
+def _find_header(path: Path, known: Collection[str]) -> tuple[str, int]:
+    candidates = []
+    for delimiter in sorted(_DELIMITERS, key=lambda d: d != "\t" if path.suffix.lower() == ".tsv" else 0):
+        for line, cells in itertools.islice(_cells(path, delimiter, strict=False), MAX_TITLE_ROWS + 1):
+            names = {cell.strip().casefold() for cell in cells} & set(known)
+            candidates.append(((len(names), -line, len(cells)), delimiter, line))
+    return max(candidates, key=lambda candidate: candidate[0], default=(0, ",", 0))[1:]
+
+
+def _cells(path: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Rows that are not empty, each with its first line."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader, line = csv.reader(file, delimiter=delimiter, strict=strict, skipinitialspace=True), 1
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            if strict:
+                raise UserError(f"{path}:{line}: broken quoting, or a cell over the limit ({error}).") from None

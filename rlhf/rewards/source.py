@@ -1,0 +1,184 @@
+"""Reward sources that are code: the user's functions, the graders, and a server."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from rlhf.config.schema import RewardConfig
+from rlhf.console import warn
+from rlhf.data.columns import Row
+from rlhf.errors import UserError
+from rlhf.rewards import conventions, graders
+from rlhf.rewards.calls import Call, Function, Outcome
+from rlhf.rewards.conventions import Batch
+from rlhf.rewards.server import ask_server
+from rlhf.rewards.workers import InProcess, Workers
+
+_MOST_WORKERS = 8
+
+
+class Score(NamedTuple):
+    value: float | None
+    extras: Mapping[str, Any] = {}
+
+
+class Source:
+    name: str
+    identity: str  # what a resumed run must find unchanged
+    needs_answers = needs_tokens = False
+    runs_aside = False  # in other processes, so that this one can go on to the next source
+
+    def check(self, rows: Sequence[Row]) -> None:
+        """Sees every row before it is scored."""
+
+    def try_on(self, batch: Batch) -> None:
+        self(batch)
+
+    def __call__(self, batch: Batch) -> list[Score]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class FunctionReward(Source):
+    def __init__(self, function: str | Function, config: RewardConfig) -> None:
+        self._config, self._columns, self.runs_aside = config, dict[str, None](), config.isolate
+        count = config.workers or min(
+            max((os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), _MOST_WORKERS
+        )
+        self._runner = (
+            Workers(function, config.timeout, count) if config.isolate else InProcess(function, config.timeout)
+        )
+        self._function = self._runner.description
+        self.name, self.identity = (
+            config.name or self._function.name,
+            self._function.identity + f" {config.kwargs}" * bool(config.kwargs),
+        )
+        self._choose_convention()
+
+    def _choose_convention(self) -> None:
+        given = self._config.convention
+        self._convention = conventions.convention_of(self._function) if given == "auto" else given
+        self.needs_answers = conventions.needs_answers(self._convention, self._function)
+        self.needs_tokens = "completion_ids" in self._function.required
+
+    def check(self, rows: Sequence[Row]) -> None:
+        self._columns |= dict.fromkeys(name for row in rows for name in row.columns)
+
+    def _calls(self, batch: Batch) -> tuple[list[Call], bool]:
+        calls = conventions.calls_for(self._convention, self._function, batch, list(self._columns), self._config.kwargs)
+        return calls, self._convention == "verl"
+
+    def __call__(self, batch: Batch) -> list[Score]:
+        calls, is_per_sample = self._calls(batch)
+        outcomes, rows = self._runner.run(calls), [prompt.row for prompt in batch.prompts]
+        if failed := [index for index, outcome in enumerate(outcomes) if outcome.failure]:
+            place = rows[failed[0]] if is_per_sample else f"the batch from {rows[0]}"
+            message = f"Reward '{self.name}', on {place}, {outcomes[failed[0]].failure}"
+            if self._config.on_error == "stop":
+                raise UserError(message)
+            warn(f"{message} It leaves {len(failed) if is_per_sample else len(rows)} unscored.", every_rank=True)
+        if is_per_sample:
+            return [self._score(outcome.value, row) for outcome, row in zip(outcomes, rows, strict=True)]
+        return [Score(None)] * len(rows) if failed else self._scores(outcomes[0], rows)
+
+    def _scores(self, outcome: Outcome, rows: Sequence[str]) -> list[Score]:
+        values, logged = outcome.value, outcome.logged
+        if isinstance(values, dict) and "rewards" in values:  # OpenRLHF's
+            logged = logged | {"scores": values.get("scores")} | (values.get("extra_logs") or {})
+            values = values["rewards"]
+        if not isinstance(values, list) or len(values) != len(rows):
+            got = f"{len(values)} values" if isinstance(values, list) else f"1 value, {values!r:.60},"
+            raise UserError(f"Reward '{self.name}' returned {got} for {len(rows)} completions.")
+        scores = []
+        for index, (value, row) in enumerate(zip(values, rows, strict=True)):
+            own = {
+                k: v[index] if isinstance(v, list) and len(v) == len(rows) else v
+                for k, v in logged.items()
+                if v is not None
+            }
+            score = self._score(value, row)
+            scores.append(Score(score.value, own | dict(score.extras)))
+        return scores
+
+    def _score(self, given: Any, row: str) -> Score:
+        has_metrics = isinstance(given, dict) and "score" in given
+        value, extras = (
+            (given["score"], {k: v for k, v in given.items() if k != "score"}) if has_metrics else (given, {})
+        )
+        if isinstance(value, list) and len(value) == 1:  # from a tensor of one column
+            (value,) = value
+        if value is not None and (not isinstance(value, float) or math.isinf(value)):
+            raise UserError(
+                f"Reward '{self.name}' returned {given!r:.60} for {row}, not a finite "
+                "number, None or a dict with 'score'."
+            )
+        return Score(None if value is None or math.isnan(value) else value, extras)
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+class ServerReward(FunctionReward):
+    def __init__(self, config: RewardConfig) -> None:
+        # Its own deadlines end each try, so the runner's has only to outlast them.
+        runner = {
+            "isolate": False,
+            "name": config.name or "server",
+            "timeout": (config.timeout + 10) * (config.retries + 1),
+        }
+        ask = partial(ask_server, str(config.url), config.timeout, config.retries)
+        super().__init__(ask, config.model_copy(update=runner | {"convention": "openrlhf"}))
+        self.identity = "a server"  # whose address may change when a job is started again
+
+    def _calls(self, batch: Batch) -> tuple[list[Call], bool]:
+        return [Call((conventions.openrlhf_lists(batch),), {})], False
+
+
+class GraderReward(FunctionReward):
+    def __init__(self, config: RewardConfig) -> None:
+        self._grader = graders.GRADERS[str(config.fn)]
+        if config.fn == "math":
+            _require_math_verify("reward.fn=math")
+        isolate = config.isolate and config.fn in graders.MAY_HANG
+        super().__init__(self._grader, config.model_copy(update={"isolate": isolate, "name": config.name or config.fn}))
+        self.identity = " ".join(str(part) for part in (config.fn, config.pattern, config.free_tokens) if part)
+
+    def _choose_convention(self) -> None:
+        self.needs_answers, self.needs_tokens = "answer" in self._function.names, "tokens" in self._function.names
+
+    def check(self, rows: Sequence[Row]) -> None:
+        for row in rows if self.needs_answers else ():
+            try:
+                grader = graders.grader_for_source(row.source) if self._config.fn == "auto" else self._grader
+                if grader is graders.math:
+                    _require_math_verify(f"'{row.source}'")
+                graders.check_answer(grader, row.answer)
+            except UserError as error:
+                raise UserError(f"{row.place}: reward.fn={self._config.fn} cannot grade this row: {error}.") from None
+
+    def _calls(self, batch: Batch) -> tuple[list[Call], bool]:
+        calls = []
+        for prompt, sample in zip(batch.prompts, batch.samples, strict=True):
+            offered = {
+                "response": sample.final_text,
+                "answer": prompt.answer,
+                "tokens": sample.actions,
+                "source": prompt.source,
+            }
+            offered |= {
+                "columns": prompt.columns,
+                "pattern": self._config.pattern,
+                "free_tokens": self._config.free_tokens,
+            }
+            calls.append(Call((), {name: offered[name] for name in self._function.names}))
+        return calls, True
+
+
+def _require_math_verify(who: str) -> None:
+    if not find_spec("math_verify"):
+        raise UserError(f"{who} needs math-verify. Install this package with its math extra")
