@@ -1,21 +1,36 @@
 """The `rlhf` command, which the scripts in launch/ also call."""
 
-import ctypes
+import argparse
+import gc
+import io
 import os
-import platform
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
+from typing import Any, NoReturn
 
 from rlhf.config.keys import describe_keys
 from rlhf.config.load import load_config
+from rlhf.config.schema import Config
 from rlhf.console import say
-from rlhf.errors import SyncError, UserError, nearest
+from rlhf.errors import UserError, nearest
+from rlhf.jobs.process import job_process, join_ranks
+from rlhf.launcher import die_with_launcher, tune_process
 
-COMMANDS = ("ppo", "grpo")
-USAGE = """usage: rlhf {ppo,grpo} [CONFIG.yaml ...] [key=value ...]
-       torchrun [--nproc-per-node N] launch/{ppo,grpo}.py [CONFIG.yaml ...] [key=value ...]
+USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key=value ...]
+       rlhf plan [CONFIG.yaml ...] [key=value ...] [--gpus N] [--gpu-memory GB] [--host-memory GB]
+       rlhf report RUN [RUN ...] [--output FILE.html]
+       rlhf check
+       torchrun [--nproc-per-node N] -m rlhf COMMAND ...
+
+  ppo, grpo   train; the same command again resumes
+  generate    add responses to each row of data.input
+  score       add rewards to each row's responses
+  evaluate    measure a model, or each checkpoint of a run
+  plan        show the memory that a run needs, and the settings that fit
+  report      write report.html for a run, live or ended, or compare several
+  check       test sleep, wake, offload, sync and resume on this hardware
 
 Later files override earlier ones, and key=value overrides them all. A run needs model.path,
 data.train, and reward.fn or reward.model. With no arguments, ppo runs the demo."""
@@ -26,53 +41,104 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not words or {"-h", "--help"} & set(words):
         print(f"{USAGE}\n\nKeys, with their defaults:\n{describe_keys()}")
         return
-    try:
-        _train(words[0], words[1:])
-    except (UserError, SyncError) as error:
-        _report_once(f"\nrlhf: error: {error}\n")
-        sys.exit(2 if isinstance(error, UserError) else 1)
-    except KeyboardInterrupt:
-        _report_once("\nrlhf: interrupted.")
-        sys.exit(130)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a path's or an answer's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    die_with_launcher()
+    tune_process()
+    with job_process():
+        command, rest = words[0], words[1:]
+        if command not in _COMMANDS:
+            raise UserError(
+                f"Unknown command '{command}'.{nearest(command, _COMMANDS)} There are {', '.join(_COMMANDS)}."
+            )
+        _COMMANDS[command](command, rest)
+
+
+def _config(words: Sequence[str], defaults: dict[str, Any]) -> Config:
+    overrides = [word for word in words if word.startswith("-") or ("=" in word and not os.path.isfile(word))]
+    if flag := next((word for word in overrides if "=" not in word), None):
+        raise UserError(f"'{flag}' has no value. Write it as {flag.lstrip('-')}=VALUE.")
+    return load_config([defaults, *(word for word in words if word not in overrides)], overrides)
 
 
 def _train(command: str, words: list[str]) -> None:
-    if command not in COMMANDS:
-        raise UserError(f"Unknown command '{command}'.{nearest(command, COMMANDS)} There are {' and '.join(COMMANDS)}.")
-    overrides = [word for word in words if word.startswith("-") or ("=" in word and not os.path.isfile(word))]
-    files = [word for word in words if word not in overrides]
-    if flag := next((word for word in overrides if "=" not in word), None):
-        raise UserError(f"'{flag}' has no value. Write it as {flag.lstrip('-')}=VALUE.")
     if command == "ppo" and not words:
         say("Demo: PPO teaches distilgpt2 to continue film reviews so that a sentiment classifier finds them positive.")
-        files = [str(Path(__file__).with_name("demo.yaml"))]
-    config = load_config([{"algo": {"name": command}}, *files], overrides)
-    _keep_freed_memory()
-    import torch.distributed
+        words = [str(Path(__file__).with_name("demo.yaml"))]
+    config = _config(words, {"algo": {"name": command}})
+    if config.ray.workers:
+        from rlhf.jobs.ray_train import train_on_ray
 
+        train_on_ray(config)
+        return
+    join_ranks()
     from rlhf.trainer.trainer import Trainer
 
-    with Trainer(config) as trainer:
-        trainer.fit()
-    torch.distributed.destroy_process_group()
+    Trainer(config).fit()
+    gc.freeze()  # the process is ending, and collecting a sleeping vLLM would wake it first
 
 
-def _keep_freed_memory() -> None:
-    """glibc unmaps each large tensor as it is freed, and on CPU the next one pays for it in page faults."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+def _batch_job(command: str, words: list[str]) -> None:
+    config = _config(words, {})
+    if not config.ray.workers:
+        join_ranks()
+    getattr(import_module(f"rlhf.jobs.{command}"), command)(config)
 
 
-def _report_once(message: str) -> None:
-    """Under torchrun several ranks meet the same mistake. The first on each machine reports it."""
-    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        try:
-            (Path(error_file).parent.parent / "rlhf-reported").touch(exist_ok=False)
-        except FileExistsError:
-            time.sleep(1)  # torchrun ends every rank as soon as one exits
-            return
-        except OSError:
-            pass  # with nowhere to agree, twice is better than never
-    print(message, file=sys.stderr, flush=True)
+class _Flags(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+
+def _positive(kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not 0 < kind(text) < float("inf"):
+            raise ValueError
+        return kind(text)
+
+    return number
+
+
+def _plan(_: str, words: list[str]) -> None:
+    parser = _Flags(allow_abbrev=False)
+    parser.add_argument("--gpus", type=_positive(int))
+    parser.add_argument("--gpu-memory", type=_positive(float))
+    parser.add_argument("--host-memory", type=_positive(float))
+    flags, rest = parser.parse_known_args(words)
+    config = _config(rest, {})
+    from rlhf.jobs.plan import plan_for, show_plan
+
+    show_plan(*plan_for(config, **vars(flags)))
+
+
+def _report(_: str, words: list[str]) -> None:
+    parser = _Flags(allow_abbrev=False)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("--output", type=Path)
+    given = parser.parse_intermixed_args(words)
+    path = given.output or (given.runs[0] if len(given.runs) == 1 else Path()) / "report.html"
+    if path.suffix != ".html":
+        raise UserError(f"--output must end in .html, and is '{path}'.")
+    from rlhf.track.report import write_report
+
+    write_report(given.runs, path)
+    say(f"Report: {path}")
+
+
+def _check(_: str, words: list[str]) -> None:
+    if words:
+        raise UserError("check takes no arguments. To test several GPUs: torchrun --nproc-per-node N -m rlhf check")
+    join_ranks()
+    from rlhf.jobs.check import run_checks
+
+    run_checks()
+
+
+_COMMANDS = {
+    "ppo": _train,
+    "grpo": _train,
+    **dict.fromkeys(("generate", "score", "evaluate"), _batch_job),
+    "plan": _plan,
+    "report": _report,
+    "check": _check,
+}

@@ -13,21 +13,24 @@ from rlhf.types import Metrics
 
 
 class Clock:
-    """Time inside a nested phase counts for that phase alone."""
+    """Time inside a nested phase counts for that phase alone. It never waits for a GPU, which would undo overlaps."""
 
     def __init__(self) -> None:
-        self._start = _now()
+        self._start = time.perf_counter()
         self._seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        start, counted = _now(), sum(self._seconds.values())
+        start, counted = time.perf_counter(), sum(self._seconds.values())
         yield
         nested = sum(self._seconds.values()) - counted
-        self._seconds[name] += _now() - start - nested
+        self._seconds[name] += time.perf_counter() - start - nested
 
     def metrics(self, whole: str) -> Metrics:
-        return {f"time/{name}": seconds for name, seconds in {whole: _now() - self._start, **self._seconds}.items()}
+        return {
+            f"time/{name}": seconds
+            for name, seconds in {whole: time.perf_counter() - self._start, **self._seconds}.items()
+        }
 
 
 def peak_memory_gb() -> float:
@@ -35,9 +38,3 @@ def peak_memory_gb() -> float:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()

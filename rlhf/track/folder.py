@@ -1,11 +1,15 @@
-"""A run's folder."""
+"""A run's folder. Only rank 0 writes to it, but for the logs and the checkpoints' shards."""
 
+import fcntl
 import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from omegaconf import OmegaConf
 
@@ -13,48 +17,135 @@ from rlhf.config.schema import Config
 from rlhf.dist import groups
 from rlhf.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no checkpoints, and no experiment in run.json
+_OURS = ("metrics.jsonl", "final", "config.yaml", "run.json", "rollouts", "evals", "report.html")
 
 
 class RunFolder:
-    """Made by every rank. Only rank 0 writes to it, but for the logs."""
+    def __init__(self, path: Path) -> None:
+        self.path, self.log = path, path / "logs" / f"rank-{groups.rank()}.log"
+        self._lock: IO[str] | None = None
 
-    def __init__(self, config: Config) -> None:
-        self.path = Path(groups.all_gather(config.output or first_free(f"runs/{config.algo.name}"))[0]).expanduser()
-        self.log = self.path / "logs" / f"rank-{groups.rank()}.log"
-        self.check_unused()
-        if groups.rank() == 0:
-            values = config.model_dump(mode="json") | {"output": str(self.path)}
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                (self.path / "run.json").write_text(json.dumps({"format": FORMAT_VERSION}) + "\n")
-                OmegaConf.save(OmegaConf.create(_escaped(values)), self.path / "config.yaml")
-            except OSError as error:
-                raise UserError(f"output: cannot write to '{self.path}': {error.strerror}.") from None
+    def lock(self) -> None:
+        self._lock = lock_file(self.path / ".lock", self.path, self._lock)
 
-    def check_unused(self) -> None:
-        """A start that failed before its first step may be tried again. Nothing else is overwritten."""
-        is_ours = (self.path / "run.json").exists() and (self.path / "logs").is_dir()
-        names = ["metrics.jsonl", "final", *([] if is_ours else ["config.yaml", "run.json", "rollouts", "evals"])]
-        if found := groups.all_gather([name for name in names if (self.path / name).exists()])[0]:
-            raise UserError(
-                f"output: '{self.path}' already holds a run ({found[0]}), which would be overwritten. "
-                f"Delete it, or choose another, such as output={first_free(str(self.path))}"
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+
+    def description(self) -> dict[str, Any]:
+        """run.json, or nothing in a folder that holds no run."""
+        return read_versioned(self.path / "run.json") if (self.path / "run.json").exists() else {}
+
+    def foreign_files(self) -> list[str]:
+        """Names that a run would overwrite, in a folder that is not a run's."""
+        found = [name for name in _OURS if (self.path / name).exists()] + [
+            p.name for p in checkpoints(self.path).values()
+        ]
+        return [] if (self.path / "logs").is_dir() and "run.json" in found else found
+
+    def describe(self, config: Config, description: Mapping[str, Any]) -> None:
+        (self.path / "logs").mkdir(exist_ok=True)
+        values = config.model_dump(mode="json") | {"output": str(self.path)}
+        replace_text(self.path / "run.json", json.dumps({"format": FORMAT_VERSION, **description}, indent=1) + "\n")
+        replace_text(self.path / "config.yaml", OmegaConf.to_yaml(OmegaConf.create(_escaped(values))))
+
+    def note(self, **facts: Any) -> None:
+        replace_text(self.path / "run.json", json.dumps(self.description() | facts, indent=1) + "\n")
+
+    def read_lines(self, name: str) -> list[dict[str, Any]]:
+        """Without a last line that a kill cut short."""
+        path = self.path / name
+        try:
+            return (
+                [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
+                if path.exists()
+                else []
             )
+        except ValueError as error:
+            raise UserError(f"'{path}' is damaged: {error}") from None
 
     def write_lines(self, name: str, records: Iterable[Mapping[str, Any]], append: bool = False) -> None:
-        path = self.path / name
-        path.parent.mkdir(exist_ok=True)
-        with path.open("a" if append else "w", encoding="utf-8", errors="backslashreplace") as file:
-            for record in records:
-                # JSON has no NaN.
-                finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-                file.write(json.dumps(finite, ensure_ascii=False, default=str) + "\n")
+        path, text = self.path / name, "".join(map(json_line, records))
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            if not append:
+                replace_text(path, text)
+                return
+            with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after the checkpoint of `step`, since those steps will be done again."""
+        for name in ("metrics.jsonl", "evals/metrics.jsonl"):
+            if (self.path / name).exists():
+                self.write_lines(name, [row for row in self.read_lines(name) if row["step"] <= step and step])
+        for path in self.path.glob("*/step-*.jsonl"):
+            number = path.stem.removeprefix("step-")
+            if path.parent.name in ("rollouts", "evals") and number.isdigit() and int(number) > step:
+                path.unlink()
+
+    def best_step(self) -> int | None:
+        """The earliest with the highest held-out reward, among those that have a checkpoint."""
+        saved = checkpoints(self.path)
+        rows = [row for row in self.read_lines("evals/metrics.jsonl") if row["step"] in saved]
+        scored = [row for row in rows if row["eval/reward"] is not None]
+        return max(scored, key=lambda row: row["eval/reward"])["step"] if scored else None
 
 
-def first_free(stem: str) -> str:
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if not Path(name).exists())
+def lock_file(path: Path, output: Path, file: IO[str] | None = None) -> IO[str]:
+    """Held until the file is closed. The system drops it with the process, however that ends."""
+    with writing(output):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = file or path.open("a")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        file.close()
+        raise UserError(f"output: another run is live in '{output}'. Stop it, or choose another.") from None
+    return file
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """By step, in numeric order."""
+    matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*") if path.is_dir())
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+        is_newer = values["format"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"'{path}' is damaged, or was not written by rlhf.") from None
+    if is_newer:
+        raise UserError(f"'{path}' has format {values['format']}, from a later version of rlhf. Upgrade to read it.")
+    return values
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"output: cannot write to '{path}': {error.strerror or error}.") from None
+
+
+def replace_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        os.replace(partial, path)
+
+
+def json_line(record: Mapping[str, Any]) -> str:
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}  # no NaN
+    return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
+
+
+def numbered(stem: str) -> Iterator[Path]:
+    return map(Path, itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2))))
 
 
 def _escaped(value: Any) -> Any:

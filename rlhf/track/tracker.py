@@ -1,5 +1,6 @@
 """Reporting a run, from rank 0: files, wandb, the progress bar and the closing summary."""
 
+import math
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,7 +12,9 @@ from rlhf.config.schema import Config
 from rlhf.console import say, terminal, warn
 from rlhf.dist import groups
 from rlhf.track.folder import RunFolder
+from rlhf.track.report import write_report
 from rlhf.track.wandb_log import WandbLog
+from rlhf.track.warnings import RECENT_STEPS, diagnose
 from rlhf.types import Metrics
 
 Records = Sequence[dict[str, Any]]
@@ -19,12 +22,17 @@ _SHOWN_ANSWERS, _SHOWN_CHARS, _PACE_STEPS = 3, 160, 10
 
 
 class Tracker:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    """Picks up what the folder holds from before a resume."""
+
+    def __init__(self, config: Config, folder: RunFolder, wandb_id: str) -> None:
         self._folder, self._steps, self._is_main = folder, config.train.steps, groups.rank() == 0
-        self._history: list[Metrics] = []
-        self._evaluations: list[tuple[Metrics, Records]] = []  # the first and the latest
-        self._start = time.monotonic()
-        self._wandb = WandbLog(config, folder.path) if self._is_main and config.wandb.mode != "disabled" else None
+        self._history: list[dict[str, Any]] = folder.read_lines("metrics.jsonl") if self._is_main else []
+        self._evaluations: list[dict[str, Any]] = folder.read_lines("evals/metrics.jsonl") if self._is_main else []
+        self._start, self._steps_before = time.monotonic(), len(self._history)
+        logs = self._is_main and config.wandb.mode != "disabled"
+        self._wandb = WandbLog(config, folder.path, wandb_id) if logs else None
+        self._warned: set[str] = set()
+        self.finished = False
         self._bar = Progress(
             TextColumn(config.algo.name.upper()),
             BarColumn(bar_width=20),
@@ -35,7 +43,7 @@ class Tracker:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self._task = self._bar.add_task("", total=self._steps)
+        self._task = self._bar.add_task("", total=self._steps, completed=int(self.latest.get("step", 0)))
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -46,8 +54,37 @@ class Tracker:
             self._bar.stop()
         if self._wandb:
             self._wandb.finish(failed=error_type is not None)
-        if error_type is None and self._is_main:
+        if self._is_main and self._history:
+            self._warn()
+        if self.finished and self._is_main:
             self._summarize()
+        if self._is_main and self._history and error_type is None:
+            write_report([self._folder.path], self._folder.path / "report.html")
+            say(f"Report: {self._folder.path / 'report.html'}")
+
+    def _warn(self) -> None:
+        for kind, message in diagnose(self._history).items():
+            if kind not in self._warned:
+                self._warned.add(kind)
+                warn(message)
+
+    @property
+    def latest(self) -> Metrics:
+        return self._history[-1] if self._history else {}
+
+    def has_evaluated(self, step: int) -> bool:
+        return any(row["step"] == step for row in self._evaluations)
+
+    def is_best(self, reward: float) -> bool:
+        """Among the evaluations after step 0."""
+        earlier = [row["eval/reward"] for row in self._evaluations if row["step"] and row["eval/reward"] is not None]
+        return reward > max(earlier, default=-math.inf)
+
+    def show_stopped(self, step: int) -> None:
+        if (self._folder.path / f"checkpoint-{step}").exists():
+            say(f"Stopped after step {step}, saved in {self._folder.path}/checkpoint-{step}. Run again to go on.")
+        else:
+            say("Stopped before the first step was done.")
 
     def log_step(self, step: int, metrics: Metrics, records: Records) -> None:
         if not self._is_main:
@@ -58,7 +95,9 @@ class Tracker:
             self._wandb.log(step, metrics, "train", records)
         if metrics["reward/unscored"] and not any(earlier["reward/unscored"] for earlier in self._history):
             warn(f"{metrics['reward/unscored']} of {len(records)} samples of step {step} got no reward.")
-        self._history.append(metrics)
+        self._history.append({"step": step, **metrics})
+        if len(self._history) >= RECENT_STEPS:
+            self._warn()
         recent = self._history[-_PACE_STEPS:]
         left = (self._steps - step) * sum(earlier["time/step"] for earlier in recent) / len(recent)
         kl = f"  KL {metrics['kl/ref']:.2f}" if "kl/ref" in metrics else ""
@@ -66,8 +105,6 @@ class Tracker:
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:
             say(f"step {step}/{self._steps}  {status}")
-        if "eval/reward" in metrics:
-            say(f"held-out reward after step {step}: {metrics['eval/reward']:.3f}")
 
     def show_evaluating(self) -> None:
         self._bar.update(self._task, description="evaluating")
@@ -76,34 +113,41 @@ class Tracker:
         if not self._is_main:
             return
         self._folder.write_lines(f"evals/step-{step}.jsonl", records)
-        self._folder.write_lines("evals/metrics.jsonl", [{"step": step, **metrics}], append=step > 0)
+        if self.latest.get("step") == step:
+            self._history[-1] |= metrics
+            self._folder.write_lines("metrics.jsonl", self._history)
+        self._evaluations.append({"step": step, **metrics})
+        self._folder.write_lines("evals/metrics.jsonl", self._evaluations[-1:], append=True)
         if self._wandb:
             self._wandb.log(step, metrics, "eval", records)
-        self._evaluations[1:] = [(metrics, records)]
         self._bar.update(self._task, description="")
-        if step == 0:
-            say(f"held-out reward before training: {metrics['eval/reward']:.3f}")
+        say(f"held-out reward {f'after step {step}' if step else 'before training'}: {metrics['eval/reward']:.3f}")
 
     def _summarize(self) -> None:
-        first, last = self._history[0], self._history[-1]
-        took = _duration(time.monotonic() - self._start)
-        say(f"\nTrained {self._steps} steps in {took}. The model is in {self._folder.path / 'final'}")
-        say(f"Training reward: {first['reward/mean']:.3f} at the first step, {last['reward/mean']:.3f} at the last")
-        say(f"Largest gap between engine and trainer: {max(m['sync/logprob_gap'] for m in self._history):.1e}")
-        if all(m["reward/std"] == 0 or m.get("reward/flat_groups") == 1 for m in self._history if "reward/std" in m):
-            warn(
-                "in every step, the samples of a prompt all got the same reward, which leaves little or nothing to "
-                f"learn from. {last['response/truncated']:.0%} of the last step's were cut off by rollout.max_tokens."
-            )
-        if not self._evaluations:
+        if len(self._history) == self._steps_before:
+            say(f"This run had reached step {self._steps} already. A larger train.steps extends it.")
             return
-        (before, early), (after, late) = self._evaluations
+        first, last = self._history[0], self._history[-1]
+        took, steps = _duration(time.monotonic() - self._start), len(self._history) - self._steps_before
+        say(f"\nTrained {steps} steps in {took}. The model is in {self._folder.path / 'final'}")
+        if (best := self._folder.best_step()) not in (None, last["step"]):
+            say(f"The best by held-out reward is {self._folder.path}/checkpoint-{best}")
+        say(f"Training reward: {_figure(first['reward/mean'])} at first, {_figure(last['reward/mean'])} at last")
+        say(f"Largest gap between engine and trainer: {max(m['sync/logprob_gap'] for m in self._history):.1e}")
+        if len(self._evaluations) < 2:
+            return
+        before, after = self._evaluations[0], self._evaluations[-1]
+        early, late = (self._folder.read_lines(f"evals/step-{row['step']}.jsonl") for row in (before, after))
         stride = max(len(early) // _SHOWN_ANSWERS, 1)
-        for old, new in list(zip(early, late, strict=True))[::stride][:_SHOWN_ANSWERS]:
+        for old, new in list(zip(early, late, strict=False))[::stride][: _SHOWN_ANSWERS * (len(early) == len(late))]:
             prompt = old["prompt"] if isinstance(old["prompt"], str) else str(old["prompt"][-1]["content"])
             say(f"\n  {_shown(prompt)}\n    before: {_shown(old['response'])}\n    after:  {_shown(new['response'])}")
         kl = f", at a KL of {after['eval/kl']:.1f} nats a response" if "eval/kl" in after else ""
-        say(f"\nHeld-out reward: {before['eval/reward']:.3f} before, {after['eval/reward']:.3f} after{kl}")
+        say(f"\nHeld-out reward: {_figure(before['eval/reward'])} before, {_figure(after['eval/reward'])} after{kl}")
+
+
+def _figure(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
 
 
 def _shown(text: str) -> str:

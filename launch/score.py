@@ -1,0 +1,8 @@
+"""python launch/score.py [CONFIG.yaml ...] [key=value ...], or the same under torchrun"""
+
+import sys
+
+from rlhf.jobs.cli import main
+
+if __name__ == "__main__":
+    main(["score", *sys.argv[1:]])

@@ -1,0 +1,142 @@
+"""Chunks on a pool of Ray Data actors. Each is the first rank of a replica, in a placement group with the others."""
+
+import io
+import itertools
+import logging
+import os
+import pickle
+import socket
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from rlhf.batch.chunks import Chunk, Work, Worker
+from rlhf.batch.output import log_path
+from rlhf.batch.served import BrokenWeights
+from rlhf.console import noise_to, say
+from rlhf.dist import groups
+from rlhf.dist.ray_cluster import enter_folder, ray_session
+from rlhf.errors import SyncError, UserError
+from rlhf.launcher import tune_process
+
+_RESTARTS = 3  # of a worker that died. Its chunk is done again, and Ray Data passes on only one result.
+
+
+def on_ray(work: Work, make_worker: Callable[[], Worker]) -> Generator[Any, None, None]:
+    config, folder = work.config, os.getcwd()
+    size, workers = config.rollout.tensor_parallel, config.ray.workers
+    with ray_session(config.ray, workers * size) as resources:
+        import pyarrow
+        import ray
+        from ray.util import placement_group
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order, context.enable_progress_bars = True, False
+        context.target_max_block_size = 1  # a block for each chunk
+
+        def read(_: Any) -> Iterator[Any]:
+            enter_folder(folder)
+            for chunk in work.chunks("GPU" in resources):
+                yield pyarrow.table({"pickled": [pickle.dumps(chunk)]})
+
+        # Made here, since Ray also calls `placed` when it starts no actor.
+        bundles = itertools.cycle([placement_group([resources] * size, strategy="PACK") for _ in range(workers)])
+
+        def placed() -> dict[str, Any]:
+            place = PlacementGroupSchedulingStrategy(next(bundles), 0, placement_group_capture_child_tasks=True)
+            return {"scheduling_strategy": place}
+
+        options = {"num_cpus": 1, "num_gpus": resources.get("GPU", 0)}
+        results = ray.data.range(1, override_num_blocks=1).map_batches(read, batch_size=None, num_cpus=0.5).map_batches(
+            _Replica,
+            fn_constructor_args=(make_worker, size, options, folder, log_path(config)),
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
+            ray_remote_args_fn=placed,
+            max_restarts=_RESTARTS,
+            max_task_retries=_RESTARTS,
+            **options,
+        )  # fmt: skip
+        shown: set[str] = set()
+        for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for weights, outcome, said in map(pickle.loads, batch["pickled"].to_pylist()):
+                for line in set(said.splitlines()) - shown:  # every replica says the same as it starts
+                    say(line)
+                    shown.add(line)
+                if isinstance(outcome, Exception) and not isinstance(outcome, BrokenWeights):
+                    raise outcome
+                yield weights, outcome
+
+
+class _Rank:
+    def __init__(
+        self, make_worker: Callable[[], Worker], rank: int, size: int, address: dict[str, str], folder: str, log: Path
+    ) -> None:
+        # Ray shows each actor its own GPU alone.
+        os.environ.update(address, RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
+        self._make_worker, self._folder, self._log = make_worker, folder, log
+        self._worker: Worker | None = None
+
+    def run(self, chunk: Chunk) -> Any:
+        try:
+            enter_folder(self._folder)
+            with noise_to(self._log):
+                if self._worker is None:
+                    tune_process()
+                    groups.initialize()
+                    self._worker = self._make_worker()
+                return self._worker(chunk)
+        except (UserError, SyncError) as error:
+            return error
+
+
+class _Replica:
+    def __init__(
+        self, make_worker: Callable[[], Worker], size: int, options: dict[str, Any], folder: str, log: Path
+    ) -> None:
+        import ray
+        from ray.util import get_current_placement_group
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        with socket.socket() as free:
+            free.bind((ray.util.get_node_ip_address(), 0))
+            address = dict(zip(("MASTER_ADDR", "MASTER_PORT"), map(str, free.getsockname()), strict=True))
+        if address["MASTER_ADDR"] == "127.0.0.1":
+            address["LOCAL_WORLD_SIZE"] = str(size)
+        self._own, remote = _Rank(make_worker, 0, size, address, folder, log), ray.remote(_Rank)
+        self._others = []
+        for rank in range(1, size):
+            place = PlacementGroupSchedulingStrategy(get_current_placement_group(), rank)
+            self._others.append(
+                remote.options(scheduling_strategy=place, **options).remote(
+                    make_worker, rank, size, address, folder, log
+                )
+            )
+
+    def __call__(self, batch: Any) -> Any:
+        import pyarrow
+
+        return pyarrow.table(
+            {"pickled": [pickle.dumps(self._run(pickle.loads(each))) for each in batch["pickled"].to_pylist()]}
+        )
+
+    def _run(self, chunk: Chunk) -> Any:
+        import ray
+
+        others = [rank.run.remote(chunk) for rank in self._others]
+        try:
+            with redirect_stdout(io.StringIO()) as said:
+                outcome = self._own.run(chunk)
+            if not isinstance(outcome, Exception):
+                ray.get(others)
+        except Exception:
+            if not self._others:
+                raise
+            traceback.print_exc()
+            os._exit(1)  # another rank may have died, and only a restart makes the replica whole
+        return chunk.weights, outcome, said.getvalue()

@@ -1,0 +1,33 @@
+"""Sampling responses for a chunk's prompts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rlhf.batch.served import ServedModel
+from rlhf.config.schema import Config
+from rlhf.errors import UserError
+from rlhf.infer.engine import sample_of, sampling_of
+from rlhf.seeds import derive_seed
+from rlhf.types import Group, Prompt, Request
+
+
+def check_sampling(config: Config) -> None:
+    if config.rollout.temperature == 0 and config.rollout.samples > 1:
+        raise UserError("rollout.samples above 1 would repeat one answer at rollout.temperature 0.")
+
+
+def sample_groups(
+    model: ServedModel, tokenizer: Any, prompts: Mapping[int, Prompt], config: Config
+) -> dict[int, Group]:
+    """By the rows' numbers."""
+    sampling, count = sampling_of(config.rollout, model.eos_ids), config.rollout.samples
+    requests = [
+        Request(p.ids, sampling, derive_seed(config.seed, row, n)) for row, p in prompts.items() for n in range(count)
+    ]
+    trajectories = iter(model.generate(requests))
+    return {
+        row: Group(
+            prompt, [sample_of(tokenizer, next(trajectories), row * count + n, sampling.stop) for n in range(count)]
+        )
+        for row, prompt in prompts.items()
+    }

@@ -1,0 +1,1 @@
+"""Measuring a model on rows, and finding the checkpoints to measure. Private."""

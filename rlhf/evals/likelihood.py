@@ -1,0 +1,54 @@
+"""Which tokens are scored, for a continuation and for a whole text."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rlhf.infer.engine import Scored
+
+
+def continuation(tokenizer: Any, context: str, text: str, is_templated: bool) -> Scored:
+    """The two are encoded as one. Every token from the first that the context alone does not share is scored.
+
+    White space at the end of a plain context is the continuation's, and at least one token is always scored.
+    """
+    adds_own = is_templated or (bool(tokenizer.bos_token) and context.startswith(tokenizer.bos_token))
+    alone, whole = (
+        _with_start(tokenizer, part, adds_own)
+        for part in (context if is_templated else context.rstrip(), context + text)
+    )
+    shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(alone, whole, strict=False)))
+    start = min(shared, len(whole) - 1)
+    return Scored(whole, start) if start else Scored([start_token(tokenizer), *whole], 1)
+
+
+def _with_start(tokenizer: Any, text: str, adds_own: bool) -> list[int]:
+    """With the BOS that the tokenizer adds, but not the EOS that some add too."""
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return ids if adds_own or tokenizer.encode("")[:1] != [tokenizer.bos_token_id] else [tokenizer.bos_token_id, *ids]
+
+
+def spaced(context: str, text: str, is_templated: bool) -> str:
+    """A plain prompt and its answer are joined by a space, unless either has white space there."""
+    return text if is_templated or context[-1:].isspace() or text[:1].isspace() else f" {text}"
+
+
+def windows(tokenizer: Any, text: str, size: int) -> list[Scored]:
+    """Each token is scored once, `size` at a time. The last window reaches back for as much context as fits."""
+    ids = [start_token(tokenizer), *tokenizer.encode(text, add_special_tokens=False)]
+    parts = []
+    for first in range(1, len(ids), size):
+        end = min(first + size, len(ids))
+        begin = max(end - size - 1, 0)
+        parts.append(Scored(ids[begin:end], first - begin))
+    return parts
+
+
+def start_token(tokenizer: Any) -> int:
+    return next(token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if token is not None)
+
+
+def loss_over(logprobs: Sequence[float], right: int) -> float:
+    top = max(logprobs)
+    return top + math.log(sum(math.exp(value - top) for value in logprobs)) - logprobs[right]

@@ -1,0 +1,199 @@
+"""`rlhf check`: the switch, on the user's own hardware, with a random model and no network."""
+
+import gc
+import os
+import shutil
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from rlhf.config.load import load_config
+from rlhf.console import noise_to, say
+from rlhf.dist import groups
+from rlhf.dist.offload import weight_tensors
+from rlhf.errors import first_line
+from rlhf.hybrid.guard import infer_guard
+from rlhf.infer.fingerprint import checksum
+from rlhf.models.toy import save_toy_model, toy_reward
+from rlhf.trainer.trainer import Trainer
+
+_SWITCHES, _WARM_UP, _SWITCH_SECONDS = 300, 20, 45
+Results = Iterator[tuple[bool | None, str]]  # None is a check that cannot be made here
+
+
+def run_checks() -> None:
+    groups.initialize()
+    on_gpu, ranks = groups.device().type == "cuda", groups.world_size()
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "deepspeed"))
+    say(f"{ranks} x {torch.cuda.get_device_name() if on_gpu else 'CPU'}; {versions}")
+    if ranks < torch.cuda.device_count():
+        say(f"To use all the GPUs: torchrun --nproc-per-node {torch.cuda.device_count()} -m rlhf check")
+    # Here, and not in the temporary folder, which other nodes would not see.
+    folder = Path(groups.all_gather(groups.rank() or tempfile.mkdtemp(prefix="rlhf-check-", dir="."))[0])  # type: ignore[arg-type]
+    checks, failed = _Checks(folder), 0
+    with noise_to(folder / f"rank-{groups.rank()}.log"):
+        if groups.rank() == 0:
+            save_toy_model(folder / "model", *((2048, 6) if on_gpu else (128, 2)))
+        groups.barrier()
+        for part in (checks.full_weights, checks.adapter):
+            failed += _report(part)
+    groups.barrier()
+    if failed:
+        say(f"\n{failed} failed. The logs are in {folder}")
+        raise SystemExit(1)
+    if groups.rank() == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+    say("\nAll that can be checked here passed.")
+
+
+def _report(part: Callable[[], Results]) -> int:
+    failed = 0
+    try:
+        for passed, text in part():
+            passed = passed if passed is None else all(groups.all_gather(passed))
+            say(f"{ {True: 'ok', False: 'FAILED', None: 'skipped'}[passed]:<8}{text}")
+            failed += passed is False
+    except Exception as error:
+        traceback.print_exc()
+        if groups.world_size() > 1:  # the others may be waiting for this rank
+            raise
+        say(f"FAILED  {type(error).__name__}: {first_line(error)}")
+        failed += 1
+    return failed
+
+
+class _Checks:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._on_gpu = folder, groups.device().type == "cuda"
+        self._has_vllm = find_spec("vllm") is not None
+        self._replica = 2 if self._has_vllm and groups.world_size() % 2 == 0 else 1
+
+    def full_weights(self) -> Results:
+        settings = ("full", "train.zero_stage=3", f"rollout.tensor_parallel={self._replica}")
+        with self._trainer(*settings) as trainer:
+            yield self._train(trainer, "ZeRO-3")
+            yield from self._guard(trainer)
+            yield self._many_switches(trainer)
+            trained = _checksums(weight_tensors(trainer.model))
+        del trainer
+        with self._trainer(*settings, "rollout.engine=hf", "rollout.tensor_parallel=1", "train.steps=4") as trainer:
+            yield (
+                (trainer.step, _checksums(weight_tensors(trainer.model))) == (3, trained),
+                "a checkpoint restores the weights",
+            )
+            yield self._train(trainer, "resumed")
+
+    def adapter(self) -> Results:
+        with self._trainer("lora", "train.zero_stage=2", "model.lora.rank=8") as trainer:
+            yield self._train(trainer, "LoRA under ZeRO-2")
+            yield from self._guard(trainer)
+
+    @contextmanager
+    def _trainer(self, name: str, *settings: str) -> Iterator[Trainer]:
+        gc.collect()
+        base = {
+            "output": str(self._folder / name),
+            "model": {"path": str(self._folder / "model")},
+            "data": {"train": "builtin:reviews"},
+            "rollout": {"engine": "vllm" if self._has_vllm else "hf", "offload": True, "prompts": 4, "max_tokens": 8},
+            "algo": {"name": "grpo", "kl_coef": 0.01},
+            "train": {"steps": 3, "lr": 1e-4},
+            "reward": {"isolate": False},
+            "wandb": {"mode": "disabled"},
+        }
+        with _quiet():
+            trainer = Trainer(load_config(base, settings), reward=toy_reward)
+        with trainer:
+            yield trainer
+
+    def _train(self, trainer: Trainer, name: str) -> tuple[bool, str]:
+        with _quiet():
+            metrics = trainer.fit()
+        engine, gap = trainer._switch.engine, metrics["sync/logprob_gap"]
+        passed = metrics["policy/grad_norm"] > 0 and gap < trainer._switch.gap_limit()
+        return passed, f"{name}: trains, and {engine and engine.name} agrees with the trainer to {gap:.1e}"
+
+    def _guard(self, trainer: Trainer) -> Results:
+        state = trainer._training_state()
+        policy = weight_tensors(state.model)
+        tensors = [
+            *policy,
+            *(t for m in state.other_models for t in weight_tensors(m)),
+            *state.optimizer_state_and_gradients(),
+        ]
+        storages = {
+            t.untyped_storage().data_ptr(): t.untyped_storage()
+            for t in tensors
+            if t.device.type == groups.device().type
+        }
+        for tensor in () if self._has_vllm else policy:  # the hf engine keeps it
+            storages.pop(tensor.untyped_storage().data_ptr(), None)
+        before, held, size = (
+            _checksums(tensors),
+            sum(map(len, storages.values())),
+            trainer.config.rollout.tensor_parallel,
+        )
+        with infer_guard(trainer, offload_model=True) as predictor:
+            left, inside = sum(map(len, storages.values())) / held, _ranks_reached()
+            predictor.predict(["The river was"], max_tokens=4)
+            awake = self._device_bytes_outside_torch()
+        yield left < 0.05, f"offload leaves {left:.1%} of the trainer's {held / 1e6:,.0f} MB in place"
+        yield _checksums(tensors) == before, "weights and optimizer state come back bit for bit"
+        reach = (inside, _ranks_reached())
+        yield (
+            reach == (size, groups.world_size()),
+            "collectives span {} ranks in the guard and {} after it".format(*reach),
+        )
+        if not (self._on_gpu and self._has_vllm):
+            yield None, "vLLM's sleep, which needs vLLM and a GPU"
+            return
+        engine: object = trainer._switch.engine
+        asleep = self._device_bytes_outside_torch()
+        weights = sum(p.numel() * p.element_size() for p in engine.model.parameters())  # type: ignore[attr-defined]
+        yield (
+            awake - asleep > 0.9 * weights,
+            f"vLLM's sleep frees {(awake - asleep) / 1e6:,.0f} MB; its weights are {weights / 1e6:,.0f}",
+        )
+
+    def _device_bytes_outside_torch(self) -> int:
+        """torch counts vLLM's pages as its own even while they are unmapped, so only a change in this figure tells."""
+        if not self._on_gpu:
+            return 0
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved()
+
+    def _many_switches(self, trainer: Trainer) -> tuple[bool, str]:
+        sizes: list[int] = []
+        deadline = time.monotonic() + _SWITCH_SECONDS
+        while len(sizes) < _WARM_UP + _SWITCHES and (
+            len(sizes) < 2 * _WARM_UP or all(groups.all_gather(time.monotonic() < deadline))
+        ):
+            with infer_guard(trainer, offload_model=True) as predictor:
+                predictor.predict(["The river was"], max_tokens=2)
+            sizes.append(psutil.Process().memory_info().rss)
+        growth = sizes[-1] / sizes[_WARM_UP - 1] - 1
+        return growth < 0.03, f"host memory grows by {growth:.1%} over {len(sizes) - _WARM_UP} switches"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        yield
+
+
+def _checksums(tensors: list[Tensor]) -> list[int]:
+    return [checksum(tensor) for tensor in tensors if tensor.numel() and not tensor.is_meta]
+
+
+def _ranks_reached() -> int:
+    return int(groups.all_reduce(torch.ones(1, device=groups.device())))

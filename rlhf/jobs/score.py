@@ -1,0 +1,195 @@
+"""`rlhf score`: each row's responses, with their rewards."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rlhf.batch.chunks import Chunk, Item, Result
+from rlhf.batch.files import Rows, fill_file, output_path, write_lmflow, write_rows
+from rlhf.batch.inputs import job_identity, scan_input
+from rlhf.config.schema import Config
+from rlhf.console import say, warn
+from rlhf.data.columns import Row, column, is_messages, kept_columns, parse_row
+from rlhf.data.documents import is_lmflow
+from rlhf.data.prompts import encode
+from rlhf.data.readers import read_document
+from rlhf.dist import groups
+from rlhf.errors import UserError
+from rlhf.infer.select import check_engine_settings
+from rlhf.models.load import load_policy_tokenizer, resolve_dtype
+from rlhf.rewards.combined import Rewards
+from rlhf.types import Group, Prompt, Sample, Trajectory
+
+_PAIR = ("chosen", "rejected")
+
+
+def score(config: Config) -> None:
+    output, scorer, columns = output_path(config, ".json"), _Scorer(config), dict[str, Any]()
+    if not config.ray.workers:
+        check_engine_settings(config.rollout)
+
+    def check(item: Item) -> None:
+        group = scorer.group(item)
+        kept_columns(item.place, item.row, config.data.keep)
+        if group.samples and not columns:
+            scorer.rewards.try_on(group.prompt, len(group.samples), scorer.encode, None)
+            columns["tried"] = True
+
+    rows, identity = scan_input(config, check)
+    scorer.rewards.close()
+    is_lmflow_file = all(is_lmflow(read_document(Path(name).expanduser())) for name in config.data.input)
+    if output.suffix.lower() == ".json" and not (is_lmflow_file and config.score.write == "scores"):
+        raise UserError("output: .json is for the scores of an LMFlow file. Use .jsonl or .parquet.")
+    write = _write_lmflow if is_lmflow_file and output.suffix.lower() != ".parquet" else None
+    if config.score.write != "scores":
+        write = partial(_write_selected, config.score.write)
+    job = job_identity("score", config, identity, ("seed", "data.", "score.", "model.dtype")) | {
+        "reward": scorer.rewards.identities
+    }
+    fill_file(config, job, rows, None, partial(_Scorer, config, loads=True), write, _summarize)
+    say(f"The results of {rows} rows are in {output}")
+
+
+class _Scorer:
+    def __init__(self, config: Config, loads: bool = False) -> None:
+        self._config = config
+        self.rewards = Rewards(config.reward, (), config.model.trust_remote_code)
+        has_tokenizer = config.model.path or config.model.tokenizer
+        self._tokenizer = load_policy_tokenizer(config, [config.model.path]) if has_tokenizer else None
+        if self.rewards.needs_tokens and self._tokenizer is None:
+            raise UserError("This reward counts tokens. Set model.path or model.tokenizer to say whose.")
+        for classifier in self.rewards.classifiers if loads else ():
+            classifier.load(resolve_dtype(config.model.dtype), config.rollout)
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False) if self._tokenizer else []
+
+    def group(self, item: Item) -> Group:
+        data, row = self._config.data, item.row
+        if set(row) == {"text"} and isinstance(row["text"], str):  # LMFlow's text_only: the text is all there is
+            parsed, texts = Row(item.place, "", {}, None), [row["text"]]
+        else:
+            parsed = parse_row(item.place, row, data, self.rewards.needs_answers)
+            texts = _responses(item, parsed)
+        self.rewards.check([parsed])
+        text = (
+            parsed.content if isinstance(parsed.content, str) else "".join(f"{m['content']}\n" for m in parsed.content)
+        )
+        if self._tokenizer and text:
+            text = encode(self._tokenizer, parsed.content, item.place, data.chat_template_kwargs)[0]
+        samples: list[Sample] = []
+        prompt = Prompt(item.place, parsed.content, text, [], parsed.columns, parsed.answer, parsed.source)
+        for response, ids in zip(texts, map(self.encode, texts), strict=True):
+            samples.append(
+                Sample(Trajectory([], ids, [True] * len(ids), [], "eos"), item.number << 20 | len(samples), response)
+            )
+        return Group(prompt, samples)
+
+    def __call__(self, chunk: Chunk) -> list[Result]:
+        batch = list(map(self.group, chunk.items))
+        # A replica's other ranks serve its reward models, and leave the rest to the first.
+        self.rewards.score(batch, None, self._config.seed, models_only=groups.bound_rank() > 0)
+        results = []
+        for item, group in zip(chunk.items, batch, strict=True):
+            result = kept_columns(item.place, item.row, self._config.data.keep) | {
+                "scores": [s.reward for s in group.samples]
+            }
+            if self._config.score.write != "scores" or "responses" not in item.row:
+                result["responses"] = [sample.text for sample in group.samples]
+            if self._config.score.write != "scores":
+                result["prompt"] = group.prompt.content
+            results.append(result)
+        return results
+
+
+def _responses(item: Item, row: Row) -> list[str]:
+    given = next(
+        (found for name in ("responses", "response", "output") if (found := column(item.row, name)) is not None), None
+    )
+    if given is None and all(column(item.row, side) is not None for side in _PAIR):
+        given = [_continuation(column(item.row, side), row, "prompt" in item.row) for side in _PAIR]
+    if given is None:
+        raise UserError(
+            f"{item.place}: the row has no responses, response, output, or chosen and "
+            f"rejected, among {', '.join(item.row)}."
+        )
+    texts: list[Any] = [
+        each.get("text") if isinstance(each, dict) else each for each in (given if isinstance(given, list) else [given])
+    ]
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError(f"{item.place}: a response is a string, and these are {given!r:.60}.")
+    if isinstance(given, str) and column(item.row, "responses") is not None:
+        raise UserError(
+            f"{item.place}: responses is one string, not a list. For one response, name the column response."
+        )
+    return texts
+
+
+def _continuation(side: Any, row: Row, has_own_prompt: bool) -> Any:
+    if side and is_messages(side):
+        return side[-1].get("content")
+    prompt = row.content if isinstance(row.content, str) else row.content[-1]["content"]
+    return side.removeprefix(prompt) if isinstance(side, str) and not has_own_prompt else side
+
+
+def _write_lmflow(path: Path, rows: Rows) -> None:
+    def scored(row: Result) -> Result:
+        outputs = [
+            {"score": score, "text": text} for score, text in zip(row.pop("scores"), row.pop("responses"), strict=True)
+        ]
+        return (row if "input" in row else {"input": ""}) | {"output": outputs}
+
+    write_lmflow(path, "text_to_scored_textlist", map(scored, rows()))
+
+
+def _write_selected(kind: str, path: Path, rows: Rows) -> None:
+    left_out: set[int] = set()
+
+    def selected() -> Iterator[Result]:
+        for number, row in enumerate(rows()):
+            scored = [pair for pair in zip(row.pop("scores"), row.pop("responses"), strict=True) if pair[0] is not None]
+            best, worst = (pick(scored, key=lambda pair: pair[0], default=None) for pick in (max, min))
+            if best is None or worst is None or (kind == "pairs" and best[0] == worst[0]):
+                left_out.add(number)
+            elif kind == "best":
+                yield row | {"response": best[1], "score": best[0]}
+            else:
+                sides = [
+                    text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+                    for _, text in (best, worst)
+                ]
+                yield row | dict(zip(_PAIR, sides, strict=True)) | {"score_chosen": best[0], "score_rejected": worst[0]}
+
+    write_rows(path, selected)
+    if left_out:
+        warn(
+            f"{len(left_out)} rows are left out, for having no "
+            f"{'two different scores' if kind == 'pairs' else 'score'}."
+        )
+
+
+def _summarize(results: Iterable[Result]) -> None:
+    counts: Counter[str] = Counter()
+
+    def scores() -> Iterator[float]:
+        for result in results:
+            own = result["scores"]
+            counts["unscored"] += own.count(None)
+            if all(column(result, side) is not None for side in _PAIR) and len(own) == 2 and None not in own:
+                counts.update(pairs=1, right=int(own[0] > own[1]), ties=int(own[0] == own[1]))
+            yield from (score for score in own if score is not None)
+
+    try:
+        say(f"Mean score: {statistics.fmean(scores()):.4f}")
+    except statistics.StatisticsError:
+        warn("nothing was scored.")
+    if counts["unscored"]:
+        warn(f"{counts['unscored']} responses are unscored, and have null.")
+    if counts["pairs"]:
+        say(
+            f"Preference accuracy: {counts['right'] / counts['pairs']:.4f} over {counts['pairs']} "
+            f"pairs; {counts['ties']} ties count as wrong"
+        )
