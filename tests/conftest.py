@@ -48,8 +48,15 @@ def settings_for(model_folder, tmp_path):
 def make_trainer(settings_for):
     made = []
 
-    def make(*overrides, model="llama", reward=tiny.varied):
-        made.append(Trainer(load_config(None, settings_for(*overrides, model=model)), reward=reward))
+    def make(*overrides, model="llama", reward=tiny.varied, **options):
+        # In this process, where a test's function can watch the trainer. Workers have tests of their own.
+        made.append(
+            Trainer(
+                load_config(None, settings_for("reward.isolate=false", *overrides, model=model)),
+                reward=reward,
+                **options,
+            )
+        )
         return made[-1]
 
     yield make

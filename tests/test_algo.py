@@ -51,7 +51,7 @@ def test_returns_at_lambda_one_are_the_discounted_rewards(steps, gamma):
 )
 def test_policy_loss(ratio, advantage, loss, gradient, clipped):
     logprob = t([math.log(ratio) - 3], requires_grad=True)
-    actual, was_clipped = losses.policy_loss(logprob, t([-3.0]), t([float(advantage)]), clip=0.2, dual_clip=3.0)
+    actual, was_clipped = losses.token_clip(logprob, t([-3.0]), t([float(advantage)]), [1], losses.Clip(0.2, 0.2, 3))
     actual.backward()
     assert (actual.item(), logprob.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
     assert was_clipped.item() == clipped

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -19,6 +20,19 @@ FILES = {
     "lines.json": "\n".join(json.dumps(row) for row in ROWS),
     "a.csv": 'prompt,answer\n"Café, 1 + 6?",007\nTwelve hundred?,"1,200"\n',
     "saved by a spreadsheet.CSV": "\ufeff;\r\n Question ;ANSWER\r\nCafé, 1 + 6?;007\r\n;\r\nTwelve hundred?;1,200\r\n",
+    "titled.csv": (
+        'sep=;\nSums, by question\n\nprompt;answer;\nCafé, 1 + 6?;007;\nprompt;answer;\nTwelve hundred?; "1,200"\n'
+    ),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "lmflow.json": json.dumps(
+        {"type": "text2text", "instances": [{"input": r["prompt"], "answer": r["answer"]} for r in ROWS]}
+    ),
+    "verl.jsonl": "\n".join(
+        json.dumps({"prompt": r["prompt"], "reward_model": {"ground_truth": r["answer"]}}) for r in ROWS
+    ),
+    "openrlhf.jsonl": "\n".join(
+        json.dumps({"input": r["prompt"], "label": r["answer"], "datasource": "toy"}) for r in ROWS
+    ),
     "a.tsv": "prompt\tanswer\nCafé, 1 + 6?\t007\nTwelve hundred?\t1,200\n",
 }
 
@@ -62,6 +76,12 @@ def test_parquet_a_saved_dataset_and_plain_text(tmp_path):
         ("a.csv", "prompt,answer\nWhat is 1,200 + 1?,1201", "a.csv:2: the row has 3 cells"),
         ("a.csv", 'prompt,answer\n"open,1\nnext,2', "broken quoting"),
         ("a.csv", "prompt,answer\nCaf\udce9,1", "not UTF-8"),
+        ("a.jsonl", '{"prompt": "x", "prompt": "y"}', "'prompt' twice"),
+        ("a.csv", 'prompt,answer\n"[{""role"": ""user""}]",1', "saved as text"),
+        ("a.csv", 'prompt,answer\n"two\nlines",1\n,2', "a.csv:4: the prompt is empty"),
+        pytest.param(
+            "a.json", json.dumps([{"prompt": "x" * 4_000_001}]), "a.json:1: the row is over the limit", id="huge row"
+        ),
         ("a.parquet", "junk", "Cannot read"),
         ("a.xlsx", "junk", "must end in"),
     ],
@@ -128,3 +148,50 @@ def test_the_built_in_sums_are_right_and_held_out():
 def test_a_template_may_rewrite_a_message():
     tokenizer = tiny.tokenizer("{% for m in messages %}{{ m.content | upper }}{% endfor %}")
     assert encode(tokenizer, [{"role": "user", "content": "hi"}], "")[0] == "HI"
+
+
+def test_files_with_different_columns_and_types_load_as_plain_values(tmp_path):
+    Dataset.from_list([{"prompt": "a", "answer": 7, "tests": [[1, 2], [3]]}]).to_parquet(tmp_path / "1.parquet")
+    Dataset.from_list([{"question": "b", "answer": "7"}]).to_parquet(tmp_path / "2.parquet")
+    first, second = load(tmp_path)
+    assert (first.answer, second.answer, first.columns["tests"]) == (7, "7", [[1, 2], [3]])
+
+
+def test_a_preference_row_may_have_its_prompt_inside(tmp_path):
+    user, replies = (
+        {"role": "user", "content": "Sky?"},
+        [{"role": "assistant", "content": c} for c in ("blue", "black")],
+    )
+    rows = [
+        {"chosen": "The sky is blue.", "rejected": "The sky is black."},
+        {"chosen": [user, replies[0]], "rejected": [user, replies[1]]},
+    ]
+    assert [row.content for row in load(tiny.write_lines(tmp_path / "a.jsonl", rows), needs_answer=False)] == [
+        "The sky is",
+        [user],
+    ]
+
+
+CELLS = st.text("ab01,;\t|\"'\n é中", min_size=1).filter(lambda cell: cell.strip() and cell == cell.lstrip(" "))
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
+    st.booleans(),
+)
+def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, delimiter, encoding, has_title):
+    path = tmp_path_factory.getbasetemp() / "données 1.csv"
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(
+            [["Our sums", ""], []] * has_title + [["Prompt", " answer"], *rows]
+        )
+    assert [(row.content, row.answer) for row in load(path)] == rows
+
+
+@given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=5), st.booleans())
+def test_any_text_survives_json_lines(tmp_path_factory, texts, as_ascii):
+    path = tmp_path_factory.getbasetemp() / "any.jsonl"
+    path.write_bytes("\r\n".join(json.dumps({"prompt": text}, ensure_ascii=as_ascii) for text in texts).encode())
+    assert [row.content for row in load(path, needs_answer=False)] == texts

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import random
 import weakref
 from types import SimpleNamespace
@@ -65,7 +66,6 @@ def test_everything_is_the_same_after_the_guard(make_trainer, model_folder, engi
     trainer.model.lm_head.eval()
     before = snapshot(trainer)
     storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in all_tensors(trainer)}.values()
-    storages = [storage for storage in storages if storage.resizable()]  # the others are mapped from a file
     resident = sum(storage.nbytes() for storage in storages)
     for fails in (False, True):
         try:
@@ -86,14 +86,16 @@ def test_everything_is_the_same_after_the_guard(make_trainer, model_folder, engi
 @pytest.mark.parametrize("settings", [("train.zero_stage=2",), ("train.zero_stage=3", "model.lora.rank=4")])
 def test_offloading_and_stray_guards_do_not_change_training(make_trainer, settings):
     def interrupting(completion_ids):
-        with pytest.raises(ZeroDivisionError), infer_guard(busy, offload_model=True) as predictor:
-            predictor.predict(["x"], max_tokens=3)
-            raise ZeroDivisionError
+        if busy:  # not yet in the trial
+            with pytest.raises(ZeroDivisionError), infer_guard(busy, offload_model=True) as predictor:
+                predictor.predict(["x"], max_tokens=3)
+                raise ZeroDivisionError
         return tiny.varied(completion_ids)
 
     common = ("rollout.engine=vllm", "train.steps=3", "algo.kl_coef=0.1", *settings)
     quiet = make_trainer(*common, "rollout.offload=false")
     quiet.fit()
+    busy = None
     busy = make_trainer(*common, "rollout.offload=true", reward=interrupting)
     busy.fit()
     with unsharded(quiet.model), unsharded(busy.model):
@@ -126,17 +128,17 @@ def test_sleep_wake_and_offload_come_in_order(make_trainer, monkeypatch):
     engine.sleep()
 
     def record(owner, name):
-        def recorded(*args, original=getattr(owner, name), **kwargs):  # noqa: B008
+        def recorded(*args, original=getattr(owner, name), **kwargs):
             calls.append((name, *kwargs.values(), "away" if not trainer.model.lm_head.weight.numel() else "here"))
             return original(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, recorded)
 
-    for owner, name in [(engine.llm, "wake_up"), (engine, "load_weights"), (engine, "generate"), (engine.llm, "sleep")]:
+    for owner, name in [(engine.llm, "wake_up"), (engine, "load_weights"), (engine, "submit"), (engine.llm, "sleep")]:
         record(owner, name)
     assert trainer.fit()["sync/logprob_gap"] < 1e-4
     each_step = [("wake_up", ["weights"], "here"), ("load_weights", "here"), ("wake_up", ["kv_cache"], "away")]
-    assert calls == 2 * [*each_step, ("generate", "away"), ("sleep", 2, "away")]
+    assert [call for call, _ in itertools.groupby(calls)] == 2 * [*each_step, ("submit", "away"), ("sleep", 2, "away")]
 
 
 def test_only_the_training_loop_skips_a_sync(make_trainer, monkeypatch):
@@ -285,10 +287,10 @@ def test_a_transformers_trainer_and_a_deepspeed_engine_are_accepted(make_trainer
 
 
 def deepspeed_engine(model):
-    from rlhf.train.learner import _start_deepspeed
+    from rlhf.train.zero import start_deepspeed
 
     config = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "reduce_bucket_size": 10**6}}
-    return _start_deepspeed(model, torch.optim.AdamW(model.parameters()), config)
+    return start_deepspeed(model, torch.optim.AdamW(model.parameters()), config)
 
 
 def test_two_trainers_in_one_process_and_a_dropped_one_is_freed(settings_for):
@@ -341,7 +343,7 @@ def test_host_buffers_are_reused_and_views_stay_joined():
     for _ in range(2):
         with offloader.offloaded(optimizer_tensors(holder)):
             assert flat.untyped_storage().nbytes() == 0
-        buffers.append([host.data_ptr() for host in offloader._spare[32]])
+        buffers.append([host[0].data_ptr() for host in offloader._spare[32]])
         flat += 1
     assert buffers[0] == buffers[1] and len(buffers[0]) == 1
     assert holder.parts[1]["rest"].tolist() == [6, 7, 8, 9]

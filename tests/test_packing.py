@@ -9,8 +9,9 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
 
-from rlhf.train import heads
+from rlhf.train import attention, heads
 from rlhf.train.network import Network
 from rlhf.train.packing import cut, padded_pack, shared_pack
 
@@ -19,7 +20,10 @@ MODELS = {
     **{name: (name, {}) for name in tiny.ARCHITECTURES},
     "sliding window": ("mistral", {"sliding_window": 5}),
     "scaled logits": ("cohere", {"logit_scale": 0.3}),
-    "soft-capped logits": ("gemma2", {"final_logit_softcapping": 1.5, "attn_logit_softcapping": None}),
+    "soft-capped logits": (
+        "gemma2",
+        {"final_logit_softcapping": 1.5, "attn_logit_softcapping": 0.1, "attn_implementation": "eager"},
+    ),
     "head with a bias": ("phi", {}),
 }
 
@@ -29,6 +33,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
     monkeypatch.setitem(heads.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
+    monkeypatch.setitem(heads.BLOCK_LOGITS, "cpu", 2 * tiny.VOCABULARY)
     model = tiny.model(MODELS[name][0], **MODELS[name][1])
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).eval()
@@ -99,3 +104,26 @@ def test_a_groups_prompt_is_run_once():
     samples = tiny.random_samples(0, [8])
     fed = sum(len(sample.trajectory.response_ids) - 1 for sample in samples)
     assert shared_pack(samples, CPU).input_ids.numel() == len(samples[0].trajectory.prompt_ids) + fed
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_the_gpu_kernel_is_given_the_right_keys(monkeypatch, window):
+    """With its documented meaning in place of the kernel, which runs only on a GPU."""
+
+    def documented(q, k, v, q_ends, k_ends, max_q, max_k, scale, window_size, enable_gqa):
+        outputs = []
+        for (a, b), (c, d) in zip(pairwise(q_ends.tolist()), pairwise(k_ends.tolist()), strict=True):
+            assert b - a <= max_q and d - c <= max_k
+            behind = torch.arange(d - c)[-(b - a) :, None] - torch.arange(d - c)
+            mask = (behind >= -window_size[1]) & ((behind <= window_size[0]) | (window_size[0] < 0))
+            parts = (t.transpose(0, 1) for t in (q[a:b], k[c:d], v[c:d]))
+            outputs.append(
+                scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
+            )
+        return torch.cat(outputs)
+
+    monkeypatch.setattr(attention, "varlen_attn", documented)
+    pack = shared_pack(tiny.random_samples(4), CPU)
+    tensors = [torch.randn(1, heads, pack.input_ids.numel(), 8) for heads in (4, 2, 2)]
+    expected = attention.segment_attention(None, *tensors, None, pack.segments, scaling=0.3, sliding_window=window)[0]
+    torch.testing.assert_close(attention.in_one_call(*tensors, pack.segments, 0.3, window), expected)

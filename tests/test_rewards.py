@@ -1,15 +1,24 @@
+import asyncio
 import functools
+import http.server
+import json
+import os
+import signal
+import threading
+import time
 
 import pytest
 import tiny
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from rlhf import UserError
-from rlhf.config.schema import RewardConfig
-from rlhf.data.columns import Row
+from rlhf.config.schema import DataConfig, RewardConfig
+from rlhf.data.columns import Row, load_rows
 from rlhf.rewards import graders
 from rlhf.rewards.combined import Rewards
+from rlhf.rollout.records import gather_records, summarize
 from rlhf.types import Group, Prompt, Sample, Trajectory
 
 CHAT = [{"role": "user", "content": "19 + 4?"}]
@@ -17,14 +26,26 @@ TEXTS = ("23", "it is 22, I think", "", "x")
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
-def score(*sources, content="19 + 4 =", texts=TEXTS, answer="23"):
-    sources = [RewardConfig(**source) if isinstance(source, dict) else source for source in sources]
-    rewards = Rewards(sources, [Row("d.jsonl:7", content, {"gold": "23"}, answer)], trust_remote_code=False)
+def scored(*sources, content="19 + 4 =", texts=TEXTS, answer="23", columns=None, **options):
+    """`options` are for functions that are given as such, which run in this process unless told otherwise."""
+    configs = [RewardConfig(**source) for source in sources if isinstance(source, dict)]
+    functions = [source for source in sources if callable(source)]
+    rewards = Rewards(configs or [RewardConfig(**{"isolate": False} | options)], functions)
+    row = Row("d.jsonl:7", content, columns or {"gold": "23"}, answer)
+    rewards.check([row])
     for classifier in rewards.classifiers:
         classifier.load(torch.float32)
-    samples = [Sample(Trajectory([0], [i], [True], [], "eos"), i, text) for i, text in enumerate(texts)]
-    rewards.score([Group(Prompt("d.jsonl:7", content, "19 + 4 =", [0], {"gold": "23"}, answer), samples)], "state")
-    return [sample.reward for sample in samples]
+    samples = [Sample(Trajectory([0], [i], [True], [], "eos"), i, text, f"{text}</s>") for i, text in enumerate(texts)]
+    group = Group(Prompt(row.place, content, "19 + 4 =", [0], row.columns, answer, row.source), samples)
+    try:
+        rewards.score([group], "state")
+    finally:
+        rewards.close()
+    return group
+
+
+def score(*sources, **options):
+    return [sample.reward for sample in scored(*sources, **options).samples]
 
 
 @pytest.mark.parametrize("grader", [graders.gsm8k, graders.last_number])
@@ -58,6 +79,7 @@ def test_a_function_is_called_as_trl_calls_it(content):
     score(lambda **kwargs: calls.append(kwargs) or [0, 0], content=content, texts=("a", "b"))
     completions = [text if isinstance(content, str) else [{"role": "assistant", "content": text}] for text in "ab"]
     expected = {"prompts": [content] * 2, "completions": completions, "completion_ids": [[0], [1]]}
+    assert callable(calls[0].pop("log_metric")) and callable(calls[0].pop("log_extra"))
     assert calls == [expected | {"gold": ["23", "23"], "trainer_state": "state"}]
 
 
@@ -68,7 +90,7 @@ def test_sources_are_weighted_and_none_is_left_out(tmp_path):
     short = {"fn": f"{tmp_path}/my rewards.py:short", "weight": 0.5}
     assert score({"fn": "exact", "weight": 2}, short) == [2.5, 0, 0, 0.5]
     assert score(short) == [0.5, 0, None, 0.5]
-    assert score({"fn": "tiny:varied"}) == pytest.approx([0, 1 / 17, 2 / 17, 3 / 17])
+    assert score({"fn": "tiny:varied", "isolate": False}) == pytest.approx([0, 1 / 17, 2 / 17, 3 / 17])
     assert score(functools.partial(lambda x: torch.tensor([x, torch.nan, 0, 0]), 1.0)) == [1, None, 0, 0]
 
 
@@ -82,7 +104,7 @@ def test_sources_are_weighted_and_none_is_left_out(tmp_path):
         (lambda completions: 1 / 0, r"d\.jsonl:7.*ZeroDivisionError.*test_rewards\.py:\d+"),
         (lambda completions, golds: [], "needs the argument 'golds'.*Did you mean 'gold'"),
         ({"fn": "gsm8"}, "Did you mean 'gsm8k'"),
-        ({"fn": "tiny:varyed"}, "Did you mean 'varied'"),
+        ({"fn": "json:lods"}, "Did you mean 'loads'"),
         ({"fn": "nowhere.py:f"}, "does not exist"),
         ({"fn": "no.such.module:f"}, "ModuleNotFoundError"),
     ],
@@ -129,3 +151,234 @@ def test_a_label_must_be_named_and_a_head_is_never_fresh(tmp_path, model_folder)
     ]:
         with pytest.raises(UserError, match=message):
             score(wrong)
+
+
+def test_a_value_head_under_another_name_is_never_replaced_by_a_fresh_one(tmp_path):
+    tiny.model(auto_class=CLASSIFIER, num_labels=1).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    tensors = {
+        k.replace("score", "value_head"): v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"no weights for score\.weight"):
+        score({"model": str(tmp_path)})
+
+
+@pytest.mark.parametrize(
+    ("source", "answer", "texts", "expected"),
+    [
+        (
+            {"fn": "gsm8k_strict"},
+            "So 1200.\n#### 1,200",
+            ["#### 1200", "####$1,200.00 ok", "1200", "#### about 1200"],
+            [1, 1, 0, 0],
+        ),
+        ({"fn": "math"}, r"\frac{1}{2}", [r"so \boxed{0.5}", "It is $1/2$.", r"\boxed{2}", ""], [1, 1, 0, 0]),
+        ({"fn": "format", "pattern": r"<think>.*</think>\d+"}, None, ["<think>a\nb</think>7\n", "7"], [1, 0]),
+        ({"fn": "length", "weight": 0.5}, None, ["x"], [-0.5]),
+        ({"fn": "length", "free_tokens": 1}, None, ["x"], [0]),
+    ],
+)
+def test_the_other_graders(source, answer, texts, expected):
+    assert score(source, answer=answer, texts=texts) == expected
+
+
+def test_a_data_source_picks_its_grader():
+    group = scored(texts=["#### 23", "23"], columns={"data_source": "openai/gsm8k"})
+    assert summarize(gather_records([group]))["reward/source/openai/gsm8k"] == 0.5 == group.samples[0].reward / 2
+    with pytest.raises(UserError, match="no built-in grader for the data source 'mine'"):
+        scored(columns={"data_source": "mine"})
+
+
+def test_reasoning_gym_brings_its_rows_and_its_grader():
+    train, test = (
+        load_rows([f"reasoning-gym:chain_sum{s}?size=30&min_digits=3"], DataConfig(), True) for s in ("", "@test")
+    )
+    assert len(train) == 30 and not {row.content for row in train} & {row.content for row in test}
+    row = load_rows(["reasoning-gym:leg_counting?size=2"], DataConfig(), True)[0]
+    texts = [f"so <answer>{row.answer}</answer>", row.answer, f"{row.answer}0"]
+    assert score(texts=texts, answer=row.answer, columns=row.columns) == [1, 1, 0]
+
+
+def test_verl_and_openrlhf_functions_are_called_as_they_expect():
+    calls, columns = [], {"data_source": "toy", "extra_info": {"index": 3}}
+
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
+        calls.append((data_source, solution_str, ground_truth, extra_info, bonus))
+        return {"23": 1.0, "x": True}.get(solution_str, {"score": 0, "acc": len(solution_str) > 0, "pred": "none"})
+
+    def batched(data_sources, solution_strs, ground_truths, extra_infos):
+        return list(map(compute_score, data_sources, solution_strs, ground_truths, extra_infos))
+
+    def reward_func(queries, prompts, labels, **kwargs):
+        right = [q[len(p) :] == f"{label}</s>" for q, p, label in zip(queries, prompts, labels, strict=True)]
+        return {
+            "rewards": torch.tensor(right).float(),
+            "scores": torch.ones(4),
+            "extra_logs": {"seen": torch.tensor(4.0)},
+        }
+
+    group = scored(compute_score, columns=columns, kwargs={"bonus": 2})
+    assert [sample.reward for sample in group.samples] == score(batched, columns=columns) == [1, 0, 0, 1]
+    assert calls[0] == ("toy", "23", "23", {"index": 3}, 2)
+    assert summarize(gather_records([group]))["reward/compute_score/acc"] == 0.5  # of the two rows that have it
+    metrics = summarize(gather_records([scored(reward_func)]))
+    assert [metrics[f"reward/{name}"] for name in ("mean", "reward_func/scores", "reward_func/seen")] == [0.25, 1, 4]
+
+
+@pytest.mark.parametrize("function", [lambda q, p, a: [], lambda *args: [], lambda completions, solution_str: []])
+def test_an_ambiguous_signature_gets_a_message(function):
+    with pytest.raises(UserError, match=r"does not show how to call it.*reward\.convention"):
+        score(function)
+
+
+def test_a_convention_can_be_named():
+    assert score(lambda q, p, a: torch.ones(len(q), 1), convention="openrlhf") == [1] * 4
+
+
+def test_trls_own_functions_give_what_they_give_directly(tmp_path):
+    import trl.rewards
+
+    texts = [r"<think>a</think> \boxed{23}", r"\boxed{23}", "<think>22", r"<think></think>\boxed{2}"]
+    arguments = {"completions": [[{"role": "assistant", "content": text}] for text in texts], "solution": ["23"] * 4}
+    arguments["completion_ids"] = [[0], [1], [2], [3]]
+    made = [
+        trl.rewards.get_soft_overlong_punishment(1, 1),
+        trl.rewards.get_repetition_penalty_reward(1),
+        trl.rewards.get_cosine_scaled_reward(4),
+    ]
+    named = ["accuracy_reward", "reasoning_accuracy_reward", "think_format_reward"]
+    options = {"content": CHAT, "texts": texts, "columns": {"Solution ": "23"}}
+    for function in (*made, *(getattr(trl.rewards, name) for name in named)):
+        assert score(function, **options) == function(**arguments)
+    assert score({"fn": "trl.rewards:accuracy_reward"}, **options) == [1, 1, 0, 0]
+
+
+HOSTILE = """
+import asyncio, os, signal, time
+
+def busy(solution_str):
+    while solution_str == "x":
+        pass
+    return 1
+
+async def blocking(solution_str):
+    return busy(solution_str)
+
+async def waiting(solution_str):
+    await asyncio.sleep(60 if solution_str == "x" else 0.7)
+    return 1
+
+def dying(solution_str):
+    return 1 if solution_str != "x" else os._exit(3)
+
+def batch(completions):
+    return [busy(text) for text in completions]
+
+def alarmed(solution_str):
+    signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+    signal.alarm(5)
+    time.sleep(0.2)
+    signal.alarm(0)
+    return os.getpid()
+"""
+
+
+@pytest.fixture
+def hostile(tmp_path):
+    (tmp_path / "hostile.py").write_text(HOSTILE)
+    return lambda name, **options: {"fn": f"{tmp_path}/hostile.py:{name}", "timeout": 1, "on_error": "skip"} | options
+
+
+@pytest.mark.parametrize("name", ["busy", "blocking", "waiting", "dying"])
+def test_a_per_sample_function_that_hangs_or_dies_loses_that_sample_alone(hostile, name, capsys):
+    assert score(hostile(name)) == [1, 1, 1, None]
+    assert "It leaves 1 unscored" in capsys.readouterr().out
+
+
+def test_a_batch_function_is_stopped_and_never_split(hostile):
+    assert score(hostile("batch")) == [None] * 4
+    with pytest.raises(UserError, match=r"'busy', on d\.jsonl:7, was stopped after 1 s"):
+        score(hostile("busy", on_error="stop"))
+
+
+def test_workers_run_side_by_side_may_set_alarms_and_end_with_the_run(hostile):
+    processes = set(score(hostile("alarmed", workers=2, timeout=30), texts=["a"] * 12))
+    assert len(processes) == 2 and os.getpid() not in processes
+    for process in processes:
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(process), signal.SIGCONT)
+
+
+def test_async_calls_run_at_the_same_time():
+    meeting = asyncio.Barrier(4)
+
+    async def compute_score(solution_str):
+        return await meeting.wait()
+
+    assert sorted(score(compute_score, timeout=5)) == [0, 1, 2, 3]
+
+
+def test_a_closure_is_copied_to_a_worker_or_the_way_out_is_named():
+    bonus, lock = 2, threading.Lock()
+    assert score(lambda completions: [bonus] * 4, isolate=True) == [2] * 4
+    with pytest.raises(UserError, match=r"reward\.isolate=false"):
+        score(lambda completions: [lock.locked()] * 4, isolate=True)
+
+
+@pytest.fixture
+def server():
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            reply = script.pop(0)
+            self.send_response(reply if isinstance(reply, int) else 200)
+            self.end_headers()
+            for _ in range(20 * (reply == "drip")):
+                self.wfile.write(b" ")
+                time.sleep(0.1)
+            self.wfile.write(str(reply).encode())
+
+        def log_message(self, *_):
+            pass
+
+    script, requests = [], []
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, args=[0.01]).start()
+        yield {"url": f"http://127.0.0.1:{running.server_port}/reward", "timeout": 0.5}, script, requests
+        running.shutdown()
+
+
+def test_a_server_is_asked_again_a_bounded_number_of_times(server):
+    source, script, requests = server
+    script += [503, "drip", '{"rewards": [1, 0, null, 0.5]}']
+    assert score(source) == [1, 0, None, 0.5]
+    assert requests == 3 * [
+        {"query": [f"19 + 4 ={text}</s>" for text in TEXTS], "prompts": ["19 + 4 ="] * 4, "labels": ["23"] * 4}
+    ]
+    script += [500, 500, 404]
+    assert score(source | {"retries": 1, "on_error": "skip"}) == [None] * 4
+    with pytest.raises(UserError, match="answered 404 Not Found, on try 1"):
+        score(source)
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ("drip", "no whole reply within 0.5 s"),
+        ("<html>", "not JSON"),
+        ("[]", "not JSON"),
+        ('{"rewards": [1]}', "not 4 numbers"),
+        ('{"rewards": "1234"}', "not 4 numbers"),
+    ],
+)
+def test_a_servers_failure_is_never_a_zero(server, reply, message):
+    server[1].append(reply)
+    with pytest.raises(UserError, match=message):
+        score(server[0] | {"retries": 0})
+
+
+def test_every_reward_is_tried_before_a_model_loads(make_trainer, monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", None)
+    with pytest.raises(UserError, match=r"prompts\.jsonl:1.*KeyError: 'gold'.*a trial"):
+        make_trainer(reward=[tiny.varied, lambda completions, **columns: columns["gold"]])

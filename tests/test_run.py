@@ -63,7 +63,7 @@ def test_the_runs_folder(make_trainer, tmp_path, capfd):
     assert rows[-1]["eval/reward"] == pytest.approx((rows[-1]["eval/easy/reward"] + rows[-1]["eval/hard/reward"]) / 2)
     assert [row["step"] for row in tiny.read_lines(folder / "evals/metrics.jsonl")] == [0, 2, 3]
     assert len(tiny.read_lines(folder / "evals/step-0.jsonl")) == 2 * 65
-    assert json.loads((folder / "run.json").read_text()) == {"format": 1}
+    assert json.loads((folder / "run.json").read_text())["format"] == 2
     shown = capfd.readouterr()
     assert "Held-out reward" in shown.out and "INFO" not in shown.out + shown.err
 
@@ -101,11 +101,7 @@ def test_training_from_an_adapter_starts_at_zero_kl(make_trainer, tmp_path):
         make_trainer(f"model.adapter={tmp_path}/adapter", model="gpt2")
 
 
-def test_a_finished_run_and_a_users_files_are_never_overwritten(make_trainer, tmp_path):
-    trainer = make_trainer()
-    trainer.fit()
-    with pytest.raises(UserError, match=r"already holds a run.*run-0-2"):
-        make_trainer(f"output={trainer.output}")
+def test_a_users_files_are_never_overwritten(make_trainer, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(UserError, match=r"config\.yaml"):
         make_trainer(f"output={tmp_path}")

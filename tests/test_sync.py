@@ -243,11 +243,13 @@ def test_opposite_one_bit_changes_do_not_cancel_in_a_checksum(first, second, dty
 
 def test_a_sync_that_is_skipped_stops_the_run(make_trainer):
     def leaves_the_predictor_on(completion_ids):
-        predictor.enable(offload_model=False)
+        if predictor:  # not yet in the trial
+            predictor.enable(offload_model=False)
         return tiny.varied(completion_ids)
 
+    predictor = None
     trainer = make_trainer("rollout.engine=vllm", reward=leaves_the_predictor_on)
-    with infer_guard(trainer) as predictor:
-        pass
+    with infer_guard(trainer) as made:
+        predictor = made
     with pytest.raises(SyncError, match="step 2 came from stale weights"):
         trainer.fit()

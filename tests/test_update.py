@@ -28,13 +28,15 @@ def watch(trainer):
     return steps, gradients
 
 
-def assert_same_gradient(actual, model, prefix="model."):
+def assert_same_gradient(actual, model, prefix="model.", atol=2e-6):
     for name, parameter in model.named_parameters():
-        torch.testing.assert_close(actual[prefix + name], parameter.grad, rtol=1e-3, atol=2e-6)
+        torch.testing.assert_close(actual[prefix + name], parameter.grad, rtol=1e-3, atol=atol)
 
 
 def one_flat_group_and_one_unscored(completion_ids):
-    return [*tiny.varied(completion_ids[:3]), None, *[0.35] * 4, *tiny.varied(completion_ids[8:])]
+    return [*tiny.varied(completion_ids[:3]), None, *[0.35] * 4, *tiny.varied(completion_ids[8:])][
+        : len(completion_ids)
+    ]
 
 
 @pytest.mark.parametrize("budget", [2048, 20], ids=["one pack", "groups split"])
@@ -132,15 +134,15 @@ def test_ppo_step_with_a_critic_over_two_epochs(make_trainer, model_folder, budg
 def test_importance_weights_scale_the_gradient(make_trainer, monkeypatch):
     def norm(shift):
         trainer = make_trainer("algo.name=grpo", "train.steps=1", "rollout.max_logprob_gap=10")
-        generate = trainer._switch.generate
+        advance = trainer._switch.engine.advance
 
-        def shifted(requests):
-            trajectories = generate(requests)
-            for trajectory in trajectories:
+        def shifted():
+            finished = advance()
+            for _, trajectory in finished:
                 trajectory.logprobs[:] = [logprob - shift for logprob in trajectory.logprobs]
-            return trajectories
+            return finished
 
-        monkeypatch.setattr(trainer._switch, "generate", shifted)
+        monkeypatch.setattr(trainer._switch.engine, "advance", shifted)
         return trainer.fit()["policy/grad_norm"]
 
     assert [norm(math.log(1.5)), norm(math.log(5))] == pytest.approx([1.5 * norm(0), 2 * norm(0)], rel=1e-4)
@@ -161,7 +163,7 @@ def test_every_zero_stage_gives_the_same_steps(make_trainer, algorithm):
 @pytest.mark.parametrize("stage", range(4))
 def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(make_trainer, monkeypatch, stage, dtype, fault):
     trainer = make_trainer("algo.name=grpo", "train.steps=3", f"train.zero_stage={stage}", f"model.dtype={dtype}")
-    policy_loss, weights, learn = losses.policy_loss, [], trainer._algorithm.learn
+    policy_loss, weights, learn = losses.token_clip, [], trainer._algorithm.learn
 
     def spoiled(logprobs, *rest):
         loss, clipped = policy_loss(logprobs, *rest)
@@ -175,7 +177,7 @@ def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(make_trainer, m
             weights.append(torch.cat([p.detach().flatten() for p in trainer.model.parameters()]))
         return metrics
 
-    monkeypatch.setattr(losses, "policy_loss", spoiled)
+    monkeypatch.setattr(trainer._algorithm._objective, "_loss", spoiled)
     trainer._algorithm.learn = watched
     trainer.fit()
     assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[1], weights[2])

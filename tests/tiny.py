@@ -5,6 +5,7 @@ import random
 
 import torch
 import transformers
+from rewards import varied as varied
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from rlhf.types import Sample, Trajectory
@@ -81,10 +82,6 @@ def random_samples(seed, group_sizes=(3, 1, 4), gaps=False):
             mask = [True] + [not gaps or generator.random() < 0.7 for _ in response[1:]]
             samples.append(Sample(Trajectory(prompt, response, mask, [], "length"), len(samples)))
     return samples
-
-
-def varied(completion_ids, **_):
-    return [sum(ids) % 17 / 17 for ids in completion_ids]
 
 
 def read_lines(path):

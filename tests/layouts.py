@@ -1,0 +1,50 @@
+"""Run under torchrun by test_ranks.py: many runs in one set of ranks, since starting them takes most of the time."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+import tiny
+import torch
+
+import rlhf
+from rlhf.dist.shards import full_numel
+from rlhf.trainer import models
+
+
+def reached():
+    return int(rlhf.dist.all_reduce(torch.ones(1, device=rlhf.dist.groups.device())))
+
+
+def load_model(*args, original=models.load_model):
+    model = original(*args)
+    held = sum(getattr(p, "ds_tensor", p).numel() for p in model.parameters())
+    seen["loaded shares"].append(held / sum(map(full_numel, model.parameters())))
+    return model
+
+
+models.load_model = load_model
+for words in json.loads(Path(sys.argv[1]).read_text()):
+    seen = {"rewarded": 0, "loaded shares": [], "trained tokens": []}
+    with rlhf.Trainer(rlhf.load_config(None, [*words, "reward.isolate=false"]), reward=tiny.varied) as trainer:
+
+        def learn(groups, step, original=trainer._algorithm.learn, algorithm=trainer._algorithm, seen=seen):
+            seen["trained tokens"].append([algorithm._tokens(group) for group in groups])
+            return original(groups, step)
+
+        def score(groups, *rest, original=trainer._inputs.rewards.score, seen=seen):
+            seen["rewarded"] += sum(len(group.samples) for group in groups)
+            return original(groups, *rest)
+
+        trainer._algorithm.learn, trainer._inputs.rewards.score = learn, score
+        trainer.fit()
+        with rlhf.infer_guard(trainer):
+            seen["reached"] = [reached()]
+        seen["reached"].append(reached())
+        with contextlib.suppress(ZeroDivisionError), rlhf.infer_guard(trainer):
+            seen["source"] = int(rlhf.dist.broadcast(torch.tensor(torch.distributed.get_rank())))
+            raise ZeroDivisionError
+        seen["reached"].append(reached())
+        (trainer.output / f"seen-{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
+torch.distributed.destroy_process_group()

@@ -1,0 +1,216 @@
+"""The planner, DeepSpeed's settings, and what the switch and the pass hold."""
+
+import gc
+import json
+
+import psutil
+import pytest
+import tiny
+import torch
+import transformers
+
+from rlhf import UserError, infer_guard, load_config
+from rlhf.dist.offload import weight_tensors
+from rlhf.dist.shards import full_numel
+from rlhf.jobs.cli import main
+from rlhf.jobs.plan import plan_for
+from rlhf.models import weights
+from rlhf.plan.estimate import Machine
+from rlhf.plan.shapes import workload_of
+from rlhf.trainer import trainer as trainer_module
+from rlhf.types import OFFLOADABLE
+
+
+@pytest.fixture(scope="module")
+def seven_billion(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("7b")
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+    transformers.Qwen2Config(**sizes, num_attention_heads=28, num_key_value_heads=4).save_pretrained(folder)
+    return [f"model.path={folder}", "algo.name=grpo", "rollout.max_tokens=1024", "rollout.prompts=128"]
+
+
+def planned(words, gpus, memory, *more):
+    return plan_for(load_config(None, [*words, "data.train=x", *more]), gpus, memory, None)[1]
+
+
+def test_the_plan_follows_the_hardware(seven_billion):
+    roomy, usual, tight = (planned(seven_billion, 8, memory) for memory in (400, 80, 32))
+    assert roomy.fits and usual.fits and tight.fits
+    assert (roomy.layout.zero_stage, roomy.layout.gradient_checkpointing, roomy.layout.offloaded) == (2, False, ())
+    assert usual.phases["train"].device["optimizer"] == pytest.approx(7.616e9 * 12 / 8, rel=1e-3)
+    assert (
+        tight.layout.gradient_checkpointing
+        and tight.layout.offloaded == OFFLOADABLE[: len(tight.layout.offloaded)] != ()
+    )
+    assert planned(seven_billion, 1, 80).layout.offload_optimizer
+    assert not planned(seven_billion, 1, 24).fits and planned(seven_billion, 1, 40, "model.lora.rank=16").fits
+
+
+def test_the_plan_command_says_what_to_change(seven_billion, capsys):
+    main(["plan", *seven_billion, "--gpus", "8", "--gpu-memory=80"])
+    shown = capsys.readouterr().out
+    assert all(word in shown for word in ("7,616M", "train ", "sync ", "generate ", "It fits with: train.zero_stage="))
+    main(["plan", *seven_billion, "train.zero_stage=0", "--gpus", "8", "--gpu-memory", "80"])
+    assert "This would fit: train.zero_stage=2" in capsys.readouterr().out
+    main(["plan", *seven_billion, "--gpu-memory", "16"])
+    assert "model.lora.rank=16" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["plan", *seven_billion, "--gpus", "0"])
+    assert "--gpus" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lora", ["model.lora.rank=0", "model.lora.rank=4", "model.lora={rank: 2, targets: [q_proj]}"])
+@pytest.mark.parametrize("model", ["llama-tied", "qwen3"])
+def test_the_planner_counts_the_parameters_that_a_run_has(make_trainer, model, lora):
+    trainer = make_trainer(lora, model=model)
+    shape = workload_of(trainer.config, torch.float32, 8).policy
+    assert shape.parameters == sum(p.numel() for p in trainer.model.parameters())
+    assert shape.trained == sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
+
+
+def test_a_run_that_will_not_fit_is_warned_and_takes_the_smallest_layout(
+    make_trainer, model_folder, monkeypatch, capsys
+):
+    monkeypatch.setattr(trainer_module, "this_machine", lambda: Machine("cpu", 1, 1e8, 1e8))
+    trainer = make_trainer(
+        "train.micro_batch_tokens=500", f"model.path={model_folder(num_hidden_layers=8)}", "rollout.samples=32"
+    )
+    assert "not expected to fit" in capsys.readouterr().out and trainer._layout.gradient_checkpointing
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("stage", [0, 3])
+def test_gradient_checkpointing_keeps_less_and_changes_nothing(make_trainer, stage, lora):
+    def step(recomputes):
+        settings = (
+            f"train.zero_stage={stage}",
+            f"model.lora.rank={lora}",
+            f"train.gradient_checkpointing={recomputes}",
+        )
+        trainer, kept = make_trainer(*settings), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+            return trainer.fit()["policy/grad_norm"], sum(kept)
+
+    (norm, kept), (recomputed_norm, less) = step(False), step(True)
+    assert recomputed_norm == pytest.approx(norm, rel=1e-5) and less < kept / 2
+
+
+def test_a_users_deepspeed_config_is_merged_in(make_trainer, tmp_path):
+    zero = {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": 1234}
+    zero |= {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+    theirs = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "train_batch_size": "auto"}
+    (tmp_path / "ds.json").write_text(json.dumps(theirs | {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}))
+    trainer = make_trainer(f"train.deepspeed={tmp_path}/ds.json", "algo.kl_coef=0.1")
+    engine = trainer._models.policy.engine
+    assert (engine.zero_optimization_stage(), engine.zero_prefetch_bucket_size(), engine.zero_cpu_offload()) == (
+        3,
+        1234,
+        True,
+    )
+    expected = make_trainer("algo.kl_coef=0.1").fit()["policy/grad_norm"]
+    assert trainer.fit()["policy/grad_norm"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train.deepspeed.optimizer.params.lr=0.1", "train.lr"),
+        ("train.deepspeed.gradient_accumulation_steps=4", "train.minibatches"),
+        ("train.deepspeed.bf16.enabled=true", "model.dtype"),
+        ("train.deepspeed.zero_optimization.stage=3 train.zero_stage=2", "train.zero_stage is 2"),
+        ("train.deepspeed.zero_optimization.overlap_com=true", "overlap_com"),
+        ("train.deepspeed=missing.json", "does not exist"),
+    ],
+)
+def test_a_deepspeed_setting_that_would_be_ignored_is_refused(make_trainer, words, message):
+    with pytest.raises(UserError, match=message):
+        make_trainer(*words.split())
+
+
+def test_a_sync_holds_one_bucket_and_with_lora_moves_the_adapter_alone(make_trainer, monkeypatch):
+    monkeypatch.setattr(weights, "BUCKET_ELEMENTS", 5000)
+    for lora in (0, 4):
+        trainer = make_trainer("rollout.engine=vllm", "train.zero_stage=3", f"model.lora.rank={lora}", "train.steps=3")
+        engine, loads, gathered = trainer._switch.engine, [], []
+
+        def watched(bucket, original=weights.gathered, gathered=gathered):
+            bucket = list(bucket)
+            gathered.append(sum(map(full_numel, bucket)))
+            return original(bucket)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(weights, "gathered", watched)
+            patch.setattr(
+                engine,
+                "load_weights",
+                lambda w, t=trainer, load=engine.load_weights, n=loads: n.append(t.step) or load(w),
+            )
+            trainer.fit()
+        assert max(gathered) <= 5000 + max(map(full_numel, trainer.model.parameters()))
+        assert set(loads) == ({0} if lora else {0, 1, 2})
+
+
+def all_bytes(trainer):
+    state = trainer._training_state()
+    tensors = [t for model in (state.model, *state.other_models) for t in weight_tensors(model)]
+    tensors += state.optimizer_state_and_gradients()
+    return [t.detach().to("cpu", copy=True).numpy().tobytes() for t in tensors if not t.is_meta]
+
+
+def live_bytes():
+    """Of every tensor in the process, found without the offloader's help."""
+    gc.collect()
+    storages = (
+        t.untyped_storage()
+        for t in gc.get_objects()
+        if type(t) in (torch.Tensor, torch.nn.Parameter)
+        and t.dtype != torch.uint8
+        and t.is_cpu
+        and t.layout == torch.strided
+    )
+    return sum({s.data_ptr(): s.nbytes() for s in storages}.values())
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_offload_leaves_nothing_behind(make_trainer, model_folder, device, stage, lora):
+    """Policy, critic, reference, reward model, gradients and optimizers. The engine is another model's, so all go."""
+    if torch.cuda.is_available() != (device == "cuda"):
+        pytest.skip(f"the trainer is not on {device}")
+    sizes = (
+        {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 6}
+        if device == "cuda"
+        else {"intermediate_size": 512}
+    )
+    used = torch.cuda.memory_allocated if device == "cuda" else live_bytes
+    other, big = tiny.model().to(device), model_folder(**sizes)
+    scorer = model_folder(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1, **sizes)
+    gc.collect()
+    empty = used()
+    settings = (
+        f"model.path={big}",
+        f"critic.path={big}",
+        f"reference.path={big}",
+        f"reward.model={scorer}",
+        "algo.kl_coef=0.1",
+    )
+    trainer = make_trainer(*settings, f"train.zero_stage={stage}", f"model.lora.rank={lora}", reward=None)
+    trainer.fit()
+    full = used()
+    before = all_bytes(trainer)
+    with infer_guard(trainer, offload_model=True, eval_model=other) as predictor:
+        assert used() - empty < 0.05 * (full - empty)
+    hosts = [piece for spare in predictor._switch._offloader._spare.values() for host in spare for piece in host]
+    assert hosts and all(piece.is_pinned() == (device == "cuda") for piece in hosts)
+    assert all_bytes(trainer) == before
+
+
+def test_host_memory_is_flat_over_300_switches(make_trainer):
+    trainer, sizes = make_trainer("rollout.engine=vllm", "train.zero_stage=2", "algo.kl_coef=0.1"), []
+    trainer.fit()
+    for _ in range(320):
+        with infer_guard(trainer, offload_model=True) as predictor:
+            predictor.predict(["x"], max_tokens=1)
+        sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[20] < 0.03 * min(sizes[20], 1e9)  # what earlier tests left must not widen the margin

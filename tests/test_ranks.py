@@ -1,0 +1,224 @@
+"""Any number of ranks, in any layout, takes the steps of one process."""
+
+import itertools
+import json
+import signal
+import time
+
+import psutil
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from processes import ROOT, finish, ranks, run, start, two_nodes, wait_for
+
+from rlhf.dist import offload
+from rlhf.dist.balance import balanced_ranks
+from rlhf.jobs import check
+from rlhf.jobs.cli import main
+
+COMMON = ("algo.kl_coef=0.1", "train.micro_batch_tokens=40")  # with 3 prompts, which neither 2 nor 4 ranks divide
+ALONE = ("rollout.tensor_parallel=1", "train.zero_stage=0", "train.micro_batch_tokens=2048", "rollout.offload=false")
+ALONE += ("train.gradient_checkpointing=false", "train.offload_optimizer=false")
+
+
+def assert_same_steps(folder, expected):
+    def samples(each):
+        return [(row["row"], row["response"]) for row in tiny.read_lines(each / "rollouts/step-1.jsonl")]
+
+    assert samples(folder) == samples(expected), folder
+    for ours, theirs in zip(*(tiny.read_lines(each / "metrics.jsonl") for each in (folder, expected)), strict=True):
+        assert ours["sync/logprob_gap"] < 1e-4
+        for key in ("reward/mean", "policy/grad_norm", "value/grad_norm", "policy/entropy", "response/tokens_mean"):
+            assert ours.get(key, 0) == pytest.approx(theirs.get(key, 0), rel=1e-3), (folder, ours["step"], key)
+
+
+def run_layouts(count, layouts, tmp_path):
+    (tmp_path / "layouts.json").write_text(json.dumps(layouts))
+    run(*ranks(count), "tests/layouts.py", tmp_path / "layouts.json")
+
+
+def seen_in(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("seen-*.json"))]
+
+
+def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp_path):
+    kinds = {
+        "ppo": ("rollout.engine=vllm", f"critic.path={model_folder()}"),
+        "grpo": ("rollout.engine=vllm", "algo.name=grpo"),
+        "lora": ("rollout.engine=vllm", "algo.name=grpo", "model.lora.rank=4"),
+        "hf-ppo": ("train.minibatches=2", f"model.path={model_folder('llama-tied')}"),
+        "episodes": (
+            "rollout.engine=vllm",
+            "env.path=delays:Delayed",
+            "env.turn_tokens=3",
+            "data.max_prompt_tokens=64",
+        ),
+        "hf-grpo": ("algo.name=grpo", "rollout.prompts=1"),
+    }
+    layouts = [
+        (
+            kind,
+            f"train.zero_stage={stage}",
+            f"rollout.tensor_parallel={size}",
+            f"rollout.offload={stage > 1}",
+        )
+        for kind, stage, size in itertools.product(("ppo", "grpo"), range(4), (1, 2))
+        if (stage + size) % 2 == (kind == "ppo")  # each stage with each size, and with each algorithm
+    ]
+    layouts += [
+        ("lora", "train.zero_stage=2", "rollout.offload=true"),
+        (
+            "lora",
+            "train.zero_stage=3",
+            "rollout.tensor_parallel=2",
+            "rollout.offload=true",
+            "train.gradient_checkpointing=true",
+        ),
+        ("hf-ppo", "train.zero_stage=3", "train.gradient_checkpointing=true", "train.offload_optimizer=true"),
+        ("hf-ppo", "train.zero_stage=2", "train.offload_optimizer=true", "train.micro_batch_tokens=1"),
+        ("hf-grpo", "train.zero_stage=3"),
+        ("episodes", "rollout.tensor_parallel=2"),
+    ]
+    words = [
+        settings_for(*COMMON, *kinds[kind], *rest, f"output={tmp_path}/{n}") for n, (kind, *rest) in enumerate(layouts)
+    ]
+    alone = {kind: make_trainer(*COMMON, *settings, *ALONE) for kind, settings in kinds.items()}
+    for trainer in alone.values():
+        trainer.fit()
+    # One process hands over to two ranks, and two ranks to one process.
+    make_trainer(*COMMON, *kinds["hf-ppo"], "train.steps=2", f"output={tmp_path}/from-one").fit()
+    words += [
+        settings_for(*COMMON, *kinds["hf-ppo"], "train.steps=4", "train.zero_stage=3", f"output={tmp_path}/from-one")
+    ]
+    tail = ("rollout.tensor_parallel=2", "rollout.extra_prompts=3", "algo.refills=1", f"output={tmp_path}/tail")
+    run_layouts(2, [*words, settings_for(*kinds["grpo"], *tail)], tmp_path)
+    assert len(tiny.read_lines(tmp_path / "tail/rollouts/step-2.jsonl")) == 12
+
+    for number, (kind, *rest) in enumerate(layouts):
+        folder = tmp_path / str(number)
+        assert_same_steps(folder, alone[kind].output)
+        seen, rollout = seen_in(folder), alone[kind].config.rollout
+        assert sum(rank["rewarded"] for rank in seen) == 2 * rollout.prompts * rollout.samples
+        assert all(
+            share == pytest.approx(0.5 if "train.zero_stage=3" in rest else 1) for share in seen[1]["loaded shares"]
+        )
+        assert seen[1]["reached"] == [2 if "rollout.tensor_parallel=2" in rest else 1, 2, 2]
+        for first, second in zip(*(rank["trained tokens"] for rank in seen), strict=True) if kind == "grpo" else ():
+            assert [max(first + second)] in (first, second)  # the best split of three groups
+    unbroken = make_trainer(*COMMON, *kinds["hf-ppo"], "train.steps=4")
+    unbroken.fit()
+    for number in (10, 11):
+        make_trainer(*COMMON, *kinds["hf-ppo"], "train.steps=4", f"output={tmp_path}/{number}").fit()
+    for name in ("from-one", "10", "11"):
+        assert_same_steps(tmp_path / name, unbroken.output)
+
+
+def test_four_ranks_as_two_replicas(settings_for, make_trainer, tmp_path):
+    settings = (*COMMON, "rollout.engine=vllm", "algo.name=grpo")
+    layout = ("train.zero_stage=3", "rollout.tensor_parallel=2", "rollout.offload=true", f"output={tmp_path}/four")
+    run_layouts(4, [settings_for(*settings, *layout)], tmp_path)
+    alone = make_trainer(*settings, *ALONE)
+    alone.fit()
+    assert_same_steps(tmp_path / "four", alone.output)
+    assert [(rank["reached"], rank["source"]) for rank in seen_in(tmp_path / "four")] == [
+        ([2, 4, 4], r) for r in (0, 0, 2, 2)
+    ]
+
+
+@given(st.lists(st.integers(0, 100)), st.integers(1, 8))
+def test_loads_differ_by_at_most_one_item(costs, count):
+    homes = balanced_ranks(costs, count)
+    loads = [sum(cost for cost, home in zip(costs, homes, strict=True) if home == rank) for rank in range(count)]
+    assert sum(loads) == sum(costs) and max(loads) - min(loads) <= max(costs, default=0)
+
+
+FAULTY = """
+import os, signal, time
+
+def reward(completion_ids, trainer_state):
+    if trainer_state.global_step == 2:
+        if os.environ["RANK"] == "0":
+            time.sleep(600)  # so it cannot learn of the fault from a collective
+        {fault}
+    return [sum(ids) % 17 / 17 for ids in completion_ids]
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("os.kill(os.getppid(), signal.SIGKILL)", "rank 1 ended without a word"), ("1 / 0", "ZeroDivisionError")],
+    ids=["killed", "raises"],
+)
+def test_two_nodes_train_together_and_end_together(settings_for, make_trainer, tmp_path, fault, cause):
+    (tmp_path / "faulty.py").write_text(FAULTY.format(fault=fault))
+    settings = settings_for(
+        *COMMON, f"reward.fn={tmp_path}/faulty.py:reward", "train.steps=5", f"output={tmp_path}/nodes"
+    )
+    nodes = two_nodes("launch/ppo.py", *settings)
+    try:
+        wait_for((tmp_path / "nodes/rollouts/step-2.jsonl").exists, nodes[0])
+        deadline = time.monotonic() + 60
+        printed = [finish(node, status=None, timeout=deadline - time.monotonic()) for node in nodes]
+    finally:
+        for node in nodes:
+            node.kill()
+    assert printed[0].count(cause) == 1 and "Connection closed" not in "".join(printed)
+    alone = make_trainer(*COMMON)
+    alone.fit()
+    assert_same_steps(tmp_path / "nodes", alone.output)
+
+
+def test_sigterm_to_torchrun_saves_and_no_rank_outlives_a_kill(settings_for, tmp_path):
+    output = tmp_path / "run"
+    command = (
+        *ranks(2),
+        "launch/grpo.py",
+        *settings_for("reward.fn=rewards:varied", "train.steps=9999", "checkpoint.every=0", f"output={output}"),
+    )
+    launcher = start(*command)
+    wait_for((output / "rollouts/step-3.jsonl").exists, launcher)
+    assert "another run is live" in run("-m", "rlhf", "grpo", *command[6:], status=2)
+    launcher.send_signal(signal.SIGTERM)
+    printed = finish(launcher, status=None, timeout=25)
+    step = tiny.read_lines(output / "metrics.jsonl")[-1]["step"]
+    assert f"Stopped after step {step}" in printed and (output / f"checkpoint-{step}/resume").is_dir()
+
+    launcher = start(*command)
+    wait_for((output / f"rollouts/step-{step + 2}.jsonl").exists, launcher)
+    children = psutil.Process(launcher.pid).children()
+    launcher.kill()
+    assert (
+        f"Resuming from {output}/checkpoint-{step}" in launcher.communicate(timeout=10)[0]
+    )  # the pipe closes with them
+    assert len(children) == 2
+
+
+def test_two_ray_workers_train_together_and_stop_on_a_signal(settings_for, make_trainer, tmp_path):
+    settings = settings_for(*COMMON, "reward.fn=rewards:varied", "ray.workers=2", "train.steps=9999", "output=on-ray")
+    driver = start(ROOT / "launch/grpo.py", *settings, cwd=tmp_path)
+    wait_for((tmp_path / "on-ray/rollouts/step-2.jsonl").exists, driver)
+    driver.send_signal(signal.SIGTERM)
+    assert "Stopped after step" in finish(driver, status=128 + signal.SIGTERM, timeout=60)
+    step = tiny.read_lines(tmp_path / "on-ray/metrics.jsonl")[-1]["step"]
+    assert len(list(tmp_path.glob(f"on-ray/checkpoint-{step}/resume/policy.weights.*"))) == 2
+    (tmp_path / "on-ray/metrics.jsonl").write_text(
+        "".join((tmp_path / "on-ray/metrics.jsonl").read_text().splitlines(True)[:2])
+    )
+    alone = make_trainer(*COMMON, "algo.name=grpo")
+    alone.fit()
+    assert_same_steps(tmp_path / "on-ray", alone.output)
+
+
+def test_the_self_test_passes_and_can_fail(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(check, "_SWITCHES", 5)
+    monkeypatch.setattr(check, "_WARM_UP", 3)
+    main(["check"])
+    printed = capfd.readouterr().out
+    assert "vllm agrees" in printed and "FAILED" not in printed and not list(tmp_path.iterdir())
+    monkeypatch.setattr(check, "find_spec", lambda name: None)
+    monkeypatch.setattr(offload._Away, "release", lambda self: None)
+    with pytest.raises(SystemExit):
+        main(["check"])
+    assert "FAILED  offload leaves 100.0%" in capfd.readouterr().out

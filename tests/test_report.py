@@ -1,0 +1,132 @@
+"""report.html, the warnings, and what wandb gets."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import tiny
+
+from rlhf.jobs.cli import main
+from rlhf.track.warnings import diagnose
+
+SCRIPT = "</div><script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">"
+HEALTHY = {
+    "reward/flat_groups": 0.3,
+    "response/truncated": 0.1,
+    "policy/entropy": 1.0,
+    "kl/ref": 3,
+    "response/tokens_mean": 20,
+}
+
+
+@pytest.mark.parametrize(
+    ("late", "key"),
+    [
+        ({"reward/flat_groups": 0.9}, "algo.refills"),
+        ({"response/truncated": 0.8}, "rollout.max_tokens"),
+        ({"policy/entropy": 0.05}, "algo.entropy_coef"),
+        ({"kl/ref": 40}, "algo.kl_coef"),
+    ],
+)
+def test_each_warning_names_a_key_to_change(late, key):
+    (message,) = diagnose([HEALTHY] * 10 + [HEALTHY | late] * 5).values()
+    assert key in message and not diagnose([HEALTHY] * 15) and not diagnose([])
+
+
+@pytest.fixture
+def page(make_trainer, tmp_path, capsys):
+    first = make_trainer("data.eval=builtin:reviews-eval", "algo.kl_coef=0.1", "rollout.max_tokens=2")
+    first.fit()
+    assert (
+        "answers are cut off" in capsys.readouterr().out
+        and "answers are cut off" in (first.output / "report.html").read_text()
+    )
+    answers = first.output / "evals/step-2.jsonl"
+    tiny.write_lines(answers, [row | {"response": SCRIPT} for row in tiny.read_lines(answers)])
+    live = make_trainer("train.lr=0.5")
+    (live.output / "metrics.jsonl").write_text('{"step": 1, "rew')
+    main(["report", str(first.output), str(live.output), "--output", str(tmp_path / "both.html")])
+    return tmp_path / "both.html"
+
+
+def test_a_comparison_with_a_live_run_needs_nothing_from_outside(page):
+    text = page.read_text()
+    assert text.count("<figure>") == 6 and "0 of 2" in text and "<td>train.lr</td>" in text.partition("<details")[0]
+    assert "<script" not in text and all(
+        link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', text)
+    )
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_in_a_browser_a_models_text_stays_text(page, tmp_path):
+    page.write_text(re.sub(r"<meta http-equiv[^>]*>", "", page.read_text()))  # so that the escaping alone is tested
+    quiet = (
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+    )
+    command = [
+        "chromium",
+        "--headless",
+        "--no-sandbox",
+        *quiet,
+        f"--user-data-dir={tmp_path}/profile",
+        "--dump-dom",
+        page.as_uri(),
+    ]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    assert "<title>run-0, run-1</title>" in shown and "&lt;script&gt;document.title" in shown and "<script" not in shown
+
+
+def history(folder):
+    """An offline run's rows by step, read from wandb's own log: blocks of 32 KiB, holding records in parts."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    rows = {}
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        data, place, whole = path.read_bytes(), 7, b""
+        while place + 7 <= len(data):
+            size, part = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
+            whole, place = whole + data[place + 7 : place + 7 + size], place + 7 + size
+            place += -place % 32768 if -place % 32768 < 7 else 0
+            if part in (1, 4):
+                record, whole = Record.FromString(whole), b""
+                if row := {
+                    item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item
+                }:
+                    assert row["_step"] not in rows
+                    rows[row["_step"]] = row
+    return rows
+
+
+def test_wandb_has_every_metric_on_its_step_across_a_resume(make_trainer, tmp_path):
+    settings = (
+        "wandb.mode=offline",
+        "data.eval=builtin:reviews-eval",
+        "eval.every=2",
+        "eval.max_tokens=1",
+        f"output={tmp_path}/run",
+    )
+    for steps in (2, 3):
+        make_trainer(*settings, f"train.steps={steps}").fit()
+    logged = history(tmp_path / "run")
+    assert list(logged) == [0, 1, 2, 3] and "eval/reward" in logged[0] and "eval/reward" not in logged[1]
+    for row in tiny.read_lines(tmp_path / "run/metrics.jsonl"):
+        assert {key: logged[row["step"]][key] for key in row if key != "step"} | {"step": row["step"]} == row
+    assert logged[3]["samples._type"] == "table-file"
+
+
+def test_losing_wandb_never_stops_training(make_trainer, monkeypatch, capsys):
+    import wandb
+
+    def lost(*_, **__):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(wandb.Run, "log", lost)
+    assert make_trainer("wandb.mode=offline").fit()["step"] == 2
+    assert capsys.readouterr().out.count("wandb failed") == 1

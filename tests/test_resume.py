@@ -1,0 +1,252 @@
+"""Checkpoints, stops and resumes, in one process."""
+
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from processes import ROOT, run
+
+from rlhf import Trainer, UserError, load_config
+from rlhf.track.folder import checkpoints
+
+STATEFUL = ("algo.kl_coef=0.1", "algo.kl_target=0.05", "algo.kl_horizon=30", "train.minibatches=2", "train.warmup=3")
+
+
+def outcome(folder):
+    rows = tiny.read_lines(folder / "metrics.jsonl")
+    metrics = [{key: value for key, value in row.items() if not key.startswith(("time/", "memory/"))} for row in rows]
+    return metrics, next(folder.glob("final/*.safetensors")).read_bytes()
+
+
+def noisy(completion_ids):
+    return [reward + random.random() + torch.rand(1).item() for reward in tiny.varied(completion_ids)]
+
+
+def fit(trainer, seed=0):
+    random.seed(seed), torch.manual_seed(seed)
+    trainer.fit()
+    return trainer.output
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *(f"train.zero_stage={stage} model.dtype={dtype}" for stage in range(4) for dtype in ("float32", "bfloat16")),
+        "train.zero_stage=3 model.lora.rank=4 train.offload_optimizer=true",
+        "train.zero_stage=2 train.offload_optimizer=true critic.path={model} critic.warmup=2",
+        "rollout.engine=vllm data.eval=builtin:reviews-eval eval.every=1 eval.max_tokens=2",
+        "rollout.engine=vllm model.lora.rank=4 critic.path={model}",
+    ],
+)
+def test_an_extended_run_is_bit_equal_to_an_unbroken_one(make_trainer, model_folder, layout):
+    settings = (*STATEFUL, *layout.format(model=model_folder()).split())
+    unbroken = fit(make_trainer(*settings, "train.steps=4", reward=noisy, model="llama-tied"))
+    short = fit(make_trainer(*settings, reward=noisy, model="llama-tied"))
+    fit(make_trainer(*settings, "train.steps=4", f"output={short}", reward=noisy, model="llama-tied"), seed=1)
+    assert outcome(short) == outcome(unbroken)
+
+
+def test_a_run_moves_through_every_zero_stage(make_trainer, tmp_path):
+    for steps, stage in enumerate([0, 3, 1, 2, 0], start=1):
+        moved = make_trainer(*STATEFUL, f"train.steps={steps}", f"train.zero_stage={stage}", f"output={tmp_path}/moved")
+        moved.fit()
+    unbroken = make_trainer(*STATEFUL, "train.steps=5")
+    unbroken.fit()
+    torch.testing.assert_close(moved.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=1e-4)
+
+
+def test_kills_at_random_moments():
+    assert "4 of 4 resumed runs equal" in run("benchmarks/kill_resume.py", "--kills=4")
+
+
+@pytest.mark.parametrize("engine", ["hf", "vllm"])
+def test_a_signal_in_any_phase_saves_the_last_whole_step(make_trainer, engine):
+    settings = (
+        *STATEFUL,
+        f"rollout.engine={engine}",
+        "train.steps=3",
+        "data.eval=builtin:reviews-eval",
+        "eval.every=1",
+        "eval.max_tokens=2",
+    )
+    expected = outcome(fit(make_trainer(*settings, reward=noisy)))
+    phases = {  # what is interrupted once step 1 is done, and the step that is then saved
+        "generation": (lambda t: (t._switch.engine, "advance"), False, 1),
+        "reward": (lambda t: (t._inputs.rewards, "score"), False, 1),
+        "backward pass": (lambda t: (t._models.policy.engine, "backward"), False, 1),
+        "update": (lambda t: (t._models.policy, "step"), False, 2),
+        "evaluation": (lambda t: (t._switch.engine, "advance"), True, 1),
+    }
+    for number, (phase, (find, in_evaluation, saved)) in enumerate(
+        list(phases.items())[: 1 if engine == "vllm" else None]
+    ):
+        trainer, sent = make_trainer(*settings, "train.micro_batch_tokens=auto", reward=noisy), []
+        (owner, name), kind = find(trainer), [signal.SIGTERM, signal.SIGINT][number % 2]
+
+        def signalled(
+            *args, original=getattr(owner, name), trainer=trainer, kind=kind, sent=sent, early=in_evaluation, **options
+        ):
+            if trainer.step == 1 and not sent and (early or (trainer.output / "evals/step-1.jsonl").exists()):
+                sent.append(kind)
+                os.kill(os.getpid(), kind)
+            return original(*args, **options)
+
+        setattr(owner, name, signalled)
+        with pytest.raises(KeyboardInterrupt if kind == signal.SIGINT else SystemExit):
+            fit(trainer)
+        saved += phase == "backward pass"  # its one pack is the last, so the update follows with no check between
+        assert max(checkpoints(trainer.output)) == trainer.step == saved, phase
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not (trainer.output / "final").exists()
+        assert outcome(fit(make_trainer(*settings, f"output={trainer.output}", reward=noisy), seed=1)) == expected, (
+            phase
+        )
+
+
+def test_the_time_limit_abandons_a_training_pass(make_trainer, capsys):
+    settings = ("train.steps=3", "train.micro_batch_tokens=20", "train.zero_stage=2")
+    trainer = make_trainer(*settings, "train.max_minutes=60")
+    backward = trainer._models.policy.engine.backward
+
+    def slow(*args, **options):
+        trainer._stop._deadline -= 3600 * trainer.step
+        return backward(*args, **options)
+
+    trainer._models.policy.engine.backward = slow
+    assert trainer.fit()["step"] == 1 and "Stopped after step 1" in capsys.readouterr().out
+    assert outcome(fit(make_trainer(*settings, f"output={trainer.output}"))) == outcome(fit(make_trainer(*settings)))
+
+
+def test_a_failing_reward_loses_no_step(make_trainer):
+    trainer = make_trainer(
+        "train.steps=5",
+        reward=lambda completion_ids, trainer_state: [1 / (3 - trainer_state.global_step)] * len(completion_ids),
+    )
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        trainer.fit()
+    assert list(checkpoints(trainer.output)) == [3]
+
+
+@pytest.mark.parametrize("limit", [2_000, 200_000])
+def test_a_full_disk_leaves_the_last_checkpoint_whole(make_trainer, monkeypatch, limit):
+    """A limit on the size of a file makes the system refuse writes as a full disk does."""
+    settings = ("train.steps=4", "checkpoint.every=2", "checkpoint.keep=1", "checkpoint.older=delete")
+    trainer, before = make_trainer(*settings), resource.getrlimit(resource.RLIMIT_FSIZE)
+    save = trainer._save
+
+    def on_a_full_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]) if trainer.step == 4 else before)
+        try:
+            save()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    monkeypatch.setattr(trainer, "_save", on_a_full_disk)
+    with pytest.raises(UserError, match=r"Could not write .*checkpoint-4.*too large"):
+        trainer.fit()
+    assert [path.name for path in trainer.output.glob("*checkpoint*")] == ["checkpoint-2"]
+    assert outcome(fit(make_trainer(*settings, f"output={trainer.output}"))) == outcome(fit(make_trainer(*settings)))
+
+
+@pytest.mark.parametrize("older", ["weights", "delete"])
+def test_the_newest_and_the_best_are_kept(make_trainer, older):
+    def peaks_at_3(completion_ids, trainer_state):
+        return [reward / 100 - abs(trainer_state.global_step - 3) for reward in tiny.varied(completion_ids)]
+
+    settings = ("train.steps=10", "checkpoint.every=2", f"checkpoint.older={older}", "model.lora.rank=2")
+    folder = fit(
+        make_trainer(
+            *settings, "data.eval=builtin:reviews-eval", "eval.every=3", "eval.max_tokens=1", reward=peaks_at_3
+        )
+    )
+    saved = checkpoints(folder)
+    assert list(saved) == ([2, 3, 4, 6, 8, 10] if older == "weights" else [3, 8, 10])
+    assert [step for step, path in saved.items() if (path / "resume").exists()] == [3, 8, 10]
+    assert (folder / "best").resolve() == saved[3].resolve()
+    peft.AutoPeftModelForCausalLM.from_pretrained(next(iter(saved.values())))
+    assert (saved[10] / "adapter_model.safetensors").read_bytes() == outcome(folder)[1]
+
+
+def test_another_experiment_in_the_same_folder_is_refused_and_shown(make_trainer, model_folder, tmp_path):
+    folder = fit(make_trainer())
+    before = outcome(folder), (folder / "config.yaml").read_text()
+    other_rows = tiny.write_lines(tmp_path / "other.jsonl", [{"prompt": p, "answer": "5"} for p in tiny.PROMPTS])
+    for change, message in {
+        "train.lr=0.5": r"train\.lr was 0\.001 and is now 0\.5",
+        "seed=1": "seed was 0 and is now 1",
+        f"data.train={other_rows}": r"data\.train was \"4 prompts",
+        f"model.path={model_folder(seed=1)}": r"model\.path was",
+        "resume=never": "resume is never",
+        f"resume={folder}/checkpoint-2": "would overwrite",
+        "train.steps=1": "at step 2 already",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            make_trainer(f"output={folder}", change)
+    with pytest.raises(UserError, match=r"reward was .*varied.* and is now .*noisy"):
+        make_trainer(f"output={folder}", reward=noisy)
+    assert (outcome(folder), (folder / "config.yaml").read_text()) == before
+    moved = shutil.copy(tmp_path / "prompts.jsonl", tmp_path / "moved.jsonl")
+    assert make_trainer(f"output={folder}", f"data.train={moved}", "checkpoint.keep=5").fit()["step"] == 2
+    assert outcome(folder) == before[0]
+
+
+def test_a_fork_goes_on_with_other_settings(make_trainer, tmp_path):
+    parent = fit(make_trainer("train.steps=4", "checkpoint.every=2"))
+    same = fit(make_trainer("train.steps=4", f"resume={parent}/checkpoint-2"))
+    assert outcome(same) == (outcome(parent)[0][2:], outcome(parent)[1])
+    still = ("train.lr=0", f"resume={parent}/checkpoint-2", f"output={tmp_path}/still")
+    for steps in (3, 4):  # the same command resumes the fork itself
+        fit(make_trainer(*still, f"train.steps={steps}"))
+    assert outcome(tmp_path / "still")[1] == (parent / "checkpoint-2/model.safetensors").read_bytes()
+    with pytest.raises(UserError, match="do not fit this run"):
+        make_trainer("train.steps=4", f"resume={parent}/checkpoint-2", "model.lora.rank=2")
+    with pytest.raises(UserError, match=r"Did you mean .*checkpoint-4"):
+        make_trainer(f"resume={parent}")
+
+
+def test_with_no_output_an_unfinished_run_is_taken_up(make_trainer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [["train.steps=1"], ["train.steps=2"], ["train.steps=2"], ["train.steps=3", "seed=1"]]
+    assert [fit(make_trainer("output=null", *words)).name for words in runs] == ["ppo", "ppo", "ppo-2", "ppo-3"]
+
+
+def test_wandb_keeps_its_id(make_trainer):
+    folder = fit(make_trainer("wandb.mode=offline", "train.steps=1"))
+    fit(make_trainer("wandb.mode=offline", f"output={folder}"))
+    saved = json.loads((folder / "checkpoint-2/resume/state.json").read_text())
+    assert {path.stem for path in folder.glob("wandb/offline-run-*/*.wandb")} == {f"run-{saved['wandb_id']}"}
+
+
+def test_other_formats(make_trainer):
+    folder = fit(make_trainer())
+    (folder / "run.json").write_text('{"format": 99}')
+    with pytest.raises(UserError, match="later version"):
+        make_trainer(f"output={folder}")
+    (folder / "run.json").write_text('{"format": 1}')  # as format 1 left it
+    shutil.rmtree(folder / "checkpoint-2")
+    with pytest.raises(UserError, match="without checkpoints"):
+        make_trainer(f"output={folder}")
+    assert load_config(folder / "config.yaml").train.steps == 2
+    transformers.AutoModelForCausalLM.from_pretrained(folder / "final")
+
+
+def test_a_run_that_format_2_wrote_still_resumes(tmp_path, monkeypatch):
+    """tests/data/format-2 is as it was written, and must never be made again."""
+    shutil.copytree(ROOT / "tests/data/format-2", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    folders = [
+        fit(Trainer(load_config("run/config.yaml", ["train.steps=4", f"output={name}"]))) for name in ("run", "new")
+    ]
+    resumed, unbroken = (
+        transformers.AutoModelForCausalLM.from_pretrained(Path(f, "final")).state_dict() for f in folders
+    )
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-4)
+    assert [row["step"] for row in outcome(folders[0])[0]] == [1, 2, 3, 4]
