@@ -1,0 +1,61 @@
+"""Rollout time with and without long-tail control, in turns on one engine.
+
+    python benchmarks/long_tail.py [key=value ...]
+
+The prompts make the lengths heavy-tailed: one in eight asks for a story, and the others for a sum.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from rlhf.launcher import tune_process
+
+tune_process()
+
+from rlhf import Trainer, infer_guard, load_config  # noqa: E402
+from rlhf.data.builtin import builtin_rows  # noqa: E402
+from rlhf.rollout.collect import collect  # noqa: E402
+
+PROMPTS, EXTRA, ROUNDS = 8, 2, 3
+STORY = {"prompt": [{"role": "user", "content": "Write a long story about a lighthouse."}]}
+
+with tempfile.TemporaryDirectory() as folder:
+    rows = [STORY if n % 8 == 3 else row for n, row in enumerate(builtin_rows("builtin:addition")[:64])]
+    Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = [
+        "model.path=HuggingFaceTB/SmolLM2-135M-Instruct",
+        f"data.train={folder}/rows.jsonl",
+        f"output={folder}/run",
+    ]
+    settings += [
+        "algo.name=grpo",
+        "reward.fn=length",
+        "rollout.samples=2",
+        "rollout.max_tokens=256",
+        "rollout.engine=vllm",
+    ]
+    trainer, times, lengths = (
+        Trainer(load_config(None, settings + sys.argv[1:])),
+        {0: [], EXTRA: []},
+        {0: [], EXTRA: []},
+    )
+    for number in range(ROUNDS):
+        prompts = trainer._inputs.train[number * (PROMPTS + EXTRA) :]
+        for extra in times:
+            with infer_guard(trainer):
+                start, wanted = time.perf_counter(), dict(enumerate(prompts[:PROMPTS]))
+                groups = collect(
+                    trainer._switch, wanted, trainer._sampler._recipe, number, prompts[PROMPTS : PROMPTS + extra]
+                )
+                times[extra].append(time.perf_counter() - start)
+            lengths[extra] += [sample.actions for group in groups for sample in group.samples]
+for extra, seconds in times.items():
+    print(
+        f"RESULT extra_prompts={extra}: {', '.join(f'{s:.1f}' for s in seconds)} s; mean length "
+        f"{statistics.fmean(lengths[extra]):.0f}"
+    )
+print(f"RESULT {sum(times[0]) / sum(times[EXTRA]):.2f}x")

@@ -1,0 +1,193 @@
+"""The parts of a step, each beside its plain counterpart. Models have random weights, so no network is needed.
+
+    python benchmarks/parts.py [training] [offload] [generation] [--shapes 0.5B,1.5B]
+
+On a GPU the default shapes are Qwen2.5's 0.5B and 1.5B, in bfloat16. On CPU it is SmolLM2's 135M. vLLM is not used.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+from rlhf.launcher import tune_process
+
+tune_process()
+
+import torch  # noqa: E402
+import transformers  # noqa: E402
+
+from rlhf.dist import groups  # noqa: E402
+from rlhf.dist.offload import Offloader, weight_tensors  # noqa: E402
+from rlhf.infer.engine import run_requests  # noqa: E402
+from rlhf.infer.hf import HfEngine  # noqa: E402
+from rlhf.models.load import resolve_dtype  # noqa: E402
+from rlhf.train import attention  # noqa: E402
+from rlhf.train.network import Network  # noqa: E402
+from rlhf.train.packing import cut, padded_pack, shared_pack  # noqa: E402
+from rlhf.types import Request, Sample, Sampling, Trajectory  # noqa: E402
+
+ON_GPU, DEVICE, DTYPE = torch.cuda.is_available(), groups.device(), resolve_dtype("auto")
+NAMES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+SHAPES = {
+    "135M": (576, 1536, 30, 9, 3, 49152),
+    "0.5B": (896, 4864, 24, 14, 2, 151936),
+    "1.5B": (1536, 8960, 28, 12, 2, 151936),
+}
+GROUPS, SAMPLES, PROMPT, RESPONSE, BUDGET = (8, 8, 512, 256, 16384) if ON_GPU else (1, 8, 128, 64, 1024)
+
+
+def seconds(work: Callable[[], object], rounds: int = 3 if ON_GPU else 1, warm_up: bool = ON_GPU) -> float:
+    times = []
+    for _ in range(warm_up + rounds):
+        start = time.perf_counter()
+        work()
+        if ON_GPU:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[-rounds:])
+
+
+def tokens(count: int) -> list[int]:
+    return random.choices(range(1000), k=count)
+
+
+def matrix_rate() -> float:
+    size = 8192 if ON_GPU else 2048
+    left, right = torch.randn(2, size, size, dtype=DTYPE, device=DEVICE)
+    return 2 * size**3 / seconds(lambda: left @ right, 5, warm_up=True)
+
+
+def dense_attention(
+    module: object,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: object,
+    segments: tuple,
+    **options: object,
+) -> tuple:
+    """One mask over the whole packed row."""
+    lengths = torch.tensor([segment.length for segment in segments])
+    own = torch.arange(len(segments)).repeat_interleave(lengths).to(DEVICE)
+    prefix = (
+        torch.tensor([-1 if s.prefix is None else s.prefix for s in segments]).repeat_interleave(lengths).to(DEVICE)
+    )
+    mask = ((own[:, None] == own) | (prefix[:, None] == own)).tril()
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, scale=options["scaling"], enable_gqa=True
+    )
+    return output.transpose(1, 2), None
+
+
+def training(model: transformers.PreTrainedModel) -> None:
+    prompts = [tokens(PROMPT) for _ in range(GROUPS)]
+    samples = [
+        Sample(Trajectory(p, tokens(RESPONSE), [True] * RESPONSE, [], "length"), 0)
+        for p in prompts
+        for _ in range(SAMPLES)
+    ]
+    network = Network(model)
+    network.choose_layout("policy", 64)
+    assert network.shares_prompts
+    transformers.AttentionInterface.register("dense", dense_attention)
+
+    def one_pass(shared: bool = True, kind: str = attention.NAME, chunked: bool = True, backward: bool = True) -> float:
+        def work() -> None:
+            for batch in cut(samples, BUDGET if shared else BUDGET // (1 + 3 * ON_GPU), shared):
+                with torch.set_grad_enabled(backward):
+                    loss = network((shared_pack if shared else padded_pack)(batch, DEVICE), 1.0).logprobs.sum()
+                if backward:
+                    loss.backward()
+
+        head, network.head = network.head, network.head if chunked else None
+        model.config._attn_implementation = kind
+        taken, network.head = seconds(work), head
+        return taken
+
+    one_pass()
+    tuned, head = one_pass(), model.get_output_embeddings().weight.numel()
+    flops = (
+        6 * GROUPS * ((PROMPT + SAMPLES * (RESPONSE - 1)) * (model.num_parameters() - head) + SAMPLES * RESPONSE * head)
+    )
+    print(f"  training pass, {GROUPS} x {SAMPLES} samples of {PROMPT} + {RESPONSE} tokens: {tuned:.2f} s")
+    print(
+        f"    {flops / tuned / 1e12:.3f} TFLOP/s, {flops / tuned / matrix_rate():.0%} of a plain matrix product's rate"
+    )
+    print(f"    with a dense mask: {one_pass(kind='dense') / tuned:.2f}x the time")
+    if not ON_GPU:  # there the logits of a whole pass would not fit
+        print(f"    with the model's own head: {one_pass(chunked=False) / tuned:.2f}x")
+    print(f"    with a second pass for the old log-probabilities: {1 + one_pass(backward=False) / tuned:.2f}x")
+    print(f"    padded, as transformers does it: {one_pass(shared=False, kind='sdpa') / tuned:.2f}x")
+    for fused in (True, False):
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=fused)
+        print(f"    AdamW, {'fused' if fused else 'not fused'}: {seconds(optimizer.step, warm_up=True):.3f} s")
+    model.zero_grad()
+
+
+def offload(model: transformers.PreTrainedModel) -> None:
+    offloader, size = Offloader(), sum(p.nbytes for p in model.parameters())
+
+    def there_and_back() -> None:
+        with offloader.offloaded(weight_tensors(model)):
+            pass
+
+    own, host = (
+        torch.empty(size, dtype=torch.uint8, device=DEVICE),
+        torch.empty(size, dtype=torch.uint8, pin_memory=ON_GPU),
+    )
+    ours, plain = seconds(there_and_back, 3, True), seconds(lambda: own.copy_(host.copy_(own)), 3, True)
+    print(f"  offload and back: {2 * size / ours / 1e9:.1f} GB/s, {plain / ours:.0%} of one plain copy's rate")
+
+
+def generation(model: transformers.PreTrainedModel) -> None:
+    """Groups whose answers end at random, as real ones do: about 1 token in 50 is an end."""
+    model.config._attn_implementation = "sdpa"
+    prompts, ends = [tokens(PROMPT) for _ in range(4)], tuple(range(0, model.config.vocab_size, 50))
+    requests = [
+        Request(p, Sampling(64, eos_ids=ends), n, True) for n, p in enumerate(p for p in prompts for _ in range(8))
+    ]
+    ids, options = (
+        torch.tensor(prompts, device=DEVICE),
+        {"max_new_tokens": 64, "eos_token_id": list(ends), "pad_token_id": 0},
+    )
+    ours = seconds(lambda: run_requests(HfEngine(model, None), requests))
+    plain = seconds(
+        lambda: model.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, num_return_sequences=8, **options
+        )
+    )
+    print(
+        f"  hf engine, 4 x 8 samples of {PROMPT} + up to 64 tokens: {ours:.1f} s; "
+        f"model.generate: {plain:.1f} s; {plain / ours:.2f}x"
+    )
+
+
+def main() -> None:
+    parts = {"training": training, "offload": offload, "generation": generation}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--shapes", default="0.5B,1.5B" if ON_GPU else "135M")
+    arguments = parser.parse_args()
+    random.seed(0)
+    for shape in arguments.shapes.split(","):
+        config = transformers.Qwen2Config(**dict(zip(NAMES, SHAPES[shape], strict=True)), tie_word_embeddings=True)
+        with DEVICE:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
+        print(
+            f"{shape}, {DTYPE}, on {torch.cuda.get_device_name() if ON_GPU else f'{torch.get_num_threads()} threads'}"
+        )
+        for name in arguments.parts:
+            parts[name](model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,269 @@
+"""One measurement for speed.py, which gives the job as JSON. Both sides get the same allocator and threads."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from rlhf.launcher import tune_process
+
+tune_process()
+
+import torch  # noqa: E402
+
+from rlhf import Trainer, load_config  # noqa: E402
+from rlhf.data.builtin import builtin_rows  # noqa: E402
+from rlhf.dist.groups import device  # noqa: E402
+from rlhf.dist.stop import TIME_LIMIT  # noqa: E402
+from rlhf.infer.vllm_options import CACHE_BLOCK_TOKENS, import_vllm  # noqa: E402
+from rlhf.models.load import resolve_dtype  # noqa: E402
+from rlhf.models.toy import toy_reward  # noqa: E402
+from rlhf.rewards.graders import last_number  # noqa: E402
+from rlhf.track.clock import peak_memory_gb  # noqa: E402
+
+RECIPE = load_config(Path(__file__).resolve().parent.parent / "configs/grpo_addition.yaml")
+DTYPE = resolve_dtype("auto")
+
+
+class Reward:
+    """Also counts the tokens, and sees when the race is won."""
+
+    __name__ = "reward"
+
+    def __init__(self, is_race: bool) -> None:
+        self.is_race, self.tokens, self.means = is_race, [], []
+
+    def __call__(self, completions: list, completion_ids: list, answer: list | None = None, **_: object) -> list[float]:
+        rewards = toy_reward(completion_ids)
+        if self.is_race:
+            rewards = [last_number(chat[0]["content"], gold) for chat, gold in zip(completions, answer, strict=True)]
+        self.tokens.append(sum(map(len, completion_ids)))
+        self.means.append(statistics.fmean(rewards))
+        return rewards
+
+    @property
+    def has_won(self) -> bool:
+        return self.is_race and len(self.means) >= 5 and statistics.fmean(self.means[-5:]) >= 0.5
+
+
+def matrix_rate() -> float:
+    """FLOP/s of a large product, by the faster of torch's two libraries for it."""
+    size = 8192 if torch.cuda.is_available() else 2048
+    left, right = torch.randn(2, size, size, dtype=DTYPE, device=device())
+    products = [lambda: left @ right]
+    if left.is_cpu and torch.float32 == DTYPE:
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
+    seconds = []
+    for product in products * 5:
+        start = time.perf_counter()
+        product()[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def training_flops(trainer: Trainer, groups: list) -> float:
+    """The matrix work that a step's training needs, with each prompt run once. Attention is left out."""
+    head = trainer.model.get_output_embeddings().weight.numel()
+    layers = [
+        p
+        for name, p in trainer.model.named_parameters()
+        if p.ndim == 2 and "embed" not in name and "lm_head" not in name
+    ]
+    trained = [[s for s in group.samples if trainer._algorithm._is_needed(s)] for group in groups]
+    actions = sum(sample.actions for samples in trained for sample in samples)
+    tokens = actions + sum(len(samples[0].trajectory.prompt_ids) - len(samples) for samples in trained if samples)
+    forward = 2 * (tokens * sum(p.numel() for p in layers) + actions * head)
+    passes = (
+        (2 if trainer.config.model.lora.rank else 3)
+        + bool(trainer.config.algo.kl_coef)
+        + (trainer.config.algo.name == "ppo")
+    )
+    return forward * passes
+
+
+def ours(job: dict, output: str, reward: Reward) -> dict:
+    settings = {
+        "model": {"path": job["model"], "lora": {"rank": job["lora"]}},
+        "data": {"train": job["prompts"], "shuffle": False, "max_prompt_tokens": 4096},
+        "rollout": {"prompts": job["questions"], "samples": job["samples"], "max_tokens": job["tokens"]},
+        "algo": {"name": job["algorithm"], "kl_coef": job["kl_coef"]},
+        "train": {"steps": job["steps"], "lr": 1e-6},
+    }
+    if job["race"]:
+        settings = RECIPE.model_dump(exclude={"eval", "reward"}) | {"data": {"train": RECIPE.data.train}}
+    words = [
+        f"output={output}",
+        f"seed={job['seed']}",
+        "rollout.engine=vllm",
+        "wandb.mode=disabled",
+        "reward.isolate=false",
+    ]
+    trainer, flops = Trainer(load_config(settings, words), reward=reward), []
+    learn, reward.tokens, reward.means = trainer._algorithm.learn, [], []  # without the trial at the start
+
+    def watched(groups: list, step: int) -> dict:
+        metrics = learn(groups, step)
+        flops.append(training_flops(trainer, groups))
+        trainer._stop.reason = TIME_LIMIT * reward.has_won
+        return metrics
+
+    trainer._algorithm.learn = watched
+    if job["side"] == "plain":  # padded rows, each with its own prompt, and the model's own head
+        trainer._models.policy.network.shares_prompts = False
+    trainer.fit()
+    peak, rate = peak_memory_gb(), matrix_rate()
+    rows = map(json.loads, Path(output, "metrics.jsonl").read_text().splitlines())
+    phases = ("step", "switch", "generate", "train")
+    steps = [
+        {key: row[f"time/{key}"] for key in phases} | {"floor": work / rate}
+        for row, work in zip(rows, flops, strict=True)
+    ]
+    return {"steps": steps, "flops": rate, "peak_gb": peak, "cache_bytes": trainer._layout.cache_bytes}
+
+
+def best_micro_batch(job: dict, rows: list[dict]) -> int:
+    """By timing transformers' forward and backward pass on rows of this length, in a process whose peak is its own."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+    prompts = [tokenizer.apply_chat_template(row["prompt"], return_dict=False) for row in rows[: job["questions"]]]
+    length = max(map(len, prompts)) + job["tokens"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=DTYPE).to(device())
+    most, seconds = 4096 if model.device.type == "cpu" else 65536, {}
+    sizes = [
+        n for n in (1, 2, 4, 8, 16, 32) if job["questions"] * job["samples"] % n == 0 and (n == 1 or n * length <= most)
+    ]
+    for size in (1, *sizes[-3:]):
+        ids, start = torch.zeros(size, length, dtype=torch.long, device=model.device), time.perf_counter()
+        model(ids, logits_to_keep=job["tokens"], use_cache=False).logits.float().logsumexp(-1).sum().backward()
+        model.get_input_embeddings().weight.grad.sum().item()
+        seconds[size] = (time.perf_counter() - start) / size
+    return min(seconds, key=seconds.get)
+
+
+def trl_side(job: dict, output: str, reward: Reward) -> dict:
+    is_best, rollout = job["side"] == "trl-best", RECIPE.rollout
+    rows = [json.loads(line) for line in Path(job["prompts"]).read_text().splitlines()]
+    if job["race"]:
+        rows = builtin_rows(RECIPE.data.train[0])
+    if is_best and not job["micro_batch"]:
+        job["micro_batch"] = best_micro_batch(job, rows)
+        os.execv(sys.executable, [sys.executable, __file__, json.dumps(job)])
+    import_vllm()
+    import datasets
+    import peft
+    import transformers
+    import trl
+    from trl.generation import vllm_generation
+
+    size = job["micro_batch"] if is_best else min(8, job["questions"] * job["samples"])
+    options = {
+        "max_steps": job["steps"],
+        "learning_rate": 1e-6,
+        "lr_scheduler_type": "constant",
+        "shuffle_dataset": False,
+    }
+    if job["race"]:
+        options = {
+            "max_steps": RECIPE.train.steps,
+            "learning_rate": RECIPE.train.lr,
+            "lr_scheduler_type": RECIPE.train.schedule,
+        }
+        options |= {"temperature": rollout.temperature, "top_k": rollout.top_k}
+    if is_best:
+        options |= {
+            "use_vllm": True,
+            "gradient_checkpointing": False,
+            "vllm_max_model_length": 2048,
+            "pad_to_multiple_of": None,
+        }
+        options |= {"vllm_importance_sampling_mode": "token_truncate", "vllm_importance_sampling_clip_max": 2.0}
+        if job["race"]:  # it would compare a top-k log-probability with one over the whole vocabulary
+            options["vllm_importance_sampling_correction"] = False
+        mend_vllm(vllm_generation, job["cache_bytes"])
+    config = trl.GRPOConfig(
+        output,
+        seed=job["seed"],
+        model_init_kwargs={"dtype": DTYPE},
+        bf16=False,  # no autocast: the weights have the dtype already
+        use_cpu=device().type == "cpu",
+        num_generations=job["samples"],
+        max_completion_length=job["tokens"],
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=job["questions"] * job["samples"] // size,
+        beta=job["kl_coef"],
+        report_to=[],
+        save_strategy="no",
+        **options,
+    )
+    steps, spent = [], defaultdict(float)
+
+    class Stopwatch(transformers.TrainerCallback):
+        def on_train_begin(self, *_: object, **__: object) -> None:
+            self.last = time.perf_counter()
+
+        def on_step_end(self, _: object, __: object, control: transformers.TrainerControl, **___: object) -> None:
+            whole, self.last = time.perf_counter() - self.last, time.perf_counter()
+            both, switch = spent.pop("both"), spent.pop("switch", 0.0)
+            steps.append({"step": whole, "switch": switch, "generate": both - switch, "train": whole - both})
+            control.should_training_stop |= reward.has_won
+
+    def timed(name: str, function: Callable) -> Callable:
+        def call(*args: object, **kwargs: object) -> object:
+            start, result = time.perf_counter(), function(*args, **kwargs)
+            spent[name] += time.perf_counter() - start
+            return result
+
+        return call
+
+    lora = (
+        peft.LoraConfig(r=job["lora"], lora_alpha=2 * job["lora"], target_modules="all-linear") if job["lora"] else None
+    )
+    data = datasets.Dataset.from_list(rows)
+    trainer = trl.GRPOTrainer(job["model"], reward, config, data, peft_config=lora, callbacks=[Stopwatch()])
+    trainer._generate = timed("both", trainer._generate)
+    if is_best:
+        trainer.vllm_generation.sync_weights = timed("switch", trainer.vllm_generation.sync_weights)
+    with torch.compiler.set_stance("force_eager" if device().type == "cpu" else "default"):
+        trainer.train()
+    return {"steps": steps, "peak_gb": peak_memory_gb(), "micro_batch": job["micro_batch"] if is_best else None}
+
+
+def mend_vllm(module: object, cache_bytes: int) -> None:
+    """Gives TRL's engine our dtype and cache. On CPU its own sync fails, since vLLM has repacked the weights."""
+    options = {"dtype": DTYPE, "kv_cache_memory_bytes": cache_bytes}
+    if device().type == "cpu":
+        options |= {"enforce_eager": True, "block_size": CACHE_BLOCK_TOKENS}
+    start = module.LLM
+    module.LLM = lambda **theirs: start(**(theirs | options))
+
+    def sync_weights(self: object) -> None:
+        def weights() -> object:
+            for name, tensor in self._iter_named_params():
+                yield name, tensor.clone() if hasattr(self.model, "peft_config") else tensor  # unmerged after the last
+            if self.model.config.tie_word_embeddings:
+                yield "lm_head.weight", self.model.get_output_embeddings().weight.data
+
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights()})
+        self.llm.reset_prefix_cache()
+
+    if device().type == "cpu":
+        module.VLLMGeneration.sync_weights = sync_weights
+
+
+def main(job: dict) -> None:
+    reward = Reward(job["race"])
+    with tempfile.TemporaryDirectory() as output:
+        result = (trl_side if job["side"].startswith("trl") else ours)(job, output, reward)
+    result["steps"] = [step | {"tokens": tokens} for step, tokens in zip(result["steps"], reward.tokens, strict=True)]
+    result |= {"missed": job["race"] and not reward.has_won, "threads": torch.get_num_threads(), "dtype": str(DTYPE)}
+    Path(job["result"]).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
