@@ -6,6 +6,7 @@ Every other kill waits for a save to begin. With several ranks it is torchrun th
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -16,6 +17,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -71,13 +74,17 @@ class Run:
         while not reached() and is_alive(self.process):
             time.sleep(0.001)
 
-    def kill(self) -> None:
-        ranks = self.process.children()
-        self.process.send_signal(signal.SIGKILL)
-        self.wait()
+    def kill(self) -> bool:
+        """False if the run had ended by itself."""
+        ranks = []
+        with suppress(psutil.NoSuchProcess):
+            ranks = self.process.children()
+            self.process.send_signal(signal.SIGKILL)
+        status = self.wait()
         time.sleep(0.5 * bool(ranks))
         if any(map(is_alive, ranks)):
             sys.exit("A rank outlived its launcher.")
+        return status == -signal.SIGKILL
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -85,6 +92,12 @@ def is_alive(process: psutil.Process) -> bool:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def is_saving(run: Path) -> bool:
+    with suppress(FileNotFoundError):  # renamed as it was being listed
+        return any(run.glob(".*[0-9l].partial/*"))
+    return False
 
 
 def outcome(run: Path) -> tuple[bytes, list[dict]]:
@@ -99,7 +112,10 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--ranks", type=int, default=1)
     arguments = parser.parse_intermixed_args()
-    multiprocessing.set_forkserver_preload(["rlhf.trainer.trainer", "rlhf.models.toy", "deepspeed"])
+    os.environ["OMP_NUM_THREADS"] = "1"  # the model is tiny
+    multiprocessing.set_forkserver_preload(
+        ["rlhf.trainer.trainer", "rlhf.models.toy", "deepspeed", "matplotlib.figure"]
+    )
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(compare(Path(scratch), arguments))
 
@@ -128,13 +144,16 @@ def compare(folder: Path, arguments: argparse.Namespace) -> int:
     expected, generator, failures = outcome(folder / "unbroken"), random.Random(0), 0
     assert [row["step"] for row in expected[1]] == list(range(1, STEPS + 1))
     for number in range(arguments.kills):
-        name = f"killed-{number}"
-        run, output = start(name), folder / name
-        time.sleep(generator.uniform(0, 0.8 * seconds))
-        if number % 2:
-            run.until(lambda output=output: any(output.glob(".*[0-9l].partial/*")))
-            time.sleep(generator.uniform(0, 0.01))
-        run.kill()
+        for attempt in itertools.count():  # until the kill comes before the run's end
+            name = f"killed-{number}-{attempt}"
+            run, output = start(name), folder / name
+            time.sleep(generator.uniform(0, 0.8 * seconds / (1 + attempt)))
+            if number % 2:
+                run.until(partial(is_saving, output))
+                time.sleep(generator.uniform(0, 0.01))
+            if run.kill():
+                break
+            assert attempt < 5, "Runs end before they can be killed."
         steps = (output / "metrics.jsonl").read_bytes().count(b"\n") if (output / "metrics.jsonl").exists() else 0
         where = f"after step {steps}" + (", in a save" if any(output.glob(".*.partial/")) else "")
         is_same = start(name).wait() == 0 and outcome(output) == expected

@@ -1,6 +1,8 @@
 import functools
+import gc
 import itertools
 import os
+from importlib.util import find_spec
 
 import pytest
 import tiny
@@ -8,12 +10,35 @@ import torch
 from hypothesis import settings
 
 from rlhf import Trainer, load_config
+from rlhf.infer.vllm_options import import_vllm
 
 # Tiny models gain nothing from threads, and one thread gives the same rounding on any number of cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def imported_for_good():
+    """Each engine's start and close collects garbage, which is quick once the libraries' objects are out of its way."""
+    if find_spec("vllm"):  # the tests marked gpu run without it
+        import_vllm().LLM  # noqa: B018
+    import deepspeed  # noqa: F401
+
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(gc, "unfreeze", lambda: None)
+        yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def reports_without_charts(request, monkeypatch):
+    """Drawing them takes longer than a tiny run."""
+    if request.path.name != "test_report.py":
+        monkeypatch.setattr("rlhf.track.report._chart", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

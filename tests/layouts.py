@@ -10,6 +10,7 @@ import torch
 
 import rlhf
 from rlhf.dist.shards import full_numel
+from rlhf.track import report
 from rlhf.trainer import models
 
 
@@ -24,7 +25,7 @@ def load_model(*args, original=models.load_model):
     return model
 
 
-models.load_model = load_model
+models.load_model, report._chart = load_model, lambda *_: None
 for words in json.loads(Path(sys.argv[1]).read_text()):
     seen = {"rewarded": 0, "loaded shares": [], "trained tokens": []}
     with rlhf.Trainer(rlhf.load_config(None, [*words, "reward.isolate=false"]), reward=tiny.varied) as trainer:

@@ -1,6 +1,7 @@
 """report.html, the warnings, and what wandb gets."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -73,7 +74,7 @@ def test_in_a_browser_a_models_text_stays_text(page, tmp_path):
     command = [
         "chromium",
         "--headless",
-        "--no-sandbox",
+        *["--no-sandbox"] * (os.geteuid() == 0),
         *quiet,
         f"--user-data-dir={tmp_path}/profile",
         "--dump-dom",

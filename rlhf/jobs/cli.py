@@ -1,7 +1,7 @@
 """The `rlhf` command, which the scripts in launch/ also call."""
 
 import argparse
-import gc
+import atexit
 import io
 import os
 import sys
@@ -74,8 +74,9 @@ def _train(command: str, words: list[str]) -> None:
     join_ranks()
     from rlhf.trainer.trainer import Trainer
 
-    Trainer(config).fit()
-    gc.freeze()  # the process is ending, and collecting a sleeping vLLM would wake it first
+    trainer = Trainer(config)
+    atexit.register(lambda: trainer)  # kept to the end: collecting a sleeping vLLM would wake it first
+    trainer.fit()
 
 
 def _batch_job(command: str, words: list[str]) -> None:
