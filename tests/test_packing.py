@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlhf.train import attention, heads
+from rlhf.train import attention, attention_cpu, heads
 from rlhf.train.network import Network
-from rlhf.train.packing import cut, padded_pack, shared_pack
+from rlhf.train.packing import Segment, cut, padded_pack, shared_pack
 
 CPU = torch.device("cpu")
 MODELS = {
@@ -34,6 +34,7 @@ MODELS = {
 def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
     monkeypatch.setitem(heads.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
     monkeypatch.setitem(heads.BLOCK_LOGITS, "cpu", 2 * tiny.VOCABULARY)
+    monkeypatch.setattr(attention_cpu, "BLOCK_TOKENS", 4)
     model = tiny.model(MODELS[name][0], **MODELS[name][1])
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).eval()
@@ -98,6 +99,30 @@ def test_packs_hold_every_sample_once_within_the_budget(seed, group_sizes, budge
         ]
         columns = pack.targets, pack.input_ids.flatten()[pack.sources], pack.position_ids.flatten()[pack.sources]
         assert list(zip(*(column.tolist() for column in columns), strict=True)) == expected
+
+
+@given(st.integers(), st.integers(20, 80))
+def test_a_group_within_the_budget_is_not_cut(seed, budget):
+    samples = tiny.random_samples(seed, [3] * 4)
+    homes = [number for number, batch in enumerate(cut(samples, budget, shared=True)) for _ in batch]
+    for start in range(0, 12, 3):
+        fits = shared_pack(samples[start : start + 3], CPU).input_ids.numel() <= budget
+        assert (homes[start] == homes[start + 2]) == fits
+
+
+@pytest.mark.parametrize("key_bias", [0, 300], ids=["usual", "huge scores, as in Qwen2's first layer"])
+def test_attention_in_bfloat16_is_as_exact_as_its_inputs(key_bias):
+    torch.manual_seed(0)
+    segments = (Segment(200, None), Segment(150, 0), Segment(1, 0), Segment(30, None))
+    query, key, value, direction = (2 * torch.randn(1, heads, 381, 32) for heads in (6, 2, 2, 6))
+    given = [tensor.bfloat16() for tensor in (query, key + key_bias, value)]
+    results = []
+    for dtype, window in ((torch.bfloat16, None), (torch.float32, 349)):  # a window takes the plain, masked path
+        inputs = [tensor.to(dtype).detach().requires_grad_() for tensor in given]
+        output = attention.segment_attention(None, *inputs, None, segments, sliding_window=window)[0]
+        results.append([output, *torch.autograd.grad(output, inputs[1:], direction.transpose(1, 2).to(dtype))])
+    for ours, exact in zip(*results, strict=True):
+        assert (ours - exact).norm() < 0.02 * exact.norm()
 
 
 def test_a_groups_prompt_is_run_once():

@@ -4,6 +4,7 @@ import itertools
 import json
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -121,6 +122,7 @@ def test_four_ranks_as_two_replicas(settings_for, make_trainer, tmp_path):
     alone = make_trainer(*settings, *ALONE)
     alone.fit()
     assert_same_steps(tmp_path / "four", alone.output)
+    assert not list(Path("/dev/shm").glob("*tp:0-2_*"))  # which a kill would leave behind
     assert [(rank["reached"], rank["source"]) for rank in seen_in(tmp_path / "four")] == [
         ([2, 4, 4], r) for r in (0, 0, 2, 2)
     ]

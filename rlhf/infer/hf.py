@@ -1,7 +1,6 @@
 """Generation through transformers' own forward pass, cache and logits processors, on the training weights."""
 
 import inspect
-import random
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from torch import Tensor
 from rlhf.config.schema import RolloutConfig
 from rlhf.dist import groups
 from rlhf.dist.shards import unsharded
+from rlhf.infer.draw import draw
 from rlhf.infer.engine import Finished, Scored, decode_after, like_lengths
 from rlhf.models.load import context_length
 from rlhf.models.lora import base_model
@@ -27,7 +27,7 @@ BATCH_ROWS = 64
 class _Row:
     key: Hashable
     request: Request
-    generator: random.Random
+    generator: torch.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -62,7 +62,7 @@ class HfEngine:
         self.closed = True
 
     def submit(self, key: Hashable, request: Request) -> None:
-        self._waiting.append(_Row(key, request, random.Random(request.seed)))
+        self._waiting.append(_Row(key, request, torch.Generator().manual_seed(request.seed)))
 
     def advance(self) -> Finished:
         finished = next(self._running, None)
@@ -86,10 +86,8 @@ class HfEngine:
             options = {"use_cache": False, "logits_to_keep": width - first}
             logits = self._model(input_ids=ids, **{k: v for k, v in options.items() if k in self._accepted}).logits
             for index, text, row in zip(indices, batch, logits[:, first - width :], strict=True):
-                own, targets = (
-                    row[text.start - 1 - first : len(text.ids) - 1 - first].float(),
-                    ids.new_tensor(text.ids[text.start :]),
-                )
+                own = row[text.start - 1 - first : len(text.ids) - 1 - first].float()
+                targets = ids.new_tensor(text.ids[text.start :])
                 logprobs[index] = (own.gather(1, targets[:, None])[:, 0] - own.logsumexp(-1)).tolist()
         return [logprobs[index] for index in range(len(texts))]
 
@@ -169,9 +167,7 @@ def _sample(rows: list[_Row], logits: Tensor, warped: Tensor, sampling: Sampling
     if sampling.temperature == 0:
         chosen = warped.argmax(-1, keepdim=True)
     else:
-        cumulative = warped.softmax(-1).cumsum(-1, dtype=torch.float64)
-        draws = cumulative.new_tensor([[row.generator.random()] for row in rows]) * cumulative[:, -1:]
-        chosen = torch.searchsorted(cumulative, draws, right=True).clamp(max=logits.shape[1] - 1)
+        chosen = draw(warped.softmax(-1), [row.generator for row in rows])[:, None]
     logprobs = (warped if sampling.is_plain_softmax else logits).log_softmax(-1).gather(1, chosen)
     for row, token, logprob in zip(rows, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
         row.tokens.append(token)

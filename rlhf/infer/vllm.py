@@ -18,9 +18,8 @@ from safetensors.torch import save_file
 from rlhf.dist import groups
 from rlhf.dist.rng import preserved_rng
 from rlhf.errors import SyncError
-from rlhf.infer import fingerprint
+from rlhf.infer import fingerprint, vllm_cpu
 from rlhf.infer.engine import Finished, Scored
-from rlhf.infer.vllm_cpu import repack_experts, use_one_adapter_products
 from rlhf.infer.vllm_options import architecture, import_vllm
 from rlhf.models.lora import base_model
 from rlhf.models.weights import NamedTensors
@@ -82,9 +81,7 @@ class VllmEngine:
         cls._release_groups()
 
     def _start(self, model: Any, tokenizer: Any, arguments: dict[str, Any]) -> None:
-        if (
-            "model" not in arguments
-        ):  # from the live model, which may have no folder, or differ from the one it came from
+        if "model" not in arguments:  # the live model may have no folder, or differ from the one that it came from
             config = copy.deepcopy(base_model(model).config)
             config.architectures = [architecture(model)]
             config.save_pretrained(self._folder.name)
@@ -96,8 +93,11 @@ class VllmEngine:
         self._shut_down = weakref.finalize(self, _shut_down, self.llm)
         self._shut_down.atexit = False
         self._open.add(self)
-        if self.adapter_rank and groups.device().type == "cpu":
-            use_one_adapter_products(self.model)
+        if groups.device().type == "cpu":
+            self.llm.collective_rpc(lambda worker: vllm_cpu.use_own_sampler(worker.model_runner))
+            vllm_cpu.use_one_adapter_products(self.model)
+            if self.llm.llm_engine.model_config.enforce_eager:
+                vllm_cpu.use_fused_norms(self.model)
 
     @property
     def model(self) -> Any:
@@ -170,7 +170,7 @@ class VllmEngine:
         finally:
             del model.load_weights
         if groups.device().type == "cpu":
-            repack_experts(model)
+            vllm_cpu.repack_experts(model)
         self._adapter, self.holds_weights = None, True
         return receipt
 
@@ -275,8 +275,9 @@ class VllmEngine:
 
 
 def start_llm(arguments: dict[str, Any]) -> Any:
-    with preserved_rng(), _preserved_threads(), groups.launcher_environment():
-        llm = import_vllm().LLM(**arguments)
+    vllm, shared = import_vllm(), vllm_cpu.own_shared_memory() if groups.device().type == "cpu" else nullcontext()
+    with preserved_rng(), _preserved_threads(), groups.launcher_environment(), shared:
+        llm = vllm.LLM(**arguments)
     llm.llm_engine.engine_core._finalizer.detach()  # it would destroy the trainer's process group
     gc.unfreeze()  # vLLM exempts everything alive from collection, the user's objects included
     return llm

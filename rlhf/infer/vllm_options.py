@@ -31,6 +31,8 @@ _OURS = (
 def import_vllm() -> Any:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine lives in the trainer's process
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    if groups.device().type == "cpu":
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # vllm_cpu.py is written for the first
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     import vllm
 

@@ -21,7 +21,7 @@ from rlhf.types import OFFLOADABLE, Layout
 
 USABLE = 0.9  # of a device's memory; the rest is for fragmentation and the estimate's error
 # A smaller pass wastes the processor. A larger one gains nothing, unless it keeps a group and its prompt whole.
-_PASS_TOKENS = {"cpu": (1024, 4096), "cuda": (16384, 32768)}
+_PASS_TOKENS = {"cpu": (2048, 4096), "cuda": (16384, 32768)}
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,11 @@ def make_plan(work: Workload, machine: Machine, earlier: Layout | None = None) -
     """If nothing fits, the smallest. A resumed run keeps its `earlier` layout where it can, and so its rounding."""
     plans = [_with_generation(work, layout, machine) for layout in _training_layouts(work, machine)]
     if earlier:
-        same = [
-            p
-            for p in plans
-            if replace(earlier, offloaded=p.layout.offloaded, cache_bytes=p.layout.cache_bytes) == p.layout
-        ]
-        plans = [*same, *plans]
-    return next((plan for plan in plans if plan.fits), None) or min(
-        plans, key=lambda plan: (plan.device_bytes, plan.phases["train"].device_bytes)
-    )
+        plans.sort(
+            key=lambda p: replace(earlier, offloaded=p.layout.offloaded, cache_bytes=p.layout.cache_bytes) != p.layout
+        )
+    smallest = min(plans, key=lambda plan: (plan.device_bytes, plan.phases["train"].device_bytes))
+    return next((plan for plan in plans if plan.fits), smallest)
 
 
 def _training_layouts(work: Workload, machine: Machine) -> Iterator[Layout]:

@@ -67,10 +67,8 @@ def workload_of(config: Config, dtype: torch.dtype, prompt_tokens: int, assume_v
     if config.algo.kl_coef and (config.reference.path or not config.model.lora.rank):
         reference = _shape(model("reference.path", config.reference.path) if config.reference.path else policy, None)
     rewards = [model("reward.model", source.model, AutoModel) for source in config.reward if source.model]
-    engine, max_length = (
-        config.rollout.engine,
-        prompt_tokens + max(config.rollout.max_tokens, config.eval.max_tokens or 0),
-    )
+    engine = config.rollout.engine
+    max_length = prompt_tokens + max(config.rollout.max_tokens, config.eval.max_tokens or 0)
     return Workload(
         config=config,
         dtype=dtype,

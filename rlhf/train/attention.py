@@ -1,8 +1,7 @@
 """Attention by segment, so that a packed row costs what its sequences cost and not its square."""
 
-from collections.abc import Iterator
 from functools import lru_cache
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,10 +12,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from rlhf.train.packing import Segment
+from rlhf.train.attention_cpu import BlockAttention
+from rlhf.train.packing import Segments, spans_of
 
 NAME = "rlhf_segments"
-Segments = tuple[Segment, ...]
 
 
 def segment_attention(
@@ -41,7 +40,7 @@ def segment_attention(
     if query.is_cuda and query.dtype != torch.float32 and not cap:
         return in_one_call(query, key, value, segments, scale, window), None
     if query.is_cpu and not window and not cap and key.shape[-1] == value.shape[-1]:
-        return _InTwoParts.apply(query, key, value, segments, scale).transpose(1, 2), None
+        return BlockAttention.apply(query, key, value, segments, scale or query.shape[-1] ** -0.5), None
     return _one_by_one(query, key, value, segments, scale, window, cap), None
 
 
@@ -59,53 +58,10 @@ def in_one_call(
 
 @lru_cache(maxsize=2)  # every layer of a pass asks for the same
 def _key_order(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    spans = [torch.arange(span.start, span.stop) for span in _spans(segments)]
+    spans = [torch.arange(span.start, span.stop) for span in spans_of(segments)]
     order = [spans[i] for own, segment in enumerate(segments) for i in (segment.prefix, own) if i is not None]
     ends = ([0, *accumulate(lengths)] for lengths in ([segment.length for segment in segments], _seen(segments)))
     return torch.cat(order).to(device), *(torch.tensor(each, dtype=torch.int32, device=device) for each in ends)  # type: ignore[return-value]
-
-
-class _InTwoParts(torch.autograd.Function):
-    """Each segment attends to itself; all of a group's attend to their prompt in one call; the two are then mixed by
-    their log-sum-exps. Nothing is copied or masked. Given the mixed output, each part's own backward pass is exact."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
-        output, totals = torch.empty_like(query), query.new_empty(query.shape[:3], dtype=torch.float32)
-        for rows, columns in _parts(segments):
-            part, total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                query[:, :, rows], key[:, :, columns], value[:, :, columns], is_causal=rows == columns, scale=scale
-            )
-            if rows != columns:
-                total, earlier = torch.logaddexp(total, totals[:, :, rows]), totals[:, :, rows]
-                part = part.float().lerp_(output[:, :, rows].float(), (earlier - total).exp()[..., None])
-            output[:, :, rows], totals[:, :, rows] = part, total
-        ctx.save_for_backward(query, key, value, output, totals)
-        ctx.settings = segments, scale
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, output, totals), (segments, scale) = ctx.saved_tensors, ctx.settings
-        sums = [torch.zeros_like(tensor) for tensor in (query, key, value)]
-        for rows, columns in _parts(segments):
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(grad[:, :, rows], query[:, :, rows], key[:, :, columns], value[:, :, columns]),
-                *(output[:, :, rows], totals[:, :, rows], 0.0, rows == columns),
-                scale=scale,
-            )
-            for whole, part, span in zip(sums, parts, (rows, columns, columns), strict=True):
-                whole[:, :, span] += part
-        return *sums, None, None
-
-
-def _parts(segments: Segments) -> Iterator[tuple[slice, slice]]:
-    spans = _spans(segments)
-    yield from zip(spans, spans, strict=True)
-    for prefix, members in groupby(range(len(segments)), key=lambda index: segments[index].prefix):
-        if prefix is not None:
-            indices = list(members)
-            yield slice(spans[indices[0]].start, spans[indices[-1]].stop), spans[prefix]
 
 
 def _one_by_one(
@@ -138,11 +94,6 @@ def _capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: floa
         scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1, dtype=torch.float32).to(value.dtype)
         @ value
     )
-
-
-def _spans(segments: Segments) -> list[slice]:
-    ends = accumulate(segment.length for segment in segments)
-    return [slice(end - segment.length, end) for segment, end in zip(segments, ends, strict=True)]
 
 
 def _seen(segments: Segments) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -18,12 +18,20 @@ class Segment(NamedTuple):
     prefix: int | None
 
 
+Segments = tuple[Segment, ...]
+
+
+def spans_of(segments: Segments) -> list[slice]:
+    ends = accumulate(segment.length for segment in segments)
+    return [slice(end - segment.length, end) for segment, end in zip(segments, ends, strict=True)]
+
+
 @dataclass(frozen=True)
 class Pack:
     samples: list[Sample]
     input_ids: Tensor  # one row of segments; or, with no segments, a right-padded row for each sample
     position_ids: Tensor
-    segments: tuple[Segment, ...] | None
+    segments: Segments | None
     sources: Tensor  # for each action, the place in the flattened input whose output predicts it
     targets: Tensor  # the actions, sample after sample
 
@@ -40,25 +48,26 @@ class Pack:
 
 
 def cut(samples: Sequence[Sample], budget: int, shared: bool) -> list[list[Sample]]:
-    """Runs of at most `budget` input tokens. A group that is cut repeats its prompt; a sample is never cut."""
+    """Runs of at most `budget` input tokens. A group is cut only if it is over that alone, and a sample never."""
+    size = _shared_size if shared else _padded_size
     batches: list[list[Sample]] = []
-    size = 0
-    for sample in samples:
-        trajectory, batch = sample.trajectory, batches[-1] if batches else []
-        alone = len(_inputs(trajectory))
-        if not shared:
-            grown = max(size // max(len(batch), 1), alone) * (len(batch) + 1)
-        elif batch and batch[-1].trajectory.prompt_ids == trajectory.prompt_ids:
-            grown = size + alone - len(trajectory.prompt_ids)
-        else:
-            grown = size + alone
-        if batch and grown <= budget:
-            batch.append(sample)
-            size = grown
-        else:
-            batches.append([sample])
-            size = alone
+    for _, members in groupby(samples, key=lambda sample: sample.trajectory.prompt_ids):
+        group = list(members)
+        for part in [group] if shared and size(group) <= budget else [[sample] for sample in group]:
+            if batches and size(batches[-1] + part) <= budget:
+                batches[-1] += part
+            else:
+                batches.append(part)
     return batches
+
+
+def _shared_size(samples: list[Sample]) -> int:
+    prompts = groupby(sample.trajectory.prompt_ids for sample in samples)
+    return sum(len(prompt) for prompt, _ in prompts) + sum(len(s.trajectory.response_ids) - 1 for s in samples)
+
+
+def _padded_size(samples: list[Sample]) -> int:
+    return len(samples) * max(len(s.trajectory.prompt_ids) + len(s.trajectory.response_ids) - 1 for s in samples)
 
 
 def shared_pack(samples: list[Sample], device: torch.device) -> Pack:
@@ -100,7 +109,7 @@ def _pack(
     samples: list[Sample],
     ids: list[list[int]],
     positions: list[list[int]],
-    segments: tuple[Segment, ...] | None,
+    segments: Segments | None,
     sources: list[int],
     device: torch.device,
 ) -> Pack:

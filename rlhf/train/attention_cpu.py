@@ -1,0 +1,106 @@
+"""Attention by segment on CPU, as blocks of queries against runs of keys. No key is copied for a response."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.train.packing import Segments, spans_of
+
+BLOCK_TOKENS = 128
+
+
+class BlockAttention(torch.autograd.Function):
+    """Takes (1, heads, tokens, width), and gives (1, tokens, heads, width).
+
+    Inside, a query is (key heads, tokens, heads for each, width), so that the heads of a key head make one product.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+        """Each block is a call of the flash kernel. A query's blocks are mixed by their log-sum-exps."""
+        query, key, value = _by_key_head(query[0].transpose(0, 1), key.shape[1]), key[0], value[0]
+        output, totals = (
+            torch.empty_like(query, dtype=torch.float32),
+            query.new_empty(query.shape[:3], dtype=torch.float32),
+        )
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        for rows, columns in _blocks(segments):
+            keys, values = key[:, None, columns], value[:, None, columns]
+            if rows == columns:
+                part, total = flash(query[:, rows].transpose(1, 2), keys, values, is_causal=True, scale=scale)
+                output[:, rows], totals[:, rows] = part.transpose(1, 2), total.transpose(1, 2)
+            else:
+                part, total = flash(query[:, rows].flatten(1, 2)[:, None], keys, values, scale=scale)
+                earlier, total = totals[:, rows], total.reshape(totals[:, rows].shape)
+                output[:, rows].lerp_(
+                    part.reshape(output[:, rows].shape).float(), (total - earlier).sigmoid_()[..., None]
+                )
+                totals[:, rows] = torch.logaddexp(total, earlier)
+        output = _by_token(output, query.dtype)
+        ctx.save_for_backward(query, key, value, output, totals)
+        ctx.settings = segments, scale
+        return output[None]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """By plain products, which in bfloat16 take a third of the time of the flash kernel's own backward pass."""
+        (query, key, value, output, totals), (segments, scale) = ctx.saved_tensors, ctx.settings
+        heads, width = len(key), key.shape[-1]
+        mean_effect = _by_key_head((grad[0].float() * output).sum(-1), heads)
+        query, key = _subtracting(query, key, totals / scale)
+        grad, value = _subtracting(_by_key_head(grad[0], heads), value, mean_effect)
+        of_query, of_key, of_value = (
+            t.new_zeros(*t.shape[:-1], width, dtype=torch.float32) for t in (query, key, value)
+        )
+        visible = query.new_ones(BLOCK_TOKENS, BLOCK_TOKENS).tril().repeat_interleave(query.shape[2], dim=0)
+        for rows, columns in _blocks(segments):
+            queries, grads, keys = query[:, rows].flatten(1, 2), grad[:, rows].flatten(1, 2), key[:, columns]
+            weights = torch.bmm(queries, keys.mT).mul_(scale)
+            if rows == columns:  # a later key's score may be large enough to overflow
+                weights.clamp_(max=1).exp_().mul_(visible[: queries.shape[1], : keys.shape[1]])
+            else:
+                weights.exp_()
+            of_scores = torch.bmm(grads, value[:, columns].mT).mul_(weights)
+            of_value[:, columns] += torch.bmm(weights.mT, grads)[..., :width]
+            of_key[:, columns] += torch.bmm(of_scores.mT, queries)[..., :width]
+            of_query[:, rows].flatten(1, 2).add_(torch.bmm(of_scores, keys)[..., :width])
+        of_query = _by_token(of_query.mul_(scale), key.dtype).transpose(0, 1)
+        return of_query[None], of_key.mul_(scale).to(key.dtype)[None], of_value.to(key.dtype)[None], None, None
+
+
+def _by_key_head(by_token: Tensor, key_heads: int) -> Tensor:
+    return by_token.unflatten(1, (key_heads, -1)).transpose(0, 1).contiguous()
+
+
+def _by_token(by_key_head: Tensor, dtype: torch.dtype) -> Tensor:
+    return by_key_head.transpose(0, 1).to(dtype, memory_format=torch.contiguous_format).flatten(1, 2)
+
+
+def _subtracting(left: Tensor, right: Tensor, amounts: Tensor) -> tuple[Tensor, Tensor]:
+    """Widened so that `amounts` come off their product inside its float32 sum, before that is rounded to bfloat16."""
+    terms = []
+    for _ in range(4):  # three hold all of a float32's bits, and the kernels work in pairs
+        terms.append(amounts.to(left.dtype)[..., None])
+        amounts = amounts - terms[-1][..., 0]
+    return torch.cat([left, *terms], -1), torch.nn.functional.pad(right, (0, len(terms)), value=-1)
+
+
+def _blocks(segments: Segments) -> Iterator[tuple[slice, slice]]:
+    """Queries and the keys that they see. A query's first block is its own, and the only one with a causal mask."""
+    spans = spans_of(segments)
+    for span in spans:
+        for rows in _cut(span.start, span.stop, BLOCK_TOKENS):
+            yield rows, rows
+            if rows.start > span.start:
+                yield rows, slice(span.start, rows.start)
+    for prefix, members in groupby(zip(segments, spans, strict=True), key=lambda pair: pair[0].prefix):
+        if prefix is not None:
+            own = [span for _, span in members]
+            yield from ((rows, spans[prefix]) for rows in _cut(own[0].start, own[-1].stop, 2 * BLOCK_TOKENS))
+
+
+def _cut(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
