@@ -62,12 +62,12 @@ class Ring:
 
 
 @contextmanager
-def waiting_with(error: BaseException | None) -> Iterator[None]:
+def waiting_with(error: BaseException | str | None, seconds: float = _AGREE_SECONDS) -> Iterator[None]:
     """A rank that has failed waits only so long for the others to reach the same point."""
     if error is None or Ring.current is None:
         yield
         return
-    timer = threading.Timer(_AGREE_SECONDS, Ring.current.abort, [f"rlhf: error: {error}"])
+    timer = threading.Timer(seconds, Ring.current.abort, [f"rlhf: error: {error}"])
     timer.start()
     try:
         yield

@@ -40,13 +40,10 @@ class RunFolder:
 
     def foreign_files(self) -> list[str]:
         """Names that a run would overwrite, in a folder that is not a run's."""
-        found = [name for name in _OURS if (self.path / name).exists()] + [
-            p.name for p in checkpoints(self.path).values()
-        ]
-        return [] if (self.path / "logs").is_dir() and "run.json" in found else found
+        names = [*_OURS, *(path.name for path in checkpoints(self.path).values())]
+        return [] if self.description() else [name for name in names if (self.path / name).exists()]
 
     def describe(self, config: Config, description: Mapping[str, Any]) -> None:
-        (self.path / "logs").mkdir(exist_ok=True)
         values = config.model_dump(mode="json") | {"output": str(self.path)}
         replace_text(self.path / "run.json", json.dumps({"format": FORMAT_VERSION, **description}, indent=1) + "\n")
         replace_text(self.path / "config.yaml", OmegaConf.to_yaml(OmegaConf.create(_escaped(values))))
@@ -57,12 +54,9 @@ class RunFolder:
     def read_lines(self, name: str) -> list[dict[str, Any]]:
         """Without a last line that a kill cut short."""
         path = self.path / name
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         try:
-            return (
-                [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
-                if path.exists()
-                else []
-            )
+            return [json.loads(line) for line in lines if line.strip()]
         except ValueError as error:
             raise UserError(f"'{path}' is damaged: {error}") from None
 
