@@ -112,10 +112,8 @@ def command(*words: object) -> float:
 def sweep(folder: Path) -> None:
     import transformers
 
-    model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(MODEL),
-        transformers.AutoTokenizer.from_pretrained(MODEL),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     for step in range(1, 6):
         for parameter in model.parameters():
             parameter.data *= 1.01

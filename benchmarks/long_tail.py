@@ -38,11 +38,9 @@ with tempfile.TemporaryDirectory() as folder:
         "rollout.max_tokens=256",
         "rollout.engine=vllm",
     ]
-    trainer, times, lengths = (
-        Trainer(load_config(None, settings + sys.argv[1:])),
-        {0: [], EXTRA: []},
-        {0: [], EXTRA: []},
-    )
+    trainer = Trainer(load_config(None, settings + sys.argv[1:]))
+    times = {0: [], EXTRA: []}
+    lengths = {0: [], EXTRA: []}
     for number in range(ROUNDS):
         prompts = trainer._inputs.train[number * (PROMPTS + EXTRA) :]
         for extra in times:

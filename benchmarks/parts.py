@@ -140,10 +140,8 @@ def offload(model: transformers.PreTrainedModel) -> None:
         with offloader.offloaded(weight_tensors(model)):
             pass
 
-    own, host = (
-        torch.empty(size, dtype=torch.uint8, device=DEVICE),
-        torch.empty(size, dtype=torch.uint8, pin_memory=ON_GPU),
-    )
+    own = torch.empty(size, dtype=torch.uint8, device=DEVICE)
+    host = torch.empty(size, dtype=torch.uint8, pin_memory=ON_GPU)
     ours, plain = seconds(there_and_back, 3, True), seconds(lambda: own.copy_(host.copy_(own)), 3, True)
     print(f"  offload and back: {2 * size / ours / 1e9:.1f} GB/s, {plain / ours:.0%} of one plain copy's rate")
 
@@ -155,10 +153,8 @@ def generation(model: transformers.PreTrainedModel) -> None:
     requests = [
         Request(p, Sampling(64, eos_ids=ends), n, True) for n, p in enumerate(p for p in prompts for _ in range(8))
     ]
-    ids, options = (
-        torch.tensor(prompts, device=DEVICE),
-        {"max_new_tokens": 64, "eos_token_id": list(ends), "pad_token_id": 0},
-    )
+    ids = torch.tensor(prompts, device=DEVICE)
+    options = {"max_new_tokens": 64, "eos_token_id": list(ends), "pad_token_id": 0}
     ours = seconds(lambda: run_requests(HfEngine(model, None), requests))
     plain = seconds(
         lambda: model.generate(

@@ -158,10 +158,8 @@ def test_files_with_different_columns_and_types_load_as_plain_values(tmp_path):
 
 
 def test_a_preference_row_may_have_its_prompt_inside(tmp_path):
-    user, replies = (
-        {"role": "user", "content": "Sky?"},
-        [{"role": "assistant", "content": c} for c in ("blue", "black")],
-    )
+    user = {"role": "user", "content": "Sky?"}
+    replies = [{"role": "assistant", "content": c} for c in ("blue", "black")]
     rows = [
         {"chosen": "The sky is blue.", "rejected": "The sky is black."},
         {"chosen": [user, replies[0]], "rejected": [user, replies[1]]},

@@ -382,12 +382,10 @@ def test_a_colossal_eval_file_goes_in_and_comes_out(words, tmp_path):
     (tmp_path / "colossal.json").write_text(json.dumps(document))
     evaluate(load_config(None, words("out", f"data.input={tmp_path}/colossal.json")))
     written = json.loads(next((tmp_path / "out").glob("[!.]*.json")).read_text())["test"]
-    (answered,), (whole,), model, context = (
-        written["Sums"]["data"],
-        written["Texts"]["data"],
-        tiny.model(),
-        "Head\n\nOne: A\n\nWhich?",
-    )
+    (answered,) = written["Sums"]["data"]
+    (whole,) = written["Texts"]["data"]
+    model = tiny.model()
+    context = "Head\n\nOne: A\n\nWhich?"
     assert answered["output"] == ["earlier", *greedy(model, tiny.tokenizer(), [context + " "], 4)]
     assert answered["logits_over_choices"] == pytest.approx(
         {c: plain_logprob(model, context, f" {c}") for c in "AB"}, abs=1e-4

@@ -125,10 +125,8 @@ def test_an_empty_adapter_and_one_on_a_tied_head_are_refused(tmp_path, make_trai
 
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
 def test_ids_past_the_tokenizer_two_ends_and_a_stop_string_are_trained_as_sampled(make_trainer, engine):
-    trainer, seen = (
-        make_trainer(f"rollout.engine={engine}", "rollout.samples=32", "rollout.stop=[e,t,o]", "train.steps=1"),
-        [],
-    )
+    trainer = make_trainer(f"rollout.engine={engine}", "rollout.samples=32", "rollout.stop=[e,t,o]", "train.steps=1")
+    seen = []
     learn = trainer._algorithm.learn
     trainer._algorithm.learn = lambda groups, step: (
         seen.extend(s for g in groups for s in g.samples) or learn(groups, step)

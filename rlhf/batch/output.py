@@ -21,9 +21,7 @@ class Claim:
     """A record of which job a path belongs to, and a lock on it while that job runs."""
 
     def __init__(self, output: Path, record: Path, job: Mapping[str, Any], config: Config, is_used: bool) -> None:
-        for source in (
-            Path(name).expanduser() for name in config.data.input if os.path.exists(os.path.expanduser(name))
-        ):
+        for source in map(Path, filter(os.path.exists, map(os.path.expanduser, config.data.input))):
             is_inside = source.is_dir() and output.resolve().parent == source.resolve() and record.parent != output
             if is_inside or (output.exists() and output.samefile(source)):
                 raise UserError(f"output: '{output}' is {'in the folder of ' * is_inside}the input. Choose another.")

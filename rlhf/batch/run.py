@@ -55,9 +55,8 @@ def _on_ranks(work: Work, make_worker: Callable[[], Worker]) -> Generator[Done, 
             if groups.rank() == 0:
                 yield chunk.weights, faults[0]
             continue
-        shares = groups.exchange([own if groups.rank() % size == 0 else None, *[None] * (groups.world_size() - 1)])[
-            ::size
-        ]
+        outgoing = [own if groups.rank() % size == 0 else None, *[None] * (groups.world_size() - 1)]
+        shares = groups.exchange(outgoing)[::size]
         if groups.rank() == 0:
             yield chunk.weights, [shares[index % replicas][index // replicas] for index in range(len(chunk.items))]  # type: ignore[index]
 

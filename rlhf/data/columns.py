@@ -35,13 +35,7 @@ class Row:
 
 def raw_rows(sources: Sequence[str], config: DataConfig) -> Rows:
     given = [key.strip().casefold() for key in (config.prompt_key, config.answer_key) if key]
-    known = {
-        *given,
-        *_LAST_RESORT.values(),
-        "chosen",
-        "rejected",
-        *(name for names in _USUAL.values() for name in names),
-    }
+    known = {*given, *_LAST_RESORT.values(), *_USUAL["prompt_key"], *_USUAL["answer_key"], "chosen", "rejected"}
     for source in sources:
         is_empty = True
         for place, row in read_rows(source, known):
@@ -73,11 +67,9 @@ def parse_row(place: str, row: dict[str, Any], config: DataConfig, needs_answer:
 
 def column(row: dict[str, Any], name: str) -> Any:
     """In any letter case. None if there is none."""
-    return (
-        row[name]
-        if name in row
-        else next((v for key, v in row.items() if key.strip().casefold() == name.casefold()), None)
-    )
+    if name in row:
+        return row[name]
+    return next((value for key, value in row.items() if key.strip().casefold() == name.casefold()), None)
 
 
 def kept_columns(place: str, row: dict[str, Any], keep: Sequence[str] | None) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Files that are one JSON object around their rows: LMFlow's and ColossalEval's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rlhf.errors import UserError
 
 COLOSSAL = "colossal_eval"  # the column that holds what such a file says around a row
+_COLOSSAL_RESULTS = ("logits_over_choices", "loss_over_choices", "loss", "loss_sum", "token_num", "byte_num")
 LMFLOW_TYPES = ("text_only", "text2text", "text_to_textlist", "text_to_scored_textlist")
 
 
@@ -36,6 +37,20 @@ def document_rows(name: str, document: dict[str, Any]) -> Iterator[Any]:
         raise UserError(f"'{name}' has rows under each of {', '.join(lists)}. Save one list to a file of its own.")
     else:
         yield document
+
+
+def colossal_document(rows: Iterable[dict[str, Any]], details: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """The file that `rows` came from, with each one's results."""
+    document: dict[str, Any] = {}
+    for row, detail in zip(rows, details, strict=True):
+        if around := row.pop(COLOSSAL, None):
+            sample = row | {key: detail[key] for key in _COLOSSAL_RESULTS if key in detail}
+            if "output" in detail:
+                earlier = sample.get("output")
+                sample["output"] = [*earlier, detail["output"]] if isinstance(earlier, list) else detail["output"]
+            empty = {"inference_kwargs": around["settings"], "data": []}
+            document.setdefault(around["split"], {}).setdefault(around["category"], empty)["data"].append(sample)
+    return document
 
 
 def _holds_rows(value: Any) -> bool:

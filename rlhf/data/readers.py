@@ -95,11 +95,9 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), start=1):
             if len(line) > MAX_ROW_CHARS:
                 raise UserError(f"{path}:{number}: the line is over the limit of {MAX_ROW_CHARS} characters.")
-            if line.strip():
-                yield (
-                    f"{path}:{number}",
-                    line.removeprefix("\ufeff").removesuffix("\n"),
-                )  # joined files keep their marks
+            text = line.removeprefix("\ufeff").removesuffix("\n")  # joined files keep their marks
+            if text.strip():
+                yield f"{path}:{number}", text
 
 
 def read_document(path: Path) -> Any:

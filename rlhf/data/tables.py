@@ -25,19 +25,17 @@ def table_rows(path: Path, known: Collection[str], max_cell: int) -> Iterator[tu
             header = [cell.strip() for cell in cells]
             if twice := [name for name in header if name and header.count(name) > 1]:
                 raise UserError(f"{path}:{line}: the header names the column '{twice[0]}' twice.")
-        elif len(cells) < len(header) - _unnamed_at_end(header) or any(
-            cell.strip() for cell in cells[len(header) - _unnamed_at_end(header) :]
-        ):
+        elif len(cells) < (width := _named_width(header)) or any(cell.strip() for cell in cells[width:]):
             raise UserError(
                 f"{path}:{line}: the row has {len(cells)} cells, but the header ({', '.join(header)}) has "
-                f"{len(header) - _unnamed_at_end(header)}. A cell with {delimiter!r} in it needs quotes."
+                f"{width}. A cell with {delimiter!r} in it needs quotes."
             )
         elif [cell.strip() for cell in cells] != header:  # files that were joined repeat it
             yield f"{path}:{line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _unnamed_at_end(header: list[str]) -> int:
-    return next(count for count, name in enumerate(reversed(header)) if name)
+def _named_width(header: list[str]) -> int:
+    return max(place for place, name in enumerate(header, start=1) if name)
 
 
 def _find_header(path: Path, known: Collection[str]) -> tuple[str, int]:

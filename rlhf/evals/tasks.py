@@ -183,9 +183,7 @@ def _choices(row: Row) -> tuple[list[str], int]:
     choices = list(map(str, given))
     as_index = [int(answer)] if str(answer).isdecimal() and int(answer) < len(choices) else []
     as_text = [index for index, choice in enumerate(choices) if choice.strip() == str(answer).strip()]
-    found = (
-        as_index or as_text if isinstance(answer, int) else as_text or as_index
-    )  # a number is an index, a string a text
+    found = (as_index or as_text) if isinstance(answer, int) else (as_text or as_index)
     if not found:
         raise UserError(f"{row.place}: the answer {answer!r:.40} is neither one of the choices nor an index from 0.")
     return choices, found[0]

@@ -137,11 +137,9 @@ class _Checks:
         }
         for tensor in () if self._has_vllm else policy:  # the hf engine keeps it
             storages.pop(tensor.untyped_storage().data_ptr(), None)
-        before, held, size = (
-            _checksums(tensors),
-            sum(map(len, storages.values())),
-            trainer.config.rollout.tensor_parallel,
-        )
+        before = _checksums(tensors)
+        held = sum(map(len, storages.values()))
+        size = trainer.config.rollout.tensor_parallel
         with infer_guard(trainer, offload_model=True) as predictor:
             left, inside = sum(map(len, storages.values())) / held, _ranks_reached()
             predictor.predict(["The river was"], max_tokens=4)

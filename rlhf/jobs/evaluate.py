@@ -16,14 +16,14 @@ from rlhf.batch.served import BrokenWeights, ServedModel
 from rlhf.config.schema import Config
 from rlhf.console import noise_to, say, warn
 from rlhf.data.columns import column, parse_row
-from rlhf.data.documents import COLOSSAL
+from rlhf.data.documents import COLOSSAL, colossal_document
 from rlhf.dist import groups
 from rlhf.dist.stop import agreed
 from rlhf.errors import UserError, some
 from rlhf.evals.show import show_results
 from rlhf.evals.summary import summarize
 from rlhf.evals.sweep import Checkpoint, find_checkpoints
-from rlhf.evals.tasks import Tasks
+from rlhf.evals.tasks import Question, Tasks
 from rlhf.infer.engine import sample_of
 from rlhf.models.load import load_model_config, model_identity, resolve_dtype
 from rlhf.rewards.combined import Rewards
@@ -31,7 +31,6 @@ from rlhf.track.folder import json_line, replace_text
 from rlhf.types import Group, Request, Sampling
 
 _CATEGORIES = ("category", "subject", "data_source", "datasource")
-_COLOSSAL_KEYS = ("logits_over_choices", "loss_over_choices", "loss", "loss_sum", "token_num", "byte_num")
 
 
 def evaluate(config: Config) -> None:
@@ -45,21 +44,9 @@ def evaluate(config: Config) -> None:
     evaluator.rewards.close()
     job = job_identity("evaluate", config, identity, ("seed", "model.", "data.", "rollout.", "task."))
     job |= {"reward": evaluator.rewards.identities, "model.path": config.model.path}
-    claim, details = None, dict[Any, Lines]()
     with agreed():
-        if groups.rank() == 0:
-            job |= {f"the weights of {c.name}": model_identity(c.weights.adapter or c.weights.path) for c in sweep}
-            fresh = {
-                key: job.pop(key)
-                for c in sweep
-                if not (folder / f"{c.name}.jsonl").exists() and (key := f"the weights of {c.name}")
-            }
-            is_used = folder.is_file() or any(
-                (folder / f"{name}.jsonl").exists() for name in ("results", *(c.name for c in sweep))
-            )
-            claim = Claim(folder, folder / ".evaluate.job", job, config, is_used)
-            claim.add(fresh)  # one that was broken may have been mended
-            details = {c.weights: Lines(folder / f"{c.name}.jsonl") for c in sweep}
+        claim = _claim(folder, sweep, job, config) if groups.rank() == 0 else None
+        details = {c.weights: Lines(folder / f"{c.name}.jsonl") for c in sweep if claim}
     remaining = groups.all_gather([(weights, lines.done) for weights, lines in details.items() if lines.done < rows])[0]
     broken = []
     try:
@@ -83,6 +70,17 @@ def evaluate(config: Config) -> None:
         raise UserError(f"{some(broken)} could not be evaluated. The results of the others are in {folder}")
 
 
+def _claim(folder: Path, sweep: Sequence[Checkpoint], job: dict[str, Any], config: Config) -> Claim:
+    def weights_of(checkpoints: Iterable[Checkpoint]) -> dict[str, str]:
+        return {f"the weights of {c.name}": model_identity(c.weights.adapter or c.weights.path) for c in checkpoints}
+
+    begun = [c for c in sweep if (folder / f"{c.name}.jsonl").exists()]
+    is_used = bool(begun) or folder.is_file() or (folder / "results.jsonl").exists()
+    claim = Claim(folder, folder / ".evaluate.job", job | weights_of(begun), config, is_used)
+    claim.add(weights_of(c for c in sweep if c not in begun))  # one that was broken may have been mended
+    return claim
+
+
 def _prompter(config: Config, sweep: Sequence[Checkpoint]) -> Prompter:
     """From the first checkpoint that has a config. Its tokenizer may be beside it, or its base's."""
     path = sweep[0].weights.path
@@ -91,13 +89,10 @@ def _prompter(config: Config, sweep: Sequence[Checkpoint]) -> Prompter:
             load_model_config("model.path", checkpoint.weights.path, config.model.trust_remote_code)
             path = checkpoint.weights.path
             break
-    folders = [c.weights.adapter or c.weights.path for c in sweep] + [
-        config.model.path,
-        *map(str, sorted(Path(config.model.path).glob("*/"))),
-    ]
-    return Prompter(
-        config, path, config.rollout.max_tokens, [f for f in folders if Path(f, "tokenizer_config.json").exists()]
-    )
+    folders = [c.weights.adapter or c.weights.path for c in sweep]
+    folders += [config.model.path, *map(str, sorted(Path(config.model.path).glob("*/")))]
+    with_tokenizer = [folder for folder in folders if Path(folder, "tokenizer_config.json").exists()]
+    return Prompter(config, path, config.rollout.max_tokens, with_tokenizer)
 
 
 class _Evaluator:
@@ -122,33 +117,15 @@ class _Evaluator:
 
     def _check_rewards(self, item: Item) -> None:
         if self._grades:
-            self.rewards.check(
-                [parse_row(item.place, item.row, self._config.data, self.rewards.needs_answers)],
-                COLOSSAL not in item.row,
-            )
+            row = parse_row(item.place, item.row, self._config.data, self.rewards.needs_answers)
+            self.rewards.check([row], required=COLOSSAL not in item.row)
 
     def __call__(self, chunk: Chunk) -> list[Result]:
         assert chunk.weights
-        model, tokenizer = self._model, self._prompter.tokenizer
-        model.load(chunk.weights)
+        self._model.load(chunk.weights)
         questions = {item.number: question for item in chunk.items if (question := self._tasks.question(item))}
-        logprobs = iter(model.score([text for question in questions.values() for text in question.scored]))
-        generated = sample_groups(
-            model,
-            tokenizer,
-            {n: q.prompt for n, q in questions.items() if q.prompt and not q.greedy_tokens},
-            self._config,
-        )
-        greedy = {
-            n: (q.prompt, Sampling(q.greedy_tokens, 0, eos_ids=model.eos_ids))
-            for n, q in questions.items()
-            if q.prompt and q.greedy_tokens
-        }
-        answers = model.generate([Request(prompt.ids, sampling, 0) for prompt, sampling in greedy.values()])
-        generated |= {
-            n: Group(greedy[n][0], [sample_of(tokenizer, answer, n, ())])
-            for n, answer in zip(greedy, answers, strict=True)
-        }
+        logprobs = iter(self._model.score([text for question in questions.values() for text in question.scored]))
+        generated = self._answers(questions)
         if groups.bound_rank() > 0:  # the replica's first rank has the same, and does the rest
             return []
         for item in chunk.items:
@@ -165,6 +142,18 @@ class _Evaluator:
             results.append({"row": item.place} | self._category(item) | detail)
         return results
 
+    def _answers(self, questions: dict[int, Question]) -> dict[int, Group]:
+        model, tokenizer = self._model, self._prompter.tokenizer
+        prompts = {number: question.prompt for number, question in questions.items() if question.prompt}
+        greedy = [number for number in prompts if questions[number].greedy_tokens]
+        answers = sample_groups(model, tokenizer, {n: p for n, p in prompts.items() if n not in greedy}, self._config)
+        requests = [
+            Request(prompts[n].ids, Sampling(questions[n].greedy_tokens, 0, eos_ids=model.eos_ids), 0) for n in greedy
+        ]
+        for number, trajectory in zip(greedy, model.generate(requests), strict=True):
+            answers[number] = Group(prompts[number], [sample_of(tokenizer, trajectory, number, ())])
+        return answers
+
     def _category(self, item: Item) -> Result:
         key = self._config.task.category_key
         if key and column(item.row, key) is None:
@@ -176,19 +165,13 @@ class _Evaluator:
 def _report(details: dict[Checkpoint, Lines], config: Config, folder: Path) -> None:
     results = [{"checkpoint": c.name, "step": c.step, **summarize(lines)} for c, lines in details.items()]
     path = folder / "results.jsonl"
-    earlier = (
-        [result for result in Lines(path) if result["checkpoint"] not in {c.name for c in details}]
-        if path.exists()
-        else []
-    )
-    everything = sorted([*earlier, *results], key=lambda result: result["step"] or 0)
+    by_name = {result["checkpoint"]: result for result in (*(Lines(path) if path.exists() else ()), *results)}
+    everything = sorted(by_name.values(), key=lambda result: result["step"] or 0)
     replace_text(path, "".join(map(json_line, everything)))
     if COLOSSAL in next(items_of(config)).row:
         for checkpoint, lines in details.items():
-            replace_text(
-                folder / f"{checkpoint.name}.json",
-                json.dumps(_colossal(items_of(config), lines), ensure_ascii=False, indent=1),
-            )
+            document = colossal_document((item.row for item in items_of(config)), lines)
+            replace_text(folder / f"{checkpoint.name}.json", json.dumps(document, ensure_ascii=False, indent=1))
     for name, why in (
         ("dropped", "rows are too long, and left out (data.max_prompt_tokens)"),
         ("unscored", "responses are unscored"),
@@ -198,21 +181,3 @@ def _report(details: dict[Checkpoint, Lines], config: Config, folder: Path) -> N
     if everything:
         show_results(everything, config, folder)
         say(f"The results are in {path}")
-
-
-def _colossal(items: Iterable[Item], details: Iterable[Result]) -> dict[str, Any]:
-    document: dict[str, Any] = {}
-    for item, detail in zip(items, details, strict=True):
-        if around := item.row.pop(COLOSSAL, None):
-            sample = item.row | {key: detail[key] for key in _COLOSSAL_KEYS if key in detail}
-            if "output" in detail:
-                sample["output"] = (
-                    [*sample["output"], detail["output"]]
-                    if isinstance(sample.get("output"), list)
-                    else detail["output"]
-                )
-            part = document.setdefault(around["split"], {}).setdefault(
-                around["category"], {"inference_kwargs": around["settings"], "data": []}
-            )
-            part["data"].append(sample)
-    return document

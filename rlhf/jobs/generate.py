@@ -81,12 +81,10 @@ def _added(texts: list[str], config: Config) -> Result:
 def parsed(text: str, language: str) -> Any:
     """None for what does not parse, or could not be written as JSON."""
     text = (fenced[1] if (fenced := _FENCE.fullmatch(text.strip())) else text).strip()
+    if language == "python" and len(text) > _MAX_LITERAL_CHARS:
+        return None
     try:
-        value = (
-            json.loads(text)
-            if language == "json"
-            else ast.literal_eval(text[: _MAX_LITERAL_CHARS * (len(text) <= _MAX_LITERAL_CHARS)])
-        )
+        value = json.loads(text) if language == "json" else ast.literal_eval(text)
         return json.loads(json.dumps(value, allow_nan=False, default=lambda items: sorted(items, key=repr)))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None

@@ -27,16 +27,17 @@ _PAIR = ("chosen", "rejected")
 
 
 def score(config: Config) -> None:
-    output, scorer, columns = output_path(config, ".json"), _Scorer(config), dict[str, Any]()
+    output, scorer, has_tried = output_path(config, ".json"), _Scorer(config), False
     if not config.ray.workers:
         check_engine_settings(config.rollout)
 
     def check(item: Item) -> None:
+        nonlocal has_tried
         group = scorer.group(item)
         kept_columns(item.place, item.row, config.data.keep)
-        if group.samples and not columns:
+        if group.samples and not has_tried:
             scorer.rewards.try_on(group.prompt, len(group.samples), scorer.encode, None)
-            columns["tried"] = True
+            has_tried = True
 
     rows, identity = scan_input(config, check)
     scorer.rewards.close()
@@ -46,9 +47,8 @@ def score(config: Config) -> None:
     write = _write_lmflow if is_lmflow_file and output.suffix.lower() != ".parquet" else None
     if config.score.write != "scores":
         write = partial(_write_selected, config.score.write)
-    job = job_identity("score", config, identity, ("seed", "data.", "score.", "model.dtype")) | {
-        "reward": scorer.rewards.identities
-    }
+    job = job_identity("score", config, identity, ("seed", "data.", "score.", "model.dtype"))
+    job["reward"] = scorer.rewards.identities
     fill_file(config, job, rows, None, partial(_Scorer, config, loads=True), write, _summarize)
     say(f"The results of {rows} rows are in {output}")
 
@@ -94,9 +94,8 @@ class _Scorer:
         self.rewards.score(batch, None, self._config.seed, models_only=groups.bound_rank() > 0)
         results = []
         for item, group in zip(chunk.items, batch, strict=True):
-            result = kept_columns(item.place, item.row, self._config.data.keep) | {
-                "scores": [s.reward for s in group.samples]
-            }
+            result = kept_columns(item.place, item.row, self._config.data.keep)
+            result["scores"] = [sample.reward for sample in group.samples]
             if self._config.score.write != "scores" or "responses" not in item.row:
                 result["responses"] = [sample.text for sample in group.samples]
             if self._config.score.write != "scores":
@@ -165,10 +164,8 @@ def _write_selected(kind: str, path: Path, rows: Rows) -> None:
 
     write_rows(path, selected)
     if left_out:
-        warn(
-            f"{len(left_out)} rows are left out, for having no "
-            f"{'two different scores' if kind == 'pairs' else 'score'}."
-        )
+        lacking = "two different scores" if kind == "pairs" else "score"
+        warn(f"{len(left_out)} rows are left out, for having no {lacking}.")
 
 
 def _summarize(results: Iterable[Result]) -> None:

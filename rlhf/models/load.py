@@ -91,13 +91,10 @@ def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Any:
 
 def load_model(auto_class: Any, key: str, path: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """Refuses a checkpoint that would leave any weight random."""
+    options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     # transformers' default attention leaves out a soft cap on the scores, which vLLM applies and the model learnt with.
-    is_capped = getattr(
-        load_model_config(key, path, trust_remote_code).get_text_config(), "attn_logit_softcapping", None
-    )
-    options = {"dtype": dtype, "trust_remote_code": trust_remote_code} | (
-        {"attn_implementation": "eager"} if is_capped else {}
-    )
+    if getattr(load_model_config(key, path, trust_remote_code).get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"
     with loading(key, path):
         try:
             model, info = auto_class.from_pretrained(path, output_loading_info=True, **options)

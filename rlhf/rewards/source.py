@@ -54,10 +54,8 @@ class FunctionReward(Source):
             Workers(function, config.timeout, count) if config.isolate else InProcess(function, config.timeout)
         )
         self._function = self._runner.description
-        self.name, self.identity = (
-            config.name or self._function.name,
-            self._function.identity + f" {config.kwargs}" * bool(config.kwargs),
-        )
+        self.name = config.name or self._function.name
+        self.identity = self._function.identity + f" {config.kwargs}" * bool(config.kwargs)
         self._choose_convention()
 
     def _choose_convention(self) -> None:
@@ -164,17 +162,9 @@ class GraderReward(FunctionReward):
     def _calls(self, batch: Batch) -> tuple[list[Call], bool]:
         calls = []
         for prompt, sample in zip(batch.prompts, batch.samples, strict=True):
-            offered = {
-                "response": sample.final_text,
-                "answer": prompt.answer,
-                "tokens": sample.actions,
-                "source": prompt.source,
-            }
-            offered |= {
-                "columns": prompt.columns,
-                "pattern": self._config.pattern,
-                "free_tokens": self._config.free_tokens,
-            }
+            offered = {"response": sample.final_text, "tokens": sample.actions, "answer": prompt.answer}
+            offered |= {"source": prompt.source, "columns": prompt.columns}
+            offered |= {"pattern": self._config.pattern, "free_tokens": self._config.free_tokens}
             calls.append(Call((), {name: offered[name] for name in self._function.names}))
         return calls, True
 

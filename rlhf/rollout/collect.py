@@ -35,10 +35,8 @@ def collect(
     Seeds follow the slots, so the samples are the same on any ranks. `spare` prompts are started too, and the first
     groups to finish on a replica take its slots.
     """
-    size, costs = (
-        switch.config.tensor_parallel,
-        [len(p.ids) + recipe.samples * recipe.sampling.max_tokens for p in prompts.values()],
-    )
+    size = switch.config.tensor_parallel
+    costs = [len(p.ids) + recipe.samples * recipe.sampling.max_tokens for p in prompts.values()]
     homes = dict(zip(prompts, balanced_ranks(costs, groups.world_size()), strict=True))
     slots = [slot for slot, home in homes.items() if home // size == groups.rank() // size]
     extra = [(-1 - n, prompt) for n, prompt in enumerate(spare)][groups.rank() // size :: groups.world_size() // size]
@@ -53,10 +51,8 @@ def collect(
     collected = []
     for slot, (place, samples) in zip(slots, sorted(finished.items()), strict=True):
         for number, sample in enumerate(samples):
-            sample.index, sample.trajectory = (
-                slot * recipe.samples + number,
-                replace(sample.trajectory, version=switch.version),
-            )
+            sample.index = slot * recipe.samples + number
+            sample.trajectory = replace(sample.trajectory, version=switch.version)
         collected += [Group(started[place][1], samples)] * (homes[slot] == groups.rank())
     return collected
 

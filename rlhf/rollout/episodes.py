@@ -134,12 +134,8 @@ class Episodes:
             try:
                 text = encode(self._tokenizer, past + messages, prompt.row, self._template_kwargs)[0]
             except UserError:  # it has no such role
-                text = encode(
-                    self._tokenizer,
-                    [*past, {"role": "user", "content": text or "."}],
-                    prompt.row,
-                    self._template_kwargs,
-                )[0]
+                as_user = [{"role": "user", "content": text or "."}]
+                text = encode(self._tokenizer, past + as_user, prompt.row, self._template_kwargs)[0]
             if _MARK not in text:
                 raise UserError("The chat template drops earlier assistant turns, so it cannot serve an environment.")
             text = text.partition(_MARK)[2]
@@ -158,17 +154,10 @@ def _extended(
 
 
 def _checked(prompt: Prompt, given: Any) -> Step:
-    step = Step(*given) if isinstance(given, tuple) and len(given) == 3 else None
-    is_readable = step and (
-        step.done or isinstance(step.observation, str) or (step.observation and is_messages(step.observation))
-    )
-    if (
-        step is None
-        or not is_readable
-        or not (step.reward is None or (hasattr(step.reward, "__float__") and math.isfinite(step.reward)))
-    ):
-        raise UserError(
-            f"The environment's step, on {prompt.row}, returned {given!r:.80}, not Step(text "
-            "or messages, finite reward, done)."
-        )
-    return step
+    if isinstance(given, tuple) and len(given) == 3:
+        observation, reward, done = given
+        is_readable = done or isinstance(observation, str) or (observation and is_messages(observation))
+        if is_readable and (reward is None or (hasattr(reward, "__float__") and math.isfinite(reward))):
+            return Step(*given)
+    wanted = "Step(text or messages, finite reward, done)"
+    raise UserError(f"The environment's step, on {prompt.row}, returned {given!r:.80}, not {wanted}.")

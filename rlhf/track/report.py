@@ -52,10 +52,8 @@ class _Run:
 
 
 def write_report(folders: Sequence[Path], path: Path) -> None:
-    runs = [
-        _read(folder, has_namesake=[f.resolve().name for f in folders].count(folder.resolve().name) > 1)
-        for folder in folders
-    ]
+    names = [folder.resolve().name for folder in folders]
+    runs = [_read(folder, has_namesake=names.count(folder.resolve().name) > 1) for folder in folders]
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     templates.filters["shown"] = _shown
@@ -76,24 +74,17 @@ def _read(path: Path, has_namesake: bool) -> _Run:
     steps, evaluations = folder.read_lines("metrics.jsonl"), folder.read_lines("evals/metrics.jsonl")
     settings = _flat(yaml.safe_load((path / "config.yaml").read_bytes()))
     pairs = _pairs(folder, "evals", evaluations) or _pairs(folder, "rollouts", steps)
-    return _Run(
-        str(path) if has_namesake else path.resolve().name,
-        steps,
-        evaluations,
-        settings,
-        pairs,
-        description.get("memory", {}),
-    )
+    name = str(path) if has_namesake else path.resolve().name
+    return _Run(name, steps, evaluations, settings, pairs, description.get("memory", {}))
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
     flat: dict[str, str] = {}
     for key, value in values.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.")
-            if value and isinstance(value, dict)
-            else {f"{prefix}{key}": json.dumps(value, ensure_ascii=False, default=str)}
-        )
+        if value and isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = json.dumps(value, ensure_ascii=False, default=str)
     return flat
 
 

@@ -136,12 +136,8 @@ class Algorithm:
             self.kl_coef = schedules.adapted_kl_coef(self.kl_coef, kl, algo.kl_target, samples, algo.kl_horizon)
 
     def _is_needed(self, sample: Sample) -> bool:
-        if (
-            not self._by_rewards_alone
-            or self._models.reference
-            or self._algo.entropy_coef
-            or sample.index < ALWAYS_CHECKED
-        ):
+        has_other_terms = not self._by_rewards_alone or self._models.reference or self._algo.entropy_coef
+        if has_other_terms or sample.index < ALWAYS_CHECKED:
             return True
         return sample.advantages is not None and bool(sample.advantages.any()) and self._objective.counts(sample)
 

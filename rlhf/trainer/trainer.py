@@ -65,11 +65,8 @@ class Trainer:
         functions = [] if reward is None else reward if isinstance(reward, list | tuple) else [reward]
         self._inputs = read_inputs(config, functions, environment)  # type: ignore[arg-type]
         groups.initialize()
-        written = (
-            config
-            if reward is None
-            else config.model_copy(update={"reward": tuple(r for r in config.reward if not r.has_source)})
-        )
+        used_rewards = tuple(source for source in config.reward if not (functions and source.has_source))
+        written = config.model_copy(update={"reward": used_rewards})
         self._folder, self._start = take_folder(written, experiment_of(config, self._inputs))
         self.config = config.model_copy(update={"output": str(self._folder.path)})
         self.output, self.tokenizer, self.step = self._folder.path, self._inputs.tokenizer, 0
@@ -146,9 +143,8 @@ class Trainer:
         with agreed():
             if groups.rank() == 0:
                 self._folder.lock()
-                if self._folder.description()["experiment"] != self._start.description["experiment"] or latest_step(
-                    self._folder
-                ) not in (0, self.step):
+                is_ours = self._folder.description()["experiment"] == self._start.description["experiment"]
+                if not is_ours or latest_step(self._folder) not in (0, self.step):
                     raise UserError(f"output: another run has used '{self.output}' since this Trainer was made.")
                 self._folder.rewind(self.step)
 
@@ -197,22 +193,18 @@ class Trainer:
             metrics = self._algorithm.learn(batch, step)
             self._version = next(self._versions)
         records = gather_records(batch)
-        metrics = (
-            summarize(records) | of_first_draw | metrics | {"memory/peak_gb": max(groups.all_gather(peak_memory_gb()))}
-        )
+        metrics = summarize(records) | of_first_draw | metrics
+        metrics["memory/peak_gb"] = max(groups.all_gather(peak_memory_gb()))
         self._algorithm.adapt_kl_coef(metrics.get("kl/ref", math.nan))
         return metrics | clock.metrics("step"), records
 
     def _tell_callbacks(self, event: str, metrics: Metrics) -> bool:
         if not self._callbacks:
             return False
+        methods = [getattr(callback, event) for callback in self._callbacks if hasattr(callback, event)]
         with agreed(), user_prints():
             try:
-                answers = [
-                    getattr(c, event)(self, {"step": self.step, **metrics})
-                    for c in self._callbacks
-                    if hasattr(c, event)
-                ]
+                answers = [method(self, {"step": self.step, **metrics}) for method in methods]
             except Exception as error:
                 raise UserError(f"A callback's {event} raised {where(error)}") from error
         return any(groups.all_gather(any(answers)))

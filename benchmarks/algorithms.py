@@ -1,0 +1,50 @@
+"""Every algorithm on the addition recipe, as a table and one plot.
+
+    python benchmarks/algorithms.py OUTPUT [key=value ...]
+
+Two updates a step, since with one the losses do not differ. A run that OUTPUT holds is reported, not run again.
+"""
+
+import sys
+from pathlib import Path
+
+from learning import ROOT, read_lines
+from matplotlib.figure import Figure
+
+from rlhf.launcher import tune_process
+
+tune_process()
+
+from rlhf import Trainer, load_config  # noqa: E402
+from rlhf.config.presets import PRESETS  # noqa: E402
+
+SETTINGS = ("train.steps=10", "train.minibatches=2", "rollout.engine=vllm", "wandb.mode=disabled")
+
+
+def main(output: str, *overrides: str) -> None:
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    curves, bars = figure.subplots(1, 2)
+    rows = ["| `algo.name` | before | after | seconds a step |", "|---|---|---|---|"]
+    for name in PRESETS:
+        folder = Path(output, name)
+        if not (folder / "final").exists():
+            words = [*SETTINGS, f"algo.name={name}", f"output={folder}", *overrides]
+            with Trainer(load_config(ROOT / "configs/grpo_addition.yaml", words)) as trainer:
+                trainer.fit()
+        steps = read_lines(folder / "metrics.jsonl")
+        before, *_, after = (row["eval/reward"] for row in read_lines(folder / "evals/metrics.jsonl"))
+        curves.plot([row["step"] for row in steps], [row["reward/mean"] for row in steps])
+        bars.bar_label(bars.barh(name, after), fmt=" %.2f")
+        rows.append(
+            f"| `{name}` | {before:.3f} | {after:.3f} | {sum(r['time/step'] for r in steps) / len(steps):.1f} |"
+        )
+    bars.axvline(before, color="black", linestyle=":")
+    bars.set(xlabel="held-out accuracy (dotted: before training)", xlim=(0, 1))
+    bars.invert_yaxis()
+    curves.set(xlabel="step", ylabel="training reward")
+    figure.savefig(Path(output, "algorithms.png"), dpi=100)
+    print("\n".join(rows))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)
