@@ -52,9 +52,10 @@ def once(function: Callable) -> Callable:
 def generate(folder: Path) -> None:
     from rlhf.jobs import generate as job
 
-    prompts = [question for question, _ in made_up_rows(16)]
-    settings = [f"model.path={MODEL}", "rollout.engine=vllm", "rollout.samples=4", "rollout.max_tokens=32"]
+    prompts = [question for question, _ in made_up_rows(32)]
+    settings = [f"model.path={MODEL}", "rollout.engine=vllm", "rollout.samples=4", "rollout.max_tokens=64"]
     job._Generator = worker = once(job._Generator)
+    job.Prompter = once(job.Prompter)  # which loads the tokenizer
 
     def ours(name: object, count: int = len(prompts)) -> None:
         source = written(folder / f"in-{name}.jsonl", ({"prompt": prompt} for prompt in prompts[:count]))
@@ -68,10 +69,10 @@ def generate(folder: Path) -> None:
 
     def bare(_: int) -> None:
         with worker()._model._engine._running():
-            llm.generate(prompts, vllm.SamplingParams(n=4, max_tokens=32), use_tqdm=False)
+            llm.generate(prompts, vllm.SamplingParams(n=4, max_tokens=64), use_tqdm=False)
         llm.reset_prefix_cache()
 
-    in_turns(job=ours, bare=bare)
+    in_turns(3, job=ours, bare=bare)
 
 
 def score(folder: Path) -> None:

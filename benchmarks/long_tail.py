@@ -2,7 +2,7 @@
 
     python benchmarks/long_tail.py [key=value ...]
 
-The prompts make the lengths heavy-tailed: one in eight asks for a story, and the others for a sum.
+The prompts make the lengths heavy-tailed: one in eight asks for a story, and the others for a capital.
 """
 
 import json
@@ -17,14 +17,15 @@ from rlhf.launcher import tune_process
 tune_process()
 
 from rlhf import Trainer, infer_guard, load_config  # noqa: E402
-from rlhf.data.builtin import builtin_rows  # noqa: E402
 from rlhf.rollout.collect import collect  # noqa: E402
 
 PROMPTS, EXTRA, ROUNDS = 8, 2, 3
-STORY = {"prompt": [{"role": "user", "content": "Write a long story about a lighthouse."}]}
+COUNTRIES = ("France", "Japan", "Italy", "Egypt", "Spain", "Canada", "Peru")
+ASKED = [f"What is the capital of {country}?" for country in COUNTRIES] + ["Write a long story about a lighthouse."]
+EXAMPLE = [{"role": "user", "content": "What is the capital of Kenya?"}, {"role": "assistant", "content": "Nairobi."}]
 
 with tempfile.TemporaryDirectory() as folder:
-    rows = [STORY if n % 8 == 3 else row for n, row in enumerate(builtin_rows("builtin:addition")[:64])]
+    rows = [{"prompt": [*EXAMPLE, {"role": "user", "content": text}]} for text in ASKED * 8]
     Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = [
         "model.path=HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -54,6 +55,6 @@ with tempfile.TemporaryDirectory() as folder:
 for extra, seconds in times.items():
     print(
         f"RESULT extra_prompts={extra}: {', '.join(f'{s:.1f}' for s in seconds)} s; mean length "
-        f"{statistics.fmean(lengths[extra]):.0f}"
+        f"{statistics.fmean(lengths[extra]):.0f}, median {statistics.median(lengths[extra]):.0f}"
     )
 print(f"RESULT {sum(times[0]) / sum(times[EXTRA]):.2f}x")

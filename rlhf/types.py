@@ -103,6 +103,7 @@ class Group:
     samples: list[Sample]
 
 
+SEGMENT_ATTENTION = "rlhf_segments"  # its name among transformers' attention functions
 # What the guard can move to host memory, in the order in which it is worth moving.
 OFFLOADABLE = ("optimizer", "other models", "policy")
 

@@ -16,6 +16,7 @@ from rlhf.dist import groups
 from rlhf.dist.shards import unsharded
 from rlhf.infer.draw import draw
 from rlhf.infer.engine import Finished, Scored, decode_after, like_lengths
+from rlhf.infer.hf_attention import grouped_decoding
 from rlhf.models.load import context_length
 from rlhf.models.lora import base_model
 from rlhf.types import Finish, Request, Sampling, Trajectory
@@ -135,7 +136,8 @@ class HfEngine:
             "logits_to_keep": 1,
         }
         inputs = {name: value for name, value in optional.items() if name in self._accepted}
-        output = self._model(input_ids=ids[:, new], attention_mask=mask, **inputs)
+        with grouped_decoding(base_model(self._model).config._attn_implementation):
+            output = self._model(input_ids=ids[:, new], attention_mask=mask, **inputs)
         return output.logits[:, -1].float(), output.get("past_key_values") if self.keeps_cache else None
 
     def _end(self, row: _Row) -> Finish | None:

@@ -14,8 +14,9 @@ from transformers.masking_utils import sdpa_mask
 
 from rlhf.train.attention_cpu import BlockAttention
 from rlhf.train.packing import Segments, spans_of
+from rlhf.types import SEGMENT_ATTENTION
 
-NAME = "rlhf_segments"
+NAME = SEGMENT_ATTENTION
 
 
 def segment_attention(
