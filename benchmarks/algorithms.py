@@ -18,13 +18,13 @@ tune_process()
 from rlhf import Trainer, load_config  # noqa: E402
 from rlhf.config.presets import PRESETS  # noqa: E402
 
-SETTINGS = ("train.steps=10", "train.minibatches=2", "rollout.engine=vllm", "wandb.mode=disabled")
+SETTINGS = ("train.steps=8", "train.minibatches=2", "rollout.engine=vllm", "wandb.mode=disabled")
 
 
 def main(output: str, *overrides: str) -> None:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     curves, bars = figure.subplots(1, 2)
-    rows = ["| `algo.name` | before | after | seconds a step |", "|---|---|---|---|"]
+    rows = ["| `algo.name` | before | after |", "|---|---|---|"]
     for name in PRESETS:
         folder = Path(output, name)
         if not (folder / "final").exists():
@@ -35,9 +35,7 @@ def main(output: str, *overrides: str) -> None:
         before, *_, after = (row["eval/reward"] for row in read_lines(folder / "evals/metrics.jsonl"))
         curves.plot([row["step"] for row in steps], [row["reward/mean"] for row in steps])
         bars.bar_label(bars.barh(name, after), fmt=" %.2f")
-        rows.append(
-            f"| `{name}` | {before:.3f} | {after:.3f} | {sum(r['time/step'] for r in steps) / len(steps):.1f} |"
-        )
+        rows.append(f"| `{name}` | {before:.3f} | {after:.3f} |")
     bars.axvline(before, color="black", linestyle=":")
     bars.set(xlabel="held-out accuracy (dotted: before training)", xlim=(0, 1))
     bars.invert_yaxis()

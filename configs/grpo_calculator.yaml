@@ -11,5 +11,5 @@ reward:
   fn: last_number
 rollout: {prompts: 4, samples: 8, max_tokens: 72}
 algo: {name: grpo}
-train: {steps: 10, lr: 2.0e-5}
+train: {steps: 6, lr: 1.0e-5}
 eval: {temperature: 0}

@@ -5,12 +5,18 @@ import re
 from rlhf import Environment, Step
 
 _CALL = re.compile(r"calc\((\d{1,12}) ?\+ ?(\d{1,12})\)")
-_HOW = "To add numbers, write calc(A + B). For example, calc(12 + 30) gives 42."
+_WORKED_EXAMPLE = [
+    {"role": "system", "content": "To add numbers, write calc(A + B)."},
+    {"role": "user", "content": "What is 12 + 30?"},
+    {"role": "assistant", "content": "calc(12 + 30)"},
+    {"role": "user", "content": "It gives 42."},
+    {"role": "assistant", "content": "42"},
+]
 
 
 class Calculator(Environment):
     def reset(self, row: dict) -> list[dict]:
-        return [{"role": "system", "content": _HOW}, *row["prompt"]]
+        return _WORKED_EXAMPLE + row["prompt"]
 
     def step(self, action: str) -> Step:
         call = _CALL.search(action)
