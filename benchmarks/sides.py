@@ -112,7 +112,7 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
         trainer._stop.reason = TIME_LIMIT * reward.has_won
         return metrics
 
-    trainer._algorithm.learn = watched
+    trainer._algorithm.learn, trainer._save = watched, lambda: None  # TRL saves no checkpoint either
     if job["side"] == "plain":  # padded rows, each with its own prompt, and the model's own head
         trainer._models.policy.network.shares_prompts = False
     trainer.fit()

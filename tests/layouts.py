@@ -1,6 +1,7 @@
 """Run under torchrun by test_ranks.py: many runs in one set of ranks, since starting them takes most of the time."""
 
 import contextlib
+import gc
 import json
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 import rlhf
 from rlhf.dist.shards import full_numel
+from rlhf.infer.vllm_options import import_vllm
 from rlhf.track import report
 from rlhf.trainer import models
 
@@ -25,6 +27,9 @@ def load_model(*args, original=models.load_model):
     return model
 
 
+import_vllm().LLM  # noqa: B018
+gc.freeze()  # as conftest.py does, and for the same reason
+gc.freeze = gc.unfreeze = lambda: None
 models.load_model, report._chart = load_model, lambda *_: None
 for words in json.loads(Path(sys.argv[1]).read_text()):
     seen = {"rewarded": 0, "loaded shares": [], "trained tokens": []}

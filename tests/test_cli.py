@@ -71,6 +71,7 @@ def test_a_broken_config_file_is_named(tmp_path, text, message):
     ("words", "message"),
     [
         ("train.stpes=3", "Unknown key 'train.stpes'. Did you mean 'train.steps'?"),
+        ("train.learning_rate=3", "Did you mean 'train.lr'?"),
         ("lr=3", "Did you mean 'train.lr'?"),
         ("reward.lable=a", "Did you mean 'reward.label'?"),
         ("rollout.engine=vllm rollout.vllm.enforce_eagre=true", "Did you mean 'enforce_eager'?"),

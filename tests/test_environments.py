@@ -153,3 +153,22 @@ def test_the_examples_are_short_and_run(make_trainer):
     assert all(
         len((ROOT / f"examples/new_{name}.py").read_text().splitlines()) < 40 for name in ("algorithm", "environment")
     )
+
+
+def test_rewards_and_environments_get_the_prompts_column_by_its_own_name(make_trainer, tmp_path):
+    seen = []
+
+    class Reads(Environment):
+        def reset(self, row):
+            seen.extend([row["Question"], row["question"]])
+
+        def step(self, action):
+            return Step(done=True)
+
+    def reward(completions, question):
+        seen.extend(question)
+        return [0.0] * len(completions)
+
+    rows = tiny.write_lines(tmp_path / "asked.jsonl", [{"Question": "Why?"}])
+    make_trainer(f"data.train={rows}", "data.chat=true", reward=reward, environment=Reads)
+    assert seen == ["Why?"] * 6

@@ -284,6 +284,14 @@ def test_a_mistake_is_named_and_nothing_is_overwritten(words, do, tmp_path, caps
     assert {path: path.read_bytes() for path in tmp_path.glob("*.jsonl")} == before
 
 
+@pytest.mark.parametrize(("kind", "scores"), [("best", [-1]), ("pairs", [-1, -3])])
+def test_what_score_selects_can_be_scored_again(do, capfd, kind, scores):
+    rows = [{"Question": "q", "responses": ["ccc", "a"]}]
+    selected = do(score, "selected.jsonl", "reward.fn=length", f"score.write={kind}", rows=rows)
+    assert "each row's best: -1.0000" in capfd.readouterr().out and not {"prompt", "rlhf_is_chat"} & set(selected[0])
+    assert do(score, "again.jsonl", "reward.fn=length", rows=selected)[0]["scores"] == scores
+
+
 def test_pairs_the_best_and_lmflow(do, words, tmp_path, capfd):
     length = "reward.fn=length"
     pairs = [

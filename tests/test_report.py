@@ -27,6 +27,7 @@ HEALTHY = {
     [
         ({"reward/flat_groups": 0.9}, "algo.refills"),
         ({"response/truncated": 0.8}, "rollout.max_tokens"),
+        ({"response/truncated": 0.8, "response/turns_mean": 2}, "env.turn_tokens"),
         ({"policy/entropy": 0.05}, "algo.entropy_coef"),
         ({"kl/ref": 40}, "algo.kl_coef"),
     ],

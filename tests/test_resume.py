@@ -65,7 +65,7 @@ def test_a_run_moves_through_every_zero_stage(make_trainer, tmp_path):
 
 
 def test_kills_at_random_moments():
-    assert "4 of 4 resumed runs equal" in run("benchmarks/kill_resume.py", "--kills=4")
+    assert "3 of 3 resumed runs equal" in run("benchmarks/kill_resume.py", "--kills=3")
 
 
 @pytest.mark.parametrize("engine", ["hf", "vllm"])

@@ -19,6 +19,17 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 S = TypeVar("S", bound=Section)
 
 MAX_FILE_BYTES = 1 << 20
+_CALLED_ELSEWHERE = {
+    "train.lr": ("learning_rate",),
+    "train.steps": ("max_steps", "num_steps", "total_steps"),
+    "rollout.prompts": ("batch_size", "train_batch_size", "rollout_batch_size"),
+    "rollout.samples": ("n", "num_generations", "n_samples_per_prompt", "group_size"),
+    "rollout.max_tokens": ("max_new_tokens", "max_completion_length", "max_response_length"),
+    "algo.kl_coef": ("beta", "kl", "init_kl_coef"),
+    "data.eval": ("test", "val", "valid", "validation", "val_files"),
+    "checkpoint.every": ("save_steps", "save_freq"),
+    "output": ("output_dir",),
+}
 
 
 def load_config(sources: Source | Sequence[Source] | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -131,6 +142,9 @@ def _unknown_key(key: str, value: Any, keys: list[str]) -> str:
         key = f"{key}.{inner}"
     if key in keys:
         return f"In a config file, '{key}' is written as nested keys, without the dot."
+    for ours, theirs in _CALLED_ELSEWHERE.items():
+        if key.rpartition(".")[2] in theirs and ours in keys:
+            return f"Unknown key '{key}'. Did you mean '{ours}'?"
     same_name = [leaf for leaf in keys if leaf.endswith("." + key.rpartition(".")[2])]
     hint = nearest(key, same_name) or nearest(key, keys) or (same_name and f" Did you mean '{same_name[-1]}'?")
     return f"Unknown key '{key}'.{hint or ' --help lists the keys.'}"

@@ -421,7 +421,7 @@ class Config(Section):
             "train.offload_optimizer needs train.zero_stage 1 or above": (
                 train.offload_optimizer is True and train.zero_stage == 0
             ),
-            "eval.every needs held-out prompts in data.eval": self.eval.every and not self.data.eval,
+            "eval.every needs held-out prompts. Set data.eval, or eval.every=0": self.eval.every and not self.data.eval,
             "eval.samples above 1 would repeat one answer at eval.temperature 0": (
                 self.eval.samples > 1 and self.eval.temperature == 0
             ),

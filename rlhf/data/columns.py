@@ -50,8 +50,9 @@ def load_rows(sources: Sequence[str], config: DataConfig, needs_answer: bool) ->
 
 
 def parse_row(place: str, row: dict[str, Any], config: DataConfig, needs_answer: bool) -> Row:
-    prompt_key, content = _prompt(place, row, config)
-    columns = {name: value for name, value in row.items() if name != prompt_key}
+    prompt_key, content = find_prompt(place, row, config)
+    others = {name: value for name, value in row.items() if name != prompt_key}
+    columns = others if prompt_key == "prompt" else dict(row)  # a reward may ask for `question` by that name
     if content is None or content == [] or (isinstance(content, str) and not content.strip()):
         raise UserError(f"{place}: the prompt is empty.")
     if not (isinstance(content, str) or is_messages(content)):
@@ -62,7 +63,7 @@ def parse_row(place: str, row: dict[str, Any], config: DataConfig, needs_answer:
         )
     if config.chat and isinstance(content, str):
         content = [{"role": "user", "content": content}]
-    return Row(place, content, columns, _answer(place, row if config.answer_key else columns, config, needs_answer))
+    return Row(place, content, columns, _answer(place, row if config.answer_key else others, config, needs_answer))
 
 
 def column(row: dict[str, Any], name: str) -> Any:
@@ -81,7 +82,8 @@ def kept_columns(place: str, row: dict[str, Any], keep: Sequence[str] | None) ->
     return {name: column(row, name) for name in keep}
 
 
-def _prompt(place: str, row: dict[str, Any], config: DataConfig) -> tuple[str | None, Any]:
+def find_prompt(place: str, row: dict[str, Any], config: DataConfig) -> tuple[str | None, Any]:
+    """Its column, if it has one of its own, and its value."""
     if not config.prompt_key:
         if COLOSSAL in row:
             return None, "\n\n".join(str(row[key]) for key in ("instruction", "input") if row.get(key))

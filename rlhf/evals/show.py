@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -13,7 +14,7 @@ from rlhf.evals.summary import HEADLINES
 from rlhf.track.wandb_log import start_wandb
 
 Results = Sequence[dict[str, Any]]
-_SHOWN_CATEGORIES = 30
+_SHOWN_CATEGORIES, _WIDEST = 30, 1000
 
 
 def show_results(results: Results, config: Config, folder: Path) -> None:
@@ -24,7 +25,7 @@ def show_results(results: Results, config: Config, folder: Path) -> None:
         for label, row in ((result["checkpoint"], result), *((f"  {name}", part) for name, part in categories)):
             shown = "".join(character for character in label if character.isprintable())
             table.add_row(Text(shown), str(row["rows"]), *(_with_error(row, name) for name in names))
-    terminal().print(table, width=max(terminal().width, 40 + 22 * len(names)), crop=False)
+    Console(file=terminal().file, width=_WIDEST).print(table)  # a narrow terminal would cut names and figures short
     steps = [result for result in results if result["step"] is not None]
     if len(steps) > 1:
         _plot(steps, [name for name in HEADLINES if all(name in result for result in steps)], folder / "results.png")
@@ -46,6 +47,7 @@ def _plot(results: Results, names: Sequence[str], path: Path) -> None:
     figure = Figure(figsize=(4.5 * max(len(names), 1), 3.2), layout="constrained")
     for number, name in enumerate(names, start=1):
         axes = figure.add_subplot(1, len(names), number, xlabel="step", title=f"{name}, with its standard error")
+        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
         values, errors = ([result[key] or 0 for result in results] for key in (name, f"{name}_stderr"))
         axes.errorbar([result["step"] for result in results], values, errors, marker="o", capsize=3)
     figure.savefig(path, dpi=120)

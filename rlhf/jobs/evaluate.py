@@ -46,7 +46,7 @@ def evaluate(config: Config) -> None:
     job |= {"reward": evaluator.rewards.identities, "model.path": config.model.path}
     with agreed():
         claim = _claim(folder, sweep, job, config) if groups.rank() == 0 else None
-        details = {c.weights: Lines(folder / f"{c.name}.jsonl") for c in sweep if claim}
+        details: dict[Any, Lines] = {c.weights: Lines(folder / f"{c.name}.jsonl") for c in sweep if claim}
     remaining = groups.all_gather([(weights, lines.done) for weights, lines in details.items() if lines.done < rows])[0]
     broken = []
     try:

@@ -12,7 +12,7 @@ from rlhf.batch.files import Rows, fill_file, output_path, write_lmflow, write_r
 from rlhf.batch.inputs import job_identity, scan_input
 from rlhf.config.schema import Config
 from rlhf.console import say, warn
-from rlhf.data.columns import Row, column, is_messages, kept_columns, parse_row
+from rlhf.data.columns import Row, column, find_prompt, is_messages, kept_columns, parse_row
 from rlhf.data.documents import is_lmflow
 from rlhf.data.prompts import encode
 from rlhf.data.readers import read_document
@@ -24,6 +24,7 @@ from rlhf.rewards.combined import Rewards
 from rlhf.types import Group, Prompt, Sample, Trajectory
 
 _PAIR = ("chosen", "rejected")
+_IS_CHAT = "rlhf_is_chat"  # only on the way to _write_selected
 
 
 def score(config: Config) -> None:
@@ -99,7 +100,9 @@ class _Scorer:
             if self._config.score.write != "scores" or "responses" not in item.row:
                 result["responses"] = [sample.text for sample in group.samples]
             if self._config.score.write != "scores":
-                result["prompt"] = group.prompt.content
+                key = find_prompt(item.place, item.row, self._config.data)[0] if group.prompt.content else None
+                result[key if key and key in result else "prompt"] = group.prompt.content
+                result[_IS_CHAT] = not isinstance(group.prompt.content, str)
             results.append(result)
         return results
 
@@ -150,16 +153,14 @@ def _write_selected(kind: str, path: Path, rows: Rows) -> None:
     def selected() -> Iterator[Result]:
         for number, row in enumerate(rows()):
             scored = [pair for pair in zip(row.pop("scores"), row.pop("responses"), strict=True) if pair[0] is not None]
+            is_chat = row.pop(_IS_CHAT)
             best, worst = (pick(scored, key=lambda pair: pair[0], default=None) for pick in (max, min))
             if best is None or worst is None or (kind == "pairs" and best[0] == worst[0]):
                 left_out.add(number)
             elif kind == "best":
                 yield row | {"response": best[1], "score": best[0]}
             else:
-                sides = [
-                    text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
-                    for _, text in (best, worst)
-                ]
+                sides = [[{"role": "assistant", "content": text}] if is_chat else text for _, text in (best, worst)]
                 yield row | dict(zip(_PAIR, sides, strict=True)) | {"score_chosen": best[0], "score_rejected": worst[0]}
 
     write_rows(path, selected)
@@ -170,19 +171,26 @@ def _write_selected(kind: str, path: Path, rows: Rows) -> None:
 
 def _summarize(results: Iterable[Result]) -> None:
     counts: Counter[str] = Counter()
+    best = 0.0
 
     def scores() -> Iterator[float]:
+        nonlocal best
         for result in results:
             own = result["scores"]
             counts["unscored"] += own.count(None)
             if all(column(result, side) is not None for side in _PAIR) and len(own) == 2 and None not in own:
                 counts.update(pairs=1, right=int(own[0] > own[1]), ties=int(own[0] == own[1]))
-            yield from (score for score in own if score is not None)
+            if scored := [score for score in own if score is not None]:
+                counts.update(rows=1, with_several=int(len(scored) > 1))
+                best += max(scored)
+            yield from scored
 
     try:
         say(f"Mean score: {statistics.fmean(scores()):.4f}")
     except statistics.StatisticsError:
         warn("nothing was scored.")
+    if counts["with_several"]:
+        say(f"Mean of each row's best: {best / counts['rows']:.4f}")
     if counts["unscored"]:
         warn(f"{counts['unscored']} responses are unscored, and have null.")
     if counts["pairs"]:

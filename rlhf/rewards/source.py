@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rlhf.config.schema import RewardConfig
 from rlhf.console import warn
 from rlhf.data.columns import Row
-from rlhf.errors import UserError
+from rlhf.errors import UserError, some
 from rlhf.rewards import conventions, graders
 from rlhf.rewards.calls import Call, Function, Outcome
 from rlhf.rewards.conventions import Batch
@@ -75,7 +75,7 @@ class FunctionReward(Source):
         calls, is_per_sample = self._calls(batch)
         outcomes, rows = self._runner.run(calls), [prompt.row for prompt in batch.prompts]
         if failed := [index for index, outcome in enumerate(outcomes) if outcome.failure]:
-            place = rows[failed[0]] if is_per_sample else f"the batch from {rows[0]}"
+            place = rows[failed[0]] if is_per_sample else f"the batch of {some(list(dict.fromkeys(rows)))}"
             message = f"Reward '{self.name}', on {place}, {outcomes[failed[0]].failure}"
             if self._config.on_error == "stop":
                 raise UserError(message)

@@ -57,7 +57,8 @@ class Episodes:
 
     def __call__(self, prompt: Prompt, request: Request) -> Episode:
         environment = yield self._start(prompt, self._factory)
-        row = copy.deepcopy(prompt.columns | {"prompt": prompt.content, "answer": prompt.answer})
+        in_lower_case = {name.strip().casefold(): value for name, value in prompt.columns.items()}
+        row = copy.deepcopy(in_lower_case | prompt.columns | {"prompt": prompt.content, "answer": prompt.answer})
         given = yield self._start(prompt, environment.reset, row)
         is_chat, start = self._opening(prompt, given, getattr(environment, "tools", ()))
         whole, turns, rewards = Trajectory(start, [], [], [], "length"), list[dict[str, Any]](), []

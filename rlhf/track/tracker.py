@@ -80,9 +80,11 @@ class Tracker:
         earlier = [row["eval/reward"] for row in self._evaluations if row["step"] and row["eval/reward"] is not None]
         return reward > max(earlier, default=-math.inf)
 
-    def show_stopped(self, step: int) -> None:
-        if (self._folder.path / f"checkpoint-{step}").exists():
-            say(f"Stopped after step {step}, saved in {self._folder.path}/checkpoint-{step}. Run again to go on.")
+    def show_stopped(self, step: int, by_mistake: bool) -> None:
+        if (saved := self._folder.path / f"checkpoint-{step}").exists():
+            say(f"Stopped after step {step}, saved in {saved}. Run again to go on.")
+            if by_mistake:
+                say(f"If mending it changes the reward's code or a setting, add resume={saved} and a new output.")
         else:
             say("Stopped before the first step was done.")
 
@@ -129,10 +131,12 @@ class Tracker:
             return
         first, last = self._history[0], self._history[-1]
         took, steps = _duration(time.monotonic() - self._start), len(self._history) - self._steps_before
-        say(f"\nTrained {steps} steps in {took}. The model is in {self._folder.path / 'final'}")
+        say(f"\nTrained {steps} step{'s' * (steps > 1)} in {took}. The model is in {self._folder.path / 'final'}")
         if (best := self._folder.best_step()) not in (None, last["step"]):
             say(f"The best by held-out reward is {self._folder.path}/checkpoint-{best}")
-        say(f"Training reward: {_figure(first['reward/mean'])} at first, {_figure(last['reward/mean'])} at last")
+        say(
+            f"Training reward: {_figure(first['reward/mean'])} at step {first['step']}, {_figure(last['reward/mean'])} at last"
+        )
         say(f"Largest gap between engine and trainer: {max(m['sync/logprob_gap'] for m in self._history):.1e}")
         if len(self._evaluations) < 2:
             return

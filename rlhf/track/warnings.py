@@ -20,7 +20,8 @@ def diagnose(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
             "Raise rollout.temperature or rollout.samples, set algo.refills, or change the prompts' difficulty."
         )
     if (cut := level("response/truncated")) > 0.5:
-        found["cut"] = f"{cut:.0%} of the answers are cut off. Unless they are meant to be, raise rollout.max_tokens."
+        limits = "env.turn_tokens, env.max_turns or " * bool(level("response/turns_mean")) + "rollout.max_tokens"
+        found["cut"] = f"{cut:.0%} of the answers are cut off. Unless they are meant to be, raise {limits}."
     first, now = level("policy/entropy", rows[:RECENT_STEPS]), level("policy/entropy")
     if now < min(0.2 * first, 0.15):
         found["entropy"] = (

@@ -70,9 +70,9 @@ def _default_folder(config: Config, experiment: Mapping[str, Any]) -> RunFolder:
 
 
 def _start(folder: RunFolder, config: Config, experiment: Mapping[str, Any]) -> Start:
-    def refuse(why: str) -> UserError:
+    def refuse(why: str, how: str = "") -> UserError:
         free = next(path for path in numbered(str(folder.path)) if not path.exists())
-        return UserError(f"output: '{folder.path}' {why} Choose another, such as output={free}")
+        return UserError(f"output: '{folder.path}' {why} Choose another, such as output={free}{how and '.'}{how}")
 
     if foreign := folder.foreign_files():
         raise refuse(f"has a {foreign[0]} that is not a run's, and would be overwritten.")
@@ -86,11 +86,8 @@ def _start(folder: RunFolder, config: Config, experiment: Mapping[str, Any]) -> 
             why = "and resume is never" if "experiment" in saved else "from a version without checkpoints"
             raise refuse(f"already holds a run, {why}.")
         if changed := differences(saved["experiment"], experiment):
-            how = (
-                f" To go on from it with the change, add resume={folder.path}/checkpoint-{step} and a new output."
-                * bool(step)
-            )
-            raise refuse(f"holds a different experiment: {'; '.join(changed)}.{how}")
+            how = f" To go on from it with the change, give resume={folder.path}/checkpoint-{step} too." * bool(step)
+            raise refuse(f"holds a different experiment: {'; '.join(changed)}.", how)
         if fork and description["forked_from"] != saved["forked_from"]:
             raise refuse(f"already holds a run, which a fork from '{fork}' would overwrite.")
         if step < max(checkpoints(folder.path), default=0) or (not step and (folder.path / "final").exists()):

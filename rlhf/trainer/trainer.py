@@ -161,7 +161,7 @@ class Trainer:
                 raise  # the other ranks may be elsewhere
             if not self._stop.mid_update:
                 self._save()
-                tracker.show_stopped(self.step)
+                tracker.show_stopped(self.step, by_mistake=isinstance(error, UserError))
             if isinstance(error, UserError):
                 raise
             if error.reason != TIME_LIMIT:
