@@ -2,7 +2,8 @@
 
     python benchmarks/algorithms.py OUTPUT [key=value ...]
 
-Two updates a step, since with one the losses do not differ. A run that OUTPUT holds is reported, not run again.
+The runs are short, so they sample at temperature 1, where rewards come sooner. They make two updates a step, since
+with one the losses do not differ. A run that OUTPUT holds is reported, not run again.
 """
 
 import sys
@@ -18,7 +19,8 @@ tune_process()
 from rlhf import Trainer, load_config  # noqa: E402
 from rlhf.config.presets import PRESETS  # noqa: E402
 
-SETTINGS = ("train.steps=8", "train.minibatches=2", "rollout.engine=vllm", "wandb.mode=disabled")
+SETTINGS = ("train.steps=10", "train.schedule=constant", "train.minibatches=2", "rollout.temperature=1")
+SETTINGS += ("rollout.top_k=0", "rollout.engine=vllm", "wandb.mode=disabled")
 
 
 def main(output: str, *overrides: str) -> None:

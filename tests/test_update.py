@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from rlhf import UserError
 from rlhf.algo import losses
@@ -212,3 +213,20 @@ def test_the_schedule_and_the_kl_coefficient_move(make_trainer):
     assert [row["policy/lr"] for row in rows] == pytest.approx(expected)
     assert trainer._models.policy.engine.get_lr()[0] == pytest.approx(expected[-1])
     assert [row["kl/coef"] for row in rows] == pytest.approx([0.1, 0.09, 0.081, 0.0729])
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_in_bfloat16_an_update_below_the_rounding_arrives_whole_on_average(make_trainer, model_folder, stage):
+    def change(*settings):
+        trainer = make_trainer("algo.name=grpo", "train.steps=1", f"train.zero_stage={stage}", *settings)
+        trainer.fit()
+        saved = load_file(trainer.output / "final/model.safetensors")
+        return torch.cat(
+            [(saved[name].float() - tensor.bfloat16().float()).flatten() for name, tensor in start.items()]
+        )
+
+    start = load_file(f"{model_folder()}/model.safetensors")
+    assert not change("model.dtype=bfloat16", "train.lr=0").any()
+    # Adam's first update moves a weight by the rate, which at 1e-2 is far above the rounding.
+    direction, small = (change("model.dtype=bfloat16", f"train.lr={lr}") / lr for lr in (1e-2, 2e-5))
+    assert small @ direction / (direction @ direction) == pytest.approx(1, abs=0.1)

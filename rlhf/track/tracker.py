@@ -134,9 +134,8 @@ class Tracker:
         say(f"\nTrained {steps} step{'s' * (steps > 1)} in {took}. The model is in {self._folder.path / 'final'}")
         if (best := self._folder.best_step()) not in (None, last["step"]):
             say(f"The best by held-out reward is {self._folder.path}/checkpoint-{best}")
-        say(
-            f"Training reward: {_figure(first['reward/mean'])} at step {first['step']}, {_figure(last['reward/mean'])} at last"
-        )
+        start, end = (f"{_figure(row['reward/mean'])} at step {row['step']}" for row in (first, last))
+        say(f"Training reward: {start}, {end}")
         say(f"Largest gap between engine and trainer: {max(m['sync/logprob_gap'] for m in self._history):.1e}")
         if len(self._evaluations) < 2:
             return

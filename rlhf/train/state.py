@@ -18,9 +18,11 @@ from torch import Tensor
 from rlhf.dist import groups
 from rlhf.dist.shards import full_numel, gathered
 from rlhf.errors import UserError
+from rlhf.seeds import derive_seed
 from rlhf.train.learner import Learner
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_CHUNK, _GOLDEN_RATIO = 1 << 22, 2654435761  # as a fraction of 2**32, whose multiples spread evenly
 
 
 class _Part(NamedTuple):
@@ -36,6 +38,22 @@ class _Part(NamedTuple):
 
 def updates_done(learner: Learner) -> int:
     return max((int(state["step"]) for state in learner.adam.state.values() if "step" in state), default=0)
+
+
+@torch.no_grad()
+def spread_masters(learner: Learner, seed: int) -> None:
+    """Move each float32 master weight to a random place among the values that round to its bfloat16 weight.
+
+    From the middle, where loading leaves them all, no weight would change until its updates added up to half a
+    bfloat16 step. From random places the share that changes is such that, on average, each update arrives whole.
+    """
+    for part in _own_parts(learner):
+        first = part.start + derive_seed(seed, part.name) % 2**24  # by position, so the same in any layout
+        for chunk in part.of(part.master).split(_CHUNK):
+            places = torch.arange(first, first + len(chunk), device=chunk.device)
+            low_bits = (places * _GOLDEN_RATIO % 2**32 >> 16).clamp_(min=1).int() - 2**15
+            chunk.view(torch.int32).add_(low_bits * (chunk != 0))
+            first += len(chunk)
 
 
 def save_state(learner: Learner, folder: Path, role: str) -> None:

@@ -16,6 +16,7 @@ from rlhf.models.lora import add_lora, load_adapter
 from rlhf.train.heads import ValueHead
 from rlhf.train.learner import Learner, Scorer, Setting
 from rlhf.train.network import Network
+from rlhf.train.state import spread_masters
 from rlhf.train.zero import loading_sharded
 from rlhf.types import Sample
 
@@ -53,6 +54,8 @@ def build_models(config: Config, model: Any, setting: Setting) -> Models:
     if config.critic.path:
         lr = config.critic.lr or config.train.lr
         critic = Learner(_load_critic(config, config.critic.path, setting), "critic", setting, lr, lr)
+    for learner in filter(None, (policy, critic)) if setting.dtype == torch.bfloat16 else ():
+        spread_masters(learner, config.seed)
     if not config.algo.kl_coef:
         return Models(policy, critic, None)
     if config.reference.path:
