@@ -186,11 +186,13 @@ def trl_side(job: dict, output: str, reward: Reward) -> dict:
         if job["race"]:  # it would compare a top-k log-probability with one over the whole vocabulary
             options["vllm_importance_sampling_correction"] = False
         mend_vllm(vllm_generation, job["cache_bytes"])
+    # Its steps are fastest on bfloat16 weights with no master copy. To learn it needs one: the updates round away.
+    is_mixed = job["race"] and torch.bfloat16 == DTYPE
     config = trl.GRPOConfig(
         output,
         seed=job["seed"],
-        model_init_kwargs={"dtype": DTYPE},
-        bf16=False,  # no autocast: the weights have the dtype already
+        model_init_kwargs={"dtype": torch.float32 if is_mixed else DTYPE},
+        bf16=is_mixed,
         use_cpu=device().type == "cpu",
         num_generations=job["samples"],
         max_completion_length=job["tokens"],
