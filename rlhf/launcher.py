@@ -1,4 +1,4 @@
-"""What a process settles with its launcher and its C library, before any heavy import."""
+"""What a process settles with its launcher and its C library. It needs no heavy import."""
 
 import ctypes
 import os
@@ -7,6 +7,8 @@ import signal
 import sys
 
 import psutil
+
+_SETTLING_STEPS, _MOST_GROWTH = 3, 1.08
 
 
 def die_with_launcher() -> None:
@@ -33,3 +35,18 @@ def tune_process() -> None:
         # torchrun then gave each rank one thread, however many cores there are.
         cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
         os.environ["OMP_NUM_THREADS"] = str(max(cores // ranks, 1))
+
+
+class HeapTrimmer:
+    """A heap that is never unmapped grows as it fragments. Its holes are given back seldom, since refilling is slow."""
+
+    def __init__(self) -> None:
+        self._steps, self._settled = 0, 0
+
+    def after_step(self) -> None:
+        self._steps, size = self._steps + 1, psutil.Process().memory_info().rss
+        if self._steps <= _SETTLING_STEPS:
+            self._settled = size
+        elif size > _MOST_GROWTH * self._settled and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+            self._steps = 0

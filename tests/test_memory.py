@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from processes import run
 
 from rlhf import UserError, infer_guard, load_config
 from rlhf.dist.offload import weight_tensors
@@ -214,3 +215,20 @@ def test_host_memory_is_flat_over_300_switches(make_trainer):
             predictor.predict(["x"], max_tokens=1)
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[20] < 0.03 * min(sizes[20], 1e9)  # what earlier tests left must not widen the margin
+
+
+def test_holes_in_the_heap_are_given_back():
+    program = """
+import psutil, torch
+from rlhf.launcher import HeapTrimmer, tune_process
+tune_process()
+trimmer, size = HeapTrimmer(), lambda: psutil.Process().memory_info().rss
+for _ in range(3):
+    trimmer.after_step()
+before = size()
+torch.ones(50_000_000)
+assert size() > before + 150e6
+trimmer.after_step()
+assert size() < before + 20e6
+"""
+    run("-c", program)

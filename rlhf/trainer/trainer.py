@@ -17,6 +17,7 @@ from rlhf.hybrid.guard import infer_guard
 from rlhf.hybrid.predictor import Predictor
 from rlhf.hybrid.state import Attachment, TrainingState
 from rlhf.infer.engine import Needs, sampling_of
+from rlhf.launcher import HeapTrimmer
 from rlhf.models.export import model_writer, write_whole
 from rlhf.models.load import eos_ids, resolve_dtype
 from rlhf.plan.choose import advice, make_plan, settings, this_machine
@@ -73,7 +74,7 @@ class Trainer:
         # Set only while `fit` runs. At other times the user may change the weights, so every guard sends them.
         self._version: int | None = None
         self._versions = itertools.count()
-        self._has_fitted = False
+        self._has_fitted, self._heap = False, HeapTrimmer()
         with noise_to(self._folder.log), preserved_rng():
             self._build()
             if self._start.checkpoint and self._start.progress:
@@ -196,6 +197,7 @@ class Trainer:
         metrics = summarize(records) | of_first_draw | metrics
         metrics["memory/peak_gb"] = max(groups.all_gather(peak_memory_gb()))
         self._algorithm.adapt_kl_coef(metrics.get("kl/ref", math.nan))
+        self._heap.after_step()
         return metrics | clock.metrics("step"), records
 
     def _tell_callbacks(self, event: str, metrics: Metrics) -> bool:
