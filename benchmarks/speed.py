@@ -103,7 +103,9 @@ def run_workload(name: str, work: Workload, arguments: argparse.Namespace) -> di
     for number in range(min(work.rounds, arguments.rounds)):
         rounds["ours"].append(ours := measure("ours", name, number, work, arguments))
         for side in sides[1 : 2 if number else None]:
-            best = rounds[side][0].get("micro_batch") if number else None
+            # The search is noisy, so workloads of one shape share its result.
+            first = arguments.output / f"{'short' if name in ('kl', 'lora') else name}.{side}.0.json"
+            best = json.loads(first.read_text()).get("micro_batch") if first.exists() else None
             rounds[side].append(
                 measure(side, name, number, work, arguments, cache_bytes=ours["cache_bytes"], micro_batch=best)
             )

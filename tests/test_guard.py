@@ -13,7 +13,7 @@ import tiny
 import torch
 import transformers
 
-from rlhf import InferEvalModel, Predictor, UserError, infer_guard
+from rlhf import InferEvalModel, Predictor, Trainer, UserError, infer_guard, load_config
 from rlhf.dist.offload import Offloader, optimizer_tensors, weight_tensors
 from rlhf.dist.shards import unsharded
 from rlhf.infer import select
@@ -347,3 +347,14 @@ def test_host_buffers_are_reused_and_views_stay_joined():
         flat += 1
     assert buffers[0] == buffers[1] and len(buffers[0]) == 1
     assert holder.parts[1]["rest"].tolist() == [6, 7, 8, 9]
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_trainer_that_is_let_go_frees_its_weights_and_optimizer(settings_for, stage):
+    with Trainer(load_config(None, settings_for(f"train.zero_stage={stage}", "reward.fn=length"))) as trainer:
+        trainer.fit()
+    held = [weakref.ref(trainer._models.policy.adam), weakref.ref(next(trainer.model.parameters()))]
+    del trainer
+    gc.collect()
+    gc.collect()
+    assert [each() for each in held] == [None, None]

@@ -55,8 +55,9 @@ class _Chunked(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         parts = []
         for rows in _chunks(hidden, weight):
-            logits = _logits(hidden[rows], weight, bias, scale, cap)
-            parts += [token_statistics(logits[block], targets[rows][block], temperature) for block in _blocks(logits)]
+            logits = linear(hidden[rows], weight, bias)
+            for block in _blocks(logits):
+                parts.append(token_statistics(_finished(logits[block], scale, cap), targets[rows][block], temperature))
         logprobs, entropy, raw = map(torch.cat, zip(*parts, strict=True))
         ctx.save_for_backward(hidden, weight, bias, targets, entropy, logits)  # the last chunk's, to save a product
         ctx.settings = temperature, scale, cap
@@ -73,16 +74,15 @@ class _Chunked(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for rows in _chunks(hidden, weight):
-            logits = last_logits if rows.stop >= len(hidden) else _logits(hidden[rows], weight, bias, scale, cap)
+            logits = last_logits if rows.stop >= len(hidden) else linear(hidden[rows], weight, bias)
             for block in _blocks(logits):  # each is overwritten by its gradient
                 own = [None if t is None else t[rows][block, None] for t in (targets, entropy, grad, grad_entropy)]
-                logits[block] = _gradient(logits[block], temperature, scale, cap, *own)
-            grad_logits = logits.to(weight.dtype)
-            grad_hidden[rows] = grad_logits @ weight
+                logits[block] = _gradient(_finished(logits[block], scale, cap), temperature, scale, cap, *own)
+            grad_hidden[rows] = logits @ weight
             if grad_weight is not None:
-                grad_weight.addmm_(grad_logits.T, hidden[rows])
+                grad_weight.addmm_(logits.T, hidden[rows])
             if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)
+                grad_bias += logits.sum(0)
         return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 
@@ -108,11 +108,9 @@ def _blocks(logits: Tensor) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(logits), size)]
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None) -> Tensor:
-    logits = linear(hidden, weight, bias).float()
-    if scale != 1:
-        logits *= scale
-    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+def _finished(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    logits = logits.float() if scale == 1 else logits.float() * scale
+    return (logits / cap).tanh_().mul_(cap) if cap else logits
 
 
 class ValueHead(nn.Module):

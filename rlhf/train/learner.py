@@ -1,6 +1,7 @@
 """A network on DeepSpeed: forward, backward and step."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,8 @@ class Scorer:
         if adam or self.stage == 3:
             trained = sum(full_numel(p) for p in network.parameters() if p.requires_grad)
             self.engine = start_deepspeed(network, adam, setting.deepspeed(trained))
+            # DeepSpeed's hooks and globals would keep the weights and the optimizer for the life of the process.
+            weakref.finalize(self, self.engine.destroy).atexit = False
         network.choose_layout(role, setting.max_length, self.engine)
 
     @torch.no_grad()

@@ -50,6 +50,15 @@ class Pack:
 def cut(samples: Sequence[Sample], budget: int, shared: bool) -> list[list[Sample]]:
     """Runs of at most `budget` input tokens. A group is cut only if it is over that alone, and a sample never."""
     size = _shared_size if shared else _padded_size
+    batches = _filled(samples, budget, shared)
+    total = sum(map(size, batches))
+    # As many passes of like size take the same time, and less memory.
+    even = _filled(samples, min(int(1.15 * total / len(batches)), budget), shared) if len(batches) > 1 else batches
+    return even if len(even) == len(batches) and sum(map(size, even)) <= total else batches
+
+
+def _filled(samples: Sequence[Sample], budget: int, shared: bool) -> list[list[Sample]]:
+    size = _shared_size if shared else _padded_size
     batches: list[list[Sample]] = []
     for _, members in groupby(samples, key=lambda sample: sample.trajectory.prompt_ids):
         group = list(members)
