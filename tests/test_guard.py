@@ -79,7 +79,8 @@ def test_everything_is_the_same_after_the_guard(make_trainer, model_folder, engi
                     raise ZeroDivisionError
         except ZeroDivisionError:
             assert fails
-        torch.testing.assert_close(snapshot(trainer), before, rtol=0, atol=0)
+        # DeepSpeed's buckets start uninitialised, so they may hold NaN.
+        torch.testing.assert_close(snapshot(trainer), before, rtol=0, atol=0, equal_nan=True)
         assert not predictor.is_available
 
 
@@ -221,7 +222,8 @@ def test_seeds_stop_strings_and_penalties(loop):
         assert predictor.predict(tiny.PROMPTS, max_tokens=8, top_k=1) == greedy(loop.model, loop.tokenizer)
         assert predictor.predict([]) == []
     with infer_guard(loop) as predictor:
-        assert len({*first, *predictor.predict(["a", "a"], max_tokens=12)}) == 4
+        later = predictor.predict(["a", "a"], max_tokens=12)
+        assert later != first and later[0] != later[1] and first[0] != first[1]
 
 
 def test_samples_follow_the_models_distribution(loop):

@@ -194,7 +194,7 @@ class EngineConfig(Section):
     offload: Auto | bool = "auto"
     """move training state to the host while generating; auto leaves in place whatever fits"""
     max_logprob_gap: Auto | Positive = "auto"
-    """the run stops past this; auto is 0.005 in float32, 0.15 in 16 bits, 0.5 quantized"""
+    """the run stops past this; auto is 0.005 in float32, 0.15 in 16 bits (0.4 for GPT-2), 0.5 quantized"""
     vllm: dict[str, Any] = {}
     """passed to vllm.LLM"""
 

@@ -1,7 +1,7 @@
 """A network on DeepSpeed: forward, backward and step."""
 
 import math
-import weakref
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,9 +44,12 @@ class Scorer:
         if adam or self.stage == 3:
             trained = sum(full_numel(p) for p in network.parameters() if p.requires_grad)
             self.engine = start_deepspeed(network, adam, setting.deepspeed(trained))
-            # DeepSpeed's hooks and globals would keep the weights and the optimizer for the life of the process.
-            weakref.finalize(self, self.engine.destroy).atexit = False
         network.choose_layout(role, setting.max_length, self.engine)
+
+    def __del__(self) -> None:
+        """DeepSpeed's hooks and globals would keep the weights and the optimizer for the life of the process."""
+        if not sys.is_finalizing() and hasattr(getattr(self, "engine", None), "destroy"):
+            self.engine.destroy()
 
     @torch.no_grad()
     def score(self, samples: Sequence[Sample], temperature: float) -> list[Outputs]:
