@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from rlhf.errors import UserError, nearest
+from rlhf.types import Messages
 
-Messages = list[dict[str, Any]]
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
 _BARE_CALL = re.compile(r'\s*\[?\s*\{\s*"(name|type)"')  # as Llama 3 and Mistral write them
 MAX_CALLS_A_TURN = 16
@@ -77,11 +77,9 @@ class ToolEnvironment(Environment):
             async with asyncio.timeout(self._timeout) as limit:
                 result = await called(self._functions[name], **arguments)
         except Exception as error:
-            return (
-                f"Error: no result within {self._timeout:g} s."
-                if limit.expired()
-                else f"Error: {type(error).__name__}: {error}"
-            )
+            if limit.expired():
+                return f"Error: no result within {self._timeout:g} s."
+            return f"Error: {type(error).__name__}: {error}"
         return result if isinstance(result, str) else json.dumps(result, default=str)
 
 

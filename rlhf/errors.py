@@ -40,5 +40,10 @@ def some(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + more
 
 
+def one_line(error: BaseException) -> str:
+    """For a library's message whose first line would not say enough."""
+    return " ".join(str(error).split())[:500] or type(error).__name__
+
+
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -27,11 +27,8 @@ def tune_process() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if (
-        ranks > 1
-        and "TORCHELASTIC_RUN_ID" in os.environ
-        and "OMP_NUM_THREADS" not in psutil.Process().parent().environ()
-    ):
+    is_launched = ranks > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+    if is_launched and "OMP_NUM_THREADS" not in psutil.Process().parent().environ():
         # torchrun then gave each rank one thread, however many cores there are.
         cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
         os.environ["OMP_NUM_THREADS"] = str(max(cores // ranks, 1))

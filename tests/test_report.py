@@ -61,6 +61,12 @@ def test_a_comparison_with_a_live_run_needs_nothing_from_outside(page):
     )
 
 
+def test_a_rewards_keys_have_rows_of_their_own(make_trainer):
+    trainer = make_trainer("reward=[{fn: exact}, {fn: length, weight: 0.25}]", reward=None)
+    main(["report", str(trainer.output)])
+    assert re.search(r"<td>reward.1.weight</td>\s*<td[^>]*>0.25<", (trainer.output / "report.html").read_text())
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
 def test_in_a_browser_a_models_text_stays_text(page, tmp_path):
     page.write_text(re.sub(r"<meta http-equiv[^>]*>", "", page.read_text()))  # so that the escaping alone is tested

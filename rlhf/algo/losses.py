@@ -45,9 +45,8 @@ def sequence_clip(
 
 def gspo(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int], clip: Clip) -> tuple[Tensor, Tensor]:
     """The ratio is the geometric mean over the response."""
-    return _surrogate(
-        sequence_sums(logprobs - old, lengths) / sequence_sums(torch.ones_like(old), lengths), advantages, clip
-    )
+    counts = sequence_sums(torch.ones_like(old), lengths)
+    return _surrogate(sequence_sums(logprobs - old, lengths) / counts, advantages, clip)
 
 
 def cispo(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int], clip: Clip) -> tuple[Tensor, Tensor]:

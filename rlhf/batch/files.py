@@ -50,7 +50,7 @@ def fill_file(
             claim = Claim(output, record, job, config, is_used=output.exists() or spool.exists())
             lines = Lines(spool)
     is_finished = bool(write) and output.exists()
-    done = groups.all_gather(rows if is_finished else lines and lines.done)[0] or 0
+    done = groups.of_first_rank(rows if is_finished else lines and lines.done) or 0
     try:
         with noise_to(log_path(config)):
             for _, results in run_work(Work(config, [(weights, done)] if done < rows else []), make_worker, rows):
@@ -82,16 +82,12 @@ def write_rows(path: Path, rows: Rows) -> None:
     def tables(schema: Any = None) -> Iterator[Any]:
         stream = iter(rows())
         while part := list(itertools.islice(stream, 1024)):
-            yield (
-                pyarrow.Table.from_struct_array(pyarrow.array(part))
-                if schema is None
-                else pyarrow.Table.from_pylist(part, schema)
-            )
+            kind = None if schema is None else pyarrow.struct(schema)
+            yield pyarrow.Table.from_struct_array(pyarrow.array(part, kind))
 
     try:
-        schema = pyarrow.unify_schemas(
-            [pyarrow.schema([]), *(t.schema for t in tables())], promote_options="permissive"
-        )
+        found = [table.schema for table in tables()]
+        schema = pyarrow.unify_schemas([pyarrow.schema([]), *found], promote_options="permissive")
         with ParquetWriter(path, schema) as writer:
             for table in tables(schema):
                 writer.write_table(table)

@@ -57,11 +57,8 @@ class Prompter:
         if not config.ray.workers:
             check_engine_settings(config.rollout)
         self.tokenizer, self._data = load_policy_tokenizer(config, (*tokenizer_paths, path)), config.data
-        limits = [
-            context_length(model),
-            config.rollout.vllm.get("max_model_len"),
-            config.data.max_prompt_tokens + new_tokens,
-        ]
+        wanted = config.data.max_prompt_tokens + new_tokens
+        limits = (context_length(model), config.rollout.vllm.get("max_model_len"), wanted)
         self.max_length: int = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
         self.prompt_tokens = self.max_length - new_tokens
         if self.prompt_tokens < 1:

@@ -75,7 +75,7 @@ def on_ray(work: Work, make_worker: Callable[[], Worker]) -> Generator[Any, None
 
 class _Rank:
     def __init__(
-        self, make_worker: Callable[[], Worker], rank: int, size: int, address: dict[str, str], folder: str, log: Path
+        self, rank: int, make_worker: Callable[[], Worker], size: int, address: dict[str, str], folder: str, log: Path
     ) -> None:
         # Ray shows each actor its own GPU alone.
         os.environ.update(address, RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
@@ -108,22 +108,17 @@ class _Replica:
             address = dict(zip(("MASTER_ADDR", "MASTER_PORT"), map(str, free.getsockname()), strict=True))
         if address["MASTER_ADDR"] == "127.0.0.1":
             address["LOCAL_WORLD_SIZE"] = str(size)
-        self._own, remote = _Rank(make_worker, 0, size, address, folder, log), ray.remote(_Rank)
-        self._others = []
+        shared = make_worker, size, address, folder, log
+        self._own, remote, self._others = _Rank(0, *shared), ray.remote(_Rank), []
         for rank in range(1, size):
             place = PlacementGroupSchedulingStrategy(get_current_placement_group(), rank)
-            self._others.append(
-                remote.options(scheduling_strategy=place, **options).remote(
-                    make_worker, rank, size, address, folder, log
-                )
-            )
+            self._others.append(remote.options(scheduling_strategy=place, **options).remote(rank, *shared))
 
     def __call__(self, batch: Any) -> Any:
         import pyarrow
 
-        return pyarrow.table(
-            {"pickled": [pickle.dumps(self._run(pickle.loads(each))) for each in batch["pickled"].to_pylist()]}
-        )
+        chunks = map(pickle.loads, batch["pickled"].to_pylist())
+        return pyarrow.table({"pickled": [pickle.dumps(self._run(chunk)) for chunk in chunks]})
 
     def _run(self, chunk: Chunk) -> Any:
         import ray

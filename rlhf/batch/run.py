@@ -49,11 +49,10 @@ def _on_ranks(work: Work, make_worker: Callable[[], Worker]) -> Generator[Done, 
                 own = worker(chunk.share(groups.rank() // size, replicas))
         except BrokenWeights as error:
             own = error
-        faults = list(filter(None, groups.all_gather(own if isinstance(own, BrokenWeights) else None)))
-        if faults:
+        if fault := groups.first_of_any(own if isinstance(own, BrokenWeights) else None):
             broken.add(chunk.weights)
             if groups.rank() == 0:
-                yield chunk.weights, faults[0]
+                yield chunk.weights, fault
             continue
         outgoing = [own if groups.rank() % size == 0 else None, *[None] * (groups.world_size() - 1)]
         shares = groups.exchange(outgoing)[::size]

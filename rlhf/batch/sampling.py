@@ -21,13 +21,9 @@ def sample_groups(
 ) -> dict[int, Group]:
     """By the rows' numbers."""
     sampling, count = sampling_of(config.rollout, model.eos_ids), config.rollout.samples
-    requests = [
-        Request(p.ids, sampling, derive_seed(config.seed, row, n)) for row, p in prompts.items() for n in range(count)
-    ]
-    trajectories = iter(model.generate(requests))
-    return {
-        row: Group(
-            prompt, [sample_of(tokenizer, next(trajectories), row * count + n, sampling.stop) for n in range(count)]
-        )
-        for row, prompt in prompts.items()
-    }
+    keys = [(row, n) for row in prompts for n in range(count)]
+    requests = [Request(prompts[row].ids, sampling, derive_seed(config.seed, row, n)) for row, n in keys]
+    groups = {row: Group(prompt, []) for row, prompt in prompts.items()}
+    for (row, n), trajectory in zip(keys, model.generate(requests), strict=True):
+        groups[row].samples.append(sample_of(tokenizer, trajectory, row * count + n, sampling.stop))
+    return groups

@@ -22,6 +22,10 @@ from rlhf.models.lora import load_adapter
 from rlhf.models.weights import adapter_weights
 from rlhf.types import Request, Trajectory
 
+# Checkpoints whose configs differ only in these can share an engine.
+_INCIDENTAL = ("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache")
+_TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -57,7 +61,7 @@ class ServedModel:
         # A lone model is left for vLLM to read. Whatever is swapped or adapted goes through the verified sync.
         from_disk = is_quantized or not (self._swaps or weights.adapter)
         model = self._skeleton(weights.path, saved) if from_disk else self._read(weights)
-        shape = from_disk and weights, {k: v for k, v in saved.to_dict().items() if k not in _INCIDENTAL}
+        shape = from_disk and weights, {k: v for k, v in saved.to_dict().items() if k not in _INCIDENTAL + _TOKEN_IDS}
         if self._engine is None or self._engine.closed or (shape != self._shape and self._engine.name == "vllm"):
             self._start(model, weights.path if from_disk else None)
         self._shape, engine = shape, self._engine
@@ -125,15 +129,3 @@ class ServedModel:
     def close(self) -> None:
         if self._engine:
             self._engine.close()
-
-
-_INCIDENTAL = (
-    "_name_or_path",
-    "architectures",
-    "transformers_version",
-    "dtype",
-    "use_cache",
-    "pad_token_id",
-    "bos_token_id",
-    "eos_token_id",
-)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from rlhf.config.keys import leaf_keys, types_in
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES, PRESETS
 from rlhf.config.schema import Config, Section
-from rlhf.errors import UserError, first_line, nearest, nearest_path
+from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 S = TypeVar("S", bound=Section)
@@ -63,7 +63,7 @@ def _read(path: Path) -> DictConfig:
     try:
         config = OmegaConf.load(path)
     except (yaml.YAMLError, UnicodeError, RecursionError, OSError) as error:
-        raise UserError(f"Config file '{path}' is not valid YAML in UTF-8: {' '.join(str(error).split())}") from None
+        raise UserError(f"Config file '{path}' is not valid YAML in UTF-8: {one_line(error)}") from None
     if not isinstance(config, DictConfig):
         raise UserError(f"Config file '{path}' must hold a mapping of keys, not a list.")
     return config

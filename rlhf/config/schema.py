@@ -403,19 +403,21 @@ class Config(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         rollout, algo, train = self.rollout, self.algo, self.train
-        compares = algo.advantage not in PER_TOKEN_ADVANTAGES
+        compares = algo.advantage not in PER_TOKEN_ADVANTAGES or algo.refills
         mistakes = {
             f"{algo.name} compares the samples of a prompt, so rollout.samples must be 2 or more": (
-                compares or algo.refills
-            )
-            and rollout.samples < 2,
-            "only algo.advantage=gae, as in PPO, has a critic: remove the critic keys": algo.advantage != "gae"
-            and self.critic != CriticConfig(),
-            "algo.kl_estimator=k1 has no gradient on average, so algo.kl_in=loss needs k2 or k3": algo.kl_in == "loss"
-            and algo.kl_estimator == "k1",
+                compares and rollout.samples < 2
+            ),
+            "only algo.advantage=gae, as in PPO, has a critic: remove the critic keys": (
+                algo.advantage != "gae" and self.critic != CriticConfig()
+            ),
+            "algo.kl_estimator=k1 has no gradient on average, so algo.kl_in=loss needs k2 or k3": (
+                algo.kl_in == "loss" and algo.kl_estimator == "k1"
+            ),
             "set env.path or env.tools, not both": self.env.path and self.env.tools,
-            "rollout.deepspeed is unused unless rollout.engine is deepspeed": rollout.deepspeed
-            and rollout.engine != "deepspeed",
+            "rollout.deepspeed is unused unless rollout.engine is deepspeed": (
+                rollout.deepspeed and rollout.engine != "deepspeed"
+            ),
             "algo.kl_target needs algo.kl_coef above 0 to start from": algo.kl_target and not algo.kl_coef,
             "reference.path is unused while algo.kl_coef is 0": self.reference.path and not algo.kl_coef,
             "train.offload_optimizer needs train.zero_stage 1 or above": (

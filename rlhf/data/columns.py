@@ -8,6 +8,7 @@ from typing import Any
 from rlhf.config.schema import DataConfig
 from rlhf.data.documents import COLOSSAL
 from rlhf.data.readers import Rows, read_rows
+from rlhf.data.tables import folded
 from rlhf.errors import UserError, nearest
 from rlhf.types import Messages
 
@@ -34,7 +35,7 @@ class Row:
 
 
 def raw_rows(sources: Sequence[str], config: DataConfig) -> Rows:
-    given = [key.strip().casefold() for key in (config.prompt_key, config.answer_key) if key]
+    given = [folded(key) for key in (config.prompt_key, config.answer_key) if key]
     known = {*given, *_LAST_RESORT.values(), *_USUAL["prompt_key"], *_USUAL["answer_key"], "chosen", "rejected"}
     for source in sources:
         is_empty = True
@@ -61,8 +62,7 @@ def parse_row(place: str, row: dict[str, Any], config: DataConfig, needs_answer:
         raise UserError(
             f"{place}: the prompt is a list of messages saved as text. Save chats as JSON Lines or Parquet."
         )
-    if config.chat and isinstance(content, str):
-        content = [{"role": "user", "content": content}]
+    content = as_chat(content) if config.chat else content
     return Row(place, content, columns, _answer(place, row if config.answer_key else others, config, needs_answer))
 
 
@@ -70,14 +70,17 @@ def column(row: dict[str, Any], name: str) -> Any:
     """In any letter case. None if there is none."""
     if name in row:
         return row[name]
-    return next((value for key, value in row.items() if key.strip().casefold() == name.casefold()), None)
+    return next((value for key, value in row.items() if folded(key) == folded(name)), None)
+
+
+def first_column(row: dict[str, Any], names: Sequence[str]) -> Any:
+    return next((found for name in names if (found := column(row, name)) is not None), None)
 
 
 def kept_columns(place: str, row: dict[str, Any], keep: Sequence[str] | None) -> dict[str, Any]:
     if keep is None:
         return {name: value for name, value in row.items() if name != COLOSSAL}
-    present = {name.strip().casefold() for name in row}
-    if missing := [name for name in keep if name.casefold() not in present]:
+    if missing := [name for name in keep if folded(name) not in map(folded, row)]:
         raise UserError(f"{place}: data.keep names '{missing[0]}', which the row lacks.{nearest(missing[0], row)}")
     return {name: column(row, name) for name in keep}
 
@@ -115,8 +118,8 @@ def _answer(place: str, row: dict[str, Any], config: DataConfig, is_needed: bool
 
 
 def _matches(row: dict[str, Any], setting: str, given: str | None) -> Iterator[str]:
-    for wanted in [[given.strip().casefold()]] if given else [_USUAL[setting], [_LAST_RESORT[setting]]]:
-        if found := [name for name in row if name.strip().casefold() in wanted]:
+    for wanted in [[folded(given)]] if given else [_USUAL[setting], [_LAST_RESORT[setting]]]:
+        if found := [name for name in row if folded(name) in wanted]:
             # Files with different columns, once joined, have each other's as empty cells.
             return iter([name for name in found if row[name] not in (None, "")] or found[:1])
     return iter(())
@@ -133,6 +136,10 @@ def _find_column(place: str, row: dict[str, Any], setting: str, given: str | Non
     if given:
         raise UserError(f"{place}: data.{setting} is '{given}', which is not {among}.{hint}")
     raise UserError(f"{place}: no {setting.removesuffix('_key')} column {among}. Set data.{setting}.{hint}")
+
+
+def as_chat(content: str | Messages) -> Messages:
+    return [{"role": "user", "content": content}] if isinstance(content, str) else [*content]
 
 
 def is_messages(content: Any) -> bool:

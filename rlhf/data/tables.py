@@ -12,6 +12,11 @@ MAX_TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
 
 
+def folded(name: str) -> str:
+    """A column's name, as it is compared."""
+    return name.strip().casefold()
+
+
 def table_rows(path: Path, known: Collection[str], max_cell: int) -> Iterator[tuple[str, dict[str, str]]]:
     """The header is the early row that has most of the `known` column names, under any of the usual separators."""
     csv.field_size_limit(max(csv.field_size_limit(), max_cell))
@@ -42,7 +47,7 @@ def _find_header(path: Path, known: Collection[str]) -> tuple[str, int]:
     candidates = []
     for delimiter in sorted(_DELIMITERS, key=lambda d: d != "\t" if path.suffix.lower() == ".tsv" else 0):
         for line, cells in itertools.islice(_cells(path, delimiter, strict=False), MAX_TITLE_ROWS + 1):
-            names = {cell.strip().casefold() for cell in cells} & set(known)
+            names = set(map(folded, cells)) & set(known)
             candidates.append(((len(names), -line, len(cells)), delimiter, line))
     return max(candidates, key=lambda candidate: candidate[0], default=(0, ",", 0))[1:]
 

@@ -130,6 +130,15 @@ def all_gather(item: T) -> list[T]:
     return items
 
 
+def of_first_rank(item: T) -> T:
+    return all_gather(item)[0]
+
+
+def first_of_any(item: T | None) -> T | None:
+    """The `item` of the lowest rank that has one, such as a fault."""
+    return next(filter(None, all_gather(item)), None)
+
+
 def barrier() -> None:
     all_gather(None)
 

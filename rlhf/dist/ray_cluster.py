@@ -27,15 +27,9 @@ def ray_session(config: RayConfig, devices: int) -> Iterator[dict[str, float]]:
     options: dict[str, Any] = {"address": config.address}
     if config.address is None:
         # Ray's CPUs only count: one more than the workers take leaves room for its own tasks.
-        options = {
-            "address": "local",
-            "num_cpus": devices + 1,
-            "include_dashboard": False,
-            "_node_ip_address": "127.0.0.1",
-        }
-        options["runtime_env"] = {
-            "env_vars": {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(cores // devices, 1)))}
-        }
+        options = {"address": "local", "num_cpus": devices + 1, "include_dashboard": False}
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(cores // devices, 1)))
+        options |= {"_node_ip_address": "127.0.0.1", "runtime_env": {"env_vars": {"OMP_NUM_THREADS": threads}}}
     try:
         ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
     except (ConnectionError, ValueError) as error:

@@ -79,7 +79,7 @@ def agreed() -> Iterator[None]:
     except (UserError, Stopped) as met:
         own = met
     with peers.waiting_with(own if isinstance(own, UserError) else None):
-        first = next(filter(None, groups.all_gather(own)), None)
+        first = groups.first_of_any(own)
     if first:
         error = own if own is not None and own.args == first.args else first
         error.is_agreed = True  # type: ignore[attr-defined]

@@ -14,10 +14,8 @@ def continuation(tokenizer: Any, context: str, text: str, is_templated: bool) ->
     White space at the end of a plain context is the continuation's, and at least one token is always scored.
     """
     adds_own = is_templated or (bool(tokenizer.bos_token) and context.startswith(tokenizer.bos_token))
-    alone, whole = (
-        _with_start(tokenizer, part, adds_own)
-        for part in (context if is_templated else context.rstrip(), context + text)
-    )
+    alone = _with_start(tokenizer, context if is_templated else context.rstrip(), adds_own)
+    whole = _with_start(tokenizer, context + text, adds_own)
     shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(alone, whole, strict=False)))
     start = min(shared, len(whole) - 1)
     return Scored(whole, start) if start else Scored([start_token(tokenizer), *whole], 1)

@@ -57,9 +57,8 @@ def summarize(details: Iterable[Detail]) -> dict[str, Any]:
         whole.add(detail)
         if "category" in detail:
             categories[detail["category"]].add(detail)
-    return whole.result() | (
-        {"categories": {n: t.result() for n, t in sorted(categories.items())}} if categories else {}
-    )
+    by_category = {name: tally.result() for name, tally in sorted(categories.items())}
+    return whole.result() | ({"categories": by_category} if categories else {})
 
 
 def _figures(detail: Detail) -> Iterator[tuple[str, float, float]]:
@@ -70,18 +69,12 @@ def _figures(detail: Detail) -> Iterator[tuple[str, float, float]]:
         for k in sorted({asked, *(1 << n for n in range(asked.bit_length()))}) if asked > 1 else ():
             if k <= count:  # the unbiased estimate of Chen et al. 2021
                 yield f"pass@{k}", 1 - math.comb(count - right, k) / math.comb(count, k), 1
-    for key, name in (
-        ("correct", "accuracy"),
-        ("correct_normalized", "accuracy_normalized"),
-        ("loss_over_choices",) * 2,
-    ):
+    for key in ("correct", "correct_normalized", "loss_over_choices"):
         if key in detail:
-            yield name, detail[key], 1
+            yield key.replace("correct", "accuracy"), detail[key], 1
     if "logprob" in detail:
-        yield from (
-            ("byte_perplexity", -detail["logprob"], detail["bytes"]),
-            ("token_perplexity", -detail["logprob"], detail["tokens"]),
-        )
+        yield "byte_perplexity", -detail["logprob"], detail["bytes"]
+        yield "token_perplexity", -detail["logprob"], detail["tokens"]
         yield "loss", -detail["logprob"], detail["tokens"]
     elif "loss" in detail:
         yield "loss", statistics.fmean(detail["loss"]), 1

@@ -9,13 +9,13 @@ from typing import Any
 from rlhf.batch.chunks import Item, Result
 from rlhf.batch.inputs import Prompter
 from rlhf.config.schema import Config
-from rlhf.data.columns import Row, column, parse_row, raw_rows
+from rlhf.data.columns import Row, as_chat, column, first_column, parse_row, raw_rows
 from rlhf.data.documents import COLOSSAL
 from rlhf.data.prompts import encode
 from rlhf.errors import UserError
 from rlhf.evals.likelihood import continuation, loss_over, spaced, windows
 from rlhf.infer.engine import Scored
-from rlhf.types import Group, Prompt
+from rlhf.types import Group, Messages, Prompt
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,16 @@ class Tasks:
         """None for a row that `data.overlong` drops."""
         if COLOSSAL in item.row:
             return self._colossal(item)
-        if self._config.task.kind == "perplexity":
+        kind = self._config.task.kind
+        if kind == "perplexity":
             return self._perplexity(_text(item))
-        row = parse_row(
-            item.place, item.row, self._config.data, self._needs_answers or self._config.task.kind == "choice"
-        )
+        row = parse_row(item.place, item.row, self._config.data, self._needs_answers or kind == "choice")
         versions = self._with_shots(row)
-        if self._config.task.kind == "generate":
+        if kind == "generate":
             fits = (v for v in versions if len(self._encoded(v)[1]) <= self._prompter.prompt_tokens)
             prompt = self._prompter.prompt(next(fits, row))
             return Question(_graded, prompt=prompt) if prompt else None
-        if self._config.task.kind == "choice":
+        if kind == "choice":
             choices, right = _choices(row)
             scored = self._fitted(versions, choices)
             return Question(lambda logprobs, _: _chosen(logprobs, choices, right), scored) if scored else None
@@ -71,22 +70,7 @@ class Tasks:
         shots = [shot for shot in self._shots if shot[0].content != row.content][: self._config.task.shots]
         if any(type(shot.content) is not type(row.content) for shot, _ in shots):
             raise UserError(f"{row.place}: the prompt and its examples must be all strings or all chats.")
-        versions = []
-        for count in reversed(range(len(shots) + 1)):
-            content: Any = row.content
-            if isinstance(content, str):
-                content = (
-                    "".join(f"{s.content}{spaced(str(s.content), answer, False)}\n\n" for s, answer in shots[:count])
-                    + content
-                )
-            else:
-                turns: list[Any] = [
-                    m for s, answer in shots[:count] for m in (*s.content, {"role": "assistant", "content": answer})
-                ]
-                system = list(itertools.takewhile(lambda message: message["role"] == "system", content))
-                content = [*system, *(m for m in turns if m["role"] != "system"), *content[len(system) :]]
-            versions.append(replace(row, content=content))
-        return versions
+        return [replace(row, content=_after(shots[:count], row.content)) for count in reversed(range(len(shots) + 1))]
 
     def _encoded(self, row: Row) -> tuple[str, list[int]]:
         return encode(self._tokenizer, row.content, row.place, self._config.data.chat_template_kwargs)
@@ -110,11 +94,8 @@ class Tasks:
 
     def _perplexity(self, text: str) -> Question:
         def finish(logprobs: list[list[float]], _: Any) -> Result:
-            return {
-                "logprob": sum(map(sum, logprobs)),
-                "tokens": sum(map(len, logprobs)),
-                "bytes": len(text.encode(errors="replace")),
-            }
+            size = len(text.encode(errors="replace"))
+            return {"logprob": sum(map(sum, logprobs)), "tokens": sum(map(len, logprobs)), "bytes": size}
 
         return Question(finish, windows(self._tokenizer, text, self._prompter.max_length - 2))
 
@@ -122,9 +103,8 @@ class Tasks:
         sample, settings = item.row, item.row[COLOSSAL]["settings"]
         row = parse_row(item.place, sample, self._config.data, needs_answer=False)
         if settings.get("calculate_overall_loss", settings.get("pretrain")):
-            whole = self._perplexity(
-                str(parse_row(item.place, sample, self._config.data.model_copy(update={"chat": False}), False).content)
-            )
+            plain = self._config.data.model_copy(update={"chat": False})
+            whole = self._perplexity(str(parse_row(item.place, sample, plain, needs_answer=False).content))
             return replace(whole, finish=lambda logprobs, _: _overall(whole.finish(logprobs, None)))
         header, *examples = settings.get("few_shot_data") or [None]
         texts = [
@@ -132,12 +112,9 @@ class Tasks:
             for n in reversed(range(len(examples) + 1))
             if header is not None
         ]
-        versions = [
-            replace(row, content=[{"role": "user", "content": t}] if self._config.data.chat else t) for t in texts
-        ] or [row]
-        new_tokens = min(
-            int(settings.get("max_new_tokens") or self._config.rollout.max_tokens), self._prompter.max_length - 1
-        )
+        versions = [replace(row, content=as_chat(t) if self._config.data.chat else t) for t in texts] or [row]
+        asked = int(settings.get("max_new_tokens") or self._config.rollout.max_tokens)
+        new_tokens = min(asked, self._prompter.max_length - 1)
         room = min(self._prompter.max_length - new_tokens, self._prompter.prompt_tokens)
         row = next((version for version in versions if len(self._encoded(version)[1]) <= room), versions[-1])
         prompt, classes = self._prompter.prompt(row, room), [str(name) for name in settings.get("all_classes") or ()]
@@ -163,8 +140,16 @@ class Tasks:
         return Question(finish, scored, prompt, new_tokens)
 
 
+def _after(shots: Sequence[tuple[Row, str]], content: str | Messages) -> str | Messages:
+    if isinstance(content, str):
+        return "".join(f"{s.content}{spaced(str(s.content), answer, False)}\n\n" for s, answer in shots) + content
+    turns = [m for s, answer in shots for m in (*as_chat(s.content), {"role": "assistant", "content": answer})]
+    system = list(itertools.takewhile(lambda message: message["role"] == "system", content))
+    return [*system, *(m for m in turns if m["role"] != "system"), *content[len(system) :]]
+
+
 def _text(item: Item) -> str:
-    text = next((found for name in ("text", "prompt") if (found := column(item.row, name)) is not None), None)
+    text = first_column(item.row, ("text", "prompt"))
     if not isinstance(text, str) or not text.strip():
         raise UserError(
             f"{item.place}: perplexity needs a column 'text' that is not empty, among {', '.join(item.row)}."
@@ -174,11 +159,8 @@ def _text(item: Item) -> str:
 
 def _choices(row: Row) -> tuple[list[str], int]:
     given, answer = column(row.columns, "choices"), row.answer
-    if (
-        not isinstance(given, list)
-        or len(given) < 2
-        or not all(isinstance(c, str | int | float) and str(c).strip() for c in given)
-    ):
+    are_texts = isinstance(given, list) and all(isinstance(c, str | int | float) and str(c).strip() for c in given)
+    if not are_texts or len(given) < 2:
         raise UserError(f"{row.place}: 'choices' must be a list of two or more texts, and is {given!r:.60}.")
     choices = list(map(str, given))
     as_index = [int(answer)] if str(answer).isdecimal() and int(answer) < len(choices) else []

@@ -48,18 +48,14 @@ class VllmClassifier:
         self._vllm = import_vllm()
         self._pad_id = getattr(saved.get_text_config(), "pad_token_id", None)
         self._is_decoder = type(saved) not in MODEL_FOR_MASKED_LM_MAPPING
-        arguments = {"runner": "pooling", "dtype": dtype, "trust_remote_code": trust_remote_code}
+        arguments = {"model": path, "runner": "pooling", "dtype": dtype, "trust_remote_code": trust_remote_code}
         VllmEngine.make_room(config.tensor_parallel)
         for name in saved.architectures or ():
             if not (is_native(name) or is_native(name.replace("ForSequenceClassification", "ForCausalLM"))):
                 raise UserError(f"vLLM does not implement {name}. rollout.engine=hf runs any classifier.")
         try:
-            self._llm = start_llm(
-                {"model": path}
-                | arguments
-                | device_arguments(saved, dtype, config, Needs(length, is_alone=True), True)
-                | config.vllm
-            )
+            arguments |= device_arguments(saved, dtype, config, Needs(length, is_alone=True), offloads=True)
+            self._llm = start_llm(arguments | config.vllm)
         except Exception as error:  # a model or device that vLLM cannot run fails in many ways
             raise UserError(
                 f"vLLM cannot run '{path}': {first_line(error):.300} rollout.engine=hf runs any classifier."
@@ -68,9 +64,8 @@ class VllmClassifier:
 
     def logits(self, rows: Sequence[list[int]]) -> Tensor:
         prompts = [{"prompt_token_ids": self._without_padding(row)} for row in rows]
-        outputs = self._llm.classify(
-            prompts, pooling_params=self._vllm.PoolingParams(use_activation=False), use_tqdm=False
-        )
+        raw = self._vllm.PoolingParams(use_activation=False)
+        outputs = self._llm.classify(prompts, pooling_params=raw, use_tqdm=False)
         return torch.tensor([output.outputs.probs for output in outputs])
 
     def _without_padding(self, row: list[int]) -> list[int]:

@@ -9,7 +9,7 @@ from rlhf.config.schema import RolloutConfig
 from rlhf.console import say
 from rlhf.dist import groups
 from rlhf.dist.deepspeed import started_deepspeed
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError, one_line
 from rlhf.infer.hf import HfEngine
 
 
@@ -31,8 +31,7 @@ class DeepSpeedEngine(HfEngine):
                 sharded = deepspeed.init_inference(model, **options).module
             except (ValueError, AssertionError, NotImplementedError) as error:
                 raise UserError(
-                    "DeepSpeed cannot run this model with these rollout.deepspeed options: "
-                    f"{' '.join(str(error).split())[:300] or first_line(error)}"
+                    f"DeepSpeed cannot run this model with these rollout.deepspeed options: {one_line(error)}"
                 ) from None
         engine = cls(sharded, tokenizer)
         engine.keeps_cache = not options["replace_with_kernel_inject"]  # the kernels' own cannot drop or repeat rows

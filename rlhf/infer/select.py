@@ -7,7 +7,7 @@ from typing import Any
 from rlhf.config.schema import EngineConfig
 from rlhf.console import say
 from rlhf.dist import groups, peers
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError, one_line
 from rlhf.infer.engine import Engine, Needs
 from rlhf.infer.hf import HfEngine
 from rlhf.infer.vllm import VllmEngine
@@ -47,9 +47,9 @@ def start_engine(model: Any, tokenizer: Any, config: EngineConfig, needs: Needs,
         raise
     except Exception as error:  # a model or device that vLLM cannot run fails in many ways
         traceback.print_exc()
-        obstacle = f"vLLM did not start: {' '.join(str(error).split())[:500] or first_line(error)}"
+        obstacle = f"vLLM did not start: {one_line(error)}"
     with peers.waiting_with(obstacle, seconds=45):  # the others may be stuck in vLLM's own collectives
-        obstacle = next(filter(None, groups.all_gather(obstacle)), None)
+        obstacle = groups.first_of_any(obstacle)
     if engine and obstacle is None:
         why = "as asked" if config.engine == "vllm" else "since it is installed and can run the model"
         route = "as a runtime adapter" if engine.adapter_rank else "merged into the weights"

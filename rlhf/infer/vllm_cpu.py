@@ -20,7 +20,7 @@ def own_shared_memory() -> Iterator[None]:
     """Tensor-parallel ranks meet in files that vLLM names alike for every run, and that a killed run leaves behind."""
     from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed as Shared
 
-    usual, name = Shared.make_group_name, groups.all_gather(f"rlhf-{secrets.token_hex(6)}")[0]
+    usual, name = Shared.make_group_name, groups.of_first_rank(f"rlhf-{secrets.token_hex(6)}")
     Shared.make_group_name = staticmethod(lambda group: f"/{name}-{group.unique_name}-{group.ranks[0]}")
     try:
         yield

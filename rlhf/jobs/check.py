@@ -38,7 +38,7 @@ def run_checks() -> None:
     if ranks < torch.cuda.device_count():
         say(f"To use all the GPUs: torchrun --nproc-per-node {torch.cuda.device_count()} -m rlhf check")
     # Here, and not in the temporary folder, which other nodes would not see.
-    folder = Path(groups.all_gather(groups.rank() or tempfile.mkdtemp(prefix="rlhf-check-", dir="."))[0])  # type: ignore[arg-type]
+    folder = Path(groups.of_first_rank(groups.rank() or tempfile.mkdtemp(prefix="rlhf-check-", dir=".")))  # type: ignore[arg-type]
     checks, failed = _Checks(folder), 0
     with noise_to(folder / f"rank-{groups.rank()}.log"):
         if groups.rank() == 0:
@@ -86,10 +86,8 @@ class _Checks:
             trained = _checksums(weight_tensors(trainer.model))
         del trainer
         with self._trainer(*settings, "rollout.engine=hf", "rollout.tensor_parallel=1", "train.steps=4") as trainer:
-            yield (
-                (trainer.step, _checksums(weight_tensors(trainer.model))) == (3, trained),
-                "a checkpoint restores the weights",
-            )
+            restored = _checksums(weight_tensors(trainer.model))
+            yield (trainer.step, restored) == (3, trained), "a checkpoint restores the weights"
             yield self._train(trainer, "resumed")
 
     def adapter(self) -> Results:
@@ -125,16 +123,10 @@ class _Checks:
     def _guard(self, trainer: Trainer) -> Results:
         state = trainer._training_state()
         policy = weight_tensors(state.model)
-        tensors = [
-            *policy,
-            *(t for m in state.other_models for t in weight_tensors(m)),
-            *state.optimizer_state_and_gradients(),
-        ]
-        storages = {
-            t.untyped_storage().data_ptr(): t.untyped_storage()
-            for t in tensors
-            if t.device.type == groups.device().type
-        }
+        others = [tensor for model in state.other_models for tensor in weight_tensors(model)]
+        tensors = [*policy, *others, *state.optimizer_state_and_gradients()]
+        on_device = (t.untyped_storage() for t in tensors if t.device.type == groups.device().type)
+        storages = {storage.data_ptr(): storage for storage in on_device}
         for tensor in () if self._has_vllm else policy:  # the hf engine keeps it
             storages.pop(tensor.untyped_storage().data_ptr(), None)
         before = _checksums(tensors)
@@ -146,21 +138,15 @@ class _Checks:
             awake = self._device_bytes_outside_torch()
         yield left < 0.05, f"offload leaves {left:.1%} of the trainer's {held / 1e6:,.0f} MB in place"
         yield _checksums(tensors) == before, "weights and optimizer state come back bit for bit"
-        reach = (inside, _ranks_reached())
-        yield (
-            reach == (size, groups.world_size()),
-            "collectives span {} ranks in the guard and {} after it".format(*reach),
-        )
+        after, world = _ranks_reached(), groups.world_size()
+        yield (inside, after) == (size, world), f"collectives span {inside} ranks in the guard and {after} after it"
         if not (self._on_gpu and self._has_vllm):
             yield None, "vLLM's sleep, which needs vLLM and a GPU"
             return
         engine: object = trainer._switch.engine
-        asleep = self._device_bytes_outside_torch()
+        freed = awake - self._device_bytes_outside_torch()
         weights = sum(p.numel() * p.element_size() for p in engine.model.parameters())  # type: ignore[attr-defined]
-        yield (
-            awake - asleep > 0.9 * weights,
-            f"vLLM's sleep frees {(awake - asleep) / 1e6:,.0f} MB; its weights are {weights / 1e6:,.0f}",
-        )
+        yield freed > 0.9 * weights, f"vLLM's sleep frees {freed / 1e6:,.0f} MB; its weights are {weights / 1e6:,.0f}"
 
     def _device_bytes_outside_torch(self) -> int:
         """torch counts vLLM's pages as its own even while they are unmapped, so only a change in this figure tells."""

@@ -15,7 +15,7 @@ from rlhf.batch.sampling import check_sampling, sample_groups
 from rlhf.batch.served import BrokenWeights, ServedModel
 from rlhf.config.schema import Config
 from rlhf.console import noise_to, say, warn
-from rlhf.data.columns import column, parse_row
+from rlhf.data.columns import column, first_column, parse_row
 from rlhf.data.documents import COLOSSAL, colossal_document
 from rlhf.dist import groups
 from rlhf.dist.stop import agreed
@@ -47,7 +47,7 @@ def evaluate(config: Config) -> None:
     with agreed():
         claim = _claim(folder, sweep, job, config) if groups.rank() == 0 else None
         details: dict[Any, Lines] = {c.weights: Lines(folder / f"{c.name}.jsonl") for c in sweep if claim}
-    remaining = groups.all_gather([(weights, lines.done) for weights, lines in details.items() if lines.done < rows])[0]
+    remaining = groups.of_first_rank([(key, lines.done) for key, lines in details.items() if lines.done < rows])
     broken = []
     try:
         with noise_to(log_path(config)):
@@ -134,9 +134,9 @@ class _Evaluator:
         results = []
         for item in chunk.items:
             question, group = questions.get(item.number), generated.get(item.number)
-            detail: Result = (
-                question.finish([next(logprobs) for _ in question.scored], group) if question else {"dropped": True}
-            )
+            detail: Result = {"dropped": True}
+            if question:
+                detail = question.finish([next(logprobs) for _ in question.scored], group)
             if group and group.samples[0].rewards:
                 detail["scores"] = [sample.reward for sample in group.samples]
             results.append({"row": item.place} | self._category(item) | detail)
@@ -158,8 +158,8 @@ class _Evaluator:
         key = self._config.task.category_key
         if key and column(item.row, key) is None:
             raise UserError(f"{item.place}: task.category_key is '{key}', which is not among {', '.join(item.row)}.")
-        found = (column(item.row.get(COLOSSAL, {}) | item.row, name) for name in ([key] if key else _CATEGORIES))
-        return next(({"category": str(value)} for value in found if value is not None), {})
+        found = first_column(item.row.get(COLOSSAL, {}) | item.row, [key] if key else _CATEGORIES)
+        return {} if found is None else {"category": str(found)}
 
 
 def _report(details: dict[Checkpoint, Lines], config: Config, folder: Path) -> None:

@@ -69,10 +69,8 @@ class _Generator:
 def _added(texts: list[str], config: Config) -> Result:
     added: Result = {"responses": texts}
     if config.generate.strip_think:
-        added = {
-            "responses": [text.rpartition("</think>")[2].lstrip() if "</think>" in text else text for text in texts],
-            "raw_responses": texts,
-        }
+        cut = [text.rpartition("</think>")[2].lstrip() if "</think>" in text else text for text in texts]
+        added = {"responses": cut, "raw_responses": texts}
     if config.generate.parse:
         added["parsed"] = [parsed(text, config.generate.parse) for text in added["responses"]]
     return added
@@ -96,9 +94,7 @@ def _summarize(config: Config, results: Iterable[Result]) -> None:
         counts["dropped"] += not result["responses"]
         counts["unparsed"] += result["parsed"].count(None) if config.generate.parse else 0
     if counts["dropped"]:
-        warn(
-            f"{counts['dropped']} rows have no responses: their prompts are too long "
-            "(data.max_prompt_tokens, data.overlong)."
-        )
+        why = "their prompts are too long (data.max_prompt_tokens, data.overlong)"
+        warn(f"{counts['dropped']} rows have no responses: {why}.")
     if counts["unparsed"]:
         warn(f"{counts['unparsed']} responses did not parse as {config.generate.parse}, and have null under 'parsed'.")

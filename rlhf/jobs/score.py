@@ -12,7 +12,7 @@ from rlhf.batch.files import Rows, fill_file, output_path, write_lmflow, write_r
 from rlhf.batch.inputs import job_identity, scan_input
 from rlhf.config.schema import Config
 from rlhf.console import say, warn
-from rlhf.data.columns import Row, column, find_prompt, is_messages, kept_columns, parse_row
+from rlhf.data.columns import Row, column, find_prompt, first_column, is_messages, kept_columns, parse_row
 from rlhf.data.documents import is_lmflow
 from rlhf.data.prompts import encode
 from rlhf.data.readers import read_document
@@ -76,17 +76,15 @@ class _Scorer:
             parsed = parse_row(item.place, row, data, self.rewards.needs_answers)
             texts = _responses(item, parsed)
         self.rewards.check([parsed])
-        text = (
-            parsed.content if isinstance(parsed.content, str) else "".join(f"{m['content']}\n" for m in parsed.content)
-        )
+        content = parsed.content
+        text = content if isinstance(content, str) else "".join(f"{m['content']}\n" for m in content)
         if self._tokenizer and text:
-            text = encode(self._tokenizer, parsed.content, item.place, data.chat_template_kwargs)[0]
+            text = encode(self._tokenizer, content, item.place, data.chat_template_kwargs)[0]
         samples: list[Sample] = []
-        prompt = Prompt(item.place, parsed.content, text, [], parsed.columns, parsed.answer, parsed.source)
+        prompt = Prompt(item.place, content, text, [], parsed.columns, parsed.answer, parsed.source)
         for response, ids in zip(texts, map(self.encode, texts), strict=True):
-            samples.append(
-                Sample(Trajectory([], ids, [True] * len(ids), [], "eos"), item.number << 20 | len(samples), response)
-            )
+            index = item.number << 20 | len(samples)
+            samples.append(Sample(Trajectory([], ids, [True] * len(ids), [], "eos"), index, response))
         return Group(prompt, samples)
 
     def __call__(self, chunk: Chunk) -> list[Result]:
@@ -108,19 +106,14 @@ class _Scorer:
 
 
 def _responses(item: Item, row: Row) -> list[str]:
-    given = next(
-        (found for name in ("responses", "response", "output") if (found := column(item.row, name)) is not None), None
-    )
+    given = first_column(item.row, ("responses", "response", "output"))
     if given is None and all(column(item.row, side) is not None for side in _PAIR):
         given = [_continuation(column(item.row, side), row, "prompt" in item.row) for side in _PAIR]
     if given is None:
-        raise UserError(
-            f"{item.place}: the row has no responses, response, output, or chosen and "
-            f"rejected, among {', '.join(item.row)}."
-        )
-    texts: list[Any] = [
-        each.get("text") if isinstance(each, dict) else each for each in (given if isinstance(given, list) else [given])
-    ]
+        wanted = "responses, response, output, or chosen and rejected"
+        raise UserError(f"{item.place}: the row has no {wanted}, among {', '.join(item.row)}.")
+    listed = given if isinstance(given, list) else [given]
+    texts: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in listed]
     if not all(isinstance(text, str) for text in texts):
         raise UserError(f"{item.place}: a response is a string, and these are {given!r:.60}.")
     if isinstance(given, str) and column(item.row, "responses") is not None:
@@ -139,9 +132,8 @@ def _continuation(side: Any, row: Row, has_own_prompt: bool) -> Any:
 
 def _write_lmflow(path: Path, rows: Rows) -> None:
     def scored(row: Result) -> Result:
-        outputs = [
-            {"score": score, "text": text} for score, text in zip(row.pop("scores"), row.pop("responses"), strict=True)
-        ]
+        pairs = zip(row.pop("scores"), row.pop("responses"), strict=True)
+        outputs = [{"score": score, "text": text} for score, text in pairs]
         return (row if "input" in row else {"input": ""}) | {"output": outputs}
 
     write_lmflow(path, "text_to_scored_textlist", map(scored, rows()))
@@ -193,8 +185,6 @@ def _summarize(results: Iterable[Result]) -> None:
         say(f"Mean of each row's best: {best / counts['rows']:.4f}")
     if counts["unscored"]:
         warn(f"{counts['unscored']} responses are unscored, and have null.")
-    if counts["pairs"]:
-        say(
-            f"Preference accuracy: {counts['right'] / counts['pairs']:.4f} over {counts['pairs']} "
-            f"pairs; {counts['ties']} ties count as wrong"
-        )
+    if pairs := counts["pairs"]:
+        accuracy = counts["right"] / pairs
+        say(f"Preference accuracy: {accuracy:.4f} over {pairs} pairs; {counts['ties']} ties count as wrong")

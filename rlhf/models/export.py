@@ -85,5 +85,5 @@ def _on_every_rank(folder: Path) -> Iterator[None]:
         if not (isinstance(error, OSError | SafetensorError) or type(error) is Exception):
             raise
         fault = first_line(error)
-    if fault := next(filter(None, groups.all_gather(fault)), None):
+    if fault := groups.first_of_any(fault):
         raise UserError(f"Could not write '{folder}': {fault}. Earlier checkpoints are whole.")

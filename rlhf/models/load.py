@@ -115,11 +115,8 @@ def to_device(model: Any) -> Any:
 
 def model_identity(path: str) -> str:
     """A folder goes by the end of each weights file, so it may move, and may not be trained over."""
-    files = (
-        [Path(path)]
-        if Path(path).is_file()
-        else sorted(f for f in Path(path).glob("*") if f.suffix in (".safetensors", ".bin"))
-    )
+    inside = sorted(file for file in Path(path).glob("*") if file.suffix in (".safetensors", ".bin"))
+    files = [Path(path)] if Path(path).is_file() else inside
     return f"local weights ({digest(map(_tail, files))})" if files else path
 
 

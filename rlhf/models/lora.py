@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LoraConfig
-from rlhf.errors import UserError, nearest, nearest_path, some
+from rlhf.errors import UserError, nearest, nearest_path, one_line, some
 from rlhf.models.load import loading
 from rlhf.models.raw_adapter import read_raw_adapter
 
@@ -82,9 +82,7 @@ def load_adapter(model: Any, path: str, trainable: bool, alpha: float | None = N
         try:
             model = peft.PeftModel.from_pretrained(model, path, is_trainable=trainable, autocast_adapter_dtype=False)
         except (RuntimeError, ValueError) as error:
-            raise UserError(
-                f"model.adapter: '{path}' does not fit model.path: {' '.join(str(error).split()):.300}"
-            ) from None
+            raise UserError(f"model.adapter: '{path}' does not fit model.path: {one_line(error)}") from None
     # peft at most warns of tensors that it could not place.
     if odd := sorted(set(saved) ^ set(peft.get_peft_model_state_dict(model))):
         raise UserError(f"model.adapter: '{path}' does not fit model.path. Only one of them has {some(odd)}.")

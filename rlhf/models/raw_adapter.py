@@ -26,13 +26,8 @@ def read_raw_adapter(path: str, layers: Collection[str]) -> Pairs:
     for key, tensor in _tensors(path).items():
         match = _KEY.fullmatch(key)
         layer = match and layer_named(match["module"], layers)
-        if (
-            match
-            and layer
-            and isinstance(tensor, Tensor)
-            and tensor.ndim == 2
-            and match["side"] not in pairs.get(layer, ())
-        ):
+        is_matrix = isinstance(tensor, Tensor) and tensor.ndim == 2
+        if match and layer and is_matrix and match["side"] not in pairs.get(layer, ()):
             pairs.setdefault(layer, {})[match["side"]] = tensor
         else:
             unplaced.append(key)
@@ -47,11 +42,8 @@ def read_raw_adapter(path: str, layers: Collection[str]) -> Pairs:
 def layer_named(saved: str, layers: Collection[str]) -> str | None:
     name = ".".join(part for part in saved.split(".") if part not in _WRAPPERS)
     bare = name.removeprefix("base_model.")
-    spellings = (
-        (bare.removeprefix("model."), bare, f"model.{bare}")
-        if bare != name
-        else (name, f"model.{name}", name.removeprefix("model."))
-    )
+    shorter, longer = bare.removeprefix("model."), f"model.{bare}"
+    spellings = (bare, longer, shorter) if bare == name else (shorter, bare, longer)
     return next((spelling for spelling in spellings if spelling in layers), None)
 
 

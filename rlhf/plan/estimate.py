@@ -38,6 +38,10 @@ class Phase:
         return sum(self.device.values())
 
     @property
+    def device_gb(self) -> Parts:
+        return {part: round(size / GB, 2) for part, size in self.device.items()}
+
+    @property
     def host_bytes(self) -> float:
         return sum(self.host.values())
 

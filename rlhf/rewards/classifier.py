@@ -7,6 +7,7 @@ from jinja2 import TemplateError
 
 from rlhf.config.schema import EngineConfig, RewardConfig
 from rlhf.console import warn
+from rlhf.data.columns import as_chat
 from rlhf.errors import UserError, nearest
 from rlhf.infer.classifier import HfClassifier, VllmClassifier
 from rlhf.infer.vllm_options import DEFAULT_MAX_LENGTH
@@ -55,15 +56,13 @@ class ClassifierReward(Source):
         self._encode(batch.prompts[0], batch.samples[0].text)
 
     def __call__(self, batch: Batch) -> list[Score]:
-        rows = [self._encode(prompt, sample.text) for prompt, sample in zip(batch.prompts, batch.samples, strict=True)]
+        rows = [self._encode(prompt, sample.text) for prompt, sample in batch.pairs]
         scores = iter(self._scores([row for row in rows if row]) if any(rows) else ())
         return [Score(next(scores) if row else None) for row in rows]  # a text of no tokens stays unscored
 
     def _encode(self, prompt: Prompt, response: str) -> list[int]:
         if self._input == "chat":
-            chat = (
-                [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else [*prompt.content]
-            )
+            chat = as_chat(prompt.content)
             prefill = chat.pop()["content"] if chat[-1]["role"] == "assistant" else ""
             chat.append({"role": "assistant", "content": prefill + response})
             try:

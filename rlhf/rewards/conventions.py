@@ -1,9 +1,11 @@
 """How TRL, verl and OpenRLHF each call a reward function, and telling them apart by its signature."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rlhf.data.columns import column
+from rlhf.data.tables import folded
 from rlhf.errors import UserError, nearest
 from rlhf.rewards.calls import Call, Description
 from rlhf.seeds import derive_seed
@@ -15,7 +17,6 @@ _MARKS = {
     "verl_batch": {"solution_strs"},
     "openrlhf": {"queries"},
 }
-_TRL_OWN = ("prompts", "completions", "completion_ids", "trainer_state")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
@@ -27,6 +28,10 @@ class Batch:
     samples: Sequence[Sample]
     state: Any = None  # TRL's trainer_state
     seed: int = 0
+
+    @property
+    def pairs(self) -> Iterator[tuple[Prompt, Sample]]:
+        return zip(self.prompts, self.samples, strict=True)
 
 
 def convention_of(function: Description) -> str:
@@ -52,51 +57,37 @@ def calls_for(
     convention: str, function: Description, batch: Batch, columns: Sequence[str], fixed: Mapping[str, Any]
 ) -> list[Call]:
     """One for the batch, or one for each sample."""
-    pairs = list(zip(batch.prompts, batch.samples, strict=True))
     seeds = [derive_seed(batch.seed, sample.index) for sample in batch.samples]
     if convention == "openrlhf":
         return [Call(tuple(openrlhf_lists(batch).values()), dict(fixed), seeds[0])]
     if convention == "trl":
         return [Call((), _taken(function, _trl_arguments(batch, columns) | dict(fixed)), seeds[0])]
-    rows = [
-        dict(zip(_VERL, (p.source, s.text, p.answer, p.columns.get("extra_info") or {}), strict=True)) for p, s in pairs
-    ]
+    values = [(p.source, s.text, p.answer, p.columns.get("extra_info") or {}) for p, s in batch.pairs]
+    rows = [dict(zip(_VERL, each, strict=True)) for each in values]
     if convention == "verl":
         return [Call((), _taken(function, row | dict(fixed)), seed) for row, seed in zip(rows, seeds, strict=True)]
-    return [
-        Call((), _taken(function, {f"{name}s": [row[name] for row in rows] for name in _VERL} | dict(fixed)), seeds[0])
-    ]
+    lists = {f"{name}s": [row[name] for row in rows] for name in _VERL}
+    return [Call((), _taken(function, lists | dict(fixed)), seeds[0])]
 
 
 def openrlhf_lists(batch: Batch) -> dict[str, list[Any]]:
-    queries = [
-        prompt.text + (sample.raw_text or sample.text)
-        for prompt, sample in zip(batch.prompts, batch.samples, strict=True)
-    ]
+    queries = [prompt.text + (sample.raw_text or sample.text) for prompt, sample in batch.pairs]
     return {"query": queries, "prompts": [p.text for p in batch.prompts], "labels": [p.answer for p in batch.prompts]}
 
 
 def _trl_arguments(batch: Batch, columns: Sequence[str]) -> dict[str, Any]:
     # A column is also offered in lower case, so that the header `Answer` serves the argument `answer`.
-    folded = [{name.strip().casefold(): value for name, value in p.columns.items()} for p in batch.prompts]
     arguments: dict[str, Any] = {}
     for name in columns:
-        plain = name.strip().casefold()
-        arguments[name] = [p.columns.get(name, row.get(plain)) for p, row in zip(batch.prompts, folded, strict=True)]
-        arguments.setdefault(plain, arguments[name])
+        arguments[name] = [column(p.columns, name) for p in batch.prompts]
+        arguments.setdefault(folded(name), arguments[name])
     completions = [
-        sample.text
-        if isinstance(prompt.content, str)
-        else sample.turns or [{"role": "assistant", "content": sample.text}]
-        for prompt, sample in zip(batch.prompts, batch.samples, strict=True)
+        s.text if isinstance(p.content, str) else s.turns or [{"role": "assistant", "content": s.text}]
+        for p, s in batch.pairs
     ]
-    own = (
-        [p.content for p in batch.prompts],
-        completions,
-        [s.trajectory.response_ids for s in batch.samples],
-        batch.state,
-    )
-    return arguments | dict(zip(_TRL_OWN, own, strict=True)) | {"log_metric": None, "log_extra": None}
+    arguments["prompts"], arguments["completions"] = [p.content for p in batch.prompts], completions
+    arguments["completion_ids"] = [sample.trajectory.response_ids for sample in batch.samples]
+    return arguments | {"trainer_state": batch.state, "log_metric": None, "log_extra": None}
 
 
 def _taken(function: Description, offered: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +97,4 @@ def _taken(function: Description, offered: dict[str, Any]) -> dict[str, Any]:
                 f"Reward function '{function.name}' needs the argument '{name}', which is not a column of the data "
                 f"or in reward.kwargs.{nearest(name, offered)} It is called by keyword with {', '.join(offered)}."
             )
-    return (
-        offered if function.takes_any_keyword else {name: offered[name] for name in offered if name in function.names}
-    )
+    return {name: value for name, value in offered.items() if function.takes_any_keyword or name in function.names}

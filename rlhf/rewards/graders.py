@@ -10,6 +10,7 @@ from rlhf.errors import UserError
 
 # A minus counts only where it is not a subtraction or a range.
 _NUMBER = re.compile(r"((?<![\w)])-[$€£]?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
+_MATH_SETS = ("math", "math-lighteval", "math-500", "math_dapo")
 
 
 def exact(response: str, answer: Any) -> float:
@@ -67,9 +68,7 @@ def grader_for_source(source: str | None) -> Callable[..., float]:
         return gym.gym_score
     if name in ("openai/gsm8k", "gsm8k"):
         return gsm8k_strict
-    if name.rpartition("/")[2] in ("math", "math-lighteval", "math-500", "math_dapo") or name.startswith(
-        ("aime", "numina_")
-    ):
+    if name.rpartition("/")[2] in _MATH_SETS or name.startswith(("aime", "numina_")):
         return math
     raise UserError(f"there is no built-in grader for the data source {source!r}. Set reward.fn")
 

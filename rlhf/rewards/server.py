@@ -51,10 +51,7 @@ def _checked(body: bytes, count: int) -> dict[str, Any]:
         rewards = reply["rewards"]
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ServerError(f'sent {body[:60]!r}, which is not JSON with "rewards"') from None
-    if (
-        not isinstance(rewards, list)
-        or len(rewards) != count
-        or not all(isinstance(r, int | float | None) for r in rewards)
-    ):
+    are_numbers = isinstance(rewards, list) and all(isinstance(r, int | float | None) for r in rewards)
+    if not are_numbers or len(rewards) != count:
         raise ServerError(f"sent the rewards {rewards!r:.60}, which are not {count} numbers")
     return reply

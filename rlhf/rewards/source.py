@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rlhf.config.schema import RewardConfig
 from rlhf.console import warn
 from rlhf.data.columns import Row
+from rlhf.dist.groups import local_world_size
 from rlhf.errors import UserError, some
 from rlhf.rewards import conventions, graders
 from rlhf.rewards.calls import Call, Function, Outcome
@@ -47,12 +48,9 @@ class Source:
 class FunctionReward(Source):
     def __init__(self, function: str | Function, config: RewardConfig) -> None:
         self._config, self._columns, self.runs_aside = config, dict[str, None](), config.isolate
-        count = config.workers or min(
-            max((os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), _MOST_WORKERS
-        )
-        self._runner = (
-            Workers(function, config.timeout, count) if config.isolate else InProcess(function, config.timeout)
-        )
+        cores = max((os.cpu_count() or 1) // local_world_size(), 1)
+        count, timeout = config.workers or min(cores, _MOST_WORKERS), config.timeout
+        self._runner = Workers(function, timeout, count) if config.isolate else InProcess(function, timeout)
         self._function = self._runner.description
         self.name = config.name or self._function.name
         self.identity = self._function.identity + f" {config.kwargs}" * bool(config.kwargs)
@@ -92,29 +90,21 @@ class FunctionReward(Source):
         if not isinstance(values, list) or len(values) != len(rows):
             got = f"{len(values)} values" if isinstance(values, list) else f"1 value, {values!r:.60},"
             raise UserError(f"Reward '{self.name}' returned {got} for {len(rows)} completions.")
-        scores = []
+        scores, logged = [], {name: value for name, value in logged.items() if value is not None}
         for index, (value, row) in enumerate(zip(values, rows, strict=True)):
-            own = {
-                k: v[index] if isinstance(v, list) and len(v) == len(rows) else v
-                for k, v in logged.items()
-                if v is not None
-            }
+            own = {k: v[index] if isinstance(v, list) and len(v) == len(rows) else v for k, v in logged.items()}
             score = self._score(value, row)
             scores.append(Score(score.value, own | dict(score.extras)))
         return scores
 
     def _score(self, given: Any, row: str) -> Score:
-        has_metrics = isinstance(given, dict) and "score" in given
-        value, extras = (
-            (given["score"], {k: v for k, v in given.items() if k != "score"}) if has_metrics else (given, {})
-        )
+        extras = dict(given) if isinstance(given, dict) and "score" in given else {}
+        value = extras.pop("score", given)
         if isinstance(value, list) and len(value) == 1:  # from a tensor of one column
             (value,) = value
         if value is not None and (not isinstance(value, float) or math.isinf(value)):
-            raise UserError(
-                f"Reward '{self.name}' returned {given!r:.60} for {row}, not a finite "
-                "number, None or a dict with 'score'."
-            )
+            wanted = "a finite number, None or a dict with 'score'"
+            raise UserError(f"Reward '{self.name}' returned {given!r:.60} for {row}, not {wanted}.")
         return Score(None if value is None or math.isnan(value) else value, extras)
 
     def close(self) -> None:
@@ -124,13 +114,10 @@ class FunctionReward(Source):
 class ServerReward(FunctionReward):
     def __init__(self, config: RewardConfig) -> None:
         # Its own deadlines end each try, so the runner's has only to outlast them.
-        runner = {
-            "isolate": False,
-            "name": config.name or "server",
-            "timeout": (config.timeout + 10) * (config.retries + 1),
-        }
+        timeout = (config.timeout + 10) * (config.retries + 1)
+        runner = {"isolate": False, "name": config.name or "server", "timeout": timeout, "convention": "openrlhf"}
         ask = partial(ask_server, str(config.url), config.timeout, config.retries)
-        super().__init__(ask, config.model_copy(update=runner | {"convention": "openrlhf"}))
+        super().__init__(ask, config.model_copy(update=runner))
         self.identity = "a server"  # whose address may change when a job is started again
 
     def _calls(self, batch: Batch) -> tuple[list[Call], bool]:
@@ -161,7 +148,7 @@ class GraderReward(FunctionReward):
 
     def _calls(self, batch: Batch) -> tuple[list[Call], bool]:
         calls = []
-        for prompt, sample in zip(batch.prompts, batch.samples, strict=True):
+        for prompt, sample in batch.pairs:
             offered = {"response": sample.final_text, "tokens": sample.actions, "answer": prompt.answer}
             offered |= {"source": prompt.source, "columns": prompt.columns}
             offered |= {"pattern": self._config.pattern, "free_tokens": self._config.free_tokens}

@@ -109,11 +109,11 @@ def _run(switch: Switch, rollout: _Rollout, is_timed: bool) -> dict[int, list[Sa
                 orders = rollout.next_requests(generated, is_idle=not running) if leads else None
             except UserError as error:
                 orders = error
-            orders = groups.all_gather(orders)[0] if is_timed else orders
+            orders = groups.of_first_rank(orders) if is_timed else orders
             if isinstance(orders, UserError):
                 raise orders
             if orders is None:
-                return groups.all_gather(rollout.finished)[0] if is_timed else rollout.finished
+                return groups.of_first_rank(rollout.finished) if is_timed else rollout.finished
             for key, request in orders:
                 switch.check_length(request)
                 engine.submit(key, request)

@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any
 
 from rlhf.config.schema import Config
-from rlhf.data.columns import is_messages
+from rlhf.data.columns import as_chat, is_messages
 from rlhf.data.prompts import encode
+from rlhf.data.tables import folded
 from rlhf.environment import Step, ToolEnvironment, called
 from rlhf.errors import UserError
 from rlhf.infer.engine import decode_after, response_text, sample_of
@@ -57,7 +58,7 @@ class Episodes:
 
     def __call__(self, prompt: Prompt, request: Request) -> Episode:
         environment = yield self._start(prompt, self._factory)
-        in_lower_case = {name.strip().casefold(): value for name, value in prompt.columns.items()}
+        in_lower_case = {folded(name): value for name, value in prompt.columns.items()}
         row = copy.deepcopy(in_lower_case | prompt.columns | {"prompt": prompt.content, "answer": prompt.answer})
         given = yield self._start(prompt, environment.reset, row)
         is_chat, start = self._opening(prompt, given, getattr(environment, "tools", ()))
@@ -65,9 +66,8 @@ class Episodes:
         for turn in range(self._config.max_turns):
             room = request.sampling.max_tokens - len(whole.response_ids)
             sampling = replace(request.sampling, max_tokens=min(room, self._config.turn_tokens or room))
-            action = yield Request(
-                start + whole.response_ids, sampling, derive_seed(request.seed, turn), request.logprobs
-            )
+            seed = derive_seed(request.seed, turn)
+            action = yield Request(start + whole.response_ids, sampling, seed, request.logprobs)
             whole = _extended(whole, action.response_ids, action.logprobs, True, finish=action.finish)
             text = response_text(self._tokenizer, action, stop=())  # a stop string is often the end of a call
             turns.append({"role": "assistant", "content": text})
@@ -75,11 +75,7 @@ class Episodes:
             rewards += [] if step.reward is None else [float(step.reward)]
             if step.done:
                 break
-            messages = (
-                [{"role": "user", "content": step.observation}]
-                if isinstance(step.observation, str)
-                else step.observation
-            )
+            messages = as_chat(step.observation)
             ids = self._observed(prompt, messages, is_chat, action)
             if turn + 1 == self._config.max_turns or len(whole.response_ids) + len(ids) >= request.sampling.max_tokens:
                 whole = replace(whole, finish="length")  # an observation that nothing follows is left out
@@ -97,11 +93,8 @@ class Episodes:
             except UserError:
                 raise
             except Exception as error:
-                fault = (
-                    f"did not answer within {self._config.timeout:g} s (env.timeout)."
-                    if limit.expired()
-                    else f"raised {where(error)}"
-                )
+                late = f"did not answer within {self._config.timeout:g} s (env.timeout)."
+                fault = late if limit.expired() else f"raised {where(error)}"
                 raise UserError(f"The environment, on {prompt.row}, {fault}") from None
 
         return asyncio.run_coroutine_threadsafe(guarded(), self._loop)
@@ -112,8 +105,7 @@ class Episodes:
             raise UserError(f"The environment's reset, on {prompt.row}, returned {given!r:.60}, which is no prompt.")
         if given is None and not tools:
             return not isinstance(content, str), prompt.ids
-        if tools and isinstance(content, str):
-            content = [{"role": "user", "content": content}]
+        content = as_chat(content) if tools else content
         rendered = partial(encode, self._tokenizer, place=prompt.row)
         ids = rendered(content, template_kwargs=self._template_kwargs | ({"tools": list(tools)} if tools else {}))[1]
         if tools and ids == rendered(content, template_kwargs=self._template_kwargs)[1]:  # the template ignores them
@@ -135,8 +127,7 @@ class Episodes:
             try:
                 text = encode(self._tokenizer, past + messages, prompt.row, self._template_kwargs)[0]
             except UserError:  # it has no such role
-                as_user = [{"role": "user", "content": text or "."}]
-                text = encode(self._tokenizer, past + as_user, prompt.row, self._template_kwargs)[0]
+                text = encode(self._tokenizer, past + as_chat(text or "."), prompt.row, self._template_kwargs)[0]
             if _MARK not in text:
                 raise UserError("The chat template drops earlier assistant turns, so it cannot serve an environment.")
             text = text.partition(_MARK)[2]

@@ -25,11 +25,8 @@ def gather_records(groups: Sequence[Group]) -> list[Record]:
                 "finish": sample.trajectory.finish,
                 "tokens": sample.actions,
             }
-            record |= {
-                key: value
-                for key, value in (("source", group.prompt.source), ("extras", sample.extras), ("turns", sample.turns))
-                if value
-            }
+            optional = {"source": group.prompt.source, "extras": sample.extras, "turns": sample.turns}
+            record |= {key: value for key, value in optional.items() if value}
             if sample.advantages is not None:
                 record["advantage"] = sample.advantages.mean().item()
             if sample.old_logprobs is not None and sample.reference_logprobs is not None:

@@ -27,10 +27,8 @@ class Clock:
         self._seconds[name] += time.perf_counter() - start - nested
 
     def metrics(self, whole: str) -> Metrics:
-        return {
-            f"time/{name}": seconds
-            for name, seconds in {whole: time.perf_counter() - self._start, **self._seconds}.items()
-        }
+        seconds = {whole: time.perf_counter() - self._start, **self._seconds}
+        return {f"time/{name}": spent for name, spent in seconds.items()}
 
 
 def peak_memory_gb() -> float:

@@ -81,6 +81,8 @@ def _read(path: Path, has_namesake: bool) -> _Run:
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
     flat: dict[str, str] = {}
     for key, value in values.items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):  # the rewards
+            value = value[0] if len(value) == 1 else dict(enumerate(value))
         if value and isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{key}.")
         else:

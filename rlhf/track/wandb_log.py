@@ -71,9 +71,8 @@ class WandbLog:
         values: dict[str, Any] = dict(metrics)
         if step == self._last_step or (step and step % -(-self._last_step // _TABLE_UPLOADS) == 0):
             with self._spared():
-                values["samples"] = self._wandb.Table(
-                    columns=[*_COLUMNS], data=self._rows[-self._wandb.Table.MAX_ROWS :]
-                )
+                table = self._wandb.Table
+                values["samples"] = table(columns=[*_COLUMNS], data=self._rows[-table.MAX_ROWS :])
         with self._spared():
             self._run.log(values, step=step, commit=False)  # an evaluation may follow; the next step commits it
 

@@ -91,10 +91,8 @@ def _one_by_one(
 def _capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, cap: float) -> Tensor:
     key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
     scores = cap * torch.tanh(query @ key.mT * ((scale or query.shape[-1] ** -0.5) / cap))
-    return (
-        scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1, dtype=torch.float32).to(value.dtype)
-        @ value
-    )
+    weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1, dtype=torch.float32)
+    return weights.to(value.dtype) @ value
 
 
 def _seen(segments: Segments) -> list[int]:

@@ -22,10 +22,8 @@ class BlockAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
         """Each block is a call of the flash kernel. A query's blocks are mixed by their log-sum-exps."""
         query, key, value = _by_key_head(query[0].transpose(0, 1), key.shape[1]), key[0], value[0]
-        output, totals = (
-            torch.empty_like(query, dtype=torch.float32),
-            query.new_empty(query.shape[:3], dtype=torch.float32),
-        )
+        output = torch.empty_like(query, dtype=torch.float32)
+        totals = query.new_empty(query.shape[:3], dtype=torch.float32)
         flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         for rows, columns in _blocks(segments):
             keys, values = key[:, None, columns], value[:, None, columns]
@@ -35,9 +33,8 @@ class BlockAttention(torch.autograd.Function):
             else:
                 part, total = flash(query[:, rows].flatten(1, 2)[:, None], keys, values, scale=scale)
                 earlier, total = totals[:, rows], total.reshape(totals[:, rows].shape)
-                output[:, rows].lerp_(
-                    part.reshape(output[:, rows].shape).float(), (total - earlier).sigmoid_()[..., None]
-                )
+                share = (total - earlier).sigmoid_()[..., None]
+                output[:, rows].lerp_(part.reshape(output[:, rows].shape).float(), share)
                 totals[:, rows] = torch.logaddexp(total, earlier)
         output = _by_token(output, query.dtype)
         ctx.save_for_backward(query, key, value, output, totals)

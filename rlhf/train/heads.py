@@ -15,11 +15,8 @@ def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tup
     logits = logits.float()
     logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     chosen = logprobs.gather(1, targets[:, None])[:, 0]
-    entropy = (
-        -torch.einsum("tv,tv->t", logprobs.exp(), logprobs)
-        if logprobs.requires_grad
-        else -logprobs.exp().mul_(logprobs).sum(-1)
-    )
+    p = logprobs.exp()
+    entropy = -(torch.einsum("tv,tv->t", p, logprobs) if logprobs.requires_grad else p.mul_(logprobs).sum(-1))
     with torch.no_grad():
         raw = chosen.clone() if temperature == 1 else logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(-1)
     return chosen, entropy, raw

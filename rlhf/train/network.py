@@ -62,9 +62,8 @@ class Network(nn.Module):
             hidden = inner.base_model(**inputs).last_hidden_state.flatten(0, 1)[pack.sources]
             if self.head is not None:
                 statistics = self.head(hidden, pack.targets, temperature)
-        values = (
-            zeros if self.value_head is None else self.value_head(hidden.detach() if self.detach_values else hidden)
-        )
+        for_values = hidden.detach() if self.detach_values else hidden
+        values = zeros if self.value_head is None else self.value_head(for_values)
         return Outputs(*statistics, _projected(hidden) if self._shows_hidden else values)
 
     def pack(self, samples: list[Sample], device: torch.device) -> Pack:
@@ -87,7 +86,7 @@ class Network(nn.Module):
                 fault = first_line(error)
         finally:
             self._shows_hidden = False
-        fault = next(filter(None, groups.all_gather(fault)), None)
+        fault = groups.first_of_any(fault)
         self.shares_prompts = fault is None
         if fault:
             inner.set_attn_implementation(stock)

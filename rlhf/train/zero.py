@@ -14,7 +14,7 @@ from torch import nn
 from rlhf.config.schema import TrainConfig
 from rlhf.dist import groups
 from rlhf.dist.deepspeed import started_deepspeed
-from rlhf.errors import UserError, first_line, nearest_path
+from rlhf.errors import UserError, first_line, nearest_path, one_line
 from rlhf.types import Layout
 
 MAX_BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's own buckets take 2 GB whatever the model
@@ -99,7 +99,7 @@ def _deepspeed(config: dict[str, Any]) -> Iterator[Any]:
         try:
             deepspeed.DeepSpeedConfig(config)
         except (ValueError, AssertionError) as error:
-            raise UserError(f"train.deepspeed: {' '.join(str(error).split()):.300}") from None
+            raise UserError(f"train.deepspeed: {one_line(error)}") from None
         yield deepspeed
 
 

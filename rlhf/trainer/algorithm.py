@@ -125,9 +125,8 @@ class Algorithm:
                 norms["value"].append(self._step(critic, "critic", [factor, factor], step))
         metrics["policy/lr"] = 0.0 if warming_up else self._config.train.lr * factor
         metrics["policy/skipped_updates"] = sum(not math.isfinite(n) for part in norms.values() for n in part)
-        return (
-            metrics | {f"{name}/grad_norm": mean(part) for name, part in norms.items()} | self._objective.take_metrics()
-        )
+        metrics |= {f"{name}/grad_norm": mean(part) for name, part in norms.items()}
+        return metrics | self._objective.take_metrics()
 
     def adapt_kl_coef(self, kl: float) -> None:
         algo, rollout = self._algo, self._config.rollout

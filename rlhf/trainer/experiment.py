@@ -31,22 +31,16 @@ def experiment_of(config: Config, inputs: Inputs) -> dict[str, Any]:
     experiment["data.eval"] = {name or "rows": _rows_identity(prompts) for name, prompts in inputs.eval.items()}
     experiment["env.path"] = inputs.episodes and inputs.episodes.identity
     for key in ("algo.advantage", "algo.loss"):
-        experiment[key] = (
-            identity(import_named(key, values[key])) if "." in values[key] or ":" in values[key] else values[key]
-        )
+        if "." in values[key] or ":" in values[key]:
+            experiment[key] = identity(import_named(key, values[key]))
     experiment["reward"] = inputs.rewards.identities
     return json.loads(json.dumps(experiment))
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A key that the saving version lacked counts as its default."""
-    defaults = {
-        key: json.loads(json.dumps(info.default)) for key, info in leaf_keys().items() if not info.is_required()
-    }
-    before = defaults | dict(saved)
-    return [
-        f"{key} was {json.dumps(before[key])} and is now {json.dumps(v)}" for key, v in now.items() if before[key] != v
-    ]
+    before = {key: json.loads(json.dumps(info.default)) for key, info in leaf_keys().items()} | dict(saved)
+    return [f"{k} was {json.dumps(before[k])} and is now {json.dumps(v)}" for k, v in now.items() if before[k] != v]
 
 
 def _rows_identity(prompts: list[Prompt]) -> str:

@@ -57,9 +57,8 @@ def read_inputs(
     rewards = Rewards(config.reward, functions, trust)
     train_rows = load_rows(data.train, data, rewards.needs_answers)
     eval_rows = {name: load_rows(sources, data, rewards.needs_answers) for name, sources in eval_sources.items()}
-    rewards.check(
-        train_rows + [row for rows in eval_rows.values() for row in rows], required=not (environment or config.env.path)
-    )
+    all_rows = train_rows + [row for rows in eval_rows.values() for row in rows]
+    rewards.check(all_rows, required=not (environment or config.env.path))
     advantage = None if config.algo.advantage in PER_TOKEN_ADVANTAGES else group_advantage(config.algo.advantage)
     loss = policy_loss(config.algo.loss)
     policy = load_causal_config("model.path", config.model.path, trust)
@@ -85,12 +84,8 @@ def read_inputs(
     trained_on = {prompt.text for prompt in train}
     if leaked := sum(prompt.text in trained_on for prompt in all_held_out):
         warn(f"{leaked} of the {len(all_held_out)} prompts of data.eval are in data.train too.")
-    rewards.try_on(
-        train[0],
-        config.rollout.samples,
-        partial(tokenizer.encode, add_special_tokens=False),
-        trainer_state(config, 0, len(train)),
-    )
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    rewards.try_on(train[0], config.rollout.samples, encode, trainer_state(config, 0, len(train)))
     longest = max(len(prompt.ids) for prompt in train + all_held_out)
     episodes = None
     if has_environment:  # which may make its own prompts

@@ -75,9 +75,8 @@ class Objective:
             mismatch = losses.sequence_sums(mismatch, lengths) if algo.correction == "sequence" else mismatch
             loss = loss * losses.importance_weights(mismatch, algo.importance_cap)
         if kl_coef and algo.kl_in == "loss":
-            loss = loss + kl_coef * losses.KL_ESTIMATORS[algo.kl_estimator](
-                outputs.logprobs, pack.gather("reference_logprobs")
-            )
+            estimator = losses.KL_ESTIMATORS[algo.kl_estimator]
+            loss = loss + kl_coef * estimator(outputs.logprobs, pack.gather("reference_logprobs"))
         if algo.entropy_coef:
             loss = loss - algo.entropy_coef * outputs.entropy
         loss = loss * pack.spread([self._weight(sample) for sample in pack.samples])

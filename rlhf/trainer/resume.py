@@ -24,15 +24,18 @@ class Start:
     progress: Progress | None
     description: dict[str, Any]  # for run.json
 
+    @property
+    def wandb_id(self) -> str:
+        return self.description["wandb_id"]
+
 
 def take_folder(config: Config, experiment: Mapping[str, Any]) -> tuple[RunFolder, Start]:
     """Called by every rank. Rank 0 decides, and holds the lock."""
     folder = start = None
     with agreed():
         if groups.rank() == 0:
-            folder = (
-                RunFolder(Path(config.output).expanduser()) if config.output else _default_folder(config, experiment)
-            )
+            given = config.output and RunFolder(Path(config.output).expanduser())
+            folder = given or _default_folder(config, experiment)
             folder.lock()
             try:
                 start = _start(folder, config, experiment)
@@ -40,7 +43,7 @@ def take_folder(config: Config, experiment: Mapping[str, Any]) -> tuple[RunFolde
             except UserError:
                 folder.unlock()
                 raise
-    start = groups.all_gather(start)[0]
+    start = groups.of_first_rank(start)
     assert start
     with agreed():
         if not (start.output / "run.json").exists():
@@ -58,12 +61,8 @@ def _default_folder(config: Config, experiment: Mapping[str, Any]) -> RunFolder:
             break
         with suppress(UserError):
             saved = folder.description().get("experiment")
-            if (
-                config.resume != "never"
-                and saved
-                and not differences(saved, experiment)
-                and latest_step(folder) < config.train.steps
-            ):
+            is_ours = config.resume != "never" and saved and not differences(saved, experiment)
+            if is_ours and latest_step(folder) < config.train.steps:
                 folder.lock()
                 break
     return folder

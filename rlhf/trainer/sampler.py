@@ -35,9 +35,8 @@ class Sampler:
         self._config, self._inputs, self._switch, self._guard, self._stop = config, inputs, switch, guard, stop
         self._recipe = Recipe(config.rollout.samples, sampling, True, inputs.episodes)
         temperature = sampling.temperature if config.eval.temperature is None else config.eval.temperature
-        self.eval_sampling = replace(
-            sampling, temperature=temperature, max_tokens=config.eval.max_tokens or sampling.max_tokens
-        )
+        max_tokens = config.eval.max_tokens or sampling.max_tokens
+        self.eval_sampling = replace(sampling, temperature=temperature, max_tokens=max_tokens)
 
     def for_step(self, step: int, version: int | None, clock: Clock) -> tuple[list[Group], Metrics]:
         """With `algo.refills`, a flat group gives its slot to a new prompt. The metrics are of the unfiltered draw."""
@@ -49,10 +48,8 @@ class Sampler:
         first_draw = {key: value for key, value in first_draw.items() if key.startswith("reward/")}
         refilled = 0
         for attempt in range(1, config.algo.refills + 1):
-            flat = sorted(
-                all_lists([g.samples[0].index // count for g in batch if is_flat([s.reward for s in g.samples])])
-            )
-            if not flat:
+            own = [g.samples[0].index // count for g in batch if is_flat([s.reward for s in g.samples])]
+            if not (flat := sorted(all_lists(own))):
                 break
             kept = [group for group in batch if group.samples[0].index // count not in flat]
             fresh = dict(zip(flat, self._other_prompts(len(flat), "refill", step, attempt), strict=True))

@@ -39,9 +39,8 @@ def group_advantage(name: str) -> GroupAdvantage:
 def _score(sample: Sample, algo: AlgoConfig, max_tokens: int) -> float | None:
     if sample.reward is None or not algo.overlong_share:
         return sample.reward
-    return sample.reward + algo.overlong_penalty * advantages.overlong(
-        len(sample.trajectory.response_ids), max_tokens, algo.overlong_share
-    )
+    length = len(sample.trajectory.response_ids)
+    return sample.reward + algo.overlong_penalty * advantages.overlong(length, max_tokens, algo.overlong_share)
 
 
 def _kl(sample: Sample, algo: AlgoConfig) -> Tensor:
@@ -55,12 +54,9 @@ def assign_by_group(
     groups: Sequence[Group], advantage: GroupAdvantage, algo: AlgoConfig, max_tokens: int, kl_coef: float
 ) -> None:
     for group in groups:
-        scores = [
-            (_score(sample, algo, max_tokens), kl_coef * _kl(sample, algo).sum().item()) for sample in group.samples
-        ]
-        for sample, value in zip(
-            group.samples, advantage([None if s is None else s - kl for s, kl in scores]), strict=True
-        ):
+        scores = [(_score(s, algo, max_tokens), kl_coef * _kl(s, algo).sum().item()) for s in group.samples]
+        values = advantage([None if score is None else score - kl for score, kl in scores])
+        for sample, value in zip(group.samples, values, strict=True):
             sample.advantages = torch.full((sample.actions,), value)
 
 

@@ -92,9 +92,8 @@ class Trainer:
         say(f"Loading {config.model.path} in {str(dtype).removeprefix('torch.')}. Libraries log to {self._folder.log}")
         self.model = load_policy(config, setting)
         self._sampling = sampling_of(config.rollout, eos_ids(self.model, self.tokenizer))
-        predictor = Predictor(
-            self.model, self.tokenizer, **config.rollout.model_dump(include=set(EngineConfig.model_fields))
-        )
+        engine_options = config.rollout.model_dump(include=set(EngineConfig.model_fields))
+        predictor = Predictor(self.model, self.tokenizer, **engine_options)
         Attachment.of(self.model).predictors[id(self.model)], self._switch = predictor, predictor._switch
         self._switch.needs = Needs(inputs.max_length, self._sampling.is_plain_softmax, layout)
         self._switch.between_tokens = self._stop.check
@@ -111,11 +110,7 @@ class Trainer:
         plan = make_plan(work, this_machine(), earlier)
         say(f"Memory: about {plan.device_bytes / 1e9:.1f} GB a rank, with {' '.join(settings(plan.layout))}")
         if groups.rank() == 0:
-            memory = {
-                name: {part: round(size / 1e9, 2) for part, size in phase.device.items()}
-                for name, phase in plan.phases.items()
-            }
-            self._folder.note(memory=memory)
+            self._folder.note(memory={name: phase.device_gb for name, phase in plan.phases.items()})
         if not plan.fits:
             warn(f"this run is not expected to fit: {advice(work, plan)}")
         return plan.layout
@@ -133,9 +128,9 @@ class Trainer:
         try:
             self._reclaim_folder()
             with noise_to(self._folder.log), self._stop.listening():
-                with Tracker(self.config, self._folder, self._start.description["wandb_id"]) as tracker:
+                with Tracker(self.config, self._folder, self._start.wandb_id) as tracker:
                     self._fit(tracker)
-                return groups.all_gather(tracker.latest)[0]
+                return groups.of_first_rank(tracker.latest)
         finally:
             self._version = None
             self._folder.unlock()
@@ -170,7 +165,7 @@ class Trainer:
 
     def _loop(self, tracker: Tracker) -> None:
         steps, every, is_last = self.config.train.steps, self.config.checkpoint.every, False
-        if self._evaluation_is_due() and not groups.all_gather(tracker.has_evaluated(self.step))[0]:
+        if self._evaluation_is_due() and not groups.of_first_rank(tracker.has_evaluated(self.step)):
             is_last = self._evaluate(tracker) and self.step > 0
         while self.step < steps and not is_last:
             metrics, records = self._train_step(self.step + 1)
@@ -213,19 +208,16 @@ class Trainer:
 
     def _evaluation_is_due(self) -> bool:
         every = self.config.eval.every
-        return bool(
-            self._inputs.eval and (self.step in (0, self.config.train.steps) or (every and self.step % every == 0))
-        )
+        is_at_an_end = self.step in (0, self.config.train.steps)
+        return bool(self._inputs.eval and (is_at_an_end or (every and self.step % every == 0)))
 
     def _evaluate(self, tracker: Tracker) -> bool:
         """Returns whether a callback asks to end the run."""
         tracker.show_evaluating()
-        clock, differs_from_reference = Clock(), self.step > 0 or self.config.reference.path is not None
+        clock, has_kl = Clock(), self.step > 0 or self.config.reference.path is not None
         batches = self._sampler.held_out(self.step)
-        metrics, records = evaluation.measure(
-            batches, self._models, self._sampler.eval_sampling, differs_from_reference
-        )
-        if groups.all_gather(tracker.is_best(metrics["eval/reward"]))[0]:
+        metrics, records = evaluation.measure(batches, self._models, self._sampler.eval_sampling, has_kl)
+        if groups.of_first_rank(tracker.is_best(metrics["eval/reward"])):
             self._save(prune=False)  # before the figure is logged: a kill between the two repeats the evaluation
         tracker.log_evaluation(self.step, metrics | clock.metrics("eval"), records)
         self._prune()
@@ -233,11 +225,7 @@ class Trainer:
 
     def _save(self, prune: bool = True) -> None:
         if self.step > self._saved_step:
-            progress = {
-                "step": self.step,
-                "algorithm": self._algorithm.state(),
-                "wandb_id": self._start.description["wandb_id"],
-            }
+            progress = {"step": self.step, "algorithm": self._algorithm.state(), "wandb_id": self._start.wandb_id}
             checkpoint.save_checkpoint(self._folder, self._models, self.tokenizer, self._layout, self._rng, **progress)
             self._saved_step = self.step
             if prune:
