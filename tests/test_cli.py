@@ -50,6 +50,14 @@ def test_later_sources_win_and_defaults_follow_the_algorithm(tmp_path):
     assert [(source.fn, source.weight) for source in config.reward] == [("gsm8k", 1), (None, 0.5)]
 
 
+def test_an_override_moves_between_one_reward_and_several():
+    one, several = "reward={fn: math}", "reward=[{fn: exact}, {fn: length}]"
+    assert [source.fn for source in load_config(MINIMAL, [one, several]).reward] == ["exact", "length"]
+    assert [source.fn for source in load_config(MINIMAL, [several, one]).reward] == ["math"]
+    with pytest.raises(UserError, match=r"reward is a list.* reward\.0\.fn"):
+        load_config(MINIMAL, [several, "reward.fn=math"])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

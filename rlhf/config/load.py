@@ -41,7 +41,7 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
         for source in sources or []:
             _merge(merged, OmegaConf.create(dict(source)) if isinstance(source, Mapping) else _read(Path(source)))
         for override in [overrides] if isinstance(overrides, str) else overrides:
-            OmegaConf.update(merged, *_parse_override(override))
+            _override(merged, *_parse_override(override))
         values = cast(dict[str, Any], OmegaConf.to_container(merged, resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'config'}: {first_line(error)}") from None
@@ -74,6 +74,17 @@ def _merge(merged: DictConfig, later: DictConfig) -> None:
     if "reward" in merged and "reward" in later and type(merged.reward) is not type(later.reward):
         del merged["reward"]
     merged.merge_with(later)
+
+
+def _override(merged: DictConfig, key: str, value: Any) -> None:
+    if key == "reward":
+        return _merge(merged, OmegaConf.create({key: value}))
+    parts = key.split(".")
+    for depth, part in enumerate(parts[1:], 1):
+        outer = ".".join(parts[:depth])
+        if not part.isdigit() and OmegaConf.is_list(OmegaConf.select(merged, outer, throw_on_resolution_failure=False)):
+            raise UserError(f"{key}: {outer} is a list. Give it whole, or name an item, as in {outer}.0.{part}.")
+    OmegaConf.update(merged, key, value)
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
