@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from importlib import invalidate_caches, metadata
 from pathlib import Path
 
@@ -19,7 +20,8 @@ NOT_FOR_CPU_TORCH = re.compile(r"torch(vision|audio|codec)\b")
 
 
 def pip_install(*args: str, check: bool = True) -> bool:
-    return subprocess.run([sys.executable, "-m", "pip", "install", "-q", *args], cwd=ROOT, check=check).returncode == 0
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", *args]
+    return subprocess.run(command, cwd=ROOT, check=check).returncode == 0
 
 
 def has_nvidia_gpu() -> bool:
@@ -58,6 +60,10 @@ def main(purpose: str) -> None:
             packages = cpu_vllm_requirements()
     # The conflicts that pip would warn of are the packages left out above.
     pip_install("--no-warn-conflicts", "-e", f".[{','.join(extras)}]" if extras else ".", *packages)
+    # pip would compile on one core. Some packages ship files that do not compile, which pip passes over too.
+    subprocess.run(
+        [sys.executable, "-Wignore", "-m", "compileall", "-qq", "-j0", sysconfig.get_path("purelib")], check=False
+    )
 
 
 if __name__ == "__main__":
