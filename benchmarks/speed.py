@@ -2,12 +2,15 @@
 
     python benchmarks/speed.py [--prompts FILE] [--workloads short,long] [--output runs/bench]
 
-FILE is any prompts file that the product reads; worked examples come from its answers. Without it, word problems are
-made up. Each measurement is a process of its own and is kept in the output folder, so a cut run goes on.
+FILE is any prompts file that the product reads. Its first rows are asked as chat messages, and repeat if there are too
+few; `long` takes worked examples from its answers. Without it, word problems are made up.
+Each measurement is a process of its own and is kept in the output folder, so a cut run goes on.
 """
 
 import argparse
+import hashlib
 import json
+import os
 import platform
 import random
 import statistics
@@ -16,6 +19,11 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from rlhf.config.schema import DataConfig
+from rlhf.data.columns import load_rows
+from rlhf.errors import UserError
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP_STEPS = 1
 
 
@@ -64,17 +72,22 @@ def made_up_rows(count: int) -> list[tuple[str, str]]:
     return rows
 
 
-def write_prompts(path: Path, source: str | None, work: Workload, steps: int) -> None:
-    from rlhf.config.schema import DataConfig
-    from rlhf.data.columns import load_rows
+def read_rows(arguments: argparse.Namespace) -> list[tuple[str, str]]:
+    """Empty without a file."""
+    if not arguments.prompts:
+        return []
+    config = DataConfig(train=arguments.prompts, prompt_key=arguments.prompt_key, answer_key=arguments.answer_key)
+    try:
+        found = load_rows([arguments.prompts], config, needs_answer="long" in arguments.workloads)
+    except UserError as error:
+        advice = str(error).replace("data.prompt_key", "--prompt-key")
+        sys.exit(advice.replace("data.answer_key", "--answer-key, or leave `long` out of --workloads"))
+    return [(row.content if isinstance(row.content, str) else row.content[-1]["content"], row.answer) for row in found]
 
+
+def write_prompts(path: Path, rows: list[tuple[str, str]], work: Workload, steps: int) -> None:
     count = steps * work.questions
-    rows = made_up_rows(5 * count)
-    if source:
-        found = load_rows([source], DataConfig(train=source), needs_answer=work.shots > 0)
-        rows = [
-            (row.content if isinstance(row.content, str) else row.content[-1]["content"], row.answer) for row in found
-        ]
+    rows = rows or made_up_rows(5 * count)
     with path.open("w") as file:
         for number in range(count):
             examples = [rows[(count + number * work.shots + shot) % len(rows)] for shot in range(work.shots)]
@@ -85,9 +98,11 @@ def write_prompts(path: Path, source: str | None, work: Workload, steps: int) ->
 def measure(side: str, name: str, number: int, work: Workload, arguments: argparse.Namespace, **more: object) -> dict:
     result = arguments.output / f"{name}.{side}.{number}.json"
     if not result.exists():
-        print(f"{name}: {side}, round {number + 1}", file=sys.stderr, flush=True)
+        print(
+            f"{name}: {side}, round {number + 1}; its log is {result.with_suffix('.log')}", file=sys.stderr, flush=True
+        )
         steps, prompts = WARM_UP_STEPS + arguments.steps, arguments.output / f"{name}.prompts.jsonl"
-        write_prompts(prompts, arguments.prompts, work, steps)
+        write_prompts(prompts, arguments.rows, work, steps)
         job = asdict(work) | {"model": arguments.model, "prompts": str(prompts), "steps": steps, "seed": number}
         job |= {"side": side, "race": name == "addition", "result": str(result), **more}
         with result.with_suffix(".log").open("w") as log:
@@ -98,7 +113,7 @@ def measure(side: str, name: str, number: int, work: Workload, arguments: argpar
 
 
 def run_workload(name: str, work: Workload, arguments: argparse.Namespace) -> dict[str, list[dict]]:
-    sides = ["ours", work.peer, *(["trl-shipped"] if name in arguments.shipped.split(",") else [])]
+    sides = ["ours", work.peer, *(["trl-shipped"] if name in arguments.shipped else [])]
     rounds: dict[str, list[dict]] = {side: [] for side in sides}
     for number in range(min(work.rounds, arguments.rounds)):
         rounds["ours"].append(ours := measure("ours", name, number, work, arguments))
@@ -123,7 +138,9 @@ def table_rows(name: str, work: Workload, rounds: dict[str, list[dict]]) -> list
         whole = timed(side, "step")
         note = f", by {runs[0]['micro_batch']}" if runs[0].get("micro_batch") else ""
         note += ", did not reach 0.5" * any(run.get("missed") for run in runs)
-        ratio = f"{statistics.median(whole) / ours:.2f}x" + f" (target {work.target}x)" * (side == "trl-best")
+        ratio = f"{statistics.median(whole) / ours:.2f}x" + f" (target {work.target}x)" * (
+            side == "trl-best" and bool(work.target)
+        )
         rows.append(
             [
                 name,
@@ -139,28 +156,77 @@ def table_rows(name: str, work: Workload, rounds: dict[str, list[dict]]) -> list
     return rows
 
 
-def main() -> None:
+def workload_names(text: str) -> list[str]:
+    names = text.lower().replace(",", " ").split()
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise argparse.ArgumentTypeError(f"'{unknown[0]}' is not one of {', '.join(WORKLOADS)}")
+    return names
+
+
+def count_of(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def shape_of(text: str) -> dict[str, int]:
+    if text.count(",") != 2:
+        raise argparse.ArgumentTypeError(f"'{text}' is not questions,samples,tokens, as in 4,8,64")
+    shape = dict(zip(("questions", "samples", "tokens"), map(count_of, text.split(",")), strict=True))
+    if shape["samples"] < 2:
+        raise argparse.ArgumentTypeError("GRPO needs at least 2 samples a question")
+    return shape
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--prompts")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workloads", default=",".join(WORKLOADS))
-    parser.add_argument("--shape", help="questions,samples,tokens: in place of each workload's own")
-    parser.add_argument("--shipped", default="short", help="the workloads on which TRL is also run with its defaults")
-    parser.add_argument("--steps", type=int, default=3, help="timed ones")
-    parser.add_argument("--rounds", type=int, default=3, help="at most")
-    parser.add_argument("--output", type=Path, default=Path("runs/bench"))
-    arguments = parser.parse_args()
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    asked = json.dumps([arguments.prompts, arguments.model, arguments.shape, arguments.steps, processor()])
-    record = arguments.output / "asked.json"
-    if record.exists() and record.read_text() != asked:
-        sys.exit(f"{arguments.output} holds measurements with other settings. Choose another --output.")
-    record.write_text(asked)
-    shape = (
-        dict(zip(("questions", "samples", "tokens"), map(int, arguments.shape.split(",")), strict=True))
-        if arguments.shape
-        else {}
+    add = parser.add_argument
+    add("--prompts", metavar="FILE")
+    add("--prompt-key", help="its column of prompts, if that has an unusual name")
+    add("--answer-key", help="its column of answers, likewise")
+    add("--model", default=MODEL, help="default: %(default)s")
+    add("--workloads", type=workload_names, default=",".join(WORKLOADS), help="default: %(default)s")
+    add("--shape", type=shape_of, default={}, help="questions,samples,tokens: in place of each workload's own")
+    add(
+        "--shipped",
+        type=workload_names,
+        default="short",
+        help="where TRL also runs with its defaults: short, or '' for none",
     )
+    add("--steps", type=count_of, default=3, help="timed ones in a round; default: %(default)s")
+    add("--rounds", type=count_of, default=3, help="of short and addition; the others have one; default: %(default)s")
+    add("--output", type=Path, default=Path("runs/bench"), help="default: %(default)s")
+    arguments = parser.parse_args()
+    if not arguments.workloads:
+        parser.error("--workloads names none")
+    if arguments.shape and "addition" in arguments.workloads:
+        parser.error("addition has its recipe's shape. With --shape, choose the others, as in --workloads short")
+    arguments.rows = read_rows(arguments)
+    return arguments
+
+
+def claim_output(arguments: argparse.Namespace) -> None:
+    """Kept measurements are reused, so they must be of the same thing."""
+    asked = {
+        "prompts": hashlib.sha256(repr(arguments.rows).encode()).hexdigest(),
+        **{name: getattr(arguments, name) for name in ("model", "shape", "steps")},
+        "processor": processor(),
+        "threads": [os.environ.get("OMP_NUM_THREADS"), len(os.sched_getaffinity(0))],
+    }
+    record = arguments.output / "asked.json"
+    if record.exists() and any(arguments.output.glob("*.*.*.json")):
+        before = json.loads(record.read_text())
+        if changed := [name for name in asked if name not in before or before[name] != asked[name]]:
+            sys.exit(
+                f"{arguments.output} holds measurements that differ in {', '.join(changed)}. Choose another --output."
+            )
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    record.write_text(json.dumps(asked))
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    claim_output(arguments)
     rows = [
         [
             "workload",
@@ -175,11 +241,14 @@ def main() -> None:
             "ours is faster by",
         ]
     ]
-    for name in arguments.workloads.split(","):
-        work = replace(WORKLOADS[name], **shape)
+    for name in arguments.workloads:
+        work = replace(WORKLOADS[name], **arguments.shape)
+        if arguments.shape or arguments.model != MODEL:  # the targets are for the standard workloads
+            work = replace(work, target=None)
         rounds = run_workload(name, work, arguments)
         rows += table_rows(name, work, rounds)
-    ours = rounds["ours"][0]
+    ours, shape = rounds["ours"][0], "".join(f", {count} {name}" for name, count in arguments.shape.items())
+    print(f"{arguments.model} on {arguments.prompts or 'made-up problems'}{shape}")
     print(
         f"{processor()}, {ours['threads']} threads, {ours['dtype']}; a plain matrix product "
         f"does {ours['flops'] / 1e9:.0f} GFLOP/s\n"
