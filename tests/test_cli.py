@@ -1,5 +1,6 @@
 """Configs and the command line."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -124,6 +125,11 @@ def test_a_mistake_is_one_message_before_any_model_loads(
 def test_a_misspelt_lora_target_is_named(make_trainer):
     with pytest.raises(UserError, match="Did you mean 'v_proj'"):
         make_trainer("model.lora.rank=4", "model.lora.targets=[q_proj,v_prj]")
+
+
+def test_the_version(capsys):
+    main(["--version"])
+    assert re.fullmatch(r"rlhf-hybrid \d+\.\d+\.\d+\n", capsys.readouterr().out)
 
 
 def test_help_lists_every_key_and_imports_nothing_heavy():

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,6 +22,7 @@ USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key
        rlhf plan [CONFIG.yaml ...] [key=value ...] [--gpus N] [--gpu-memory GB] [--host-memory GB]
        rlhf report RUN [RUN ...] [--output FILE.html]
        rlhf check
+       rlhf --version
        torchrun [--nproc-per-node N] -m rlhf COMMAND ...
 
   ppo, grpo   train; the same command again resumes
@@ -40,6 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if not words or {"-h", "--help"} & set(words):
         print(f"{USAGE}\n\nKeys, with their defaults:\n{describe_keys()}")
+        return
+    if words == ["--version"]:
+        print(f"rlhf-hybrid {metadata.version('rlhf-hybrid')}")
         return
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a path's or an answer's characters
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -64,6 +68,7 @@ def _config(words: Sequence[str], defaults: dict[str, Any]) -> Config:
 def _train(command: str, words: list[str]) -> None:
     if command == "ppo" and not words:
         say("Demo: PPO teaches distilgpt2 to continue film reviews so that a sentiment classifier finds them positive.")
+        say("Its answers are cut off on purpose, to keep it short, so expect a warning about that.")
         words = [str(Path(__file__).with_name("demo.yaml"))]
     config = _config(words, {"algo": {"name": command}})
     if config.ray.workers:
