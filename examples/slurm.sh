@@ -5,8 +5,13 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 set -euo pipefail
+
+# --exclusive gives the job every core of a node, but only --mem=0 gives it all the memory, which offload needs.
+# Where the nodes have several networks, or the first node's name leads to its loopback, name the interface:
+# export GLOO_SOCKET_IFNAME=ib0 NCCL_SOCKET_IFNAME=ib0
 
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 # max_minutes is under the job's limit by enough to write a checkpoint.

@@ -4,11 +4,20 @@ import ctypes
 import os
 import platform
 import signal
+import subprocess
 import sys
 
 import psutil
 
 _SETTLING_STEPS, _MOST_GROWTH = 3, 1.08
+_KILL_UNLESS_ENDED = """
+import psutil, sys
+launcher = psutil.Process(int(sys.argv[1]))
+try:
+    launcher.wait(float(sys.argv[2]))
+except psutil.TimeoutExpired:
+    launcher.kill()
+"""
 
 
 def die_with_launcher() -> None:
@@ -18,6 +27,16 @@ def die_with_launcher() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
         if os.getppid() != launcher:
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+def kill_launcher_if_stuck(seconds: float) -> None:
+    """Cut off from its rendezvous, torchrun waits a minute for each of several requests after its ranks have gone.
+
+    One that was told to restart its ranks is left alone.
+    """
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("TORCHELASTIC_MAX_RESTARTS") == "0":
+        command = [sys.executable, "-P", "-c", _KILL_UNLESS_ENDED, str(os.getppid()), str(seconds)]
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
 
 
 def tune_process() -> None:

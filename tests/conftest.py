@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 from rlhf import Trainer, load_config
+from rlhf.infer import vllm_options
 from rlhf.infer.vllm_options import import_vllm
 
 # Tiny models gain nothing from threads, and one thread gives the same rounding on any number of cores.
@@ -17,12 +18,43 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+if tiny.ON_GPU:  # so that float32 is float32, and a run repeats to the bit
+    os.environ.update(TRITON_F32_DEFAULT="ieee", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+
+
+def pytest_xdist_auto_num_workers():
+    return 0 if tiny.ON_GPU else 2  # the engines of two processes would compete for the GPU's memory
+
+
+def pytest_runtest_setup(item):
+    if not tiny.ON_GPU:
+        return
+    if mark := item.get_closest_marker("cpu_only"):
+        pytest.skip(*mark.args)
+    if (mark := item.get_closest_marker("ranks")) and mark.args[0] > torch.cuda.device_count():
+        pytest.skip(f"it needs {mark.args[0]} GPUs")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_eager_engines():
+    """On a GPU, each of the many engines would compile for a minute, and one with no plan would fill the card."""
+
+    def arguments(*args, usual=vllm_options.gpu_arguments, **options):
+        chosen = usual(*args, **options)
+        share = min(chosen["gpu_memory_utilization"], 0.05)
+        return {"kv_cache_memory_bytes": 1 << 27} | chosen | {"enforce_eager": True, "gpu_memory_utilization": share}
+
+    with pytest.MonkeyPatch.context() as patch:
+        if tiny.ON_GPU:
+            patch.setattr(vllm_options, "gpu_arguments", arguments)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
 def imported_for_good():
     """Each engine's start and close collects garbage, which is quick once the libraries' objects are out of its way."""
-    if find_spec("vllm"):  # the tests marked gpu run without it
+    if find_spec("vllm"):
         import_vllm().LLM  # noqa: B018
     import deepspeed  # noqa: F401
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tiny
 import torch
+from torch.distributed import distributed_c10d
 
 import rlhf
 from rlhf.dist.shards import full_numel
@@ -27,12 +28,18 @@ def load_model(*args, original=models.load_model):
     return model
 
 
+def unpickled(tensor, size, *rest, original=distributed_c10d._tensor_to_object):
+    seen["bytes received"] += int(size)
+    return original(tensor, size, *rest)
+
+
+distributed_c10d._tensor_to_object = unpickled
 import_vllm().LLM  # noqa: B018
 gc.freeze()  # as conftest.py does, and for the same reason
 gc.freeze = gc.unfreeze = lambda: None
 models.load_model, report._chart = load_model, lambda *_: None
 for words in json.loads(Path(sys.argv[1]).read_text()):
-    seen = {"rewarded": 0, "loaded shares": [], "trained tokens": []}
+    seen = {"rewarded": 0, "bytes received": 0, "loaded shares": [], "trained tokens": []}
     with rlhf.Trainer(rlhf.load_config(None, [*words, "reward.isolate=false"]), reward=tiny.varied) as trainer:
 
         def learn(groups, step, original=trainer._algorithm.learn, algorithm=trainer._algorithm, seen=seen):
@@ -44,12 +51,14 @@ for words in json.loads(Path(sys.argv[1]).read_text()):
             return original(groups, *rest)
 
         trainer._algorithm.learn, trainer._inputs.rewards.score = learn, score
+        seen["bytes received"] = 0
         trainer.fit()
+        seen["bytes in fit"] = seen["bytes received"]
         with rlhf.infer_guard(trainer):
             seen["reached"] = [reached()]
         seen["reached"].append(reached())
         with contextlib.suppress(ZeroDivisionError), rlhf.infer_guard(trainer):
-            seen["source"] = int(rlhf.dist.broadcast(torch.tensor(torch.distributed.get_rank())))
+            seen["source"] = int(rlhf.dist.broadcast(tiny.ids(torch.distributed.get_rank())))
             raise ZeroDivisionError
         seen["reached"].append(reached())
         (trainer.output / f"seen-{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))

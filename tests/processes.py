@@ -11,11 +11,11 @@ ROOT = Path(__file__).parent.parent
 TORCHRUN = ("-m", "torch.distributed.run", "--local-addr=127.0.0.1")
 
 
-def start(*command, cwd=ROOT):
+def start(*command, cwd=ROOT, inside=(), variables=()):
     return subprocess.Popen(
-        [sys.executable, *map(str, command)],
+        [*inside, sys.executable, *map(str, command)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | dict(variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

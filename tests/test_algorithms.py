@@ -1,6 +1,7 @@
 """Every preset against a plain rendering of its paper's formula, and against TRL where that has the same loss."""
 
 import copy
+import random
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -8,10 +9,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from processes import ROOT
 from test_update import assert_same_gradient, watch
 
 from rlhf import UserError, load_config
+from rlhf.hybrid.switch import Switch
 from rlhf.train.network import Outputs
 from rlhf.train.packing import shared_pack
 from rlhf.trainer.objective import Objective, policy_loss
@@ -124,7 +127,7 @@ def test_a_preset_has_its_papers_loss_and_gradient_on_and_off_policy(make_traine
 
     def seen(t):
         logprobs, old, reference = (tiny.plain_logprobs(model, t, 0.8) for model in (policy, first, frozen))
-        logits = policy(torch.tensor([t.prompt_ids + t.response_ids])).logits[0, len(t.prompt_ids) - 1 : -1] / 0.8
+        logits = policy(tiny.ids([t.prompt_ids + t.response_ids])).logits[0, len(t.prompt_ids) - 1 : -1].cpu() / 0.8
         return SimpleNamespace(
             logprobs=logprobs, old=old.detach(), reference=reference.detach(), ratio=(logprobs - old.detach()).exp(),
             entropy=torch.distributions.Categorical(logits=logits).entropy(), finish=t.finish,
@@ -242,6 +245,27 @@ def test_dynamic_sampling_refills_flat_groups_a_bounded_number_of_times(make_tra
     assert metrics["reward/flat_groups"] == 0 and metrics["reward/mean"] > 1.5  # of the first draw
     metrics = make_trainer("algo.name=dapo", "train.steps=1", reward=lambda completions: [1] * len(completions)).fit()
     assert (metrics["rollout/refilled"], metrics["reward/flat_groups"]) == (9, 1)
+
+
+def test_dynamic_sampling_switches_once_a_step(make_trainer, model_folder, monkeypatch):
+    switches, draws = [], []
+
+    def counted(self, *args, usual=Switch.generating):
+        switches.append(trainer.step)
+        return usual(self, *args)
+
+    def flat(completions):
+        draws.append(random.random())
+        return [1] * len(completions)
+
+    monkeypatch.setattr(Switch, "generating", counted)
+    settings = ("algo.name=dapo", "rollout.engine=vllm", "rollout.offload=true")
+    trainer = make_trainer(*settings, reward=flat)
+    assert trainer.fit()["rollout/refilled"] == 9 and switches == [0, 1]
+    assert len(set(draws[1:])) == 8  # leaving the guard did not rewind the reward's generator
+    scorer = model_folder(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1)
+    trainer = make_trainer(*settings, f"reward.model={scorer}", reward=None)
+    assert trainer.fit()["reward/unscored"] == 0
 
 
 @pytest.mark.parametrize("engine", ["vllm", "hf"])

@@ -1,10 +1,12 @@
-"""The speed benchmark's options and kept results. Its measurements are too slow for here."""
+"""The speed benchmark's options and kept results, and `make gpu`."""
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from processes import ROOT
 
 
 @pytest.fixture
@@ -53,7 +55,7 @@ def bench(monkeypatch, tmp_path, capsys):
 def test_a_mistake_is_named_and_can_be_corrected(bench, words, cause):
     said = bench(words)
     assert said.startswith("refused") and cause in said
-    assert "3.00x (target 2x)" in bench("--prompts mine.csv")
+    assert "3.00x (target 2.5x)" in bench("--prompts mine.csv")
 
 
 def test_kept_measurements_serve_only_the_same_prompts(bench):
@@ -62,3 +64,25 @@ def test_kept_measurements_serve_only_the_same_prompts(bench):
     assert bench("--prompts mine.csv --shape 2,4,8") == first
     Path("mine.csv").write_text("Question\nHow?\n")
     assert "differ in prompts." in bench("--prompts mine.csv --shape 2,4,8")
+
+
+def make_gpu(*words, status=0, minutes=8):
+    command = ["make", "gpu", f"PYTHON={sys.executable}", *words]
+    ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60 * minutes)
+    assert (ran.returncode != 0) == bool(status), ran.stdout + ran.stderr
+    return ran.stdout + ran.stderr
+
+
+def test_make_gpu_reports_each_failure_and_goes_on(tmp_path):
+    assert "'chek' is not one of check, tests" in make_gpu("PARTS=chek", status=1)
+    make_gpu("PARTS=trl-7b check", f"ARGS=--output {tmp_path} --minutes 0.01", status=1)
+    report = (tmp_path / "report.md").read_text()
+    assert "### trl-7b: FAILED" in report and "Run that part first" in report
+    assert "### check: FAILED" in report and "stopped after 0.01 minutes" in report and "0 of 2 parts passed" in report
+
+
+@pytest.mark.wide
+def test_make_gpu_rehearsed_whole(tmp_path):
+    make_gpu(f"ARGS=--tiny --output {tmp_path}", minutes=40)
+    report = (tmp_path / "report.md").read_text()
+    assert "10 of 10 parts passed" in report and report.count("as fast as TRL") == 2 and "A rehearsal" in report

@@ -104,7 +104,7 @@ def test_offloading_and_stray_guards_do_not_change_training(make_trainer, settin
 
 
 def test_a_forward_pass_on_offloaded_weights_is_a_clear_error(make_trainer):
-    trainer, ids = make_trainer("rollout.engine=vllm"), torch.tensor([[3, 4]])
+    trainer, ids = make_trainer("rollout.engine=vllm"), tiny.ids([[3, 4]])
     expected = trainer.model(ids).logits
     with infer_guard(trainer, offload_model=True):
         for use in (
@@ -157,7 +157,7 @@ def test_only_the_training_loop_skips_a_sync(make_trainer, monkeypatch):
 
 def test_a_users_loop_always_generates_from_its_current_weights(loop):
     loop.optimizer, seen = torch.optim.AdamW(loop.model.parameters(), lr=0.01), []
-    ids = torch.tensor([loop.tokenizer.encode(tiny.PROMPTS[-1])])
+    ids = tiny.ids([loop.tokenizer.encode(tiny.PROMPTS[-1])])
     for _ in range(3):
         loop.model(ids, labels=ids).loss.backward()
         loop.optimizer.step()
@@ -189,7 +189,7 @@ def test_another_model_can_be_evaluated(loop):
         texts = predictor.predict(tiny.PROMPTS, max_tokens=8, temperature=0)
         assert InferEvalModel(loop).config is other.config
         with pytest.raises(RuntimeError, match="offloaded"):
-            loop.model(torch.tensor([[3]]))
+            loop.model(tiny.ids([[3]]))
     predictor.close()
     assert texts == greedy(other, loop.tokenizer) != greedy(loop.model, loop.tokenizer)
     with infer_guard(loop) as predictor:
@@ -227,13 +227,13 @@ def test_seeds_stop_strings_and_penalties(loop):
 
 
 def test_samples_follow_the_models_distribution(loop):
-    ids, count = torch.tensor([[0, 50, 60]]), 600
+    ids, count = tiny.ids([[0, 50, 60]]), 600
     top = (loop.model(ids).logits[0, -1] / 0.2).topk(5)
     with infer_guard(loop):
         options = {"do_sample": True, "temperature": 0.2, "top_k": 5, "num_return_sequences": count}
         drawn = InferEvalModel(loop).generate(ids, max_new_tokens=1, trunc_input=True, **options)
     shares = torch.stack([(drawn == token).float().mean() for token in top.indices])
-    assert shares.sum() == pytest.approx(1)
+    assert shares.sum().item() == pytest.approx(1)
     torch.testing.assert_close(shares, top.values.softmax(0), atol=0.08, rtol=0)
 
 
@@ -255,7 +255,10 @@ def test_bad_calls_are_named(loop, call, message):
 def test_infer_eval_model_returns_what_transformers_returns(loop, side):
     tokenizer = tiny.tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
-    left, batch = (tokenizer(tiny.PROMPTS, padding=True, padding_side=s, return_tensors="pt") for s in ("left", side))
+    left, batch = (
+        tokenizer(tiny.PROMPTS, padding=True, padding_side=s, return_tensors="pt").to(tiny.DEVICE)
+        for s in ("left", side)
+    )
     options, stand_in = {"max_new_tokens": 30, "pad_token_id": 7}, InferEvalModel(loop)
     new = loop.model.generate(**left, **options)[:, left.input_ids.shape[1] :]
     assert (new == 7).any()
@@ -274,7 +277,7 @@ def test_infer_eval_model_returns_what_transformers_returns(loop, side):
 
 def test_a_transformers_trainer_and_a_deepspeed_engine_are_accepted(make_trainer, tmp_path):
     model, tokenizer = tiny.model(), tiny.tokenizer()
-    arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True)
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=not tiny.ON_GPU)
     ours = make_trainer()
     expected = greedy(model, tokenizer)
     for trainer in (
@@ -328,10 +331,12 @@ def test_auto_says_which_engine_and_why_and_vllm_never_falls_back(capsys, monkey
 
     config = transformers.OpenAIGPTConfig(vocab_size=tiny.VOCABULARY, n_embd=32, n_layer=1, n_head=1)
     assert "Engine: vllm, since it is installed" in started(tiny.model(), "auto")
-    assert "Engine: hf, since vLLM does not implement" in started(transformers.OpenAIGPTLMHeadModel(config), "auto")
+    assert "Engine: hf, since vLLM does not implement" in started(
+        transformers.OpenAIGPTLMHeadModel(config).to(tiny.DEVICE), "auto"
+    )
     with pytest.raises(UserError, match="is vllm, but vLLM does not implement"):
-        started(transformers.OpenAIGPTLMHeadModel(config), "vllm")
-    if not torch.cuda.is_available():  # the CPU kernels lack this head size
+        started(transformers.OpenAIGPTLMHeadModel(config).to(tiny.DEVICE), "vllm")
+    if not tiny.ON_GPU:  # the CPU kernels lack this head size
         assert "Engine: hf, since vLLM did not start" in started(tiny.model(head_dim=6), "auto")
     monkeypatch.setattr(select, "find_spec", lambda name: None)
     assert "Engine: hf, since vLLM is not installed" in started(tiny.model(), "auto")
@@ -340,7 +345,7 @@ def test_auto_says_which_engine_and_why_and_vllm_never_falls_back(capsys, monkey
 
 
 def test_host_buffers_are_reused_and_views_stay_joined():
-    flat, offloader, buffers = torch.arange(8.0, device="cuda" if torch.cuda.is_available() else "cpu"), Offloader(), []
+    flat, offloader, buffers = torch.arange(8.0, device=tiny.DEVICE), Offloader(), []
     holder = SimpleNamespace(optimizer=None, parts=[flat[:4], {"rest": flat[4:]}])
     for _ in range(2):
         with offloader.offloaded(optimizer_tensors(holder)):

@@ -95,7 +95,7 @@ def assert_scored(rows):
     model, tokenizer = tiny.model(**CLASSIFIER), tiny.tokenizer()
     for row, given in zip(rows, ANSWERED, strict=True):
         expected = [
-            model(torch.tensor([tokenizer.encode(row["prompt"] + text)])).logits.item() for text in row["responses"]
+            model(tiny.ids([tokenizer.encode(row["prompt"] + text)])).logits.item() for text in row["responses"]
         ]
         assert row == given | {"scores": pytest.approx(expected, abs=1e-4)}
 
@@ -140,6 +140,7 @@ def test_a_reward_model_scores_any_number_of_responses(do, model_folder, engine,
     assert ("Engine: vllm" in capfd.readouterr().out) == (engine == "vllm")
 
 
+@pytest.mark.ranks(2)
 def test_under_torchrun_with_replicas_and_with_tensor_parallelism(words, model_folder, tmp_path):
     scoring = (f"reward.model={model_folder(**CLASSIFIER)}", "reward.input=text")
     layouts = {"hf": 1, "vllm": 2, "deepspeed": 2}
@@ -178,6 +179,7 @@ def test_under_torchrun_with_replicas_and_with_tensor_parallelism(words, model_f
         assert_scored(tiny.read_lines(tmp_path / f"scored-{engine}.jsonl"))
 
 
+@pytest.mark.ranks(2)
 def test_on_ray_a_killed_worker_and_a_killed_job_lose_and_repeat_no_row(words, do, tmp_path):
     rows, output = [{"prompt": f"Row {number}"} for number in range(400)], tmp_path / "ray.jsonl"
     settings = ("rollout.temperature=1", "rollout.samples=2", "rollout.max_tokens=20")
@@ -202,6 +204,7 @@ def test_on_ray_a_killed_worker_and_a_killed_job_lose_and_repeat_no_row(words, d
     )
 
 
+@pytest.mark.ranks(2)
 def test_on_ray_with_a_placement_group_for_each_replica(words, tmp_path):
     run(
         "launch/evaluate.py",
@@ -217,7 +220,7 @@ def test_a_raw_adapter_runs_unmerged_and_a_wrong_one_is_an_error(do, tmp_path, e
     torch.save(peft.get_peft_model_state_dict(model), tmp_path / "a.pt")
     settings = (f"rollout.engine={engine}", f"model.adapter={tmp_path}/a.pt", "model.lora.alpha=12")
     assert_generated(do(generate, "out.jsonl", *settings), model)
-    assert ("as a runtime adapter" in capfd.readouterr().out) == (engine == "vllm")
+    assert ("as a runtime adapter" in capfd.readouterr().out) == (engine == "vllm" and not tiny.ON_GPU)
     torch.save({"other.lora_A.weight": torch.ones(2, 2)}, tmp_path / "a.pt")
     with pytest.raises(UserError, match="no place for other"):
         do(generate, "wrong.jsonl", *settings)

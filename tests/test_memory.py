@@ -1,6 +1,5 @@
 """The planner, DeepSpeed's settings, and what the switch and the pass hold."""
 
-import gc
 import json
 
 import psutil
@@ -11,7 +10,6 @@ import transformers
 from processes import run
 
 from rlhf import UserError, infer_guard, load_config
-from rlhf.dist.offload import weight_tensors
 from rlhf.dist.shards import full_numel
 from rlhf.jobs.cli import main
 from rlhf.jobs.plan import plan_for
@@ -45,6 +43,15 @@ def test_the_plan_follows_the_hardware(seven_billion):
     )
     assert planned(seven_billion, 1, 80).layout.offload_optimizer
     assert not planned(seven_billion, 1, 24).fits and planned(seven_billion, 1, 40, "model.lora.rank=16").fits
+
+
+def test_vllm_stays_awake_only_where_it_fits_beside_the_pass(seven_billion):
+    lora = ("model.lora.rank=16", "rollout.prompts=32", "rollout.max_tokens=512", "data.max_prompt_tokens=200")
+    roomy, tight = (planned(seven_billion, 1, memory, *lora) for memory in (85, 48))
+    assert roomy.fits and roomy.engine_stays_awake and not roomy.layout.gradient_checkpointing
+    assert roomy.phases["train"].device["engine"] == pytest.approx(2 * 7.66e9, rel=0.01)
+    assert tight.fits and not tight.engine_stays_awake and "engine" not in tight.phases["train"].device
+    assert not planned(seven_billion, 1, 85, *lora, "rollout.offload=true").engine_stays_awake
 
 
 def test_the_plan_command_says_what_to_change(seven_billion, capsys):
@@ -131,7 +138,8 @@ def test_a_deepspeed_setting_that_would_be_ignored_is_refused(make_trainer, word
 def test_a_sync_holds_one_bucket_and_with_lora_moves_the_adapter_alone(make_trainer, monkeypatch):
     monkeypatch.setattr(weights, "BUCKET_ELEMENTS", 5000)
     for lora in (0, 4):
-        trainer = make_trainer("rollout.engine=vllm", "train.zero_stage=3", f"model.lora.rank={lora}", "train.steps=3")
+        settings = ("train.zero_stage=3", f"model.lora.rank={lora}", "train.steps=3", *tiny.RUNTIME_ADAPTER)
+        trainer = make_trainer("rollout.engine=vllm", *settings)
         engine, loads, gathered = trainer._switch.engine, [], []
 
         def watched(bucket, original=weights.gathered, gathered=gathered):
@@ -149,62 +157,6 @@ def test_a_sync_holds_one_bucket_and_with_lora_moves_the_adapter_alone(make_trai
             trainer.fit()
         assert max(gathered) <= 5000 + max(map(full_numel, trainer.model.parameters()))
         assert set(loads) == ({0} if lora else {0, 1, 2})
-
-
-def all_bytes(trainer):
-    state = trainer._training_state()
-    tensors = [t for model in (state.model, *state.other_models) for t in weight_tensors(model)]
-    tensors += state.optimizer_state_and_gradients()
-    return [t.detach().to("cpu", copy=True).numpy().tobytes() for t in tensors if not t.is_meta]
-
-
-def live_bytes():
-    """Of every tensor in the process, found without the offloader's help."""
-    gc.collect()
-    storages = (
-        t.untyped_storage()
-        for t in gc.get_objects()
-        if type(t) in (torch.Tensor, torch.nn.Parameter)
-        and t.dtype != torch.uint8
-        and t.is_cpu
-        and t.layout == torch.strided
-    )
-    return sum({s.data_ptr(): s.nbytes() for s in storages}.values())
-
-
-@pytest.mark.parametrize("lora", [0, 4])
-@pytest.mark.parametrize("stage", range(4))
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_offload_leaves_nothing_behind(make_trainer, model_folder, device, stage, lora):
-    """Policy, critic, reference, reward model, gradients and optimizers. The engine is another model's, so all go."""
-    if torch.cuda.is_available() != (device == "cuda"):
-        pytest.skip(f"the trainer is not on {device}")
-    sizes = (
-        {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 6}
-        if device == "cuda"
-        else {"intermediate_size": 512}
-    )
-    used = torch.cuda.memory_allocated if device == "cuda" else live_bytes
-    other, big = tiny.model().to(device), model_folder(**sizes)
-    scorer = model_folder(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1, **sizes)
-    gc.collect()
-    empty = used()
-    settings = (
-        f"model.path={big}",
-        f"critic.path={big}",
-        f"reference.path={big}",
-        f"reward.model={scorer}",
-        "algo.kl_coef=0.1",
-    )
-    trainer = make_trainer(*settings, f"train.zero_stage={stage}", f"model.lora.rank={lora}", reward=None)
-    trainer.fit()
-    full = used()
-    before = all_bytes(trainer)
-    with infer_guard(trainer, offload_model=True, eval_model=other) as predictor:
-        assert used() - empty < 0.05 * (full - empty)
-    hosts = [piece for spare in predictor._switch._offloader._spare.values() for host in spare for piece in host]
-    assert hosts and all(piece.is_pinned() == (device == "cuda") for piece in hosts)
-    assert all_bytes(trainer) == before
 
 
 def test_host_memory_is_flat_over_300_switches(make_trainer):

@@ -13,7 +13,7 @@ from rlhf import UserError
 from rlhf.models.lora import load_adapter
 from rlhf.models.raw_adapter import layer_named
 
-IDS = torch.tensor([[0, 40, 50, 60, 70]])
+IDS = tiny.ids([[0, 40, 50, 60, 70]])
 TWO_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
 MORE = {
     "mistral": {"sliding_window": 16},

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlhf.train import attention, attention_cpu, heads
+from rlhf.train import attention, heads
 from rlhf.train.network import Network
-from rlhf.train.packing import Segment, cut, padded_pack, shared_pack
+from rlhf.train.packing import Segment, Segments, cut, padded_pack, shared_pack
 
 CPU = torch.device("cpu")
 MODELS = {
@@ -32,9 +32,8 @@ MODELS = {
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("name", MODELS)
 def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
-    monkeypatch.setitem(heads.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
-    monkeypatch.setitem(heads.BLOCK_LOGITS, "cpu", 2 * tiny.VOCABULARY)
-    monkeypatch.setattr(attention_cpu, "BLOCK_TOKENS", 4)
+    monkeypatch.setitem(heads.CHUNK_LOGITS, tiny.DEVICE.type, 3 * tiny.VOCABULARY)
+    monkeypatch.setitem(heads.BLOCK_LOGITS, tiny.DEVICE.type, 2 * tiny.VOCABULARY)
     model = tiny.model(MODELS[name][0], **MODELS[name][1])
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).eval()
@@ -50,7 +49,7 @@ def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
         budget < 1000
     )
     for batch in batches:
-        pack = shared_pack(batch, CPU)
+        pack = shared_pack(batch, tiny.DEVICE)
         (network(pack, 0.7).logprobs * pack.gather("advantages")).sum().backward()
     ours, theirs = ({n: p.grad for n, p in m.named_parameters() if p.requires_grad} for m in (model, plain))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=5e-5)
@@ -58,18 +57,18 @@ def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
 
 @pytest.mark.parametrize("layout", [shared_pack, padded_pack])
 def test_entropy_and_values_equal_plain_ones(layout):
-    model, head, samples = tiny.model(), heads.ValueHead(64), tiny.random_samples(2)
+    model, head, samples = tiny.model(), heads.ValueHead(64).to(tiny.DEVICE), tiny.random_samples(2)
     tiny.perturb(head, 1.0)
     network = Network(model, head)
     network.choose_layout("policy", 64)
-    pack = layout(samples, CPU)
+    pack = layout(samples, tiny.DEVICE)
     for sample, _, entropy, raw, values in zip(samples, *map(pack.split, network(pack, 0.7)), strict=True):
         t = sample.trajectory
-        output = model(torch.tensor([t.prompt_ids + t.response_ids]), output_hidden_states=True)
+        output = model(tiny.ids([t.prompt_ids + t.response_ids]), output_hidden_states=True)
         before_action = slice(len(t.prompt_ids) - 1, -1)
         expected = torch.distributions.Categorical(logits=output.logits[0, before_action] / 0.7).entropy()
         torch.testing.assert_close(entropy, expected)
-        torch.testing.assert_close(raw, tiny.plain_logprobs(model, t))
+        torch.testing.assert_close(raw.cpu(), tiny.plain_logprobs(model, t))
         expected = output.hidden_states[-1][0, before_action] @ head.weight[0] + head.bias
         torch.testing.assert_close(values, expected, rtol=1e-4, atol=1e-4)
 
@@ -80,7 +79,7 @@ def test_a_model_that_cannot_share_prompts_takes_the_plain_pass_and_says_so(caps
     network.choose_layout("policy", 64)
     assert not network.shares_prompts and "padded pass" in capsys.readouterr().out
     expected = torch.cat([tiny.plain_logprobs(model, sample.trajectory) for sample in samples])
-    torch.testing.assert_close(network(network.pack(samples, CPU), 1.0).logprobs, expected)
+    torch.testing.assert_close(network(network.pack(samples, tiny.DEVICE), 1.0).logprobs.cpu(), expected)
 
 
 @given(st.integers(), st.lists(st.integers(1, 5), min_size=1, max_size=5), st.integers(1, 80), st.booleans())
@@ -113,7 +112,7 @@ def test_a_group_within_the_budget_is_not_cut(seed, budget):
 @pytest.mark.parametrize("key_bias", [0, 300], ids=["usual", "huge scores, as in Qwen2's first layer"])
 def test_attention_in_bfloat16_is_as_exact_as_its_inputs(key_bias):
     torch.manual_seed(0)
-    segments = (Segment(200, None), Segment(150, 0), Segment(1, 0), Segment(30, None))
+    segments = Segments(Segment(200, None), Segment(150, 0), Segment(1, 0), Segment(30, None))
     query, key, value, direction = (2 * torch.randn(1, heads, 381, 32) for heads in (6, 2, 2, 6))
     given = [tensor.bfloat16() for tensor in (query, key + key_bias, value)]
     results = []

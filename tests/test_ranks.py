@@ -43,6 +43,7 @@ def seen_in(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("seen-*.json"))]
 
 
+@pytest.mark.ranks(2)
 def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp_path):
     kinds = {
         "ppo": ("rollout.engine=vllm", f"critic.path={model_folder()}"),
@@ -115,10 +116,15 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
         assert_same_steps(tmp_path / name, unbroken.output)
 
 
+@pytest.mark.ranks(4)
 def test_four_ranks_as_two_replicas(settings_for, make_trainer, tmp_path):
     settings = (*COMMON, "rollout.engine=vllm", "algo.name=grpo")
     layout = ("train.zero_stage=3", "rollout.tensor_parallel=2", "rollout.offload=true", f"output={tmp_path}/four")
-    run_layouts(4, [settings_for(*settings, *layout)], tmp_path)
+    loads = [settings_for(*COMMON, f"rollout.prompts={n}", f"output={tmp_path}/{n}-prompts") for n in (4, 32)]
+    run_layouts(4, [settings_for(*settings, *layout), *loads], tmp_path)
+    # Only rank 0, which logs them, hears of the others' samples.
+    few, many = ([rank["bytes in fit"] for rank in seen_in(tmp_path / f"{n}-prompts")] for n in (4, 32))
+    assert many[0] > few[0] + 20_000 and max(many[1:]) < 1.1 * min(few[1:])
     alone = make_trainer(*settings, *ALONE)
     alone.fit()
     assert_same_steps(tmp_path / "four", alone.output)
@@ -152,6 +158,7 @@ def reward(completion_ids, trainer_state):
     [("os.kill(os.getppid(), signal.SIGKILL)", "rank 1 ended without a word"), ("1 / 0", "ZeroDivisionError")],
     ids=["killed", "raises"],
 )
+@pytest.mark.cpu_only("both nodes would take the first GPU")
 def test_two_nodes_train_together_and_end_together(settings_for, make_trainer, tmp_path, fault, cause):
     (tmp_path / "faulty.py").write_text(FAULTY.format(fault=fault))
     settings = settings_for(
@@ -171,6 +178,7 @@ def test_two_nodes_train_together_and_end_together(settings_for, make_trainer, t
     assert_same_steps(tmp_path / "nodes", alone.output)
 
 
+@pytest.mark.ranks(2)
 def test_sigterm_to_torchrun_saves_and_no_rank_outlives_a_kill(settings_for, tmp_path):
     output = tmp_path / "run"
     command = (
@@ -196,6 +204,7 @@ def test_sigterm_to_torchrun_saves_and_no_rank_outlives_a_kill(settings_for, tmp
     assert len(children) == 2
 
 
+@pytest.mark.ranks(2)
 def test_two_ray_workers_train_together_and_stop_on_a_signal(settings_for, make_trainer, tmp_path):
     settings = settings_for(*COMMON, "reward.fn=rewards:varied", "ray.workers=2", "train.steps=9999", "output=on-ray")
     driver = start(ROOT / "launch/grpo.py", *settings, cwd=tmp_path)

@@ -64,6 +64,7 @@ def test_a_run_moves_through_every_zero_stage(make_trainer, tmp_path):
     torch.testing.assert_close(moved.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=1e-4)
 
 
+@pytest.mark.cpu_only("a GPU's default kernels do not repeat to the bit")
 def test_kills_at_random_moments():
     assert "3 of 3 resumed runs equal" in run("benchmarks/kill_resume.py", "--kills=3")
 

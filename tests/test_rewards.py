@@ -18,7 +18,7 @@ from rlhf.config.schema import DataConfig, RewardConfig
 from rlhf.data.columns import Row, load_rows
 from rlhf.rewards import graders
 from rlhf.rewards.combined import Rewards
-from rlhf.rollout.records import gather_records, summarize
+from rlhf.rollout.records import gather_records, summarize_for_all_ranks
 from rlhf.types import Group, Prompt, Sample, Trajectory
 
 CHAT = [{"role": "user", "content": "19 + 4?"}]
@@ -132,7 +132,7 @@ def test_a_reward_model_gives_the_score_of_a_direct_call(tmp_path, mode, pad):
         ids = tokenizer.encode("19 + 4 =" + text if mode == "text" else text)
         if mode == "auto":
             ids = tokenizer.apply_chat_template([*CHAT, {"role": "assistant", "content": text}])["input_ids"]
-        expected.append(model(torch.tensor([ids])).logits.item())
+        expected.append(model(tiny.ids([ids])).logits.item())
     assert score({"model": str(tmp_path), "input": mode}, content=CHAT) == pytest.approx(expected, abs=1e-5)
 
 
@@ -141,7 +141,7 @@ def test_a_label_must_be_named_and_a_head_is_never_fresh(tmp_path, model_folder)
     model.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     source = {"model": str(tmp_path), "input": "response"}
-    expected = model(torch.tensor([tiny.tokenizer().encode("23")])).logits.softmax(-1)[0, 1].item()
+    expected = model(tiny.ids([tiny.tokenizer().encode("23")])).logits.softmax(-1)[0, 1].item()
     assert score(source | {"label": "positive"})[0] == pytest.approx(expected, abs=1e-5)
     for wrong, message in [
         (source, r"NEGATIVE, POSITIVE\. Set reward\.label"),
@@ -185,7 +185,11 @@ def test_the_other_graders(source, answer, texts, expected):
 
 def test_a_data_source_picks_its_grader():
     group = scored(texts=["#### 23", "23"], columns={"data_source": "openai/gsm8k"})
-    assert summarize(gather_records([group]))["reward/source/openai/gsm8k"] == 0.5 == group.samples[0].reward / 2
+    assert (
+        summarize_for_all_ranks(gather_records([group]))["reward/source/openai/gsm8k"]
+        == 0.5
+        == group.samples[0].reward / 2
+    )
     with pytest.raises(UserError, match="no built-in grader for the data source 'mine'"):
         scored(columns={"data_source": "mine"})
 
@@ -221,8 +225,10 @@ def test_verl_and_openrlhf_functions_are_called_as_they_expect():
     group = scored(compute_score, columns=columns, kwargs={"bonus": 2})
     assert [sample.reward for sample in group.samples] == score(batched, columns=columns) == [1, 0, 0, 1]
     assert calls[0] == ("toy", "23", "23", {"index": 3}, 2)
-    assert summarize(gather_records([group]))["reward/compute_score/acc"] == 0.5  # of the two rows that have it
-    metrics = summarize(gather_records([scored(reward_func)]))
+    assert (
+        summarize_for_all_ranks(gather_records([group]))["reward/compute_score/acc"] == 0.5
+    )  # of the two rows that have it
+    metrics = summarize_for_all_ranks(gather_records([scored(reward_func)]))
     assert [metrics[f"reward/{name}"] for name in ("mean", "reward_func/scores", "reward_func/seen")] == [0.25, 1, 4]
 
 
@@ -382,3 +388,40 @@ def test_every_reward_is_tried_before_a_model_loads(make_trainer, monkeypatch):
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", None)
     with pytest.raises(UserError, match=r"prompts\.jsonl:1.*KeyError: 'gold'.*a trial"):
         make_trainer(reward=[tiny.varied, lambda completions, **columns: columns["gold"]])
+
+
+NOTES_ITS_CALLS = """
+import pathlib, random
+
+def compute_score(solution_str, **_):
+    with open({log!r}, "a") as log:
+        log.write("x")
+    return len(solution_str) + random.random()
+"""
+
+
+def test_a_group_is_scored_while_others_generate_and_gets_the_same_rewards(make_trainer, tmp_path, monkeypatch):
+    log = tmp_path / "calls"
+    (tmp_path / "notes.py").write_text(NOTES_ITS_CALLS.format(log=str(log)))
+    settings = (f"reward.fn={tmp_path}/notes.py", "reward.isolate=true", "rollout.max_tokens=60", "train.steps=1")
+    trainer, scored_meanwhile = make_trainer(*settings, "algo.name=grpo", reward=None), []
+    log.write_text("")
+    advance, ended = trainer._switch.engine.advance, []
+
+    def waits_before_the_last():
+        ended.extend(finished := advance())
+        if finished and len(ended) == 12:
+            deadline = time.monotonic() + 30
+            while not log.read_text() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            scored_meanwhile.append(len(log.read_text()))
+        return finished
+
+    monkeypatch.setattr(trainer._switch.engine, "advance", waits_before_the_last)
+    trainer.fit()
+    assert 0 < scored_meanwhile[0] < 12 == len(log.read_text())
+    monkeypatch.setattr("rlhf.rewards.source.FunctionReward.start", lambda *_: None)
+    late = make_trainer(*settings, "algo.name=grpo", reward=None)
+    late.fit()
+    early_rows, late_rows = (tiny.read_lines(each.output / "rollouts/step-1.jsonl") for each in (trainer, late))
+    assert early_rows == late_rows

@@ -12,7 +12,7 @@ import transformers
 from rlhf import Trainer, UserError, load_config
 from rlhf.dist.shards import unsharded
 
-IDS = torch.tensor([[0, 40, 50, 60, 70]])
+IDS = tiny.ids([[0, 40, 50, 60, 70]])
 PROMISED_METRICS = {
     *("step", "reward/mean", "reward/std", "reward/varied", "kl/ref", "kl/old", "policy/loss", "policy/entropy"),
     *("policy/grad_norm", "policy/lr", "policy/clip_fraction", "value/loss", "value/explained_variance"),
@@ -36,7 +36,7 @@ def test_it_learns(make_trainer, model_folder, engine, algorithm, lora):
     trainer = make_trainer(*settings, "rollout.max_tokens=2", "algo.kl_coef=0.001", reward=low_ids)
 
     def chance_of_a_low_id():
-        logits = [trainer.model(torch.tensor([trainer.tokenizer.encode(p)])).logits[0, -1] for p in tiny.PROMPTS]
+        logits = [trainer.model(tiny.ids([trainer.tokenizer.encode(p)])).logits[0, -1] for p in tiny.PROMPTS]
         return torch.stack(logits).softmax(-1)[:, :100].sum(-1).mean().item()
 
     before = chance_of_a_low_id()
@@ -82,6 +82,7 @@ def test_final_opens_with_plain_transformers_or_peft(make_trainer, model, lora, 
     final = trainer.output / "final"
     assert [path.name for path in final.glob("*.safetensors")] == [f"{'adapter_' * bool(lora)}model.safetensors"]
     opened = (peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM).from_pretrained(final)
+    opened.to(tiny.DEVICE)
     with unsharded(trainer.model), torch.no_grad():
         torch.testing.assert_close(opened(IDS).logits, trainer.model(IDS).logits)
         assert (opened(IDS).logits - tiny.model(model)(IDS).logits).abs().max() > 0.01

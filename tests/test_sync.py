@@ -45,7 +45,7 @@ def test_engine_and_trainer_agree_after_updates(make_trainer, engine, model, lor
     assert all(step["sync/logprob_gap"] < 1e-4 for step in tiny.read_lines(trainer.output / "metrics.jsonl"))
     assert engine_gap(trainer, trainer._sampling, 1.0) < 1e-4
     if engine == "vllm" and lora:
-        assert bool(trainer._switch.engine.adapter_rank) == (model != "gpt2")
+        assert bool(trainer._switch.engine.adapter_rank) == (model != "gpt2" and not tiny.ON_GPU)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
@@ -79,10 +79,10 @@ def test_every_kind_of_lora_gives_what_peft_gives(options):
 def drop_from_reload(monkeypatch, engine, dropped):
     rpc = type(engine.llm).collective_rpc
 
-    def lossy(method, kwargs=None):
+    def lossy(method, kwargs=None, **rest):
         if method == "reload_weights":
             kwargs = {"weights_iterator": ((n, t) for n, t in kwargs["weights_iterator"] if n != dropped)}
-        return rpc(engine.llm, method, kwargs=kwargs)
+        return rpc(engine.llm, method, kwargs=kwargs, **rest)
 
     monkeypatch.setattr(engine.llm, "collective_rpc", lossy)
 
@@ -120,7 +120,7 @@ def test_the_fingerprint_alone_catches_any_one_stale_tensor(name, monkeypatch):
 
 
 def test_leaving_out_any_one_adapter_tensor_is_caught(make_trainer, monkeypatch):
-    trainer = make_trainer("rollout.engine=vllm", *LORA)
+    trainer = make_trainer("rollout.engine=vllm", *LORA, *tiny.RUNTIME_ADAPTER)
     with infer_guard(trainer):
         engine, sync = trainer._switch.engine, trainer._switch._sync
         load, names = engine.load_adapter, [weight.name for weight in adapter_weights(trainer.model)]
@@ -134,7 +134,7 @@ def test_leaving_out_any_one_adapter_tensor_is_caught(make_trainer, monkeypatch)
 
 
 def test_an_adapter_that_never_loads_is_caught(make_trainer, monkeypatch):
-    trainer = make_trainer("rollout.engine=vllm", *LORA)
+    trainer = make_trainer("rollout.engine=vllm", *LORA, *tiny.RUNTIME_ADAPTER)
     monkeypatch.setattr(VllmEngine, "load_adapter", lambda self, weights: list(weights))
     with pytest.raises(SyncError, match="did not arrive"):
         trainer.fit()
@@ -142,7 +142,7 @@ def test_an_adapter_that_never_loads_is_caught(make_trainer, monkeypatch):
 
 
 def test_an_adapter_that_loads_but_is_not_applied_is_caught(make_trainer, monkeypatch):
-    trainer = make_trainer("rollout.engine=vllm", "rollout.max_logprob_gap=100", *LORA)
+    trainer = make_trainer("rollout.engine=vllm", "rollout.max_logprob_gap=100", *LORA, *tiny.RUNTIME_ADAPTER)
     llm = trainer._switch.engine.llm
     generate = llm.generate
     monkeypatch.setattr(llm, "generate", lambda *args, lora_request, **kwargs: generate(*args, **kwargs))

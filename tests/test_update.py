@@ -91,11 +91,11 @@ def test_ppo_step_with_a_critic_over_two_epochs(make_trainer, model_folder, budg
     metrics = trainer.fit()
 
     policy, frozen, samples = tiny.model(), tiny.model(seed=1), [s for group in steps[0] for s in group.samples]
-    critic, bias = transformers.AutoModelForSequenceClassification.from_pretrained(scorer), 0
+    critic, bias = transformers.AutoModelForSequenceClassification.from_pretrained(scorer).to(tiny.DEVICE), 0
 
     def values_of(t):
-        hidden = critic.model(torch.tensor([t.prompt_ids + t.response_ids])).last_hidden_state
-        return critic.score(hidden)[0, len(t.prompt_ids) - 1 : -1, 0] + bias
+        hidden = critic.model(tiny.ids([t.prompt_ids + t.response_ids])).last_hidden_state
+        return (critic.score(hidden)[0, len(t.prompt_ids) - 1 : -1, 0] + bias).cpu()
 
     old, old_values, advantages = [], [], []
     with torch.no_grad():

@@ -8,8 +8,12 @@ import transformers
 from rewards import varied as varied
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from rlhf.dist.groups import device
 from rlhf.types import Sample, Trajectory
 
+DEVICE = device()
+ON_GPU = DEVICE.type == "cuda"
+RUNTIME_ADAPTER = ("model.dtype=bfloat16",) if ON_GPU else ()  # there vLLM merges a float32 one instead
 ARCHITECTURES = ["llama", "llama-tied", "qwen2", "qwen3", "gpt2"]
 BOS, EOS, VOCABULARY = 0, 1, 272  # more rows than the tokenizer has tokens, as in real checkpoints
 TEMPLATE = (
@@ -51,7 +55,11 @@ def model(name="llama", seed=0, auto_class=transformers.AutoModelForCausalLM, **
                 parameter += 0.1 * torch.randn_like(parameter)
     if made.can_generate():
         made.generation_config.eos_token_id = [EOS, *range(100, 112)]  # so that responses differ in length
-    return made.eval()
+    return made.to(DEVICE).eval()
+
+
+def ids(rows):
+    return torch.tensor(rows, device=DEVICE)
 
 
 def perturb(model, size=0.02):
@@ -63,10 +71,10 @@ def perturb(model, size=0.02):
 
 def plain_logprobs(model, trajectory, temperature=1.0):
     """One sequence, by the model's own forward pass."""
-    ids = torch.tensor([trajectory.prompt_ids + trajectory.response_ids], device=model.device)
-    logits = model(ids).logits[0, len(trajectory.prompt_ids) - 1 : -1].float() / temperature
+    row = torch.tensor([trajectory.prompt_ids + trajectory.response_ids], device=model.device)
+    logits = model(row).logits[0, len(trajectory.prompt_ids) - 1 : -1].float() / temperature
     chosen = logits.log_softmax(-1)[range(len(logits)), trajectory.response_ids]
-    return chosen[torch.tensor(trajectory.action_mask)].cpu()
+    return chosen.cpu()[torch.tensor(trajectory.action_mask)]
 
 
 def random_samples(seed, group_sizes=(3, 1, 4), gaps=False):

@@ -1,5 +1,6 @@
 """Advantage estimators."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -68,11 +69,6 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tens
     return advantages, advantages + values
 
 
-def whitening(advantages: Tensor, eps: float = 1e-8) -> tuple[float, float]:
-    """The shift and scale that give `advantages` mean 0 and variance 1."""
-    variance, mean = torch.var_mean(advantages.double(), correction=0)
-    return mean.item(), (variance + eps).sqrt().item()
-
-
-def explained_variance(errors: Tensor, returns: Tensor) -> float:
-    return (1 - errors.var(correction=0) / returns.var(correction=0)).item()
+def whitened(advantages: Tensor, mean: float, variance: float, eps: float = 1e-8) -> Tensor:
+    """`mean` and `variance` are those of the whole step's advantages."""
+    return (advantages - mean) / math.sqrt(variance + eps)

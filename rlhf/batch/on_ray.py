@@ -9,23 +9,38 @@ import socket
 import traceback
 from collections.abc import Callable, Generator, Iterator
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlhf.batch.chunks import Chunk, Work, Worker
 from rlhf.batch.output import log_path
 from rlhf.batch.served import BrokenWeights
+from rlhf.config.schema import ClusterConfig
 from rlhf.console import noise_to, say
 from rlhf.dist import groups
-from rlhf.dist.ray_cluster import enter_folder, ray_session
+from rlhf.dist.ray_cluster import Accounts, enter_folder, ray_session
 from rlhf.errors import SyncError, UserError
 from rlhf.launcher import tune_process
 
 _RESTARTS = 3  # of a worker that died. Its chunk is done again, and Ray Data passes on only one result.
 
 
+@dataclass(frozen=True)
+class _Job:
+    """What each rank of a replica is told."""
+
+    make_worker: Callable[[], Worker]
+    ranks: int
+    cluster: ClusterConfig
+    folder: str
+    log: Path
+    accounts: Accounts
+
+
 def on_ray(work: Work, make_worker: Callable[[], Worker]) -> Generator[Any, None, None]:
-    config, folder = work.config, os.getcwd()
+    config, folder, accounts = work.config, os.getcwd(), Accounts()
+    job = _Job(make_worker, config.rollout.tensor_parallel, config.cluster, folder, log_path(config), accounts)
     size, workers = config.rollout.tensor_parallel, config.ray.workers
     with ray_session(config.ray, workers * size) as resources:
         import pyarrow
@@ -39,6 +54,7 @@ def on_ray(work: Work, make_worker: Callable[[], Worker]) -> Generator[Any, None
         context.target_max_block_size = 1  # a block for each chunk
 
         def read(_: Any) -> Iterator[Any]:
+            accounts.apply()
             enter_folder(folder)
             for chunk in work.chunks("GPU" in resources):
                 yield pyarrow.table({"pickled": [pickle.dumps(chunk)]})
@@ -53,7 +69,7 @@ def on_ray(work: Work, make_worker: Callable[[], Worker]) -> Generator[Any, None
         options = {"num_cpus": 1, "num_gpus": resources.get("GPU", 0)}
         results = ray.data.range(1, override_num_blocks=1).map_batches(read, batch_size=None, num_cpus=0.5).map_batches(
             _Replica,
-            fn_constructor_args=(make_worker, size, options, folder, log_path(config)),
+            fn_constructor_args=(job, options),
             batch_size=None,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
@@ -74,31 +90,28 @@ def on_ray(work: Work, make_worker: Callable[[], Worker]) -> Generator[Any, None
 
 
 class _Rank:
-    def __init__(
-        self, rank: int, make_worker: Callable[[], Worker], size: int, address: dict[str, str], folder: str, log: Path
-    ) -> None:
+    def __init__(self, rank: int, job: _Job, address: dict[str, str]) -> None:
         # Ray shows each actor its own GPU alone.
-        os.environ.update(address, RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
-        self._make_worker, self._folder, self._log = make_worker, folder, log
+        os.environ.update(address, RANK=str(rank), WORLD_SIZE=str(job.ranks), LOCAL_RANK="0")
+        job.accounts.apply()
+        self._job = job
         self._worker: Worker | None = None
 
     def run(self, chunk: Chunk) -> Any:
         try:
-            enter_folder(self._folder)
-            with noise_to(self._log):
+            enter_folder(self._job.folder)
+            with noise_to(self._job.log):
                 if self._worker is None:
                     tune_process()
-                    groups.initialize()
-                    self._worker = self._make_worker()
+                    groups.initialize(self._job.cluster)
+                    self._worker = self._job.make_worker()
                 return self._worker(chunk)
         except (UserError, SyncError) as error:
             return error
 
 
 class _Replica:
-    def __init__(
-        self, make_worker: Callable[[], Worker], size: int, options: dict[str, Any], folder: str, log: Path
-    ) -> None:
+    def __init__(self, job: _Job, options: dict[str, Any]) -> None:
         import ray
         from ray.util import get_current_placement_group
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -107,12 +120,11 @@ class _Replica:
             free.bind((ray.util.get_node_ip_address(), 0))
             address = dict(zip(("MASTER_ADDR", "MASTER_PORT"), map(str, free.getsockname()), strict=True))
         if address["MASTER_ADDR"] == "127.0.0.1":
-            address["LOCAL_WORLD_SIZE"] = str(size)
-        shared = make_worker, size, address, folder, log
-        self._own, remote, self._others = _Rank(0, *shared), ray.remote(_Rank), []
-        for rank in range(1, size):
+            address["LOCAL_WORLD_SIZE"] = str(job.ranks)
+        self._own, remote, self._others = _Rank(0, job, address), ray.remote(_Rank), []
+        for rank in range(1, job.ranks):
             place = PlacementGroupSchedulingStrategy(get_current_placement_group(), rank)
-            self._others.append(remote.options(scheduling_strategy=place, **options).remote(rank, *shared))
+            self._others.append(remote.options(scheduling_strategy=place, **options).remote(rank, job, address))
 
     def __call__(self, batch: Any) -> Any:
         import pyarrow

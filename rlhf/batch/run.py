@@ -7,8 +7,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from rlhf.batch.chunks import Result, Work, Worker
 from rlhf.batch.served import BrokenWeights, Weights
-from rlhf.console import say, terminal
+from rlhf.console import say, terminal, warn
 from rlhf.dist import groups
+from rlhf.dist.driver import driver_fault
 
 Done = tuple[Weights | None, list[Result] | BrokenWeights]
 
@@ -35,7 +36,9 @@ def run_work(work: Work, make_worker: Callable[[], Worker], rows: int) -> Iterat
 
 
 def _on_ranks(work: Work, make_worker: Callable[[], Worker]) -> Generator[Done, None, None]:
-    groups.initialize()
+    groups.initialize(work.config.cluster)
+    if old_driver := driver_fault():
+        warn(old_driver)
     size = work.config.rollout.tensor_parallel
     group, replicas, broken = groups.tensor_parallel_group(size), groups.world_size() // size, set()
     with groups.bind(group):
@@ -54,8 +57,7 @@ def _on_ranks(work: Work, make_worker: Callable[[], Worker]) -> Generator[Done, 
             if groups.rank() == 0:
                 yield chunk.weights, fault
             continue
-        outgoing = [own if groups.rank() % size == 0 else None, *[None] * (groups.world_size() - 1)]
-        shares = groups.exchange(outgoing)[::size]
+        shares = groups.gather(own if groups.rank() % size == 0 else None)[::size]
         if groups.rank() == 0:
             yield chunk.weights, [shares[index % replicas][index // replicas] for index in range(len(chunk.items))]  # type: ignore[index]
 

@@ -17,6 +17,7 @@ from rlhf.infer.engine import Engine, Needs, Scored, run_requests
 from rlhf.infer.hf import HfEngine
 from rlhf.infer.select import start_engine
 from rlhf.infer.vllm import VllmEngine
+from rlhf.models.float32_head import use_float32_head
 from rlhf.models.load import eos_ids, load_model, load_model_config, resolve_dtype
 from rlhf.models.lora import load_adapter
 from rlhf.models.weights import adapter_weights
@@ -86,7 +87,7 @@ class ServedModel:
             model = AutoModelForCausalLM.from_config(saved, dtype=self._dtype, trust_remote_code=trust)
         with suppress(OSError):  # it may have none beyond its config's
             model.generation_config = GenerationConfig.from_pretrained(path)
-        return model
+        return self._with_head(model)
 
     def _read(self, weights: Weights) -> Any:
         """On the host, and mapped from its files where they have this dtype, so that ranks share the pages."""
@@ -95,9 +96,16 @@ class ServedModel:
             model = load_model(
                 AutoModelForCausalLM, "model.path", weights.path, self._dtype, settings.trust_remote_code
             )
-            return load_adapter(model, weights.adapter, False, settings.lora.alpha) if weights.adapter else model
+            if weights.adapter:
+                model = load_adapter(model, weights.adapter, False, settings.lora.alpha)
         except UserError as error:
             raise BrokenWeights(*error.args) from None
+        return self._with_head(model)
+
+    def _with_head(self, model: Any) -> Any:
+        if self._config.model.float32_head:
+            use_float32_head(model)
+        return model
 
     def _push(self, engine: VllmEngine, model: Any, weights: Weights) -> None:
         self._sync = self._sync or WeightSync(engine)

@@ -60,6 +60,8 @@ class ModelConfig(Section):
     """lets the policy, critic, reference and reward models run their own code"""
     dtype: Literal["auto", "bfloat16", "float32", "float16"] = "auto"
     """auto is bfloat16 where the hardware has it; float16 is for batch jobs"""
+    float32_head: bool = False
+    """Compute the logits in float32 in a 16-bit model, in the trainer and the engine alike."""
     adapter: str | None = None
     """a PEFT LoRA folder, or a .pt or .safetensors file; in training, it is what is trained"""
     lora: LoraConfig = LoraConfig()
@@ -303,6 +305,8 @@ class TrainConfig(Section):
     """compute activations again in the backward pass"""
     offload_optimizer: Auto | bool = "auto"
     """keep the optimizer in host memory, and update there"""
+    compile: Auto | bool = "auto"
+    """Run the training pass through torch.compile; auto does where the run is long enough to repay it."""
     deepspeed: dict[str, Any] | str = {}
     """a DeepSpeed config, or its JSON file, merged over ours"""
 
@@ -321,6 +325,13 @@ class RayConfig(Section):
     """above 0, the job runs on that many Ray workers"""
     address: str | None = None
     """of a Ray cluster; null starts a local Ray"""
+
+
+class ClusterConfig(Section):
+    timeout: Annotated[Number, Field(ge=1, le=30 * 86400)] = 86400.0
+    """Seconds that a rank waits for a busy one, in every process group."""
+    peer_timeout: Annotated[Number, Field(ge=6, le=86400)] = 30.0
+    """Seconds for which another host may be out of reach before the job stops."""
 
 
 class EvalConfig(Section):
@@ -399,6 +410,7 @@ class Config(Section):
     task: TaskConfig = TaskConfig()
     wandb: WandbConfig = WandbConfig()
     ray: RayConfig = RayConfig()
+    cluster: ClusterConfig = ClusterConfig()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -417,6 +429,9 @@ class Config(Section):
             "set env.path or env.tools, not both": self.env.path and self.env.tools,
             "rollout.deepspeed is unused unless rollout.engine is deepspeed": (
                 rollout.deepspeed and rollout.engine != "deepspeed"
+            ),
+            "model.float32_head needs rollout.engine=vllm or hf, since DeepSpeed's engine replaces the head": (
+                self.model.float32_head and rollout.engine == "deepspeed"
             ),
             "algo.kl_target needs algo.kl_coef above 0 to start from": algo.kl_target and not algo.kl_coef,
             "reference.path is unused while algo.kl_coef is 0": self.reference.path and not algo.kl_coef,

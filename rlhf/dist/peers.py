@@ -1,10 +1,12 @@
 """Ending every rank when one fails, also on other machines, where a collective would wait for many minutes.
 
 The ranks form a ring of their own. Each has a thread that waits on the rank before it, which either sends a cause,
-says goodbye, or dies and so closes the connection.
+says goodbye, dies and so closes the connection, or drops off the network, which the kernel's probes find out.
 """
 
+import errno
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,17 +16,28 @@ from datetime import timedelta
 import torch
 import torch.distributed as td
 
+from rlhf.dist import groups
+from rlhf.dist.network import connections_kept_alive
+from rlhf.launcher import kill_launcher_if_stuck
+
 _MESSAGE_BYTES = 8192
+_OUT_OF_REACH = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN)
 _TIDY_SECONDS = 5  # for the main thread to end by itself, as it does when all ranks meet the same mistake
 _AGREE_SECONDS = 15
+_LAUNCHER_SECONDS = 20  # for torchrun to end by itself
+_NETWORK_IS_DOWN = "The network between the hosts is down, or that host is."
+_SEND_TIMEOUT, _FOR_EVER = timedelta(seconds=10), timedelta(days=365)
 
 
 class Ring:
     current: "Ring | None" = None  # only the commands start one: a library must not end its caller's process
 
-    def __init__(self, report: Callable[[str], None]) -> None:
-        self._report = report
-        self._group = td.new_group(backend="gloo", timeout=timedelta(days=365))
+    def __init__(self, report: Callable[[str], None], peer_timeout: float) -> None:
+        self._report, self._peer_timeout = report, peer_timeout
+        with connections_kept_alive(peer_timeout):
+            self._group = td.new_group(backend="gloo")
+            td.barrier(self._group)  # gloo can be told to connect only on first use
+        self._hosts = groups.all_gather(socket.gethostname())
         self._before, self._after = ((td.get_rank() + shift) % td.get_world_size() for shift in (-1, 1))
         self._sent = threading.Lock()
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -39,10 +52,12 @@ class Ring:
         if self._sent.acquire(blocking=False):
             message = bytearray(cause.encode(errors="replace")[-_MESSAGE_BYTES:].ljust(_MESSAGE_BYTES, b"\0"))
             with suppress(RuntimeError):  # that rank is gone already
-                td.send(torch.frombuffer(message, dtype=torch.uint8), self._after, self._group)
+                self._group.send([torch.frombuffer(message, dtype=torch.uint8)], self._after, 0).wait(_SEND_TIMEOUT)
 
     def abort(self, cause: str, after_seconds: float = 1) -> None:
         self._report(cause)
+        if _NETWORK_IS_DOWN in cause:
+            kill_launcher_if_stuck(after_seconds + _LAUNCHER_SECONDS)
         self.tell(cause)
         time.sleep(after_seconds)
         os._exit(1)
@@ -50,15 +65,25 @@ class Ring:
     def _listen(self) -> None:
         message = torch.zeros(_MESSAGE_BYTES, dtype=torch.uint8)
         try:
-            td.recv(message, self._before, self._group)
+            self._group.recv([message], self._before, 0).wait(_FOR_EVER)
             cause = message.numpy().tobytes().rstrip(b"\0").decode(errors="replace")
-        except RuntimeError:
-            cause = (
-                f"rlhf: error: rank {self._before} ended without a word. It was killed, perhaps for lack of memory, "
-                f"or it crashed: see logs/rank-{self._before}.log in the run's folder."
-            )
+        except RuntimeError as error:
+            cause = self._explain(error)
         if cause:
             self.abort(cause, _TIDY_SECONDS)
+
+    def _explain(self, error: RuntimeError) -> str:
+        rank = self._before
+        if any(os.strerror(code) in str(error) for code in _OUT_OF_REACH):
+            return (
+                f"rlhf: error: rank {rank}, on {self._hosts[rank]}, has been out of reach for {self._peer_timeout:g} s "
+                f"(cluster.peer_timeout). {_NETWORK_IS_DOWN} "
+                "Once it is back, the same command goes on from what was last saved."
+            )
+        return (
+            f"rlhf: error: rank {rank} ended without a word. It was killed, perhaps for lack of memory, "
+            f"or it crashed: see logs/rank-{rank}.log in the run's folder."
+        )
 
 
 @contextmanager

@@ -12,6 +12,25 @@ import psutil
 from rlhf.config.schema import RayConfig
 from rlhf.errors import UserError, first_line
 
+# A cluster's workers do not inherit the command's environment. These must be there before Ray forms the group.
+_NETWORK_VARIABLES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
+_ACCOUNT_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")
+
+
+class Accounts:
+    """The command's variables for the hub and wandb, on their way to a worker.
+
+    They travel as an argument that shows nothing when printed. Ray writes a `runtime_env` to its logs.
+    """
+
+    __slots__ = ("_variables",)
+
+    def __init__(self) -> None:
+        self._variables = {name: os.environ[name] for name in _ACCOUNT_VARIABLES if name in os.environ}
+
+    def apply(self) -> None:
+        os.environ.update(self._variables)
+
 
 @contextmanager
 def ray_session(config: RayConfig, devices: int) -> Iterator[dict[str, float]]:
@@ -24,14 +43,16 @@ def ray_session(config: RayConfig, devices: int) -> Iterator[dict[str, float]]:
     import ray
 
     cores = len(psutil.Process().cpu_affinity())
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_NETWORK_VARIABLES)}
     options: dict[str, Any] = {"address": config.address}
     if config.address is None:
         # Ray's CPUs only count: one more than the workers take leaves room for its own tasks.
         options = {"address": "local", "num_cpus": devices + 1, "include_dashboard": False}
         threads = os.environ.get("OMP_NUM_THREADS", str(max(cores // devices, 1)))
-        options |= {"_node_ip_address": "127.0.0.1", "runtime_env": {"env_vars": {"OMP_NUM_THREADS": threads}}}
+        options["_node_ip_address"] = "127.0.0.1"
+        variables = {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | variables
     try:
-        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, runtime_env={"env_vars": variables}, **options)
     except (ConnectionError, ValueError) as error:
         raise UserError(f"ray.address: cannot reach '{config.address}': {first_line(error)}") from None
     try:

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-
 from rlhf.dist import groups, peers
 from rlhf.errors import UserError
 
@@ -58,8 +56,8 @@ class Stop:
         if not self._listening or self.mid_update:
             return
         own = self.reason or (TIME_LIMIT if time.monotonic() > self._deadline else 0)
-        if groups.all_reduce(torch.tensor(int(own != 0), device=groups.device())):
-            raise Stopped(next(filter(None, groups.all_gather(own))))
+        if reason := groups.first_of_any(own):
+            raise Stopped(reason)
 
     def _on_signal(self, number: int, _: Any) -> None:
         if number == self.reason == signal.SIGINT:  # the second Ctrl-C does not wait for the save

@@ -32,7 +32,7 @@ class Switch:
         self.version: int | None = None  # of the weights in the engine; None where nobody counts
         self._training = TrainingState(model, tokenizer)
         self._sync: WeightSync | None = None
-        self._group: Any = None
+        self.replica: groups.Ranks | None = None  # the ranks that share the engine
         self._offloader = Offloader()
 
     @contextmanager
@@ -44,7 +44,7 @@ class Switch:
             undo.enter_context(self._all_else_offloaded(offloaded))
             undo.enter_context(Attachment.of(self.model).placed(offloaded=False))
             engine = self.start("policy" in offloaded)
-            undo.enter_context(groups.bind(self._group))
+            undo.enter_context(groups.bind(self.replica))
             version = training.version if self.model is training.model else None
             if isinstance(engine, VllmEngine):
                 if self._sync is None:
@@ -163,7 +163,7 @@ class Switch:
             self._sync = self.version = None
             with self._room_for_engine():
                 self.engine = start_engine(self.model, self.tokenizer, self.config, self.needs, offloads)
-            self._group = groups.tensor_parallel_group(self.config.tensor_parallel)
+            self.replica = groups.tensor_parallel_group(self.config.tensor_parallel)
         return self.engine
 
     @contextmanager
@@ -177,7 +177,8 @@ class Switch:
 
     def reconfigure(self, config: EngineConfig) -> None:
         self.close()
-        self.config, self.needs = config, replace(self.needs, layout=None)  # which was planned for the old one
+        self.config = config
+        self.needs = replace(self.needs, layout=None, may_stay_awake=False)  # which were planned for the old one
 
     def close(self) -> None:
         if self.engine and not self.engine.closed:

@@ -13,8 +13,9 @@ from rlhf.console import say
 from rlhf.dist import groups
 from rlhf.errors import UserError, first_line
 from rlhf.infer.engine import Needs, like_lengths
-from rlhf.infer.vllm import VllmEngine, start_llm
-from rlhf.infer.vllm_options import device_arguments, import_vllm, is_native
+from rlhf.infer.vllm import VllmEngine
+from rlhf.infer.vllm_options import device_arguments, import_vllm, is_native, with_user_options
+from rlhf.infer.vllm_process import start_llm
 from rlhf.models.load import load_model, to_device
 
 
@@ -55,7 +56,7 @@ class VllmClassifier:
                 raise UserError(f"vLLM does not implement {name}. rollout.engine=hf runs any classifier.")
         try:
             arguments |= device_arguments(saved, dtype, config, Needs(length, is_alone=True), offloads=True)
-            self._llm = start_llm(arguments | config.vllm)
+            self._llm = start_llm(with_user_options(arguments, config.vllm))
         except Exception as error:  # a model or device that vLLM cannot run fails in many ways
             raise UserError(
                 f"vLLM cannot run '{path}': {first_line(error):.300} rollout.engine=hf runs any classifier."

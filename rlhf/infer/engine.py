@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rlhf.config.schema import SamplingConfig
 from rlhf.dist import groups
+from rlhf.dist.threads import one_thread_on_gpu
 from rlhf.types import Layout, Request, Sample, Sampling, Trajectory
 
 Finished = list[tuple[Hashable, Trajectory]]
@@ -26,6 +27,9 @@ class Needs:
     length: int = 0
     tempered_logprobs: bool = True
     layout: Layout | None = None
+    samples: int = 0  # that one replica generates at a time; 0 is unknown
+    may_stay_awake: bool = False  # its weights and cache fit on the device beside the training pass
+    compiles_on_cpu: bool = False  # the run is long enough to repay it
     is_alone: bool = False  # on the device, so it never sleeps, and needs no more than `length`
     path: str | None = None  # from which it reads the weights itself
 
@@ -64,9 +68,10 @@ def run_requests(
     try:
         for index, request in enumerate(requests):
             engine.submit(index, request)
-        while len(done) < len(requests):
-            between_tokens()
-            done.update(engine.advance())
+        with one_thread_on_gpu():
+            while len(done) < len(requests):
+                between_tokens()
+                done.update(engine.advance())
     finally:
         engine.abort()
     return [done[index] for index in range(len(requests))]

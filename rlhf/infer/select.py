@@ -1,6 +1,8 @@
 """Choosing and starting an engine, and saying which."""
 
 import traceback
+from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -36,7 +38,29 @@ def start_engine(model: Any, tokenizer: Any, config: EngineConfig, needs: Needs,
     if config.engine in ("hf", "deepspeed"):
         say(f"Engine: {config.engine}, as asked.")
         return HfEngine(model, tokenizer)
-    engine = None
+    compiles = needs.compiles_on_cpu and "enforce_eager" not in config.vllm
+    if compiles:
+        say("Compiling vLLM's model, which takes minutes the first time (rollout.vllm.enforce_eager=true skips it).")
+    engine, obstacle = _try_vllm(model, tokenizer, config, needs, offloads)
+    if compiles and obstacle:
+        say(f"Trying vLLM uncompiled, since compiled, {obstacle}")
+        engine, obstacle = _try_vllm(model, tokenizer, config, replace(needs, compiles_on_cpu=False), offloads)
+    if engine:
+        why = "as asked" if config.engine == "vllm" else "since it is installed and can run the model"
+        route = "as a runtime adapter" if engine.adapter_rank else "merged into the weights"
+        say(f"Engine: vllm, {why}." + (f" LoRA reaches it {route}." if lora_layers(model) else ""))
+        return engine
+    if demand := _needs_vllm(config):
+        raise UserError(f"{demand}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
+    say(f"Engine: hf, since {obstacle}")
+    return HfEngine(model, tokenizer)
+
+
+def _try_vllm(
+    model: Any, tokenizer: Any, config: EngineConfig, needs: Needs, offloads: bool
+) -> tuple[VllmEngine | None, str | None]:
+    """An engine on every rank, or on every rank the reason that there is none. A failure leaves no memory held."""
+    engine, has_failed = None, False
     try:
         obstacle = _vllm_obstacle(model)
         if obstacle is None:
@@ -47,20 +71,17 @@ def start_engine(model: Any, tokenizer: Any, config: EngineConfig, needs: Needs,
         raise
     except Exception as error:  # a model or device that vLLM cannot run fails in many ways
         traceback.print_exc()
-        obstacle = f"vLLM did not start: {one_line(error)}"
+        obstacle, has_failed = f"vLLM did not start: {one_line(error)}", True
     with peers.waiting_with(obstacle, seconds=45):  # the others may be stuck in vLLM's own collectives
         obstacle = groups.first_of_any(obstacle)
-    if engine and obstacle is None:
-        why = "as asked" if config.engine == "vllm" else "since it is installed and can run the model"
-        route = "as a runtime adapter" if engine.adapter_rank else "merged into the weights"
-        say(f"Engine: vllm, {why}." + (f" LoRA reaches it {route}." if lora_layers(model) else ""))
-        return engine
+    if obstacle is None:
+        return engine, None
     if engine:
         engine.close()
-    if demand := _needs_vllm(config):
-        raise UserError(f"{demand}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
-    say(f"Engine: hf, since {obstacle}")
-    return HfEngine(model, tokenizer)
+    elif has_failed:
+        with suppress(ImportError):  # then it never held anything
+            VllmEngine.free_closed()
+    return None, obstacle
 
 
 def _needs_vllm(config: EngineConfig) -> str | None:

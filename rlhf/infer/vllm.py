@@ -5,9 +5,10 @@ import gc
 import itertools
 import json
 import tempfile
+import traceback
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,11 +17,11 @@ import torch
 from safetensors.torch import save_file
 
 from rlhf.dist import groups
-from rlhf.dist.rng import preserved_rng
 from rlhf.errors import SyncError
 from rlhf.infer import fingerprint, vllm_cpu
 from rlhf.infer.engine import Finished, Scored
 from rlhf.infer.vllm_options import architecture, import_vllm
+from rlhf.infer.vllm_process import lasting_folder, quick_garbage_collection, shut_down, start_llm
 from rlhf.models.lora import base_model
 from rlhf.models.weights import NamedTensors
 from rlhf.types import Finish, Request, Sampling, Trajectory
@@ -57,16 +58,20 @@ class VllmEngine:
         self.tensor_parallel: int = arguments["tensor_parallel_size"]
         self.adapter_rank: int = arguments.get("max_lora_rank", 0)
         self._start(model, tokenizer, arguments)
-        model_config = self.llm.llm_engine.model_config
-        self.max_length: int | None = model_config.max_model_len
-        self.dtype: torch.dtype = model_config.dtype
-        self.quantized = model_config.quantization is not None
-        self.quantized_cache = str(arguments.get("kv_cache_dtype", "auto")).startswith("fp8")
         try:
+            model_config = self.llm.llm_engine.model_config
+            self.max_length: int | None = model_config.max_model_len
+            self.dtype: torch.dtype = model_config.dtype
+            self.quantized = model_config.quantization is not None
+            self.quantized_cache = str(arguments.get("kv_cache_dtype", "auto")).startswith("fp8")
+            if groups.device().type == "cpu":
+                vllm_cpu.tune(self.llm)
             self.submit(None, Request([0], Sampling(max_tokens=2), seed=0))  # some models start, and then cannot run
             while not self.advance():
                 pass
-        except BaseException:
+            self.abort()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # their variables hold the weights and the cache
             self.close()
             raise
         self.sleep()
@@ -77,27 +82,31 @@ class VllmEngine:
         for other in list(cls._open):
             if other._sleeps or other.tensor_parallel != tensor_parallel or has_experts:  # which need other groups
                 other.close()
+        cls.free_closed()
+
+    @classmethod
+    def free_closed(cls) -> None:
+        """Give back the memory of engines that were closed or that failed to start."""
+        from vllm.distributed import destroy_model_parallel
+
         gc.collect()
-        cls._release_groups()
+        if not cls._open:
+            destroy_model_parallel()
+        torch.cuda.empty_cache()
 
     def _start(self, model: Any, tokenizer: Any, arguments: dict[str, Any]) -> None:
         if "model" not in arguments:  # the live model may have no folder, or differ from the one that it came from
-            config = copy.deepcopy(base_model(model).config)
+            config, folder = copy.deepcopy(base_model(model).config), Path(self._folder.name, "model")
             config.architectures = [architecture(model)]
-            config.save_pretrained(self._folder.name)
+            config.save_pretrained(folder)
+            config.save_pretrained(self._folder.name)  # transformers reads it to choose the tokenizer's class
+            arguments = {"model": str(lasting_folder(folder))} | arguments
         tokenizer.save_pretrained(self._folder.name)
         mode = "processed_logprobs" if self._tempered_logprobs else "raw_logprobs"
-        self.llm = start_llm(
-            {"model": self._folder.name, "tokenizer": self._folder.name, "logprobs_mode": mode} | arguments
-        )
-        self._shut_down = weakref.finalize(self, _shut_down, self.llm)
+        self.llm = start_llm({"tokenizer": self._folder.name, "logprobs_mode": mode} | arguments)
+        self._shut_down = weakref.finalize(self, shut_down, self.llm)
         self._shut_down.atexit = False
         self._open.add(self)
-        if groups.device().type == "cpu":
-            self.llm.collective_rpc(lambda worker: vllm_cpu.use_own_sampler(worker.model_runner))
-            vllm_cpu.use_one_adapter_products(self.model)
-            if self.llm.llm_engine.model_config.enforce_eager:
-                vllm_cpu.use_fused_norms(self.model)
 
     @property
     def model(self) -> Any:
@@ -116,7 +125,8 @@ class VllmEngine:
 
     def _wake(self, tag: str) -> bool:
         torch.cuda.empty_cache()
-        awake = self.llm.wake_up(tags=[tag])
+        with quick_garbage_collection():
+            awake = self.llm.wake_up(tags=[tag])
         self._asleep.remove(tag)
         return awake
 
@@ -124,7 +134,8 @@ class VllmEngine:
         if self.closed or not self._sleeps or "weights" in self._asleep:
             return
         keeps_base = bool(self.adapter_rank)
-        self.llm.sleep(level=1 if keeps_base else 2)
+        with quick_garbage_collection():
+            self.llm.sleep(level=1 if keeps_base else 2)
         self.holds_weights &= keeps_base
         self._asleep = {"weights", "kv_cache"}
 
@@ -136,16 +147,7 @@ class VllmEngine:
         self._shut_down()
         del self.llm
         self._folder.cleanup()
-        gc.collect()
-        self._release_groups()
-        torch.cuda.empty_cache()
-
-    @classmethod
-    def _release_groups(cls) -> None:
-        from vllm.distributed import destroy_model_parallel
-
-        if not cls._open:
-            destroy_model_parallel()
+        self.free_closed()
 
     def load_weights(self, weights: NamedTensors) -> Receipt:
         """This drops the adapter too."""
@@ -212,12 +214,16 @@ class VllmEngine:
         return finished
 
     def abort(self) -> None:
-        if self._requests and not self.closed:
+        if self.closed:
+            return
+        if self._requests:
             self.llm.llm_engine.abort_request(list(self._requests))
             self._requests.clear()
-            with self._running():  # a batch may be in flight, and its blocks would keep the cache from being reset
-                while self.llm.llm_engine.engine_core.engine_core.scheduler.has_requests():
-                    self.llm.llm_engine.step()
+        # On a GPU vLLM schedules a token ahead, so a batch may be in flight even after the last request has ended.
+        core = self.llm.llm_engine.engine_core.engine_core
+        with self._running():
+            while core.scheduler.has_requests() or core.batch_queue:
+                self.llm.llm_engine.step()
 
     def score(self, texts: Sequence[Scored], with_adapter: bool = True) -> list[list[float]]:
         if not texts:
@@ -274,22 +280,6 @@ class VllmEngine:
         )
 
 
-def start_llm(arguments: dict[str, Any]) -> Any:
-    vllm, shared = import_vllm(), vllm_cpu.own_shared_memory() if groups.device().type == "cpu" else nullcontext()
-    with preserved_rng(), _preserved_threads(), groups.launcher_environment(), shared:
-        llm = vllm.LLM(**arguments)
-    llm.llm_engine.engine_core._finalizer.detach()  # it would destroy the trainer's process group
-    gc.unfreeze()  # vLLM exempts everything alive from collection, the user's objects included
-    return llm
-
-
-def _shut_down(llm: Any) -> None:
-    if llm.llm_engine.is_sleeping():  # its allocator would unmap the sleeping pages a second time
-        torch.cuda.empty_cache()
-        llm.wake_up()
-    llm.llm_engine.model_executor.shutdown()
-
-
 def _trajectory(request: Request, completion: Any) -> Trajectory:
     ids = list(completion.token_ids)
     if completion.finish_reason not in ("stop", "length"):
@@ -299,14 +289,3 @@ def _trajectory(request: Request, completion: Any) -> Trajectory:
         finish = "eos"
     logprobs = list(completion.logprobs.logprobs) if request.logprobs else []
     return Trajectory(request.prompt_ids, ids, [True] * len(ids), logprobs, finish)
-
-
-@contextmanager
-def _preserved_threads() -> Iterator[None]:
-    """vLLM changes torch's thread count, and on CPU replaces the function that sets it."""
-    set_num_threads, count = torch.set_num_threads, torch.get_num_threads()
-    try:
-        yield
-    finally:
-        torch.set_num_threads = set_num_threads
-        set_num_threads(count)

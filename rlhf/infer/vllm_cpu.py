@@ -30,6 +30,14 @@ def own_shared_memory() -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
+def tune(llm: Any) -> None:
+    model = llm.apply_model(lambda model: model)[0]
+    llm.collective_rpc(lambda worker: use_own_sampler(worker.model_runner))
+    use_one_adapter_products(model)
+    if llm.llm_engine.model_config.enforce_eager:
+        use_fused_norms(model)
+
+
 def use_own_sampler(runner: Any) -> None:
     """vLLM's makes a random number for every logit, and fails on a seeded request whose prompt is cut into chunks."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p

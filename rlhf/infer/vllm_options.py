@@ -12,6 +12,7 @@ from rlhf.config.schema import EngineConfig
 from rlhf.dist import groups
 from rlhf.errors import UserError, nearest
 from rlhf.infer.engine import Needs
+from rlhf.models.float32_head import has_float32_head
 from rlhf.models.load import context_length
 from rlhf.models.lora import base_model, has_experts
 from rlhf.models.weights import plain_adapter_rank
@@ -19,6 +20,7 @@ from rlhf.models.weights import plain_adapter_rank
 DEFAULT_MAX_LENGTH = 8192
 CACHE_BLOCK_TOKENS = 32
 _CPU_CACHE_TOKENS = 32768
+_LEAST_ROWS, _MOST_ROWS = 128, 1024
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _GPU_ONLY = ("cpu_offload_gb", "gpu_memory_utilization")  # vLLM would ignore them in silence
 # The sync and its checks depend on these.
@@ -65,7 +67,18 @@ def vllm_arguments(model: Any, config: EngineConfig, needs: Needs, offloads: boo
     arguments |= {"model": needs.path} if needs.path else {"load_format": "dummy"}
     if rank := _adapter_slot_rank(model):
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
-    return arguments | config.vllm
+    if has_float32_head(inner):
+        arguments["hf_overrides"] = {"head_dtype": "float32"}
+    return with_user_options(arguments, config.vllm)
+
+
+def with_user_options(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Where both give a mapping, such as hf_overrides, the user's entries join ours."""
+    merged = dict(arguments)
+    for name, value in options.items():
+        both_are_mappings = isinstance(value, dict) and isinstance(merged.get(name), dict)
+        merged[name] = with_user_options(merged[name], value) if both_are_mappings else value
+    return merged
 
 
 def device_arguments(
@@ -78,21 +91,41 @@ def device_arguments(
         "max_model_len": length,
         "disable_log_stats": True,
     }
-    planned = needs.layout.cache_bytes if needs.layout else 0
     if groups.device().type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        # Beside a cache of a given size, the share is only compared with the memory that is free at the start.
-        share = (0.85 if offloads or planned else 0.35) * free / total
-        arguments |= {"enable_sleep_mode": not needs.is_alone, "gpu_memory_utilization": min(groups.all_gather(share))}
-        if planned and "gpu_memory_utilization" not in config.vllm:
-            arguments["kv_cache_memory_bytes"] = planned
-        return arguments
+        return arguments | gpu_arguments(config, needs, offloads)
+    planned = needs.layout.cache_bytes if needs.layout else 0
     budget = psutil.virtual_memory().available // (4 * groups.local_world_size())
     wanted = max(_CPU_CACHE_TOKENS, 2 * length) * cache_bytes_per_token(model_config, dtype)
     cache = planned or min(groups.all_gather(min(wanted, budget)))
-    # Small blocks let the samples of a short prompt share its prefill.
-    return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": cache, "block_size": CACHE_BLOCK_TOKENS}
+    arguments["block_size"] = CACHE_BLOCK_TOKENS  # small, so that the samples of a short prompt share its prefill
+    return arguments | {"enforce_eager": not needs.compiles_on_cpu, "kv_cache_memory_bytes": cache}
+
+
+def gpu_arguments(config: EngineConfig, needs: Needs, offloads: bool) -> dict[str, Any]:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    arguments: dict[str, Any] = {"enable_sleep_mode": not (needs.is_alone or needs.may_stay_awake)}
+    share = (0.85 if offloads else 0.35) * free / total
+    if needs.layout and "gpu_memory_utilization" not in config.vllm:
+        # Beside a cache of a given size, vLLM only checks that the share is free as it starts. More than the cache
+        # would make the start fail whenever another process on the GPU grew in the meantime.
+        arguments["kv_cache_memory_bytes"] = needs.layout.cache_bytes
+        share = min(needs.layout.cache_bytes, free) / total
+    arguments["gpu_memory_utilization"] = groups.combine(share, min)
+    if needs.samples and "max_num_batched_tokens" not in config.vllm:  # which must be no smaller
+        arguments["max_num_seqs"] = batch_rows(needs.samples)
+    if config.tensor_parallel > 1 and torch.cuda.device_count() == 1:
+        # Each rank sees only its own GPU, as on Ray. NCCL can work so, but vLLM's own all-reduces open the others'.
+        os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")
+        os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
+        arguments["disable_custom_all_reduce"] = True
+        arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+    return arguments
+
+
+def batch_rows(samples: int) -> int:
+    """The requests that vLLM runs at once on a GPU. Its own default, 256 on most, would queue a step's samples."""
+    return min(max(samples, _LEAST_ROWS), _MOST_ROWS)
 
 
 def engine_length(model_config: Any, config: EngineConfig, needed: int) -> int:

@@ -19,6 +19,7 @@ from torch import Tensor
 from rlhf.config.load import load_config
 from rlhf.console import noise_to, say
 from rlhf.dist import groups
+from rlhf.dist.driver import driver_fault, driver_version
 from rlhf.dist.offload import weight_tensors
 from rlhf.errors import first_line
 from rlhf.hybrid.guard import infer_guard
@@ -35,6 +36,12 @@ def run_checks() -> None:
     on_gpu, ranks = groups.device().type == "cuda", groups.world_size()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "deepspeed"))
     say(f"{ranks} x {torch.cuda.get_device_name() if on_gpu else 'CPU'}; {versions}")
+    if driver := driver_version():
+        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
+        say(f"NVIDIA driver {driver}; torch is built for {build}")
+    if fault := driver_fault():
+        say(f"FAILED  {fault}")
+        raise SystemExit(1)
     if ranks < torch.cuda.device_count():
         say(f"To use all the GPUs: torchrun --nproc-per-node {torch.cuda.device_count()} -m rlhf check")
     # Here, and not in the temporary folder, which other nodes would not see.

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from rlhf.config.keys import describe_keys
 from rlhf.config.load import load_config
-from rlhf.config.schema import Config
+from rlhf.config.schema import ClusterConfig, Config
 from rlhf.console import say
 from rlhf.errors import UserError, nearest
 from rlhf.jobs.process import job_process, join_ranks
@@ -76,7 +76,7 @@ def _train(command: str, words: list[str]) -> None:
 
         train_on_ray(config)
         return
-    join_ranks()
+    join_ranks(config.cluster)
     from rlhf.trainer.trainer import Trainer
 
     trainer = Trainer(config)
@@ -87,7 +87,7 @@ def _train(command: str, words: list[str]) -> None:
 def _batch_job(command: str, words: list[str]) -> None:
     config = _config(words, {})
     if not config.ray.workers:
-        join_ranks()
+        join_ranks(config.cluster)
     getattr(import_module(f"rlhf.jobs.{command}"), command)(config)
 
 
@@ -134,7 +134,7 @@ def _report(_: str, words: list[str]) -> None:
 def _check(_: str, words: list[str]) -> None:
     if words:
         raise UserError("check takes no arguments. To test several GPUs: torchrun --nproc-per-node N -m rlhf check")
-    join_ranks()
+    join_ranks(ClusterConfig())
     from rlhf.jobs.check import run_checks
 
     run_checks()

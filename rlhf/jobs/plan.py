@@ -57,6 +57,8 @@ def show_plan(work: Workload, plan: Plan) -> None:
         host = f"{phase.host_bytes / GB:.1f}" if phase.host else "-"
         say(f"{name:<10}{phase.device_bytes / GB:>8.1f}{host:>8}  {_listed(phase.device)}")
     say(f"\nOffloaded while generating: {', '.join(plan.layout.offloaded) or 'nothing'}")
+    if machine.kind == "cuda" and work.uses_vllm:
+        say(f"While training, vLLM {'stays awake' if plan.engine_stays_awake else 'sleeps'}.")
     say(f"It fits with: {' '.join(settings(plan.layout))}" if plan.fits else f"It does not fit: {advice(work, plan)}")
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from rlhf.config.schema import ClusterConfig
 from rlhf.errors import SyncError, UserError
 
 
@@ -24,23 +25,26 @@ def job_process() -> Iterator[None]:
     except SystemExit:
         _leave_ranks()
         raise
-    except Exception:
+    except Exception as error:
         if _ring() is None:
             raise
         cause = f"rlhf: error: rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
+        if "Timed out waiting" in str(error):  # gloo's words
+            cause += "It waited for another rank for longer than cluster.timeout allows."
         time.sleep(0.5)  # if this only follows from another rank's end, the ring has the better message
         _fail(cause, 1)
     else:
         _leave_ranks()
 
 
-def join_ranks() -> None:
+def join_ranks(cluster: ClusterConfig) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         from rlhf.dist import groups, peers
 
-        groups.initialize()
+        groups.initialize(cluster)
         # A copy of the terminal, since a run sends the descriptor itself to its log.
-        peers.Ring(partial(_report_once, stream=open(os.dup(2), "w", errors="replace")))  # noqa: SIM115
+        terminal = open(os.dup(2), "w", errors="replace")  # noqa: SIM115
+        peers.Ring(partial(_report_once, stream=terminal), cluster.peer_timeout)
 
 
 def _ring() -> Any:

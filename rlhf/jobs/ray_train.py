@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from rlhf.config.schema import Config
-from rlhf.dist.ray_cluster import enter_folder, ray_session
+from rlhf.dist.ray_cluster import Accounts, enter_folder, ray_session
 from rlhf.errors import SyncError, UserError
 from rlhf.launcher import tune_process
 
@@ -50,7 +50,7 @@ def train_on_ray(config: Config) -> None:
         mailbox: Any = ray.remote(num_cpus=0)(_Mailbox).remote()
         job = TorchTrainer(
             _work,
-            train_loop_config={"config": config, "mailbox": mailbox, "folder": os.getcwd()},
+            train_loop_config={"config": config, "mailbox": mailbox, "folder": os.getcwd(), "accounts": Accounts()},
             scaling_config=ScalingConfig(num_workers=config.ray.workers, use_gpu="GPU" in resources),
             # Only Ray's own records go there, and on a cluster every node must see them.
             run_config=RunConfig(storage_path=os.path.abspath("runs/.ray") if config.ray.address else scratch),
@@ -68,6 +68,7 @@ def train_on_ray(config: Config) -> None:
 
 
 def _work(given: dict[str, Any]) -> None:
+    given["accounts"].apply()
     import ray
 
     from rlhf.trainer.trainer import Trainer

@@ -3,9 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -14,6 +12,7 @@ import torch
 from rlhf.dist import groups
 from rlhf.infer.hf import BATCH_ROWS
 from rlhf.infer.vllm_options import CACHE_BLOCK_TOKENS
+from rlhf.plan.cgroup import cgroup_memory_limit
 from rlhf.plan.estimate import GB, Machine, Phase, estimate
 from rlhf.plan.shapes import Workload
 from rlhf.train.zero import user_config
@@ -22,6 +21,7 @@ from rlhf.types import OFFLOADABLE, Layout
 USABLE = 0.9  # of a device's memory; the rest is for fragmentation and the estimate's error
 # A smaller pass wastes the processor. A larger one gains nothing, unless it keeps a group and its prompt whole.
 _PASS_TOKENS = {"cpu": (2048, 4096), "cuda": (16384, 32768)}
+_LEAST_TOKENS_BESIDE_ENGINE = 4096
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Plan:
     layout: Layout
     machine: Machine
     phases: dict[str, Phase]
+    engine_stays_awake: bool = False  # on a GPU, through the training pass too
 
     @property
     def device_bytes(self) -> float:
@@ -46,10 +47,7 @@ class Plan:
 def this_machine() -> Machine:
     """From the memory that is free now, on the rank that has least."""
     memory = psutil.virtual_memory().available + groups.local_world_size() * psutil.Process().memory_info().rss
-    with suppress(OSError, ValueError):  # a container's or a Slurm job's limit
-        group = Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2]
-        memory = min(memory, int(Path("/sys/fs/cgroup", group, "memory.max").read_text()))
-    host = memory / groups.local_world_size()
+    host = min(memory, cgroup_memory_limit()) / groups.local_world_size()
     device = torch.cuda.mem_get_info(groups.device())[0] if groups.device().type == "cuda" else host
     return Machine(
         groups.device().type, groups.world_size(), *map(min, zip(*groups.all_gather((device, host)), strict=True))
@@ -59,12 +57,23 @@ def this_machine() -> Machine:
 def make_plan(work: Workload, machine: Machine, earlier: Layout | None = None) -> Plan:
     """If nothing fits, the smallest. A resumed run keeps its `earlier` layout where it can, and so its rounding."""
     plans = [_with_generation(work, layout, machine) for layout in _training_layouts(work, machine)]
+    plans = [*_with_engine_awake(work, plans), *plans]
     if earlier:
         plans.sort(
             key=lambda p: replace(earlier, offloaded=p.layout.offloaded, cache_bytes=p.layout.cache_bytes) != p.layout
         )
     smallest = min(plans, key=lambda plan: (plan.device_bytes, plan.phases["train"].device_bytes))
     return next((plan for plan in plans if plan.fits), smallest)
+
+
+def _with_engine_awake(work: Workload, plans: list[Plan]) -> Iterator[Plan]:
+    """The switch is quickest if vLLM never sleeps. That is worth smaller passes, but nothing else that costs time."""
+    fastest = plans[0].layout
+    for plan in plans if work.uses_vllm and plans[0].machine.kind == "cuda" else ():
+        layout, tokens = plan.layout, plan.layout.micro_batch_tokens
+        is_as_fast = replace(fastest, micro_batch_tokens=tokens, offloaded=(), cache_bytes=layout.cache_bytes) == layout
+        if is_as_fast and tokens >= min(fastest.micro_batch_tokens, _LEAST_TOKENS_BESIDE_ENGINE):
+            yield Plan(layout, plan.machine, estimate(work, layout, plan.machine, engine_stays_awake=True), True)
 
 
 def _training_layouts(work: Workload, machine: Machine) -> Iterator[Layout]:
@@ -118,8 +127,7 @@ def _cache_sizes(work: Workload, machine: Machine) -> tuple[int, int]:
     if "gpu_memory_utilization" in options and machine.kind == "cuda":
         weights = work.policy.parameters * work.dtype.itemsize / rollout.tensor_parallel
         return (max(int(options["gpu_memory_utilization"] * machine.device_bytes - weights), 0),) * 2
-    prompts = math.ceil((rollout.prompts + rollout.extra_prompts) / machine.ranks) * rollout.tensor_parallel
-    wanted = prompts * (work.group_tokens + 2 * CACHE_BLOCK_TOKENS * rollout.samples)
+    wanted = work.groups_a_replica(machine.ranks) * (work.group_tokens + 2 * CACHE_BLOCK_TOKENS * rollout.samples)
     least = work.engine_length + 4 * CACHE_BLOCK_TOKENS
     per_token = work.cache_bytes_per_token // min(rollout.tensor_parallel, work.cache_heads)
     return least * per_token, max(wanted, least) * per_token

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from rlhf.infer.vllm_options import batch_rows
 from rlhf.models.weights import BUCKET_ELEMENTS
 from rlhf.plan.shapes import Shape, Workload
 from rlhf.train.heads import CHUNK_LOGITS
@@ -15,7 +16,7 @@ _HOST_RUNTIME = {"cpu": 0.7 * GB, "cuda": 4 * GB}
 _VLLM_RUNTIME = {"cpu": 0.5 * GB, "cuda": 1.5 * GB}
 _GPU_RUNTIME = 1.5 * GB
 _ENGINE_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
-_ENGINE_BATCH_ROWS = 256
+_CPU_BATCH_ROWS = 256
 
 Parts = dict[str, float]
 
@@ -46,16 +47,19 @@ class Phase:
         return sum(self.host.values())
 
 
-def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, Phase]:
+def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awake: bool = False) -> dict[str, Phase]:
     size, kind, on_gpu = work.dtype.itemsize, machine.kind, machine.kind == "cuda"
     sharing = machine.ranks if layout.zero_stage == 3 else 1
     others = sum(shape.parameters for shape in (work.critic, work.reference) if shape) / sharing
     state = sum(_optimizer(shape, layout, machine, size) for shape in work.learners)
     resident = {
         "policy": work.policy.parameters * size / sharing,
-        "other models": (others + work.reward_parameters) * size,
+        "other models": others * size,
         "optimizer": 0 if layout.offload_optimizer and on_gpu else state,
     }
+    # Dynamic sampling scores between its draws, while the engine is awake.
+    rewards = "reward models" if work.config.algo.refills else "other models"
+    resident[rewards] = resident.get(rewards, 0) + work.reward_parameters * size
     moved = [name for name in layout.offloaded if work.uses_vllm or name != "policy"]
     staying = {name: amount for name, amount in resident.items() if name not in moved}
     runtime = (_GPU_RUNTIME if on_gpu else _HOST_RUNTIME[kind]) + work.uses_vllm * _VLLM_RUNTIME[kind]
@@ -68,7 +72,7 @@ def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, Phas
     phases = {
         "train": resident | max((_training(work, s, layout, machine) for s in work.learners), key=_total),
         "sync": staying | {"policy": resident["policy"], **engine, "bucket": bucket * size},
-        "generate": staying | engine | cache | {"activations": _generating(work, kind)},
+        "generate": staying | engine | cache | {"activations": _generating(work, machine)},
         "save": resident,
     }
     saving = {"saved copy": work.policy.trained * size}
@@ -76,7 +80,10 @@ def estimate(work: Workload, layout: Layout, machine: Machine) -> dict[str, Phas
         always = {"runtime": runtime, "offloaded": host["offloaded"]} | (engine | cache if work.uses_vllm else {})
         return {n: Phase(parts | always | (saving if n == "save" else {}), {}) for n, parts in phases.items()}
     host["optimizer"] = state * layout.offload_optimizer
-    host["engine"] = engine["engine"] * (work.uses_vllm and work.policy.is_adapter)  # its base, while it sleeps
+    if engine_stays_awake:
+        phases = {name: parts | engine | cache for name, parts in phases.items()}
+    elif work.uses_vllm and work.policy.is_adapter:
+        host["engine"] = engine["engine"]  # its base, while it sleeps
     return {n: Phase(p | {"runtime": runtime}, host | (saving if n == "save" else {})) for n, p in phases.items()}
 
 
@@ -103,6 +110,8 @@ def _training(work: Workload, shape: Shape, layout: Layout, machine: Machine) ->
     gradients = [shape.trained * size, shape.trained * size + buckets, own + buckets, buckets][stage]
     gradients += 0 if shape.is_adapter else 2 * shape.largest * size  # the embedding's, before it is added in
     passing = {"activations": tokens * per_token * size, "logits": 2 * 4 * logits}
+    if size < 4 and not shape.is_adapter and tokens * shape.vocabulary > logits > 0:
+        passing["head's gradient"] = 2 * 4 * shape.vocabulary * shape.width  # its float32 sum, and a chunk's term
     if stage == 3:
         passing["gathered"] = size * min(shape.parameters, 4 * MAX_BUCKET_ELEMENTS + shape.largest)
     # An update flattens its share of the gradient in float32, after the activations have gone.
@@ -110,7 +119,8 @@ def _training(work: Workload, shape: Shape, layout: Layout, machine: Machine) ->
     return {"gradients": gradients} | max(passing, {"update": flat}, key=_total)
 
 
-def _generating(work: Workload, kind: str) -> float:
-    rollout = work.config.rollout
-    logits = min(rollout.prompts * rollout.samples, _ENGINE_BATCH_ROWS) * work.policy.vocabulary
-    return _ENGINE_BATCH_TOKENS[kind] * work.policy.kept * work.dtype.itemsize + 4 * 4 * logits
+def _generating(work: Workload, machine: Machine) -> float:
+    samples = work.groups_a_replica(machine.ranks) * work.config.rollout.samples
+    rows = batch_rows(samples) if machine.kind == "cuda" and work.uses_vllm else min(samples, _CPU_BATCH_ROWS)
+    logits = rows * work.policy.vocabulary
+    return _ENGINE_BATCH_TOKENS[machine.kind] * work.policy.kept * work.dtype.itemsize + 4 * 4 * logits

@@ -1,6 +1,7 @@
 """The sizes that decide a run's memory, found without loading any weights."""
 
 import json
+import math
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,6 +50,10 @@ class Workload:
     @property
     def learners(self) -> list[Shape]:
         return [self.policy, *([self.critic] if self.critic else [])]
+
+    def groups_a_replica(self, ranks: int) -> int:
+        rollout = self.config.rollout
+        return math.ceil((rollout.prompts + rollout.extra_prompts) / ranks) * rollout.tensor_parallel
 
     @property
     def group_tokens(self) -> int:

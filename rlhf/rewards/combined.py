@@ -1,8 +1,9 @@
 """Several reward sources, weighted and summed."""
 
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from rlhf.config.schema import RewardConfig
@@ -78,6 +79,20 @@ class Rewards:
                     source.try_on(Batch([prompt] * samples, trial, state))
         except UserError as error:
             raise UserError(f"{error} (This was a trial, on the response {text!r:.40}.)") from None
+
+    @contextmanager
+    def scoring_ahead(self, seed: int) -> Iterator[Callable[[Group], None]]:
+        """Yields a function that starts to score one group. `score`, called in the block, takes up the results."""
+
+        def start(group: Group) -> None:
+            for source, _ in self._sources.values():
+                source.start(Batch([group.prompt] * len(group.samples), group.samples, seed=seed))
+
+        try:
+            yield start
+        except BaseException:
+            self.close()  # or the calls that were started would be waited for
+            raise
 
     def score(self, groups: Sequence[Group], state: Any = None, seed: int = 0, models_only: bool = False) -> None:
         """As in TRL, a source that gives None is left out of the sum. With none left, the sample is unscored."""

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from rlhf.rewards.calls import Call, Function, Outcome
 from rlhf.rewards.conventions import Batch
 from rlhf.rewards.server import ask_server
 from rlhf.rewards.workers import InProcess, Workers
+from rlhf.types import Sample
 
 _MOST_WORKERS = 8
 
@@ -38,6 +40,9 @@ class Source:
     def try_on(self, batch: Batch) -> None:
         self(batch)
 
+    def start(self, batch: Batch) -> None:
+        """May begin on one group in the background. The call that has its samples then takes up the results."""
+
     def __call__(self, batch: Batch) -> list[Score]:
         raise NotImplementedError
 
@@ -52,6 +57,7 @@ class FunctionReward(Source):
         count, timeout = config.workers or min(cores, _MOST_WORKERS), config.timeout
         self._runner = Workers(function, timeout, count) if config.isolate else InProcess(function, timeout)
         self._function = self._runner.description
+        self._started: dict[Sample, Future[Outcome]] = {}
         self.name = config.name or self._function.name
         self.identity = self._function.identity + f" {config.kwargs}" * bool(config.kwargs)
         self._choose_convention()
@@ -59,19 +65,33 @@ class FunctionReward(Source):
     def _choose_convention(self) -> None:
         given = self._config.convention
         self._convention = conventions.convention_of(self._function) if given == "auto" else given
+        self._is_per_sample = self._convention == "verl"
         self.needs_answers = conventions.needs_answers(self._convention, self._function)
         self.needs_tokens = "completion_ids" in self._function.required
 
     def check(self, rows: Sequence[Row]) -> None:
         self._columns |= dict.fromkeys(name for row in rows for name in row.columns)
 
-    def _calls(self, batch: Batch) -> tuple[list[Call], bool]:
-        calls = conventions.calls_for(self._convention, self._function, batch, list(self._columns), self._config.kwargs)
-        return calls, self._convention == "verl"
+    def _calls(self, batch: Batch) -> list[Call]:
+        return conventions.calls_for(self._convention, self._function, batch, list(self._columns), self._config.kwargs)
+
+    def start(self, batch: Batch) -> None:
+        """Not for a function of a batch, which may compare its samples, nor an async one, which runs all at once."""
+        if self._is_per_sample and isinstance(self._runner, Workers) and not self._function.is_async:
+            self._started |= zip(batch.samples, map(self._runner.start, self._calls(batch)), strict=True)
+
+    def _outcomes(self, batch: Batch) -> list[Outcome]:
+        calls, started = self._calls(batch), self._started
+        self._started = {}
+        if not started:
+            return self._runner.run(calls)
+        assert isinstance(self._runner, Workers)
+        pairs = zip(batch.samples, calls, strict=True)
+        futures = [started.get(sample) or self._runner.start(call) for sample, call in pairs]
+        return [future.result() for future in futures]
 
     def __call__(self, batch: Batch) -> list[Score]:
-        calls, is_per_sample = self._calls(batch)
-        outcomes, rows = self._runner.run(calls), [prompt.row for prompt in batch.prompts]
+        is_per_sample, outcomes, rows = self._is_per_sample, self._outcomes(batch), [p.row for p in batch.prompts]
         if failed := [index for index, outcome in enumerate(outcomes) if outcome.failure]:
             place = rows[failed[0]] if is_per_sample else f"the batch of {some(list(dict.fromkeys(rows)))}"
             message = f"Reward '{self.name}', on {place}, {outcomes[failed[0]].failure}"
@@ -108,6 +128,7 @@ class FunctionReward(Source):
         return Score(None if value is None or math.isnan(value) else value, extras)
 
     def close(self) -> None:
+        self._started = {}
         self._runner.close()
 
 
@@ -120,8 +141,8 @@ class ServerReward(FunctionReward):
         super().__init__(ask, config.model_copy(update=runner))
         self.identity = "a server"  # whose address may change when a job is started again
 
-    def _calls(self, batch: Batch) -> tuple[list[Call], bool]:
-        return [Call((conventions.openrlhf_lists(batch),), {})], False
+    def _calls(self, batch: Batch) -> list[Call]:
+        return [Call((conventions.openrlhf_lists(batch),), {})]
 
 
 class GraderReward(FunctionReward):
@@ -134,6 +155,7 @@ class GraderReward(FunctionReward):
         self.identity = " ".join(str(part) for part in (config.fn, config.pattern, config.free_tokens) if part)
 
     def _choose_convention(self) -> None:
+        self._is_per_sample = True
         self.needs_answers, self.needs_tokens = "answer" in self._function.names, "tokens" in self._function.names
 
     def check(self, rows: Sequence[Row]) -> None:
@@ -146,14 +168,14 @@ class GraderReward(FunctionReward):
             except UserError as error:
                 raise UserError(f"{row.place}: reward.fn={self._config.fn} cannot grade this row: {error}.") from None
 
-    def _calls(self, batch: Batch) -> tuple[list[Call], bool]:
+    def _calls(self, batch: Batch) -> list[Call]:
         calls = []
         for prompt, sample in batch.pairs:
             offered = {"response": sample.final_text, "tokens": sample.actions, "answer": prompt.answer}
             offered |= {"source": prompt.source, "columns": prompt.columns}
             offered |= {"pattern": self._config.pattern, "free_tokens": self._config.free_tokens}
             calls.append(Call((), {name: offered[name] for name in self._function.names}))
-        return calls, True
+        return calls
 
 
 def _require_math_verify(who: str) -> None:

@@ -1,6 +1,7 @@
 """Where a reward function runs: in processes that can be killed, or in this one."""
 
 import asyncio
+import contextvars
 import copy
 import os
 import queue
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
@@ -49,7 +50,7 @@ class Workers:
             raise UserError(
                 f"The reward function cannot be copied to a worker ({first_line(error)}). Set reward.isolate=false."
             ) from None
-        self._timeout, self._count = timeout, count
+        self._timeout, self._threads = timeout, ThreadPoolExecutor(count)
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._all: weakref.WeakSet[_Worker] = weakref.WeakSet()
         self._epoch = 0
@@ -64,8 +65,14 @@ class Workers:
             if len(outcomes) == len(calls):
                 return outcomes
         # Also after one of an async function's calls blocked the others: that one alone must be lost.
-        with ThreadPoolExecutor(self._count) as threads:
-            return list(threads.map(lambda call: self._ask([call], epoch)[0], calls))
+        return [future.result() for future in [self._submit(call, epoch) for call in calls]]
+
+    def start(self, call: Call) -> Future[Outcome]:
+        """Run `call` as soon as a process is free, without waiting for it."""
+        return self._submit(call, self._epoch)
+
+    def _submit(self, call: Call, epoch: int) -> Future[Outcome]:
+        return self._threads.submit(contextvars.copy_context().run, lambda: self._ask([call], epoch)[0])
 
     def _ask(self, calls: Sequence[Call], epoch: int) -> list[Outcome]:
         if epoch != self._epoch:

@@ -1,6 +1,6 @@
 """Sampling a group of responses for each prompt. Episodes advance independently, a token of the engine at a time."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,12 +28,17 @@ class Recipe:
 
 
 def collect(
-    switch: Switch, prompts: Mapping[int, Prompt], recipe: Recipe, seed: int, spare: Sequence[Prompt] = ()
+    switch: Switch,
+    prompts: Mapping[int, Prompt],
+    recipe: Recipe,
+    seed: int,
+    spare: Sequence[Prompt] = (),
+    on_group: Callable[[Group], None] = lambda _: None,
 ) -> list[Group]:
     """This rank's share of the groups, one for each slot of `prompts`.
 
     Seeds follow the slots, so the samples are the same on any ranks. `spare` prompts are started too, and the first
-    groups to finish on a replica take its slots.
+    groups to finish on a replica take its slots. `on_group` may be given a group as it ends, while others generate.
     """
     size = switch.config.tensor_parallel
     costs = [len(p.ids) + recipe.samples * recipe.sampling.max_tokens for p in prompts.values()]
@@ -47,18 +52,36 @@ def collect(
         for place, (slot, prompt) in enumerate(started)
         for n in range(recipe.samples)
     }
-    finished = _run(switch, _Rollout(episodes, recipe.samples, len(slots)), is_timed=recipe.episodes is not None)
-    collected = []
-    for slot, (place, samples) in zip(slots, sorted(finished.items()), strict=True):
+
+    def group_for(slot: int, place: int, samples: list[Sample]) -> Group:
         for number, sample in enumerate(samples):
             sample.index = slot * recipe.samples + number
             sample.trajectory = replace(sample.trajectory, version=switch.version)
-        collected += [Group(started[place][1], samples)] * (homes[slot] == groups.rank())
-    return collected
+        return Group(started[place][1], samples)
+
+    def on_finished(place: int, samples: list[Sample]) -> None:
+        if not extra and homes[slots[place]] == groups.rank():  # with spare prompts, slots are known only at the end
+            on_group(group_for(slots[place], place, samples))
+
+    rollout = _Rollout(episodes, recipe.samples, len(slots), on_finished)
+    with groups.bind(switch.replica):
+        finished = sorted(_run(switch, rollout, is_timed=recipe.episodes is not None).items())
+    return [
+        group_for(slot, place, samples)
+        for slot, (place, samples) in zip(slots, finished, strict=True)
+        if homes[slot] == groups.rank()
+    ]
 
 
 class _Rollout:
-    def __init__(self, episodes: Mapping[Key, Episode], samples: int, wanted: int) -> None:
+    def __init__(
+        self,
+        episodes: Mapping[Key, Episode],
+        samples: int,
+        wanted: int,
+        on_finished: Callable[[int, list[Sample]], None],
+    ) -> None:
+        self._on_finished = on_finished
         self._episodes, self._samples, self._wanted = episodes, samples, wanted
         self._ready: list[tuple[Any, Any]] = [(key, None) for key in episodes]
         self._waiting: dict[Future[Any], Key] = {}
@@ -91,6 +114,7 @@ class _Rollout:
         group[number] = sample
         if len(group) == self._samples and len(self.finished) < self._wanted:
             self.finished[place] = [group[n] for n in range(self._samples)]
+            self._on_finished(place, self.finished[place])
 
     def cancel(self) -> None:
         for future in self._waiting:

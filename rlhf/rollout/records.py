@@ -5,14 +5,14 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rlhf.dist.groups import all_lists
+from rlhf.dist.groups import gather, of_first_rank
 from rlhf.types import Group, Metrics
 
 Record = dict[str, Any]
 
 
 def gather_records(groups: Sequence[Group]) -> list[Record]:
-    """One for each sample on any rank, in the step's order."""
+    """On rank 0, which logs them, one for each sample of any rank, in the step's order. The others get none."""
     records = []
     for group in groups:
         for sample in group.samples:
@@ -32,10 +32,16 @@ def gather_records(groups: Sequence[Group]) -> list[Record]:
             if sample.old_logprobs is not None and sample.reference_logprobs is not None:
                 record["kl"] = (sample.old_logprobs - sample.reference_logprobs).sum().item()
             records.append((sample.index, record))
-    return [record for _, record in sorted(all_lists(records), key=lambda pair: pair[0])]
+    numbered = (pair for of_rank in gather(records) for pair in of_rank)
+    return [record for _, record in sorted(numbered, key=lambda pair: pair[0])]
 
 
-def summarize(records: Sequence[Record]) -> Metrics:
+def summarize_for_all_ranks(records: Sequence[Record]) -> Metrics:
+    """Every rank calls this with what `gather_records` gave it, and gets the same metrics."""
+    return of_first_rank(_summarize(records) if records else {})
+
+
+def _summarize(records: Sequence[Record]) -> Metrics:
     rewards = [record["reward"] for record in records if record["reward"] is not None]
     metrics = {
         "reward/mean": mean(rewards),

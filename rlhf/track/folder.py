@@ -14,6 +14,7 @@ from typing import IO, Any
 from omegaconf import OmegaConf
 
 from rlhf.config.schema import Config
+from rlhf.console import warn
 from rlhf.dist import groups
 from rlhf.errors import UserError
 
@@ -90,6 +91,7 @@ class RunFolder:
 
 def lock_file(path: Path, output: Path, file: IO[str] | None = None) -> IO[str]:
     """Held until the file is closed. The system drops it with the process, however that ends."""
+    is_first_try = file is None
     with writing(output):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = file or path.open("a")
@@ -98,6 +100,12 @@ def lock_file(path: Path, output: Path, file: IO[str] | None = None) -> IO[str]:
     except (BlockingIOError, PermissionError):
         file.close()
         raise UserError(f"output: another run is live in '{output}'. Stop it, or choose another.") from None
+    except OSError as error:  # as on Lustre mounted without flock, and NFS without its lock daemon
+        if is_first_try:
+            warn(
+                f"the file system of '{output}' cannot lock files ({error.strerror}), so nothing keeps a second run "
+                "out of it. Start only one at a time."
+            )
     return file
 
 

@@ -12,13 +12,14 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from rlhf.train.attention_cpu import BlockAttention
-from rlhf.train.packing import Segments, spans_of
+from rlhf.train.attention_cpu import BlockAttention, FlashAttention
+from rlhf.train.packing import Segments, sent_to, spans_of
 from rlhf.types import SEGMENT_ATTENTION
 
 NAME = SEGMENT_ATTENTION
 
 
+@torch.compiler.disable  # its loops follow the segments, which differ in every pass
 def segment_attention(
     module: Any,
     query: Tensor,
@@ -41,7 +42,8 @@ def segment_attention(
     if query.is_cuda and query.dtype != torch.float32 and not cap:
         return in_one_call(query, key, value, segments, scale, window), None
     if query.is_cpu and not window and not cap and key.shape[-1] == value.shape[-1]:
-        return BlockAttention.apply(query, key, value, segments, scale or query.shape[-1] ** -0.5), None
+        kernel = FlashAttention if query.dtype == torch.float32 else BlockAttention
+        return kernel.apply(query, key, value, segments, scale or query.shape[-1] ** -0.5), None
     return _one_by_one(query, key, value, segments, scale, window, cap), None
 
 
@@ -62,7 +64,8 @@ def _key_order(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor
     spans = [torch.arange(span.start, span.stop) for span in spans_of(segments)]
     order = [spans[i] for own, segment in enumerate(segments) for i in (segment.prefix, own) if i is not None]
     ends = ([0, *accumulate(lengths)] for lengths in ([segment.length for segment in segments], _seen(segments)))
-    return torch.cat(order).to(device), *(torch.tensor(each, dtype=torch.int32, device=device) for each in ends)  # type: ignore[return-value]
+    query_ends, key_ends = (sent_to(device, torch.tensor(each, dtype=torch.int32)) for each in ends)
+    return sent_to(device, torch.cat(order)), query_ends, key_ends
 
 
 def _one_by_one(

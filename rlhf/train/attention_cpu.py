@@ -10,10 +10,78 @@ from torch import Tensor
 from rlhf.train.packing import Segments, spans_of
 
 BLOCK_TOKENS = 128
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+class FlashAttention(torch.autograd.Function):
+    """For float32. Takes (1, heads, tokens, width), and gives (1, tokens, heads, width).
+
+    Each segment attends to itself, then all of a prompt's responses to the prompt, and the two are mixed by their
+    log-sum-exps. Given the mixed output and log-sum-exp, the kernel's backward pass is exact for each part.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # (tokens, heads, width)
+        output, totals = query.new_empty(query.shape), query.new_empty(query.shape[:2])
+        for span, count in _runs_of_equal_length(segments):
+            inputs = (_batched(tensor[span], count) for tensor in (query, key, value))
+            output[span], totals[span] = map(_unbatched, _flash(*inputs, is_causal=True, scale=scale))
+        for responses, prompt in _responses_and_prompts(segments):
+            inputs = (_batched(tensor, 1) for tensor in (query[responses], key[prompt], value[prompt]))
+            part, total = map(_unbatched, _flash(*inputs, scale=scale))
+            output[responses].lerp_(part, (total - totals[responses]).sigmoid_()[..., None])
+            totals[responses] = torch.logaddexp(total, totals[responses])
+        ctx.save_for_backward(query, key, value, output, totals)
+        ctx.settings = segments, scale
+        return output[None]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value, output, totals), (segments, scale) = ctx.saved_tensors, ctx.settings
+        of_query, of_key, of_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
+
+        def gradients(rows: slice, columns: slice, count: int) -> Iterator[Tensor]:
+            inputs = grad[0, rows], query[rows], key[columns], value[columns], output[rows], totals[rows]
+            batched = (_batched(tensor, count) for tensor in inputs)
+            return map(_unbatched, _flash_backward(*batched, dropout_p=0.0, is_causal=rows == columns, scale=scale))
+
+        for span, count in _runs_of_equal_length(segments):
+            of_query[span], of_key[span], of_value[span] = gradients(span, span, count)
+        for responses, prompt in _responses_and_prompts(segments):
+            sums = of_query[responses], of_key[prompt], of_value[prompt]
+            for total, part in zip(sums, gradients(responses, prompt, 1), strict=True):
+                total.add_(part)
+        return *(tensor.transpose(0, 1)[None] for tensor in (of_query, of_key, of_value)), None, None
+
+
+def _batched(by_token: Tensor, count: int) -> Tensor:
+    """(count x tokens, heads, ...) as (count, heads, tokens, ...)."""
+    return by_token.unflatten(0, (count, -1)).transpose(1, 2)
+
+
+def _unbatched(batched: Tensor) -> Tensor:
+    return batched.transpose(1, 2).flatten(0, 1)
+
+
+def _runs_of_equal_length(segments: Segments) -> Iterator[tuple[slice, int]]:
+    """Neighbours of one length, such as responses that were cut off, make one call. Yields their span and number."""
+    for _, members in groupby(spans_of(segments), key=lambda span: span.stop - span.start):
+        run = list(members)
+        yield slice(run[0].start, run[-1].stop), len(run)
+
+
+def _responses_and_prompts(segments: Segments) -> Iterator[tuple[slice, slice]]:
+    spans = spans_of(segments)
+    for prefix, members in groupby(zip(segments, spans, strict=True), key=lambda pair: pair[0].prefix):
+        if prefix is not None:
+            responses = [span for _, span in members]
+            yield slice(responses[0].start, responses[-1].stop), spans[prefix]
 
 
 class BlockAttention(torch.autograd.Function):
-    """Takes (1, heads, tokens, width), and gives (1, tokens, heads, width).
+    """The same for bfloat16, in which the flash kernel's own backward pass is slow.
 
     Inside, a query is (key heads, tokens, heads for each, width), so that the heads of a key head make one product.
     """
@@ -24,14 +92,13 @@ class BlockAttention(torch.autograd.Function):
         query, key, value = _by_key_head(query[0].transpose(0, 1), key.shape[1]), key[0], value[0]
         output = torch.empty_like(query, dtype=torch.float32)
         totals = query.new_empty(query.shape[:3], dtype=torch.float32)
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         for rows, columns in _blocks(segments):
             keys, values = key[:, None, columns], value[:, None, columns]
             if rows == columns:
-                part, total = flash(query[:, rows].transpose(1, 2), keys, values, is_causal=True, scale=scale)
+                part, total = _flash(query[:, rows].transpose(1, 2), keys, values, is_causal=True, scale=scale)
                 output[:, rows], totals[:, rows] = part.transpose(1, 2), total.transpose(1, 2)
             else:
-                part, total = flash(query[:, rows].flatten(1, 2)[:, None], keys, values, scale=scale)
+                part, total = _flash(query[:, rows].flatten(1, 2)[:, None], keys, values, scale=scale)
                 earlier, total = totals[:, rows], total.reshape(totals[:, rows].shape)
                 share = (total - earlier).sigmoid_()[..., None]
                 output[:, rows].lerp_(part.reshape(output[:, rows].shape).float(), share)
@@ -87,16 +154,13 @@ def _subtracting(left: Tensor, right: Tensor, amounts: Tensor) -> tuple[Tensor, 
 
 def _blocks(segments: Segments) -> Iterator[tuple[slice, slice]]:
     """Queries and the keys that they see. A query's first block is its own, and the only one with a causal mask."""
-    spans = spans_of(segments)
-    for span in spans:
+    for span in spans_of(segments):
         for rows in _cut(span.start, span.stop, BLOCK_TOKENS):
             yield rows, rows
             if rows.start > span.start:
                 yield rows, slice(span.start, rows.start)
-    for prefix, members in groupby(zip(segments, spans, strict=True), key=lambda pair: pair[0].prefix):
-        if prefix is not None:
-            own = [span for _, span in members]
-            yield from ((rows, spans[prefix]) for rows in _cut(own[0].start, own[-1].stop, 2 * BLOCK_TOKENS))
+    for responses, prompt in _responses_and_prompts(segments):
+        yield from ((rows, prompt) for rows in _cut(responses.start, responses.stop, 2 * BLOCK_TOKENS))
 
 
 def _cut(start: int, stop: int, size: int) -> list[slice]:

@@ -1,12 +1,16 @@
 """From hidden states to log-probabilities and values."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 27}
+from rlhf.models.float32_head import float32_logits, float32_product
+
+CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
 BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}  # for the passes over them; on CPU, what stays in the cache
 
 
@@ -22,20 +26,32 @@ def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tup
     return chosen, entropy, raw
 
 
+class _Softmax(NamedTuple):
+    """What lies between the head's product and the softmax."""
+
+    temperature: float
+    scale: float
+    cap: float | None
+
+
 class ChunkedHead(nn.Module):
     """`token_statistics` of the model's own head, a chunk of the logits at a time.
 
     It shares the head's parameters as a module of its own, so that ZeRO-3 gathers them once for all chunks.
     """
 
-    def __init__(self, head: nn.Linear, config: Any) -> None:
+    def __init__(self, head: nn.Linear, config: Any, in_float32: bool = False) -> None:
         super().__init__()
         self.weight, self.bias = head.weight, head.bias
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self.cap = getattr(config, "final_logit_softcapping", None)
+        self._product = float32_logits if in_float32 else linear
 
-    def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-        return _Chunked.apply(hidden, self.weight, self.bias, targets, temperature, self.scale, self.cap)
+    def forward(
+        self, hidden: Tensor, targets: Tensor, temperature: float, compiled: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        softmax = _Softmax(temperature, self.scale, self.cap)
+        return _Chunked.apply(hidden, self.weight, self.bias, targets, self._product, softmax, compiled)
 
 
 class _Chunked(torch.autograd.Function):
@@ -46,18 +62,20 @@ class _Chunked(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        temperature: float,
-        scale: float,
-        cap: float | None,
+        product: Callable[[Tensor, Tensor, Tensor | None], Tensor],
+        softmax: _Softmax,
+        compiled: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         parts = []
         for rows in _chunks(hidden, weight):
-            logits = linear(hidden[rows], weight, bias)
-            for block in _blocks(logits):
-                parts.append(token_statistics(_finished(logits[block], scale, cap), targets[rows][block], temperature))
+            logits = product(hidden[rows], weight, bias)
+            if _runs_compiled(compiled, logits):
+                parts.append(_compiled(_statistics)(logits, softmax, *_copies([targets[rows]])))
+            else:
+                parts += [_statistics(logits[block], softmax, targets[rows][block]) for block in _blocks(logits)]
         logprobs, entropy, raw = map(torch.cat, zip(*parts, strict=True))
         ctx.save_for_backward(hidden, weight, bias, targets, entropy, logits)  # the last chunk's, to save a product
-        ctx.settings = temperature, scale, cap
+        ctx.settings = product, softmax, compiled
         ctx.mark_non_differentiable(raw)
         ctx.set_materialize_grads(False)
         return logprobs, entropy, raw
@@ -66,48 +84,89 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, entropy, last_logits = ctx.saved_tensors
         grad = torch.zeros_like(entropy) if grad is None else grad
-        temperature, scale, cap = ctx.settings
-        grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for rows in _chunks(hidden, weight):
-            logits = last_logits if rows.stop >= len(hidden) else linear(hidden[rows], weight, bias)
-            for block in _blocks(logits):  # each is overwritten by its gradient
-                own = [None if t is None else t[rows][block, None] for t in (targets, entropy, grad, grad_entropy)]
-                logits[block] = _gradient(_finished(logits[block], scale, cap), temperature, scale, cap, *own)
-            grad_hidden[rows] = logits @ weight
-            if grad_weight is not None:
-                grad_weight.addmm_(logits.T, hidden[rows])
-            if grad_bias is not None:
-                grad_bias += logits.sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+        product, softmax, compiled = ctx.settings
+        chunks, grad_hidden = _chunks(hidden, weight), torch.empty_like(hidden)
+        grad_weight = grad_bias = None
+        for rows in chunks:
+            logits = last_logits if rows == chunks[-1] else product(hidden[rows], weight, bias)
+            per_row = [None if each is None else each[rows] for each in (targets, entropy, grad, grad_entropy)]
+            if _runs_compiled(compiled, logits):
+                logits = _compiled(_gradient)(logits, softmax, *_copies(per_row))
+            else:
+                for block in _blocks(logits):  # each is overwritten by its gradient
+                    of_block: list[Any] = [None if each is None else each[block] for each in per_row]
+                    logits[block] = _gradient(logits[block], softmax, *of_block)
+            grad_logits = logits.to(weight.dtype)
+            grad_hidden[rows] = grad_logits @ weight
+            # The chunks add up in float32: in bfloat16 each would be rounded to 8 bits of the sum so far.
+            if ctx.needs_input_grad[1]:
+                grad_weight = _add_product(grad_weight, grad_logits.T, hidden[rows])
+            if ctx.needs_input_grad[2]:
+                grad_bias = grad_logits.sum(0, dtype=torch.float32) + (0 if grad_bias is None else grad_bias)
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None  # autograd rounds each once, to its dtype
 
 
-def _gradient(logits: Tensor, temperature: float, scale: float, cap: float | None, *columns: Any) -> Tensor:
-    """Of the logits before their scale and cap. `columns` have one entry for each row."""
-    targets, entropy, of_logprob, of_entropy = columns
-    p, factor = (logits if temperature == 1 else logits / temperature).softmax(-1), scale / temperature
-    # d entropy / d logits = -p (log p + entropy), and d log p(target) / d logits = one_hot(target) - p
-    second = None if of_entropy is None else torch.xlogy(p, p).addcmul_(p, entropy).mul_(-factor * of_entropy)
-    gradient = p.mul_(-factor * of_logprob).scatter_add_(1, targets, factor * of_logprob)
-    if second is not None:
-        gradient += second
-    return gradient.mul_(1 - (logits / cap) ** 2) if cap else gradient
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if total is not None and left.dtype == torch.float32:
+        return total.addmm_(left, right)
+    term = float32_product(left, right) if left.is_cuda else left @ right  # a CPU is quick only in the inputs' dtype
+    return term if total is None else total.float().add_(term)
+
+
+def _statistics(logits: Tensor, softmax: _Softmax, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return token_statistics(_scaled_and_capped(logits, softmax), targets, softmax.temperature)
+
+
+def _gradient(
+    logits: Tensor, softmax: _Softmax, targets: Tensor, entropy: Tensor, of_logprob: Tensor, of_entropy: Tensor | None
+) -> Tensor:
+    """d log p(target) / d logits = one_hot(target) - p, and d entropy / d logits = -p (log p + entropy)."""
+    capped, factor = _scaled_and_capped(logits, softmax), softmax.scale / softmax.temperature
+    p = (capped if softmax.temperature == 1 else capped / softmax.temperature).softmax(-1)
+    of_logprob, by_entropy = factor * of_logprob[:, None], None
+    if of_entropy is not None:
+        by_entropy = torch.xlogy(p, p).addcmul_(p, entropy[:, None]).mul_(-factor * of_entropy[:, None])
+    if torch.compiler.is_compiling():  # a scatter would end the fused kernel
+        is_target = torch.arange(p.shape[1], device=p.device) == targets[:, None]
+        gradient = (is_target.float() - p) * of_logprob
+    else:
+        gradient = p.mul_(-of_logprob).scatter_add_(1, targets[:, None], of_logprob)
+    if by_entropy is not None:
+        gradient += by_entropy
+    if softmax.cap:
+        gradient *= 1 - (capped / softmax.cap) ** 2
+    return gradient.to(logits.dtype)
+
+
+def _scaled_and_capped(logits: Tensor, softmax: _Softmax) -> Tensor:
+    logits = logits.float() if softmax.scale == 1 else logits.float() * softmax.scale
+    return (logits / softmax.cap).tanh_().mul_(softmax.cap) if softmax.cap else logits
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    """The short one comes first, since the last one's logits are kept for the backward pass."""
     size = max(CHUNK_LOGITS[hidden.device.type] // len(weight), 1)
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+    return [slice(max(end - size, 0), end) for end in range(len(hidden), 0, -size)][::-1]
 
 
 def _blocks(logits: Tensor) -> list[slice]:
+    """They bound the float32 copies of the logits. A compiled function makes none, and takes the chunk whole."""
     size = max(BLOCK_LOGITS[logits.device.type] // logits.shape[1], 1)
     return [slice(start, start + size) for start in range(0, len(logits), size)]
 
 
-def _finished(logits: Tensor, scale: float, cap: float | None) -> Tensor:
-    logits = logits.float() if scale == 1 else logits.float() * scale
-    return (logits / cap).tanh_().mul_(cap) if cap else logits
+def _runs_compiled(compiled: bool, logits: Tensor) -> bool:
+    return compiled and len(logits) > 1  # a single row would be compiled anew
+
+
+def _copies(tensors: list[Tensor | None]) -> list[Tensor | None]:
+    """A view's offset would be compiled in."""
+    return [None if each is None else each.clone() for each in tensors]
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
 
 
 class ValueHead(nn.Module):

@@ -2,20 +2,18 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.console import say
 from rlhf.dist import groups
-from rlhf.errors import UserError, first_line
+from rlhf.errors import first_line
+from rlhf.models.float32_head import has_float32_head
 from rlhf.models.lora import base_model
-from rlhf.train import attention
+from rlhf.train import attention, layers
 from rlhf.train.heads import ChunkedHead, ValueHead, token_statistics
 from rlhf.train.packing import Pack, padded_pack, shared_pack
 from rlhf.types import Sample, Trajectory
@@ -36,14 +34,21 @@ class Network(nn.Module):
         inner = base_model(model)
         head = inner.get_output_embeddings()
         self.model, self.value_head = model, value_head
-        self.head = ChunkedHead(head, inner.config.get_text_config()) if type(head) is nn.Linear else None
+        self.head = None
+        if type(head) is nn.Linear:
+            self.head = ChunkedHead(head, inner.config.get_text_config(), has_float32_head(inner))
         self.has_logits = head is not None
         self.detach_values = detach_values
         self.shares_prompts = self.recomputes = False
+        self.compiles_head = self.compiles_layers = False
         self._shows_hidden = False
 
     def forward(self, pack: Pack, temperature: float) -> Outputs:
-        with _recomputing(self.model) if self.recomputes and torch.is_grad_enabled() else nullcontext():
+        with ExitStack() as stack:
+            if self.compiles_layers:
+                stack.enter_context(layers.compiled(self.model))
+            if self.recomputes and torch.is_grad_enabled():
+                stack.enter_context(layers.recomputing(self.model))
             return self._outputs(pack, temperature)
 
     def _outputs(self, pack: Pack, temperature: float) -> Outputs:
@@ -61,10 +66,19 @@ class Network(nn.Module):
         else:
             hidden = inner.base_model(**inputs).last_hidden_state.flatten(0, 1)[pack.sources]
             if self.head is not None:
-                statistics = self.head(hidden, pack.targets, temperature)
+                statistics = self.head(hidden, pack.targets, temperature, self.compiles_head)
         for_values = hidden.detach() if self.detach_values else hidden
         values = zeros if self.value_head is None else self.value_head(for_values)
         return Outputs(*statistics, _projected(hidden) if self._shows_hidden else values)
+
+    @contextmanager
+    def values_showing_hidden_states(self) -> Iterator[None]:
+        """For comparing two passes of a critic: a new value head is zero, and would hide any difference."""
+        self._shows_hidden = not self.has_logits
+        try:
+            yield
+        finally:
+            self._shows_hidden = False
 
     def pack(self, samples: list[Sample], device: torch.device) -> Pack:
         return (shared_pack if self.shares_prompts else padded_pack)(samples, device)
@@ -73,9 +87,8 @@ class Network(nn.Module):
     def choose_layout(self, role: str, max_length: int, run: Callable[[Pack, float], Outputs] | None = None) -> None:
         """Share prompts only if that gives what the model's own forward pass gives. `run` is its DeepSpeed engine."""
         inner, run, device = base_model(self.model), run or self, groups.device()
-        samples, stock = _test_samples(inner.config.get_text_config(), max_length), inner.config._attn_implementation
-        self._shows_hidden = not self.has_logits  # a new value head is zero, and would hide any difference
-        try:
+        samples, stock = trial_samples(inner.config.get_text_config(), max_length), inner.config._attn_implementation
+        with self.values_showing_hidden_states():
             expected = run(padded_pack(samples, device), 1.0)
             try:
                 inner.set_attn_implementation(attention.NAME)
@@ -84,8 +97,6 @@ class Network(nn.Module):
                 fault = None if gap <= (1e-4 if inner.dtype == torch.float32 else 0.1) else f"they differ by {gap:.2g}"
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 fault = first_line(error)
-        finally:
-            self._shows_hidden = False
         fault = groups.first_of_any(fault)
         self.shares_prompts = fault is None
         if fault:
@@ -93,29 +104,12 @@ class Network(nn.Module):
             say(f"The {role} takes the slower, padded pass: the packed one does not match its own ({fault}).")
 
 
-@contextmanager
-def _recomputing(model: nn.Module) -> Iterator[None]:
-    """transformers' own switch works only in train mode, which would turn dropout on too."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
-        raise UserError("This model has no layers that can be recomputed. Set train.gradient_checkpointing=false.")
-    with ExitStack() as undo:
-        for layer in layers:
-            own = vars(layer)
-            undo.callback(
-                partial(own.update, forward=own["forward"]) if "forward" in own else partial(own.pop, "forward")
-            )
-            # ZeRO-3 empties a weight after its use, which the check of shapes would take for a change.
-            own["forward"] = partial(checkpoint, layer.forward, use_reentrant=False, determinism_check="none")
-        yield
-
-
 def _projected(hidden: Tensor) -> Tensor:
     direction = torch.randn(hidden.shape[1], generator=torch.Generator().manual_seed(0))
     return hidden.float() @ (direction / direction.norm()).to(hidden.device)
 
 
-def _test_samples(config: Any, max_length: int) -> list[Sample]:
+def trial_samples(config: Any, max_length: int) -> list[Sample]:
     """A group of two and a lone sample. The group goes past any attention window that the run can reach."""
     generator = random.Random(0)
 

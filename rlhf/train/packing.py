@@ -1,6 +1,6 @@
 """Laying trajectories out for a forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -18,12 +18,29 @@ class Segment(NamedTuple):
     prefix: int | None
 
 
-Segments = tuple[Segment, ...]
+class Segments:
+    """Those of one packed row, in order. torch.compile would look inside a tuple, and compile again for each length."""
+
+    def __init__(self, *segments: Segment) -> None:
+        self._segments = segments
+
+    def __iter__(self) -> Iterator[Segment]:
+        return iter(self._segments)
+
+    def __getitem__(self, index: int) -> Segment:
+        return self._segments[index]
 
 
 def spans_of(segments: Segments) -> list[slice]:
     ends = accumulate(segment.length for segment in segments)
     return [slice(end - segment.length, end) for segment, end in zip(segments, ends, strict=True)]
+
+
+def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
+    """A plain copy to a GPU makes the host wait for all the work queued there. One from pinned memory does not."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 @dataclass(frozen=True)
@@ -37,14 +54,14 @@ class Pack:
 
     def gather(self, field: str) -> Tensor:
         """A per-action field of the samples, in the order of the pack's outputs."""
-        return torch.cat([getattr(sample, field) for sample in self.samples]).to(self.targets.device)
+        return sent_to(self.targets.device, torch.cat([getattr(sample, field) for sample in self.samples]))
 
     def spread(self, per_sample: Sequence[float]) -> Tensor:
         counts = torch.tensor([sample.actions for sample in self.samples])
-        return torch.tensor(per_sample, dtype=torch.float32).repeat_interleave(counts).to(self.targets.device)
+        return sent_to(self.targets.device, torch.tensor(per_sample, dtype=torch.float32).repeat_interleave(counts))
 
     def split(self, per_action: Tensor) -> Sequence[Tensor]:
-        return per_action.detach().cpu().split([sample.actions for sample in self.samples])
+        return per_action.detach().split([sample.actions for sample in self.samples])
 
 
 def cut(samples: Sequence[Sample], budget: int, shared: bool) -> list[list[Sample]]:
@@ -100,7 +117,7 @@ def shared_pack(samples: list[Sample], device: torch.device) -> Pack:
                 segments[-1] = Segment(len(prompt) + len(fed), None)
             elif fed:
                 segments.append(Segment(len(fed), prompt_segment))
-    return _pack(samples, [ids], [positions], tuple(segments), sources, device)
+    return _pack(samples, [ids], [positions], Segments(*segments), sources, device)
 
 
 def padded_pack(samples: list[Sample], device: torch.device) -> Pack:
@@ -123,7 +140,7 @@ def _pack(
     device: torch.device,
 ) -> Pack:
     def tensor(values: Sequence[object]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=device)
+        return sent_to(device, torch.tensor(values, dtype=torch.long))
 
     targets = [token for sample in samples for token in _of_actions(sample.trajectory, sample.trajectory.response_ids)]
     return Pack(samples, tensor(ids), tensor(positions), segments, tensor(sources), tensor(targets))

@@ -77,6 +77,7 @@ def deepspeed_config(train: TrainConfig, layout: Layout, dtype: torch.dtype, tra
         "gradient_clipping": train.max_grad_norm if stage else 0.0,
         "bf16": {"enabled": dtype == torch.bfloat16},
         "zero_optimization": zero,
+        "timers": {"throughput": {"synchronized": False}},  # it would wait for the device at each end of a step
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no compiler
     }
     if stage == 3:

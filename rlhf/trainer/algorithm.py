@@ -13,7 +13,7 @@ from rlhf.algo import losses, schedules
 from rlhf.config.schema import Config
 from rlhf.console import warn
 from rlhf.dist.balance import balanced_ranks
-from rlhf.dist.groups import all_cat, all_gather, exchange, rank, world_size
+from rlhf.dist.groups import all_sums, combine, exchange, gather, scatter, world_size
 from rlhf.dist.stop import agreed
 from rlhf.errors import UserError
 from rlhf.hybrid.probe import check_gap
@@ -21,7 +21,7 @@ from rlhf.rollout.records import mean
 from rlhf.seeds import permutation
 from rlhf.train.learner import Learner
 from rlhf.train.network import Outputs
-from rlhf.train.packing import Pack
+from rlhf.train.packing import Pack, sent_to
 from rlhf.trainer import targets
 from rlhf.trainer.inputs import Inputs
 from rlhf.trainer.models import Models
@@ -65,10 +65,9 @@ class Algorithm:
                 self._assign_by_group(groups)
         minibatch_of = {index: number for number, part in enumerate(self._cut(step, 0)) for index in part}
         own = [(self._tokens(group), minibatch_of[group.samples[0].index]) for group in groups]
-        by_rank = all_gather(own)
-        costs, minibatches = zip(*(pair for part in by_rank for pair in part), strict=True)
-        homes = balanced_ranks(costs, world_size(), minibatches)[sum(map(len, by_rank[: rank()])) :]
-        outgoing = [[g for g, home in zip(groups, homes, strict=False) if home == to] for to in range(world_size())]
+        by_rank = gather(own)
+        homes = scatter(_destinations(by_rank) if by_rank else [])
+        outgoing = [[g for g, home in zip(groups, homes, strict=True) if home == to] for to in range(world_size())]
         return sorted((group for part in exchange(outgoing) for group in part), key=lambda g: g.samples[0].index)
 
     def _assign_by_group(self, groups: Sequence[Group]) -> None:
@@ -100,7 +99,7 @@ class Algorithm:
         if not self._one_pass:
             needed = list(filter(self._is_needed, samples))
             for sample, outputs in zip(needed, models.policy.score(needed, temperature), strict=True):
-                self._remember(sample, outputs)
+                self._remember([sample], outputs)
             metrics |= self._check_sync(samples, step)
         if models.critic:
             for sample, outputs in zip(samples, models.critic.score(samples, temperature), strict=True):
@@ -118,6 +117,7 @@ class Algorithm:
             if not (warming_up and critic):
                 policy.accumulate(needed, temperature, partial(self._policy_objective, warming_up))
                 if self._one_pass:
+                    _move_to_host(needed)
                     metrics |= self._check_sync(samples, step)
                 norms["policy"].append(self._step(policy, "policy", [0.0 if warming_up else factor, factor], step))
             if critic:
@@ -140,19 +140,26 @@ class Algorithm:
             return True
         return sample.advantages is not None and bool(sample.advantages.any()) and self._objective.counts(sample)
 
-    def _remember(self, sample: Sample, before_update: Outputs) -> None:
+    def _remember(self, samples: Sequence[Sample], before_update: Outputs) -> None:
+        """`before_update` has the samples' actions end to end."""
         comparable = before_update.logprobs if self._sampling.is_plain_softmax else before_update.raw_logprobs
-        sample.old_logprobs, sample.values = before_update.logprobs, before_update.values
-        sample.mismatch = comparable - torch.tensor(sample.trajectory.logprobs)
+        of_engine = torch.tensor([logprob for sample in samples for logprob in sample.trajectory.logprobs])
+        mismatch = comparable.detach() - sent_to(comparable.device, of_engine)
+        fields = torch.stack([before_update.logprobs.detach(), before_update.values.detach(), mismatch])
+        for sample, own in zip(samples, fields.split([sample.actions for sample in samples], dim=1), strict=True):
+            sample.old_logprobs, sample.values, sample.mismatch = own
 
     def _check_sync(self, samples: Sequence[Sample], step: int) -> Metrics:
-        mismatch = all_cat(sample.mismatch for sample in samples)
-        gap, weights = mismatch.abs().mean().item(), losses.importance_weights(mismatch)
+        mismatch = torch.cat([torch.empty(0), *(sample.mismatch for sample in samples if sample.mismatch is not None)])
+        weights = losses.importance_weights(mismatch)
+        capped = (weights > (self._algo.importance_cap or math.inf)).sum().item()
+        sums = all_sums({"tokens": len(mismatch), "gap": mismatch.abs().sum().item(), "capped": capped})
+        gap = sums["gap"] / sums["tokens"]
         check_gap(gap, self._gap_limit(), f"at step {step}, before its update")
         return {
             "sync/logprob_gap": gap,
-            "sync/importance_max": weights.max().item(),
-            "sync/importance_capped": (weights > (self._algo.importance_cap or math.inf)).float().mean().item(),
+            "sync/importance_max": combine(weights.max().item() if len(weights) else 0.0, max),
+            "sync/importance_capped": sums["capped"] / sums["tokens"],
         }
 
     def _minibatches(self, samples: Sequence[Sample], step: int) -> Iterator[list[Sample]]:
@@ -170,8 +177,7 @@ class Algorithm:
 
     def _policy_objective(self, warming_up: bool, pack: Pack, outputs: Outputs) -> Tensor:
         if pack.samples[0].old_logprobs is None:
-            for sample, *parts in zip(pack.samples, *map(pack.split, outputs), strict=True):
-                self._remember(sample, Outputs(*parts))
+            self._remember(pack.samples, outputs)
         total = self._objective.policy(pack, outputs, self.kl_coef) * (not warming_up)
         if self._models.policy.network.value_head is not None:
             total = total + self._value_coef * self._objective.value(pack, outputs)
@@ -192,3 +198,18 @@ class Algorithm:
         if self._skips_in_a_row[role]:
             warn(f"step {step}: the {role}'s loss or gradient is not finite, so this update was skipped.")
         return norm
+
+
+def _move_to_host(samples: Sequence[Sample]) -> None:
+    """What the training pass noted on the device. A copy during the pass would have made it wait."""
+    for sample in samples:
+        assert sample.old_logprobs is not None and sample.values is not None and sample.mismatch is not None
+        on_host = torch.stack([sample.old_logprobs, sample.values, sample.mismatch]).cpu()
+        sample.old_logprobs, sample.values, sample.mismatch = on_host
+
+
+def _destinations(by_rank: list[list[tuple[int, int]]]) -> list[list[int]]:
+    """From the tokens and the minibatch of each group on each rank: the rank that is to train on it."""
+    costs, minibatches = zip(*(pair for part in by_rank for pair in part), strict=True)
+    ranks = iter(balanced_ranks(costs, len(by_rank), minibatches))
+    return [[next(ranks) for _ in part] for part in by_rank]

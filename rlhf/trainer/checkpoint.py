@@ -40,8 +40,8 @@ class Progress:
 def save_checkpoint(
     folder: RunFolder, models: Models, tokenizer: Any, layout: Layout, rng: dict[str, Any], **progress: Any
 ) -> Path:
-    updates = {role: max(groups.all_gather(updates_done(learner))) for role, learner in models.learners.items()}
-    saved = Progress(rng=groups.all_gather(rng), updates=updates, layout=asdict(layout), **progress)
+    updates = {role: groups.combine(updates_done(learner), max) for role, learner in models.learners.items()}
+    saved = Progress(rng=groups.gather(rng), updates=updates, layout=asdict(layout), **progress)
 
     def write_state(partial: Path) -> None:
         (partial / "resume").mkdir(exist_ok=True)  # without parents: every rank must see rank 0's folder

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rlhf.rollout.records import Record, gather_records, mean, summarize
+from rlhf.rollout.records import Record, gather_records, mean, summarize_for_all_ranks
 from rlhf.trainer.models import Models
 from rlhf.types import Group, Metrics, Sampling
 
@@ -23,7 +23,7 @@ def measure(
             for sample, outputs, logprobs in zip(samples, policy, reference, strict=True):
                 sample.old_logprobs, sample.reference_logprobs = outputs.logprobs, logprobs
         own = gather_records(batch)
-        summaries.append({_SHORT_NAMES.get(key, key): value for key, value in summarize(own).items()})
+        summaries.append({_SHORT_NAMES.get(key, key): value for key, value in summarize_for_all_ranks(own).items()})
         if name:
             metrics |= {f"eval/{name}/{key}": value for key, value in summaries[-1].items()}
         records += [{"set": name, **record} if name else record for record in own]

@@ -19,6 +19,7 @@ _FREE = (
     *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.offload_optimizer", "train.deepspeed"),
     *("rollout.engine", "rollout.tensor_parallel", "rollout.offload", "rollout.max_logprob_gap", "rollout.vllm"),
     *("data.input", "data.keep", "rollout.deepspeed", "generate.", "score.", "task.", "env.timeout", "env.tools"),
+    *("cluster.", "model.float32_head", "train.compile"),
 )
 _MODELS = ("model.path", "model.adapter", "critic.path", "reference.path")
 

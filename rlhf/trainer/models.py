@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from rlhf.config.schema import Config
 from rlhf.dist.shards import gathered
+from rlhf.models.float32_head import use_float32_head
 from rlhf.models.load import load_model, load_model_config
 from rlhf.models.lora import add_lora, load_adapter
 from rlhf.train.heads import ValueHead
@@ -41,8 +42,12 @@ def load_policy(config: Config, setting: Setting, trainable: bool = True) -> Any
     with loading_sharded(setting.deepspeed()):
         model = _load(AutoModelForCausalLM, "model.path", config.model.path, config, setting)
         if config.model.adapter:
-            return load_adapter(model, config.model.adapter, trainable, config.model.lora.alpha)
-        return _with_new_adapter(model, config, "CAUSAL_LM")
+            model = load_adapter(model, config.model.adapter, trainable, config.model.lora.alpha)
+        else:
+            model = _with_new_adapter(model, config, "CAUSAL_LM")
+    if config.model.float32_head:
+        use_float32_head(model)
+    return model
 
 
 def build_models(config: Config, model: Any, setting: Setting) -> Models:
@@ -61,6 +66,8 @@ def build_models(config: Config, model: Any, setting: Setting) -> Models:
     if config.reference.path:
         with loading_sharded(setting.deepspeed()):
             frozen = _load(AutoModelForCausalLM, "reference.path", config.reference.path, config, setting)
+        if config.model.float32_head:
+            use_float32_head(frozen)
     elif config.model.lora.rank:
         return Models(policy, critic, policy)
     else:

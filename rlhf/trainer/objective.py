@@ -48,7 +48,7 @@ class Objective:
         self._algo: AlgoConfig = config.algo
         self._loss, self._max_tokens = loss, config.rollout.max_tokens
         self._clip = losses.Clip(config.algo.clip, config.algo.clip_high or config.algo.clip, config.algo.dual_clip)
-        self._sums: dict[str, float] = defaultdict(float)
+        self._sums: dict[str, float | Tensor] = defaultdict(float)  # left on the device until the step ends
         self._totals: dict[str, float] = {}
         self._updates = 0
 
@@ -101,11 +101,11 @@ class Objective:
 
     def _count(self, **per_token: Tensor) -> None:
         for name, values in per_token.items():
-            self._sums[name] += values.detach().sum().item()
+            self._sums[name] = self._sums[name] + values.detach().sum().double()
 
     def take_metrics(self) -> Metrics:
         """Over the updates since the last call."""
-        sums, metrics = all_sums(self._sums), {}
+        sums, metrics = all_sums({name: float(total) for name, total in self._sums.items()}), {}
         if "loss" in sums:
             metrics["policy/loss"] = sums["loss"] / self._updates
             metrics["policy/clip_fraction"] = sums["clipped"] / sums["tokens"]

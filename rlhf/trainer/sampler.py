@@ -1,21 +1,23 @@
 """The scored groups of a step, and of an evaluation."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from rlhf.algo.advantages import is_flat
 from rlhf.config.schema import Config
 from rlhf.data.prompts import prompts_for_step
-from rlhf.dist.groups import all_lists
+from rlhf.dist import groups
 from rlhf.dist.rng import preserved_rng
 from rlhf.dist.stop import Stop, agreed
+from rlhf.dist.threads import all_threads
 from rlhf.errors import SyncError
 from rlhf.hybrid.switch import Switch
 from rlhf.rollout.collect import Recipe, collect
-from rlhf.rollout.records import gather_records, summarize
+from rlhf.rollout.records import gather_records, summarize_for_all_ranks
 from rlhf.seeds import derive_seed
 from rlhf.track.clock import Clock
 from rlhf.trainer.inputs import Inputs, trainer_state
@@ -43,27 +45,45 @@ class Sampler:
         config, count = self._config, self._config.rollout.samples
         order_seed = config.seed if config.data.shuffle else None
         prompts = dict(enumerate(prompts_for_step(self._inputs.train, step, config.rollout.prompts, order_seed)))
-        batch = self._draw(prompts, step, 0, version, clock)
-        first_draw = summarize(gather_records(batch)) if config.algo.refills else {}
-        first_draw = {key: value for key, value in first_draw.items() if key.startswith("reward/")}
-        refilled = 0
-        for attempt in range(1, config.algo.refills + 1):
-            own = [g.samples[0].index // count for g in batch if is_flat([s.reward for s in g.samples])]
-            if not (flat := sorted(all_lists(own))):
-                break
-            kept = [group for group in batch if group.samples[0].index // count not in flat]
-            fresh = dict(zip(flat, self._other_prompts(len(flat), "refill", step, attempt), strict=True))
-            batch, refilled = kept + self._draw(fresh, step, attempt, version, clock), refilled + len(flat)
-        return batch, first_draw | ({"rollout/refilled": refilled} if config.algo.refills else {})
+        if not config.algo.refills:
+            return self._draw(prompts, step, 0, version, clock), {}
+        with self._one_guard_for_all_draws(clock):
+            batch, refilled = self._draw(prompts, step, 0, version, clock), 0
+            first_draw = summarize_for_all_ranks(gather_records(batch))
+            for attempt in range(1, config.algo.refills + 1):
+                own = [g.samples[0].index // count for g in batch if is_flat([s.reward for s in g.samples])]
+                if not (flat := groups.combine(own, lambda by_rank: sorted(chain(*by_rank)))):
+                    break
+                kept = [group for group in batch if group.samples[0].index // count not in flat]
+                fresh = dict(zip(flat, self._other_prompts(len(flat), "refill", step, attempt), strict=True))
+                batch, refilled = kept + self._draw(fresh, step, attempt, version, clock), refilled + len(flat)
+        rewards = {key: value for key, value in first_draw.items() if key.startswith("reward/")}
+        return batch, rewards | {"rollout/refilled": refilled}
+
+    @contextmanager
+    def _one_guard_for_all_draws(self, clock: Clock) -> Iterator[None]:
+        """A draw's own guard is then a nested one, which costs nothing.
+
+        Rewards run inside, and find what they find outside: collectives over the world, and their own random state.
+        """
+        guard = ExitStack()
+        try:
+            with agreed(), clock.phase("switch"), preserved_rng():
+                guard.enter_context(self._guard())
+                guard.enter_context(groups.bind(None))
+            yield
+        finally:
+            with clock.phase("switch"), preserved_rng():
+                guard.close()
 
     def _draw(
         self, prompts: Mapping[int, Prompt], step: int, attempt: int, version: int | None, clock: Clock
     ) -> list[Group]:
         seed = derive_seed(self._config.seed, step, *[attempt] * bool(attempt))
         spare = self._other_prompts(self._config.rollout.extra_prompts, "spare", step, attempt)
-        with agreed():
-            with clock.phase("switch"), self._guard(), clock.phase("generate"):
-                batch = collect(self._switch, prompts, self._recipe, seed, spare)
+        with agreed(), self._inputs.rewards.scoring_ahead(seed) as start_scoring:
+            with clock.phase("switch"), preserved_rng(), self._guard(), clock.phase("generate"):
+                batch = collect(self._switch, prompts, self._recipe, seed, spare, on_group=start_scoring)
             if any(sample.trajectory.version != version for group in batch for sample in group.samples):
                 raise SyncError(f"The samples of step {step} came from stale weights: the predictor was left enabled.")
             with clock.phase("reward"):
@@ -90,5 +110,5 @@ class Sampler:
         return batches
 
     def _score(self, batch: Sequence[Group], steps_done: int, seed: int) -> None:
-        with self._stop.at_once():
+        with self._stop.at_once(), all_threads():
             self._inputs.rewards.score(batch, trainer_state(self._config, steps_done, len(self._inputs.train)), seed)

@@ -1,5 +1,6 @@
 """Giving each sample of a step its advantages, and for a critic its returns."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,8 @@ from torch import Tensor
 
 from rlhf.algo import advantages, losses
 from rlhf.config.schema import AlgoConfig
-from rlhf.dist.groups import all_cat, all_lists
+from rlhf.dist.groups import all_mean_and_variance, all_sums
 from rlhf.errors import UserError
-from rlhf.rollout.records import mean
 from rlhf.types import Group, Metrics, Sample
 from rlhf.user_code import import_named, where
 
@@ -63,19 +63,26 @@ def assign_by_group(
 def assign_by_token(samples: Sequence[Sample], algo: AlgoConfig, max_tokens: int, kl_coef: float) -> Metrics:
     """Returns are taken before the advantages are whitened, which is over all ranks. Observations have no entries."""
     has_critic = algo.advantage == "gae"
+    scored_advantages, scored_returns = [], []
     for sample in samples:
         rewards = advantages.token_rewards(_score(sample, algo, max_tokens) or 0.0, _kl(sample, algo), kl_coef)
         values = sample.values if has_critic and sample.values is not None else torch.zeros_like(rewards)
         sample.advantages, sample.returns = advantages.gae(rewards, values, algo.gamma, algo.lam if has_critic else 1)
-    scored = [sample for sample in samples if sample.reward is not None]
-    errors, returns = all_cat(s.advantages for s in scored), all_cat(s.returns for s in scored)
-    shift, scale = advantages.whitening(errors)
+        if sample.reward is not None:
+            scored_advantages.append(sample.advantages)
+            scored_returns.append(sample.returns)
+    mean, variance = all_mean_and_variance(scored_advantages)
     for sample in samples:
         assert sample.advantages is not None
-        whitened = (sample.advantages - shift) / scale
+        whitened = advantages.whitened(sample.advantages, mean, variance)
         sample.advantages = torch.zeros_like(whitened) if sample.reward is None else whitened
-    return {"value/explained_variance": advantages.explained_variance(errors, returns)} if has_critic else {}
+    if not has_critic:
+        return {}
+    _, variance_of_returns = all_mean_and_variance(scored_returns)  # an advantage is the critic's error on a return
+    return {"value/explained_variance": 1 - variance / variance_of_returns if variance_of_returns else math.nan}
 
 
 def flat_share(groups: Sequence[Group]) -> float:
-    return mean(all_lists([advantages.is_flat([sample.reward for sample in group.samples]) for group in groups]))
+    flat = sum(advantages.is_flat([sample.reward for sample in group.samples]) for group in groups)
+    sums = all_sums({"flat": flat, "groups": len(groups)})
+    return sums["flat"] / sums["groups"]

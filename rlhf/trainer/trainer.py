@@ -10,8 +10,10 @@ from typing import Any, Self
 from rlhf.config.schema import Config, EngineConfig
 from rlhf.console import noise_to, say, user_prints, warn
 from rlhf.dist import groups
+from rlhf.dist.driver import driver_fault
 from rlhf.dist.rng import preserved_rng, rng_state, set_rng_state
 from rlhf.dist.stop import TIME_LIMIT, Stop, Stopped, agreed
+from rlhf.dist.threads import one_thread_on_gpu
 from rlhf.errors import UserError
 from rlhf.hybrid.guard import infer_guard
 from rlhf.hybrid.predictor import Predictor
@@ -20,9 +22,10 @@ from rlhf.infer.engine import Needs, sampling_of
 from rlhf.launcher import HeapTrimmer
 from rlhf.models.export import model_writer, write_whole
 from rlhf.models.load import eos_ids, resolve_dtype
-from rlhf.plan.choose import advice, make_plan, settings, this_machine
-from rlhf.plan.shapes import workload_of
-from rlhf.rollout.records import Record, gather_records, summarize
+from rlhf.plan.choose import Plan, advice, make_plan, settings, this_machine
+from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
+from rlhf.plan.shapes import Workload, workload_of
+from rlhf.rollout.records import Record, gather_records, summarize_for_all_ranks
 from rlhf.track.clock import Clock, peak_memory_gb
 from rlhf.track.tracker import Tracker
 from rlhf.train.learner import Setting
@@ -33,7 +36,7 @@ from rlhf.trainer.inputs import read_inputs
 from rlhf.trainer.models import build_models, load_policy
 from rlhf.trainer.resume import latest_step, take_folder
 from rlhf.trainer.sampler import Sampler
-from rlhf.types import Layout, Metrics
+from rlhf.types import Metrics
 from rlhf.user_code import where
 
 RewardFunction = Callable[..., Any]
@@ -65,7 +68,7 @@ class Trainer:
         self._stop, self._callbacks = Stop(config.train.max_minutes), list(callbacks)
         functions = [] if reward is None else reward if isinstance(reward, list | tuple) else [reward]
         self._inputs = read_inputs(config, functions, environment)  # type: ignore[arg-type]
-        groups.initialize()
+        groups.initialize(config.cluster)
         used_rewards = tuple(source for source in config.reward if not (functions and source.has_source))
         written = config.model_copy(update={"reward": used_rewards})
         self._folder, self._start = take_folder(written, experiment_of(config, self._inputs))
@@ -87,15 +90,27 @@ class Trainer:
     def _build(self) -> None:
         config, inputs = self.config, self._inputs
         dtype = resolve_dtype(config.model.dtype)
-        self._layout = layout = self._plan(dtype)
-        setting = Setting(config.train, layout, dtype, inputs.max_length, self._stop)
+        if fault := driver_fault():
+            warn(fault)
+        work = workload_of(config, dtype, inputs.prompt_tokens)
+        plan = self._plan(work)
+        self._layout = layout = plan.layout
+        compiles, temperature = should_compile_pass(work, plan.machine), config.rollout.temperature
+        setting = Setting(config.train, layout, dtype, inputs.max_length, self._stop, compiles, temperature)
         say(f"Loading {config.model.path} in {str(dtype).removeprefix('torch.')}. Libraries log to {self._folder.log}")
         self.model = load_policy(config, setting)
         self._sampling = sampling_of(config.rollout, eos_ids(self.model, self.tokenizer))
         engine_options = config.rollout.model_dump(include=set(EngineConfig.model_fields))
         predictor = Predictor(self.model, self.tokenizer, **engine_options)
         Attachment.of(self.model).predictors[id(self.model)], self._switch = predictor, predictor._switch
-        self._switch.needs = Needs(inputs.max_length, self._sampling.is_plain_softmax, layout)
+        self._switch.needs = Needs(
+            length=inputs.max_length,
+            tempered_logprobs=self._sampling.is_plain_softmax,
+            layout=layout,
+            samples=work.groups_a_replica(groups.world_size()) * config.rollout.samples,
+            may_stay_awake=plan.engine_stays_awake,
+            compiles_on_cpu=should_compile_cpu_engine(work, plan.machine),
+        )
         self._switch.between_tokens = self._stop.check
         self._switch.start()  # before DeepSpeed, while the device is still empty
         self._models = build_models(config, self.model, setting)
@@ -104,16 +119,15 @@ class Trainer:
         self._algorithm = Algorithm(config, inputs, self._models, self._sampling, self._switch.gap_limit)
         self._sampler = Sampler(config, inputs, self._sampling, self._switch, partial(infer_guard, self), self._stop)
 
-    def _plan(self, dtype: Any) -> Layout:
+    def _plan(self, work: Workload) -> Plan:
         earlier = self._start.progress.layout_for(groups.world_size()) if self._start.progress else None
-        work = workload_of(self.config, dtype, self._inputs.prompt_tokens)
         plan = make_plan(work, this_machine(), earlier)
         say(f"Memory: about {plan.device_bytes / 1e9:.1f} GB a rank, with {' '.join(settings(plan.layout))}")
         if groups.rank() == 0:
             self._folder.note(memory={name: phase.device_gb for name, phase in plan.phases.items()})
         if not plan.fits:
             warn(f"this run is not expected to fit: {advice(work, plan)}")
-        return plan.layout
+        return plan
 
     def fit(self) -> Metrics:
         """Train up to step `train.steps` and write `final/`. Returns the last step's metrics.
@@ -127,7 +141,7 @@ class Trainer:
         self._has_fitted = True
         try:
             self._reclaim_folder()
-            with noise_to(self._folder.log), self._stop.listening():
+            with noise_to(self._folder.log), self._stop.listening(), one_thread_on_gpu():
                 with Tracker(self.config, self._folder, self._start.wandb_id) as tracker:
                     self._fit(tracker)
                 return groups.of_first_rank(tracker.latest)
@@ -189,8 +203,8 @@ class Trainer:
             metrics = self._algorithm.learn(batch, step)
             self._version = next(self._versions)
         records = gather_records(batch)
-        metrics = summarize(records) | of_first_draw | metrics
-        metrics["memory/peak_gb"] = max(groups.all_gather(peak_memory_gb()))
+        metrics = summarize_for_all_ranks(records) | of_first_draw | metrics
+        metrics["memory/peak_gb"] = groups.combine(peak_memory_gb(), max)
         self._algorithm.adapt_kl_coef(metrics.get("kl/ref", math.nan))
         self._heap.after_step()
         return metrics | clock.metrics("step"), records
@@ -204,7 +218,7 @@ class Trainer:
                 answers = [method(self, {"step": self.step, **metrics}) for method in methods]
             except Exception as error:
                 raise UserError(f"A callback's {event} raised {where(error)}") from error
-        return any(groups.all_gather(any(answers)))
+        return groups.any_rank(any(answers))
 
     def _evaluation_is_due(self) -> bool:
         every = self.config.eval.every
@@ -239,7 +253,9 @@ class Trainer:
         models = self._models
         optimizers = [learner.engine.optimizer for learner in models.learners.values()]
         others = [part.network for part in (models.critic, models.reference) if part and part is not models.policy]
-        others += [classifier.model for classifier in self._inputs.rewards.classifiers]
+        scores_inside_guard = self._version is not None and self.config.algo.refills
+        if not scores_inside_guard:
+            others += [classifier.model for classifier in self._inputs.rewards.classifiers]
         template_kwargs = self.config.data.chat_template_kwargs
         return TrainingState(self.model, self.tokenizer, optimizers, others, self._version, template_kwargs)
 

@@ -1,0 +1,127 @@
+"""The compiled training pass: the plain one's gradients, compiled once, and only where that pays."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+import transformers
+from processes import finish, start
+from torch._dynamo.utils import counters
+
+from rlhf import load_config
+from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
+from rlhf.plan.estimate import Machine
+from rlhf.plan.shapes import workload_of
+from rlhf.train import heads, layers
+from rlhf.train.compiling import compile_pass
+from rlhf.train.network import Network
+from rlhf.train.packing import shared_pack
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled_yet():
+    heads._compiled.cache_clear()
+    layers._compiled_forward.cache_clear()
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.wide)])
+def backend(request, monkeypatch):
+    """aot_eager traces the same graphs, and spares the minutes that a C++ compiler takes."""
+    monkeypatch.setattr(torch, "compile", lambda f, usual=torch.compile, **o: usual(f, backend=request.param, **o))
+
+
+def test_any_pack_has_the_plain_gradient_and_none_compiles_again(backend):
+    model = tiny.model("qwen3")
+    plain, network = copy.deepcopy(model), Network(model)
+    network.choose_layout("policy", 64)
+    before = counters["stats"]["unique_graphs"]
+    compile_pass(network, "policy", 64, 0.7, is_sharded=False)
+    graphs = counters["stats"]["unique_graphs"]
+    assert network.compiles_layers and graphs > before and all(p.grad is None for p in model.parameters())
+    for seed, group_sizes in enumerate([(3, 1, 4), (2,), (1, 1, 1, 1, 1), (8,) * 6]):
+        samples = tiny.random_samples(seed, group_sizes, gaps=True)
+        expected = torch.cat([tiny.plain_logprobs(plain, sample.trajectory, 0.7) for sample in samples])
+        with layers.any_length_compiles_once():
+            logprobs = network(shared_pack(samples, tiny.DEVICE), 0.7).logprobs.cpu()
+            ((logprobs + expected) @ torch.randn(len(expected))).backward()
+        torch.testing.assert_close(logprobs, expected, rtol=1e-5, atol=1e-4)
+    ours, theirs = ({name: p.grad for name, p in each.named_parameters()} for each in (model, plain))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=3e-4)
+    assert counters["stats"]["unique_graphs"] == graphs
+    assert all("forward" not in vars(layer) for layer in layers.decoder_layers(model))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager"], indirect=True)
+@pytest.mark.parametrize(
+    ("settings", "part"),
+    [
+        ("algo.name=grpo train.zero_stage=3 algo.entropy_coef=0.1", "head"),
+        pytest.param(
+            "algo.name=grpo model.lora.rank=4 algo.kl_coef=0.1 train.gradient_checkpointing=true train.zero_stage=2",
+            "pass",
+            marks=pytest.mark.wide,
+        ),
+        pytest.param("critic.path={model} algo.kl_coef=0.1 rollout.engine=vllm", "pass", marks=pytest.mark.wide),
+    ],
+)
+def test_a_compiled_run_takes_the_plain_runs_steps(make_trainer, model_folder, backend, capsys, settings, part):
+    settings = (*settings.format(model=model_folder()).split(), "train.micro_batch_tokens=50", "train.steps=3")
+    plain, compiled = (make_trainer(*settings, f"train.compile={choice}").fit() for choice in (False, True))
+    printed = capsys.readouterr().out
+    assert printed.count(f"Compiling the policy's {part}") == 1 and "uncompiled" not in printed
+    for key in ("reward/mean", "policy/grad_norm", "value/grad_norm", "policy/entropy"):
+        assert compiled.get(key, 0) == pytest.approx(plain.get(key, 0), rel=1e-3)
+
+
+@pytest.mark.cpu_only("a GPU's kernels come from Triton")
+def test_without_a_compiler_the_run_says_so_and_goes_on(make_trainer, capsys):
+    with torch._inductor.config.patch({"cpp.cxx": ("/no/such/g++",), "force_disable_caches": True}):
+        metrics = make_trainer("train.compile=true").fit()
+    assert "runs uncompiled, since torch.compile failed" in capsys.readouterr().out
+    assert metrics["policy/grad_norm"] == make_trainer().fit()["policy/grad_norm"]
+
+
+def test_a_compiler_that_gets_it_wrong_is_not_used(make_trainer, monkeypatch, capsys):
+    def miscompiled(function, **_):
+        return lambda *args, **kwargs: 1.1 * function(*args, **kwargs)
+
+    monkeypatch.setattr(layers, "_compiled_forward", miscompiled)
+    monkeypatch.setattr(heads, "_compiled", lambda function: function)
+    metrics = make_trainer("train.compile=true").fit()
+    assert "differ from the plain pass's" in capsys.readouterr().out
+    assert metrics["policy/grad_norm"] == make_trainer().fit()["policy/grad_norm"]
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_auto_compiles_only_a_run_that_is_long_enough(tmp_path, kind):
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
+    transformers.Qwen2Config(**sizes, num_key_value_heads=2).save_pretrained(tmp_path)
+
+    def compiles(*words):
+        config = load_config(None, [f"model.path={tmp_path}", "algo.name=grpo", *words])
+        work, machine = workload_of(config, torch.bfloat16, 100), Machine(kind, 1, 80e9, 80e9)
+        return should_compile_pass(work, machine), should_compile_cpu_engine(work, machine)
+
+    short = ("train.steps=2", "rollout.prompts=2")
+    assert compiles("train.steps=1000") == (True, kind == "cpu")
+    assert compiles("train.steps=1000", "train.compile=false", "model.lora.rank=4") == (False, False)
+    assert compiles(*short) == (False, False) and compiles(*short, "train.compile=true") == (True, False)
+
+
+@pytest.mark.wide
+@pytest.mark.cpu_only("on a GPU vLLM always compiles")
+@pytest.mark.parametrize("has_compiler", [False, True])
+def test_vllm_compiled_on_a_cpu_follows_the_weights(settings_for, tmp_path, has_compiler):
+    """In a process of its own, since vLLM's compiler changes torch's settings for good."""
+    program = (
+        "import sys, rlhf.trainer.trainer as t, rlhf.jobs.cli as cli; t.should_compile_cpu_engine = lambda *_: True"
+    )
+    words = settings_for("rollout.engine=vllm", "reward.fn=rewards:varied", "train.steps=3", f"output={tmp_path}/run")
+    variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    if not has_compiler:
+        variables |= {"CXX": "/no/such/g++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    printed = finish(start("-c", f"{program}; cli.main(sys.argv[1:])", "grpo", *words, variables=variables))
+    assert "Engine: vllm" in printed and ("Trying vLLM uncompiled" in printed) != has_compiler
+    assert all(step["sync/logprob_gap"] < 1e-4 for step in tiny.read_lines(tmp_path / "run/metrics.jsonl"))

@@ -1,0 +1,187 @@
+"""What a GPU must get right, and what `make gpu` runs. Each test follows the device, so a CPU rehearses it."""
+
+import copy
+import gc
+from contextlib import contextmanager
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+
+from rlhf import infer_guard
+from rlhf.dist.offload import weight_tensors
+from rlhf.models.float32_head import use_float32_head
+from rlhf.train import heads
+from rlhf.train.compiling import compile_pass
+from rlhf.train.layers import any_length_compiles_once
+from rlhf.train.network import Network
+from rlhf.train.packing import shared_pack
+
+pytestmark = pytest.mark.gpu
+
+
+def relative_error(ours, exact):
+    return ((ours.float() - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.parametrize(
+    "variant",
+    ["plain", "window", "lora", "float32 head", pytest.param("compiled", marks=pytest.mark.wide)],
+)
+def test_the_bfloat16_pass_has_the_gradient_of_a_plain_float32_one(variant, monkeypatch):
+    """On a GPU this is the variable-length attention kernel."""
+    monkeypatch.setitem(heads.CHUNK_LOGITS, tiny.DEVICE.type, 7 * tiny.VOCABULARY)
+    model = tiny.model("mistral", sliding_window=5) if variant == "window" else tiny.model("llama-tied")
+    if variant == "lora":
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).eval()
+        tiny.perturb(model)
+    plain = copy.deepcopy(model.bfloat16()).float()
+    if variant == "float32 head":
+        use_float32_head(model)
+    network, samples = Network(model), tiny.random_samples(1, gaps=True)
+    network.choose_layout("policy", 64)
+    if variant == "compiled":
+        compile_pass(network, "policy", 64, 0.7, is_sharded=False)
+    assert network.shares_prompts and network.compiles_layers == (variant == "compiled")
+    expected = torch.cat([tiny.plain_logprobs(plain, sample.trajectory, 0.7) for sample in samples])
+    advantages = torch.randn(len(expected))
+    with any_length_compiles_once():
+        logprobs = network(shared_pack(samples, tiny.DEVICE), 0.7).logprobs.cpu()
+        ((logprobs + expected) @ advantages).backward()
+    ours, exact = (torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad]) for m in (model, plain))
+    assert relative_error(logprobs, expected) < 0.005 and relative_error(ours, exact) < 0.04
+
+
+def test_the_heads_gradient_is_summed_over_chunks_in_float32(monkeypatch):
+    """Over 600 like chunks, a sum in bfloat16 stops growing at 256 of them."""
+    monkeypatch.setitem(heads.CHUNK_LOGITS, tiny.DEVICE.type, 32)
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(8, 32).to(tiny.DEVICE, torch.bfloat16)
+    exact, hidden = copy.deepcopy(linear).float(), torch.randn(1, 8).to(linear.weight).repeat(600, 1)
+    heads.ChunkedHead(linear, None)(hidden, tiny.ids([3] * 600), 1.0)[0].sum().backward()
+    exact(hidden.float()).log_softmax(-1)[:, 3].sum().backward()
+    for ours, theirs in zip(linear.parameters(), exact.parameters(), strict=True):
+        assert relative_error(ours.grad, theirs.grad) < 0.01
+
+
+@pytest.mark.parametrize("engine", ["hf", "vllm"])
+def test_a_float32_head_brings_engine_and_trainer_closer(make_trainer, tmp_path, engine):
+    """Logits far from zero, as GPT-2's are, lose most in bfloat16. A shift of them all changes no probability."""
+    model = tiny.model()
+    with torch.no_grad():
+        model.lm_head.weight += 4 * torch.randn(1, 64).to(model.device)
+    model.save_pretrained(tmp_path / "shifted")
+    tiny.tokenizer().save_pretrained(tmp_path / "shifted")
+    exact, errors = model.bfloat16().float(), {}
+    for in_float32 in (False, True):
+        settings = (f"rollout.engine={engine}", "model.dtype=bfloat16", f"model.float32_head={in_float32}")
+        trainer = make_trainer(*settings, f"model.path={tmp_path}/shifted", "train.steps=1", "train.lr=0")
+        groups, learn = [], trainer._algorithm.learn
+        trainer._algorithm.learn = lambda batch, step, seen=groups, learn=learn: (
+            seen.extend(batch) or learn(batch, step)
+        )
+        trainer.fit()
+        samples = [sample for group in groups for sample in group.samples]
+        expected = torch.cat([tiny.plain_logprobs(exact, sample.trajectory) for sample in samples])
+        of_engine = torch.tensor([logprob for sample in samples for logprob in sample.trajectory.logprobs])
+        of_trainer = torch.cat([sample.old_logprobs for sample in samples])
+        errors[in_float32] = torch.stack([(each - expected).abs().mean() for each in (of_engine, of_trainer)])
+    assert (errors[True] < errors[False] / 3).all()
+
+
+@contextmanager
+def no_waiting():
+    """A GPU reports its own waits. On a CPU, a read of a computed value stands for one."""
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            is_read = function.__name__ in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__")
+            assert not (is_read and args[0].device == tiny.DEVICE), f"{function.__name__} would wait for the device"
+            return function(*args, **(kwargs or {}))
+
+    if tiny.ON_GPU:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with Watch():
+            yield
+    finally:
+        if tiny.ON_GPU:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_the_host_never_waits_for_the_device_inside_the_pass(make_trainer, algorithm):
+    settings = ("model.dtype=bfloat16", "algo.kl_coef=0.1", "train.micro_batch_tokens=40", "train.zero_stage=0")
+    trainer = make_trainer(f"algo.name={algorithm}", *settings)
+    policy, passes = trainer._models.policy, []
+
+    def watched(*args, accumulate=policy.accumulate):
+        with no_waiting():
+            passes.append(accumulate(*args))
+
+    policy.accumulate = watched
+    assert trainer.fit()["policy/grad_norm"] > 0 and len(passes) == 2
+
+
+def test_looking_for_a_stop_between_tokens_reads_no_tensor(make_trainer):
+    stop = make_trainer()._stop
+    with stop.listening(), no_waiting():
+        assert stop.check() is None
+        with pytest.raises(AssertionError if not tiny.ON_GPU else (AssertionError, RuntimeError)):
+            bool(torch.ones((), device=tiny.DEVICE))
+
+
+def all_bytes(trainer):
+    state = trainer._training_state()
+    tensors = [t for model in (state.model, *state.other_models) for t in weight_tensors(model)]
+    tensors += state.optimizer_state_and_gradients()
+    return [t.detach().to("cpu", copy=True).numpy().tobytes() for t in tensors if not t.is_meta]
+
+
+def live_bytes():
+    """Of every tensor in the process, found without the offloader's help."""
+    gc.collect()
+    storages = (
+        t.untyped_storage()
+        for t in gc.get_objects()
+        if type(t) in (torch.Tensor, torch.nn.Parameter)
+        and t.dtype != torch.uint8
+        and t.is_cpu
+        and t.layout == torch.strided
+    )
+    return sum({s.data_ptr(): s.nbytes() for s in storages}.values())
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("stage", range(4))
+def test_offload_leaves_nothing_behind(make_trainer, model_folder, stage, lora):
+    """Policy, critic, reference, reward model, gradients and optimizers. The engine is another model's, so all go."""
+    sizes = (
+        {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 6}
+        if tiny.ON_GPU
+        else {"intermediate_size": 512}
+    )
+    used = torch.cuda.memory_allocated if tiny.ON_GPU else live_bytes
+    other, big = tiny.model(), model_folder(**sizes)
+    scorer = model_folder(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1, **sizes)
+    gc.collect()
+    empty = used()
+    settings = (
+        f"model.path={big}",
+        f"critic.path={big}",
+        f"reference.path={big}",
+        f"reward.model={scorer}",
+        "algo.kl_coef=0.1",
+    )
+    trainer = make_trainer(*settings, f"train.zero_stage={stage}", f"model.lora.rank={lora}", reward=None)
+    trainer.fit()
+    full = used()
+    before = all_bytes(trainer)
+    with infer_guard(trainer, offload_model=True, eval_model=other) as predictor:
+        assert used() - empty < 0.05 * (full - empty)
+    hosts = [piece for spare in predictor._switch._offloader._spare.values() for host in spare for piece in host]
+    assert hosts and all(piece.is_pinned() == tiny.ON_GPU for piece in hosts)
+    assert all_bytes(trainer) == before

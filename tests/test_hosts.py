@@ -1,0 +1,149 @@
+"""A job across hosts: a cut link, a slow rank, and a Ray cluster that was started elsewhere."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+from hosts import can_make_hosts, two_hosts
+from processes import ROOT, finish, ranks, run, start, wait_for
+from test_ranks import COMMON, assert_same_steps
+
+WAITS_AT_STEP_3 = """
+import pathlib, time
+
+def reward(completion_ids, trainer_state):
+    while trainer_state.global_step == 2 and pathlib.Path({flag!r}).exists():
+        time.sleep(0.1)
+    return [sum(ids) % 17 / 17 for ids in completion_ids]
+"""
+
+
+@pytest.mark.cpu_only("both hosts would take the first GPU")
+@pytest.mark.skipif(not can_make_hosts(), reason="network namespaces need root and iproute2")
+@pytest.mark.parametrize(
+    ("rendezvous", "settings"),
+    [
+        ("static", "cluster.peer_timeout=6"),
+        pytest.param("c10d", "rollout.engine=vllm", marks=pytest.mark.wide),
+    ],
+)
+def test_a_cut_link_stops_both_hosts_and_the_same_command_resumes(
+    settings_for, make_trainer, tmp_path, rendezvous, settings
+):
+    flag, output = tmp_path / "wait", tmp_path / "hosts"
+    flag.touch()
+    (tmp_path / "waits.py").write_text(WAITS_AT_STEP_3.format(flag=str(flag)))
+    common = (*COMMON, settings, "train.steps=4", "checkpoint.every=2")
+    command = ("launch/ppo.py", *settings_for(*common, f"reward.fn={tmp_path}/waits.py:reward", f"output={output}"))
+    with two_hosts() as hosts:
+        nodes = hosts.torchrun(*command, rendezvous=rendezvous)
+        wait_for((output / "checkpoint-2").exists, nodes[0])
+        hosts.set_link("down")
+        cut = time.monotonic()
+        flag.unlink()  # so that both go on, into a collective that cannot end
+        for number, node in enumerate(nodes):
+            printed = finish(node, status=None, timeout=cut + 120 - time.monotonic())
+            print(f"Host {number} had stopped {time.monotonic() - cut:.0f} s after the cut:\n{printed}")
+            assert printed.count("rlhf: error") == printed.count("The network between the hosts is down") == 1
+        hosts.set_link("up")
+        assert "Resuming from" in "".join(map(finish, hosts.torchrun(*command, rendezvous=rendezvous)))
+    alone = make_trainer(*common)
+    alone.fit()
+    assert_same_steps(output, alone.output)
+
+
+BUSY_RANK = """
+import ctypes, time, torch
+from rlhf.config.schema import ClusterConfig
+from rlhf.dist import groups
+from rlhf.jobs.process import job_process, join_ranks
+
+with job_process():
+    join_ranks(ClusterConfig(timeout=600, peer_timeout=6))
+    if groups.rank() == 1:
+        ctypes.PyDLL(None).sleep(8)  # holds the interpreter, as a long write does
+    groups.barrier()
+    print("a busy rank was waited for", flush=True)
+    groups.initialize(ClusterConfig(timeout=2))
+    of_a_library = torch.distributed.new_group(backend="gloo")  # with no timeout, as DeepSpeed and vLLM make theirs
+    if groups.rank() == 1:
+        time.sleep(100)
+    try:
+        torch.distributed.barrier(of_a_library)
+    except RuntimeError as error:
+        print("a library's group:", error, flush=True)
+    groups.barrier()
+"""
+
+
+@pytest.mark.ranks(2)
+def test_a_busy_rank_is_waited_for_until_the_timeout_of_every_group(tmp_path):
+    (tmp_path / "busy.py").write_text(BUSY_RANK)
+    printed = run(*ranks(2), tmp_path / "busy.py", status=None)
+    assert printed.count("a busy rank was waited for") == 2 and "out of reach" not in printed
+    assert printed.count("Timed out waiting 2000ms") == 2 and "than cluster.timeout allows" in printed
+
+
+READS_ITS_ENVIRONMENT = """
+import os
+
+def reward(completions):
+    names = ("HF_TOKEN", "WANDB_API_KEY", "NCCL_DEBUG_SUBSYS")
+    return [sum(len(os.environ.get(name, "")) for name in names)] * len(completions)
+"""
+
+
+@pytest.mark.wide
+def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(settings_for, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("r")
+    variables = {"HF_TOKEN": "hf_planted0secret", "WANDB_API_KEY": "wandb0planted0secret", "NCCL_DEBUG_SUBSYS": "INIT"}
+    (folder / "reads.py").write_text(READS_ITS_ENVIRONMENT)
+    rows = tiny.write_lines(folder / "rows.jsonl", [{"prompt": "a", "responses": ["b"]}])
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    logs = Path(f"/tmp/ray-{port}")  # a socket's path must be short
+    head = "start --head --block --num-cpus=3 --node-ip-address=127.0.0.1 --include-dashboard=false"
+    cluster = start("-m", "ray.scripts.scripts", *head.split(), f"--port={port}", f"--temp-dir={logs}")
+    try:
+        wait_for(lambda: list(logs.glob("session_latest/sockets/raylet")), cluster)
+        common = (f"reward.fn={folder}/reads.py:reward", "ray.workers=1", f"ray.address=127.0.0.1:{port}")
+        printed = ""
+        for command in (
+            ("grpo", *settings_for(*common, "output=run", "train.steps=1")),
+            ("score", *common, f"data.input={rows}", "output=scores.jsonl"),
+        ):
+            printed += finish(start("-m", "rlhf", *command, cwd=folder, variables=variables))
+        expected = sum(map(len, variables.values()))
+        assert tiny.read_lines(folder / "run/metrics.jsonl")[0]["reward/mean"] == expected
+        assert tiny.read_lines(folder / "scores.jsonl")[0]["scores"] == [expected]
+        written = [path for place in (folder, logs) for path in place.rglob("*") if path.is_file()]
+        assert any(b"NCCL_DEBUG_SUBSYS" in path.read_bytes() for path in written)  # Ray does log a runtime_env
+        assert [path for path in written if b"planted0secret" in path.read_bytes()] == []
+        assert "planted0secret" not in printed
+    finally:
+        family = psutil.Process(cluster.pid).children(recursive=True)
+        for process in (cluster, *filter(psutil.Process.is_running, family)):
+            process.kill()
+        subprocess.run(["rm", "-rf", logs])
+
+
+@pytest.mark.wide
+@pytest.mark.cpu_only("both nodes would take the first GPU")
+def test_the_slurm_example_starts_a_job_on_each_node(settings_for, tmp_path):
+    """Slurm's two commands are stand-ins. torchrun and the job are real."""
+    stand_ins = {"scontrol": "echo localhost; echo other", "srun": 'shift; "$@" & "$@" && wait $!'}
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_NNODES": "2", "SLURM_GPUS_PER_NODE": "1", "SLURM_JOB_ID": "7"}
+    slurm |= {"PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}", "PET_LOCAL_ADDR": "127.0.0.1"}
+    words = settings_for("reward.fn=length", f"output={tmp_path}/run")
+    subprocess.run(["bash", ROOT / "examples/slurm.sh", *words], env=os.environ | slurm, check=True, timeout=400)
+    assert len(list(tmp_path.glob("run/checkpoint-2/resume/policy.weights.*"))) == 2
