@@ -1,6 +1,6 @@
 """The parts of a step, each beside its plain counterpart. Models have random weights, so no network is needed.
 
-    python benchmarks/parts.py [training] [offload] [generation] [--shapes 0.5B,1.5B]
+    python benchmarks/parts.py [training] [compiled] [offload] [generation] [--shapes 0.5B,1.5B]
 
 On a GPU the default shapes are Qwen2.5's 0.5B and 1.5B, in bfloat16. On CPU it is SmolLM2's 135M. vLLM is not used.
 """
@@ -17,6 +17,7 @@ tune_process()
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from random_models import SHAPES, random_model  # noqa: E402
 
 from rlhf.dist import groups  # noqa: E402
 from rlhf.dist.offload import Offloader, weight_tensors  # noqa: E402
@@ -24,24 +25,15 @@ from rlhf.infer.engine import run_requests  # noqa: E402
 from rlhf.infer.hf import HfEngine  # noqa: E402
 from rlhf.models.load import resolve_dtype  # noqa: E402
 from rlhf.train import attention  # noqa: E402
+from rlhf.train.compiling import compile_pass  # noqa: E402
+from rlhf.train.layers import any_length_compiles_once  # noqa: E402
 from rlhf.train.network import Network  # noqa: E402
 from rlhf.train.packing import cut, padded_pack, shared_pack  # noqa: E402
 from rlhf.types import Request, Sample, Sampling, Trajectory  # noqa: E402
 
 ON_GPU, DEVICE, DTYPE = torch.cuda.is_available(), groups.device(), resolve_dtype("auto")
-NAMES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-SHAPES = {
-    "135M": (576, 1536, 30, 9, 3, 49152),
-    "0.5B": (896, 4864, 24, 14, 2, 151936),
-    "1.5B": (1536, 8960, 28, 12, 2, 151936),
-}
+# TFLOP/s of dense bfloat16 products, from NVIDIA's data sheets. The first that is in the card's name counts.
+PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
 GROUPS, SAMPLES, PROMPT, RESPONSE, BUDGET = (8, 8, 512, 256, 16384) if ON_GPU else (1, 8, 128, 64, 1024)
 
 
@@ -57,7 +49,7 @@ def seconds(work: Callable[[], object], rounds: int = 3 if ON_GPU else 1, warm_u
 
 
 def tokens(count: int) -> list[int]:
-    return random.choices(range(1000), k=count)
+    return random.choices(range(500), k=count)
 
 
 def matrix_rate() -> float:
@@ -88,14 +80,52 @@ def dense_attention(
     return output.transpose(1, 2), None
 
 
-def training(model: transformers.PreTrainedModel) -> None:
+def random_samples() -> list[Sample]:
     prompts = [tokens(PROMPT) for _ in range(GROUPS)]
-    samples = [
+    return [
         Sample(Trajectory(p, tokens(RESPONSE), [True] * RESPONSE, [], "length"), 0)
         for p in prompts
         for _ in range(SAMPLES)
     ]
-    network = Network(model)
+
+
+def matrix_flops(model: transformers.PreTrainedModel) -> int:
+    """Of a forward and backward pass over `random_samples`. Attention and recomputed logits are not counted."""
+    head = model.get_output_embeddings().weight.numel()
+    layers = sum(p.numel() for name, p in model.named_parameters() if ".layers." in name)
+    return 6 * GROUPS * ((PROMPT + SAMPLES * (RESPONSE - 1)) * layers + SAMPLES * RESPONSE * head)
+
+
+def compiled(model: transformers.PreTrainedModel) -> None:
+    samples, network, rate = random_samples(), Network(model), matrix_rate()
+    network.choose_layout("policy", 64)
+    peak = next((p for name, p in PEAKS.items() if ON_GPU and name in torch.cuda.get_device_name()), None)
+
+    def one_pass() -> None:
+        with any_length_compiles_once():
+            for batch in cut(samples, BUDGET, shared=True):
+                network(shared_pack(batch, DEVICE), 1.0).logprobs.sum().backward()
+
+    def show(name: str) -> None:
+        taken = seconds(one_pass, rounds=3, warm_up=True)
+        flops = matrix_flops(model) / taken
+        shares = f"{flops / rate:.0%} of a plain product's rate"
+        if peak:
+            shares += f", {flops / peak / 1e12:.0%} of the card's peak"
+        print(f"  {name} pass: {taken:.2f} s, {flops / 1e12:.3f} TFLOP/s, {shares}")
+
+    show("uncompiled")
+    start = time.perf_counter()
+    compile_pass(network, "policy", 64, temperature=1.0, is_sharded=False)
+    if not network.compiles_layers:
+        raise SystemExit(1)
+    print(f"  compiling: {time.perf_counter() - start:.0f} s")
+    show("compiled")
+    model.zero_grad()
+
+
+def training(model: transformers.PreTrainedModel) -> None:
+    samples, network = random_samples(), Network(model)
     network.choose_layout("policy", 64)
     assert network.shares_prompts
     transformers.AttentionInterface.register("dense", dense_attention)
@@ -114,10 +144,7 @@ def training(model: transformers.PreTrainedModel) -> None:
         return taken
 
     one_pass()
-    tuned, head = one_pass(), model.get_output_embeddings().weight.numel()
-    flops = (
-        6 * GROUPS * ((PROMPT + SAMPLES * (RESPONSE - 1)) * (model.num_parameters() - head) + SAMPLES * RESPONSE * head)
-    )
+    tuned, flops = one_pass(), matrix_flops(model)
     print(f"  training pass, {GROUPS} x {SAMPLES} samples of {PROMPT} + {RESPONSE} tokens: {tuned:.2f} s")
     print(
         f"    {flops / tuned / 1e12:.3f} TFLOP/s, {flops / tuned / matrix_rate():.0%} of a plain matrix product's rate"
@@ -168,16 +195,14 @@ def generation(model: transformers.PreTrainedModel) -> None:
 
 
 def main() -> None:
-    parts = {"training": training, "offload": offload, "generation": generation}
+    parts = {"training": training, "compiled": compiled, "offload": offload, "generation": generation}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--shapes", default="0.5B,1.5B" if ON_GPU else "135M")
+    parser.add_argument("--shapes", default="0.5B,1.5B" if ON_GPU else "135M", help=f"of {', '.join(SHAPES)}")
     arguments = parser.parse_args()
     random.seed(0)
     for shape in arguments.shapes.split(","):
-        config = transformers.Qwen2Config(**dict(zip(NAMES, SHAPES[shape], strict=True)), tie_word_embeddings=True)
-        with DEVICE:
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
+        model = random_model(shape)
         print(
             f"{shape}, {DTYPE}, on {torch.cuda.get_device_name() if ON_GPU else f'{torch.get_num_threads()} threads'}"
         )

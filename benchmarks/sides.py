@@ -5,6 +5,7 @@ import os
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,7 +17,7 @@ tune_process()
 
 import torch  # noqa: E402
 
-from rlhf import Trainer, load_config  # noqa: E402
+from rlhf import Trainer, infer_guard, load_config  # noqa: E402
 from rlhf.data.builtin import builtin_rows  # noqa: E402
 from rlhf.dist.groups import device  # noqa: E402
 from rlhf.dist.stop import TIME_LIMIT  # noqa: E402
@@ -92,30 +93,36 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
         "data": {"train": job["prompts"], "shuffle": False, "max_prompt_tokens": 4096},
         "rollout": {"prompts": job["questions"], "samples": job["samples"], "max_tokens": job["tokens"]},
         "algo": {"name": job["algorithm"], "kl_coef": job["kl_coef"]},
-        "train": {"steps": job["steps"], "lr": 1e-6},
+        "train": {"lr": 1e-6},  # of the default length, so that `auto` chooses as in a real run
     }
     if job["race"]:
         settings = RECIPE.model_dump(exclude={"eval", "reward"}) | {"data": {"train": RECIPE.data.train}}
     words = [
-        f"output={output}",
         f"seed={job['seed']}",
         "rollout.engine=vllm",
         "wandb.mode=disabled",
         "reward.isolate=false",
+        *(["train.compile=false"] if job["side"] == "plain" else []),
     ]
+    output, started = job.get("folder", output), time.perf_counter()
+    words.append(f"output={output}")
     trainer, flops = Trainer(load_config(settings, words), reward=reward), []
     learn, reward.tokens, reward.means = trainer._algorithm.learn, [], []  # without the trial at the start
+    start_up, prompts = time.perf_counter() - started, []
 
     def watched(groups: list, step: int) -> dict:
         metrics = learn(groups, step)
         flops.append(training_flops(trainer, groups))
-        trainer._stop.reason = TIME_LIMIT * reward.has_won
+        prompts[:] = [group.prompt.ids for group in groups]
+        if reward.has_won or (step == job["steps"] and not job["race"]):
+            trainer._stop.reason = TIME_LIMIT
         return metrics
 
     trainer._algorithm.learn, trainer._save = watched, lambda: None  # TRL saves no checkpoint either
     if job["side"] == "plain":  # padded rows, each with its own prompt, and the model's own head
         trainer._models.policy.network.shares_prompts = False
-    trainer.fit()
+    with DevicePeak() as device_peak:
+        trainer.fit()
     peak, rate = peak_memory_gb(), matrix_rate()
     rows = map(json.loads, Path(output, "metrics.jsonl").read_text().splitlines())
     phases = ("step", "switch", "generate", "train")
@@ -123,25 +130,87 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
         {key: row[f"time/{key}"] for key in phases} | {"floor": work / rate}
         for row, work in zip(rows, flops, strict=True)
     ]
-    return {"steps": steps, "flops": rate, "peak_gb": peak, "cache_bytes": trainer._layout.cache_bytes}
+    phases = json.loads(Path(output, "run.json").read_text())["memory"].values()
+    return {
+        "steps": steps,
+        "flops": rate,
+        "peak_gb": peak,
+        "device_peak_gb": device_peak.gb or peak,
+        "planned_gb": max(sum(parts.values()) for parts in phases),
+        "cache_bytes": trainer._layout.cache_bytes,
+        "start_up": start_up,
+        "engine_is_eager": trainer._switch.engine.llm.llm_engine.model_config.enforce_eager,
+        "bare_tokens_a_second": bare_generate(trainer, prompts) if job.get("with_bare_generate") else None,
+    }
+
+
+class DevicePeak(threading.Thread):
+    """The most of the GPU's memory that was in use, by anyone. torch's own figure counts vLLM's sleeping pages."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.gb, self._is_over = 0.0, threading.Event()
+
+    def run(self) -> None:
+        while torch.cuda.is_available() and not self._is_over.wait(0.05):
+            free, total = torch.cuda.mem_get_info(device())
+            self.gb = max(self.gb, (total - free) / 1e9)
+
+    def __enter__(self) -> "DevicePeak":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+
+
+def bare_generate(trainer: Trainer, prompts: list[list[int]]) -> float:
+    """Tokens a second of `LLM.generate` on the same engine, with no seeds and no log-probabilities: its best of two."""
+    rollout, rates = trainer.config.rollout, []
+    parameters = import_vllm().SamplingParams(n=rollout.samples, max_tokens=rollout.max_tokens)
+    requests = [{"prompt_token_ids": ids} for ids in prompts]
+    with infer_guard(trainer), trainer._switch.engine._running():
+        engine = trainer._switch.engine
+        for _ in range(2):
+            engine.reset_prefix_cache()
+            start = time.perf_counter()
+            outputs = engine.llm.generate(requests, parameters, lora_request=engine._adapter, use_tqdm=False)
+            seconds = time.perf_counter() - start
+            rates.append(sum(len(sample.token_ids) for output in outputs for sample in output.outputs) / seconds)
+    return max(rates)
+
+
+def lora_config(job: dict) -> object:
+    import peft
+
+    return peft.LoraConfig(r=job["lora"], lora_alpha=2 * job["lora"], target_modules="all-linear")
 
 
 def best_micro_batch(job: dict, rows: list[dict]) -> int:
     """By timing transformers' forward and backward pass on rows of this length, in a process whose peak is its own."""
+    import peft
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     prompts = [tokenizer.apply_chat_template(row["prompt"], return_dict=False) for row in rows[: job["questions"]]]
     length = max(map(len, prompts)) + job["tokens"]
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=DTYPE).to(device())
+    if job["lora"]:
+        model = peft.get_peft_model(model, lora_config(job))
+    if model.device.type == "cuda":  # vLLM's weights and cache will be there too
+        room = 1 - (model.get_memory_footprint() + job["cache_bytes"]) / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(0.9 * room)
     most, seconds = 4096 if model.device.type == "cpu" else 65536, {}
     sizes = [
         n for n in (1, 2, 4, 8, 16, 32) if job["questions"] * job["samples"] % n == 0 and (n == 1 or n * length <= most)
     ]
-    for size in (1, *sizes[-3:]):
+    for size in (1, *sizes[-3:]) if model.device.type == "cpu" else (1, *sizes):
         ids, start = torch.zeros(size, length, dtype=torch.long, device=model.device), time.perf_counter()
-        model(ids, logits_to_keep=job["tokens"], use_cache=False).logits.float().logsumexp(-1).sum().backward()
-        model.get_input_embeddings().weight.grad.sum().item()
+        try:
+            model(ids, logits_to_keep=job["tokens"], use_cache=False).logits.float().logsumexp(-1).sum().backward()
+        except torch.OutOfMemoryError:
+            break
+        next(p for p in model.parameters() if p.requires_grad).grad.sum().item()
         seconds[size] = (time.perf_counter() - start) / size
     return min(seconds, key=seconds.get)
 
@@ -156,7 +225,6 @@ def trl_side(job: dict, output: str, reward: Reward) -> dict:
         os.execv(sys.executable, [sys.executable, __file__, json.dumps(job)])
     import_vllm()
     import datasets
-    import peft
     import transformers
     import trl
     from trl.generation import vllm_generation
@@ -185,7 +253,7 @@ def trl_side(job: dict, output: str, reward: Reward) -> dict:
         options |= {"vllm_importance_sampling_mode": "token_truncate", "vllm_importance_sampling_clip_max": 2.0}
         if job["race"]:  # it would compare a top-k log-probability with one over the whole vocabulary
             options["vllm_importance_sampling_correction"] = False
-        mend_vllm(vllm_generation, job["cache_bytes"])
+        mend_vllm(vllm_generation, job["cache_bytes"], job["engine_is_eager"])
     # Its steps are fastest on bfloat16 weights with no master copy. To learn it needs one: the updates round away.
     is_mixed = job["race"] and torch.bfloat16 == DTYPE
     config = trl.GRPOConfig(
@@ -223,24 +291,27 @@ def trl_side(job: dict, output: str, reward: Reward) -> dict:
 
         return call
 
-    lora = (
-        peft.LoraConfig(r=job["lora"], lora_alpha=2 * job["lora"], target_modules="all-linear") if job["lora"] else None
-    )
+    lora = lora_config(job) if job["lora"] else None
     data = datasets.Dataset.from_list(rows)
     trainer = trl.GRPOTrainer(job["model"], reward, config, data, peft_config=lora, callbacks=[Stopwatch()])
     trainer._generate = timed("both", trainer._generate)
     if is_best:
         trainer.vllm_generation.sync_weights = timed("switch", trainer.vllm_generation.sync_weights)
-    with torch.compiler.set_stance("force_eager" if device().type == "cpu" else "default"):
-        trainer.train()
+    with torch.compiler.set_stance("force_eager" if device().type == "cpu" and job["engine_is_eager"] else "default"):
+        try:
+            trainer.train()
+        except torch.OutOfMemoryError:
+            if not is_best or size == 1:
+                raise
+            os.execv(sys.executable, [sys.executable, __file__, json.dumps(job | {"micro_batch": size // 2})])
     return {"steps": steps, "peak_gb": peak_memory_gb(), "micro_batch": job["micro_batch"] if is_best else None}
 
 
-def mend_vllm(module: object, cache_bytes: int) -> None:
-    """Gives TRL's engine our dtype and cache. On CPU its own sync fails, since vLLM has repacked the weights."""
-    options = {"dtype": DTYPE, "kv_cache_memory_bytes": cache_bytes}
+def mend_vllm(module: object, cache_bytes: int, is_eager: bool) -> None:
+    """Gives TRL's engine our dtype, cache and compiling. On CPU its own sync fails, since vLLM repacks weights."""
+    options = {"dtype": DTYPE, "kv_cache_memory_bytes": cache_bytes, "enforce_eager": is_eager}
     if device().type == "cpu":
-        options |= {"enforce_eager": True, "block_size": CACHE_BLOCK_TOKENS}
+        options["block_size"] = CACHE_BLOCK_TOKENS
     start = module.LLM
     module.LLM = lambda **theirs: start(**(theirs | options))
 

@@ -42,7 +42,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "short": Workload(rounds=3, target=2),
+    "short": Workload(rounds=3, target=2.5),
     "long": Workload(shots=4, target=5),
     "kl": Workload(kl_coef=0.04, target=2),
     "lora": Workload(lora=16, target=2),
@@ -112,6 +112,11 @@ def measure(side: str, name: str, number: int, work: Workload, arguments: argpar
     return json.loads(result.read_text())
 
 
+def engine_of(ours: dict) -> dict:
+    """The settings of our vLLM, which TRL's is given too."""
+    return {"cache_bytes": ours["cache_bytes"], "engine_is_eager": ours.get("engine_is_eager", True)}
+
+
 def run_workload(name: str, work: Workload, arguments: argparse.Namespace) -> dict[str, list[dict]]:
     sides = ["ours", work.peer, *(["trl-shipped"] if name in arguments.shipped else [])]
     rounds: dict[str, list[dict]] = {side: [] for side in sides}
@@ -121,9 +126,7 @@ def run_workload(name: str, work: Workload, arguments: argparse.Namespace) -> di
             # The search is noisy, so workloads of one shape share its result.
             first = arguments.output / f"{'short' if name in ('kl', 'lora') else name}.{side}.0.json"
             best = json.loads(first.read_text()).get("micro_batch") if first.exists() else None
-            rounds[side].append(
-                measure(side, name, number, work, arguments, cache_bytes=ours["cache_bytes"], micro_batch=best)
-            )
+            rounds[side].append(measure(side, name, number, work, arguments, micro_batch=best, **engine_of(ours)))
     return rounds
 
 
@@ -243,9 +246,11 @@ def main() -> None:
     ]
     for name in arguments.workloads:
         work = replace(WORKLOADS[name], **arguments.shape)
+        rounds = run_workload(name, work, arguments)
+        if name == "short" and rounds["ours"][0]["dtype"] == "torch.bfloat16":
+            work = replace(work, target=3)
         if arguments.shape or arguments.model != MODEL:  # the targets are for the standard workloads
             work = replace(work, target=None)
-        rounds = run_workload(name, work, arguments)
         rows += table_rows(name, work, rounds)
     ours, shape = rounds["ours"][0], "".join(f", {count} {name}" for name, count in arguments.shape.items())
     print(f"{arguments.model} on {arguments.prompts or 'made-up problems'}{shape}")
