@@ -6,6 +6,7 @@ import json
 import sys
 from pathlib import Path
 
+import psutil
 import tiny
 import torch
 from torch.distributed import distributed_c10d
@@ -53,6 +54,8 @@ for words in json.loads(Path(sys.argv[1]).read_text()):
         trainer._algorithm.learn, trainer._inputs.rewards.score = learn, score
         seen["bytes received"] = 0
         trainer.fit()
+        connections = psutil.Process().net_connections()
+        seen["listening"] = sorted({each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN})
         seen["bytes in fit"] = seen["bytes received"]
         with rlhf.infer_guard(trainer):
             seen["reached"] = [reached()]

@@ -7,6 +7,7 @@ import tiny
 import torch
 import transformers
 from processes import finish, start
+from test_resume import outcome
 from torch._dynamo.utils import counters
 
 from rlhf import load_config
@@ -51,6 +52,18 @@ def test_any_pack_has_the_plain_gradient_and_none_compiles_again(backend):
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=3e-4)
     assert counters["stats"]["unique_graphs"] == graphs
     assert all("forward" not in vars(layer) for layer in layers.decoder_layers(model))
+
+
+@pytest.mark.wide
+def test_a_compiled_run_resumes_on_the_same_bits(make_trainer):
+    def fit(*settings):
+        torch.compiler.reset()  # as in a new process
+        trainer = make_trainer("algo.name=grpo", "train.compile=true", "rollout.temperature=0.7", *settings, model="qwen3")
+        trainer.fit()
+        assert trainer._models.policy.network.compiles_layers
+        return trainer.output
+
+    assert outcome(fit("train.steps=4", f"output={fit()}")) == outcome(fit("train.steps=4"))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager"], indirect=True)

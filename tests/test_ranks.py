@@ -105,6 +105,7 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
         assert all(
             share == pytest.approx(0.5 if "train.zero_stage=3" in rest else 1) for share in seen[1]["loaded shares"]
         )
+        assert seen[0]["listening"] == seen[1]["listening"] == ["127.0.0.1"]
         assert seen[1]["reached"] == [2 if "rollout.tensor_parallel=2" in rest else 1, 2, 2]
         for first, second in zip(*(rank["trained tokens"] for rank in seen), strict=True) if kind == "grpo" else ():
             assert [max(first + second)] in (first, second)  # the best split of three groups

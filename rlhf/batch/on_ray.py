@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as td
+
 from rlhf.batch.chunks import Chunk, Work, Worker
 from rlhf.batch.output import log_path
 from rlhf.batch.served import BrokenWeights
@@ -90,11 +92,12 @@ def on_ray(work: Work, make_worker: Callable[[], Worker]) -> Generator[Any, None
 
 
 class _Rank:
-    def __init__(self, rank: int, job: _Job, address: dict[str, str]) -> None:
+    def __init__(self, rank: int, job: _Job, address: dict[str, str], store: td.Store | None = None) -> None:
         # Ray shows each actor its own GPU alone.
         os.environ.update(address, RANK=str(rank), WORLD_SIZE=str(job.ranks), LOCAL_RANK="0")
         job.accounts.apply()
         self._job = job
+        self._store = store or td.TCPStore(address["MASTER_ADDR"], int(address["MASTER_PORT"]))
         self._worker: Worker | None = None
 
     def run(self, chunk: Chunk) -> Any:
@@ -103,7 +106,7 @@ class _Rank:
             with noise_to(self._job.log):
                 if self._worker is None:
                     tune_process()
-                    groups.initialize(self._job.cluster)
+                    groups.initialize(self._job.cluster, self._store)
                     self._worker = self._job.make_worker()
                 return self._worker(chunk)
         except (UserError, SyncError) as error:
@@ -116,12 +119,14 @@ class _Replica:
         from ray.util import get_current_placement_group
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        with socket.socket() as free:
-            free.bind((ray.util.get_node_ip_address(), 0))
-            address = dict(zip(("MASTER_ADDR", "MASTER_PORT"), map(str, free.getsockname()), strict=True))
-        if address["MASTER_ADDR"] == "127.0.0.1":
+        # On a socket of our own, since torch's would listen on every interface.
+        listener = socket.create_server((ray.util.get_node_ip_address(), 0))
+        host, port = listener.getsockname()
+        store = td.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+        address = {"MASTER_ADDR": host, "MASTER_PORT": str(port)}
+        if host == "127.0.0.1":
             address["LOCAL_WORLD_SIZE"] = str(job.ranks)
-        self._own, remote, self._others = _Rank(0, job, address), ray.remote(_Rank), []
+        self._own, remote, self._others = _Rank(0, job, address, store), ray.remote(_Rank), []
         for rank in range(1, job.ranks):
             place = PlacementGroupSchedulingStrategy(get_current_placement_group(), rank)
             self._others.append(remote.options(scheduling_strategy=place, **options).remote(rank, job, address))

@@ -56,12 +56,12 @@ def local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def initialize(cluster: ClusterConfig | None = None) -> None:
+def initialize(cluster: ClusterConfig | None = None, store: td.Store | None = None) -> None:
     """Join torchrun's processes, or form a world of one. Without `cluster`, groups that exist keep their timeouts."""
     die_with_launcher()
     choose_interface(on_one_machine=world_size() == local_world_size())
     if not td.is_initialized():
-        _form_world()
+        _form_world(store)
         cluster = cluster or ClusterConfig()
     if world_size() > 1 and td.group.WORLD not in _world_messages:
         timeout = timedelta(seconds=(cluster or ClusterConfig()).timeout)
@@ -70,16 +70,16 @@ def initialize(cluster: ClusterConfig | None = None) -> None:
         _set_timeouts(timedelta(seconds=cluster.timeout))
 
 
-def _form_world() -> None:
+def _form_world(store: td.Store | None) -> None:
     """With torch's own timeout, so that a rank which never arrives is not awaited for as long as a busy one."""
     backend = "gloo"
     if device().type == "cuda":
         torch.cuda.set_device(device())
         backend = "nccl"
-    if world_size() > 1:
+    if world_size() > 1 and store is None:
         td.init_process_group(backend)
     else:
-        td.init_process_group(backend, store=td.HashStore(), rank=0, world_size=1)
+        td.init_process_group(backend, store=store or td.HashStore(), rank=rank(), world_size=world_size())
 
 
 def _set_timeouts(timeout: timedelta) -> None:
