@@ -5,7 +5,8 @@ from rlhf.plan.shapes import Workload
 
 # Compiling the pass saves trips over a layer's activations, so the gain follows their number. The CPU's figures are
 # measured, on two cores. The GPU's are estimates: about 16 bytes of memory traffic saved for each, at 2 TB/s.
-_SECONDS_SAVED_AN_ACTIVATION = {"cpu": 1.3e-9, "cuda": 8e-12}
+_SECONDS_SAVED_AN_ACTIVATION = {"cpu": 0.9e-9, "cuda": 8e-12}
+_ACTIVATIONS_A_LOGIT = 3  # the uncompiled head goes over each several times, in float32
 _SECONDS_TO_COMPILE_THE_PASS = {"cpu": 60, "cuda": 60}  # with an empty cache
 
 # On a CPU, vLLM's compile time and its gain both grow with the layers. They were level after about 3,300 decoding
@@ -21,7 +22,8 @@ def should_compile_pass(work: Workload, machine: Machine) -> bool:
     # Responses are taken at three quarters of their limit.
     group_tokens = work.prompt_tokens + 0.75 * rollout.samples * rollout.max_tokens
     tokens = train.steps * train.epochs * rollout.prompts * group_tokens / machine.ranks
-    saved = tokens * work.policy.layers * work.policy.kept * _SECONDS_SAVED_AN_ACTIVATION[machine.kind]
+    activations = work.policy.layers * work.policy.kept + _ACTIVATIONS_A_LOGIT * work.policy.vocabulary
+    saved = tokens * activations * _SECONDS_SAVED_AN_ACTIVATION[machine.kind]
     return saved > _SECONDS_TO_COMPILE_THE_PASS[machine.kind]
 
 
