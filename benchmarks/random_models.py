@@ -52,6 +52,7 @@ def save_random_model(shape: str, folder: Path) -> None:
 
 def save_sums_model(folder: Path) -> None:
     """A toy that is taught one-digit sums with most of the answers wrong. RL has to make the right one certain."""
+    torch.set_num_threads(1)  # it is too small to share out
     save_toy_model(folder, width=128, layers=2)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device())
     tokenizer, generator = transformers.AutoTokenizer.from_pretrained(folder), random.Random(0)

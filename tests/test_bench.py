@@ -75,6 +75,8 @@ def make_gpu(*words, status=0, minutes=8):
 
 def test_make_gpu_reports_each_failure_and_goes_on(tmp_path):
     assert "'chek' is not one of check, tests" in make_gpu("PARTS=chek", status=1)
+    assert "cannot make the folder" in make_gpu("ARGS=--output README.md/sub", status=1)
+    assert "cannot run this project: No module named" in make_gpu(f"GPU_PYTHON={sys.executable} -S", status=1)
     make_gpu("PARTS=trl-7b check", f"ARGS=--output {tmp_path} --minutes 0.01", status=1)
     report = (tmp_path / "report.md").read_text()
     assert "### trl-7b: FAILED" in report and "Run that part first" in report

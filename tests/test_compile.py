@@ -58,7 +58,9 @@ def test_any_pack_has_the_plain_gradient_and_none_compiles_again(backend):
 def test_a_compiled_run_resumes_on_the_same_bits(make_trainer):
     def fit(*settings):
         torch.compiler.reset()  # as in a new process
-        trainer = make_trainer("algo.name=grpo", "train.compile=true", "rollout.temperature=0.7", *settings, model="qwen3")
+        trainer = make_trainer(
+            "algo.name=grpo", "train.compile=true", "rollout.temperature=0.7", *settings, model="qwen3"
+        )
         trainer.fit()
         assert trainer._models.policy.network.compiles_layers
         return trainer.output

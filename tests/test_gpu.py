@@ -58,6 +58,7 @@ def test_the_bfloat16_pass_has_the_gradient_of_a_plain_float32_one(variant, monk
 def test_the_heads_gradient_is_summed_over_chunks_in_float32(monkeypatch):
     """Over 600 like chunks, a sum in bfloat16 stops growing at 256 of them."""
     monkeypatch.setitem(heads.CHUNK_LOGITS, tiny.DEVICE.type, 32)
+    monkeypatch.setattr(heads, "_TERM_ELEMENTS", 100)
     torch.manual_seed(0)
     linear = torch.nn.Linear(8, 32).to(tiny.DEVICE, torch.bfloat16)
     exact, hidden = copy.deepcopy(linear).float(), torch.randn(1, 8).to(linear.weight).repeat(600, 1)

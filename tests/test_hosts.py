@@ -90,6 +90,7 @@ def test_a_busy_rank_is_waited_for_until_the_timeout_of_every_group(tmp_path):
     assert printed.count("Timed out waiting 2000ms") == 2 and "than cluster.timeout allows" in printed
 
 
+ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 READS_ITS_ENVIRONMENT = """
 import os
 
@@ -110,7 +111,9 @@ def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(set
         port = free.getsockname()[1]
     logs = Path(f"/tmp/ray-{port}")  # a socket's path must be short
     head = "start --head --block --num-cpus=3 --node-ip-address=127.0.0.1 --include-dashboard=false"
-    cluster = start("-m", "ray.scripts.scripts", *head.split(), f"--port={port}", f"--temp-dir={logs}")
+    cluster = start(
+        "-m", "ray.scripts.scripts", *head.split(), f"--port={port}", f"--temp-dir={logs}", variables=ON_LOOPBACK
+    )
     try:
         wait_for(lambda: list(logs.glob("session_latest/sockets/raylet")), cluster)
         common = (f"reward.fn={folder}/reads.py:reward", "ray.workers=1", f"ray.address=127.0.0.1:{port}")
@@ -119,7 +122,7 @@ def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(set
             ("grpo", *settings_for(*common, "output=run", "train.steps=1")),
             ("score", *common, f"data.input={rows}", "output=scores.jsonl"),
         ):
-            printed += finish(start("-m", "rlhf", *command, cwd=folder, variables=variables))
+            printed += finish(start("-m", "rlhf", *command, cwd=folder, variables=variables | ON_LOOPBACK))
         expected = sum(map(len, variables.values()))
         assert tiny.read_lines(folder / "run/metrics.jsonl")[0]["reward/mean"] == expected
         assert tiny.read_lines(folder / "scores.jsonl")[0]["scores"] == [expected]

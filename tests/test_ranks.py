@@ -210,8 +210,13 @@ def test_two_ray_workers_train_together_and_stop_on_a_signal(settings_for, make_
     settings = settings_for(*COMMON, "reward.fn=rewards:varied", "ray.workers=2", "train.steps=9999", "output=on-ray")
     driver = start(ROOT / "launch/grpo.py", *settings, cwd=tmp_path)
     wait_for((tmp_path / "on-ray/rollouts/step-2.jsonl").exists, driver)
+    family = psutil.Process(driver.pid).children(recursive=True)
+    ids = {driver.pid, *(process.pid for process in family)}
+    listening = [each for each in psutil.net_connections() if each.pid in ids and each.status == psutil.CONN_LISTEN]
+    exposed = [each for each in listening if not each.laddr.ip.endswith("127.0.0.1")]
     driver.send_signal(signal.SIGTERM)
     assert "Stopped after step" in finish(driver, status=128 + signal.SIGTERM, timeout=60)
+    assert len(listening) > 4 and len(exposed) <= 1, exposed  # Ray Train's own store
     step = tiny.read_lines(tmp_path / "on-ray/metrics.jsonl")[-1]["step"]
     assert len(list(tmp_path.glob(f"on-ray/checkpoint-{step}/resume/policy.weights.*"))) == 2
     (tmp_path / "on-ray/metrics.jsonl").write_text(

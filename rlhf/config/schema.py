@@ -306,7 +306,7 @@ class TrainConfig(Section):
     offload_optimizer: Auto | bool = "auto"
     """keep the optimizer in host memory, and update there"""
     compile: Auto | bool = "auto"
-    """Run the training pass through torch.compile; auto does where the run is long enough to repay it."""
+    """Run the training pass through torch.compile: true, false, or auto, which does if the run is long enough."""
     deepspeed: dict[str, Any] | str = {}
     """a DeepSpeed config, or its JSON file, merged over ours"""
 
@@ -329,9 +329,9 @@ class RayConfig(Section):
 
 class ClusterConfig(Section):
     timeout: Annotated[Number, Field(ge=1, le=30 * 86400)] = 86400.0
-    """Seconds that a rank waits for a busy one, in every process group."""
+    """Seconds that a rank waits for a busy one, in every process group: from 1 to 2,592,000 (30 days)."""
     peer_timeout: Annotated[Number, Field(ge=6, le=86400)] = 30.0
-    """Seconds for which another host may be out of reach before the job stops."""
+    """Seconds for which another host may be out of reach before the job stops: from 6 to 86,400."""
 
 
 class EvalConfig(Section):

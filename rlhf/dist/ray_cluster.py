@@ -42,6 +42,10 @@ def ray_session(config: RayConfig, devices: int) -> Iterator[dict[str, float]]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
+    if config.address is None:
+        # Told 127.0.0.1, Ray takes the machine's network address all the same, unless clusters are ruled out.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     cores = len(psutil.Process().cpu_affinity())
     variables = {name: value for name, value in os.environ.items() if name.startswith(_NETWORK_VARIABLES)}
     options: dict[str, Any] = {"address": config.address}

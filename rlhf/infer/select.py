@@ -40,7 +40,7 @@ def start_engine(model: Any, tokenizer: Any, config: EngineConfig, needs: Needs,
         return HfEngine(model, tokenizer)
     compiles = needs.compiles_on_cpu and "enforce_eager" not in config.vllm
     if compiles:
-        say("Compiling vLLM's model, which takes minutes the first time (rollout.vllm.enforce_eager=true skips it).")
+        say("Compiling vLLM's model for this long run. It takes minutes; rollout.vllm.enforce_eager=true skips it.")
     engine, obstacle = _try_vllm(model, tokenizer, config, needs, offloads)
     if compiles and obstacle:
         say(f"Trying vLLM uncompiled, since compiled, {obstacle}")

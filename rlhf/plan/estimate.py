@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rlhf.infer.vllm_options import batch_rows
 from rlhf.models.weights import BUCKET_ELEMENTS
 from rlhf.plan.shapes import Shape, Workload
-from rlhf.train.heads import CHUNK_LOGITS
+from rlhf.train.heads import BLOCK_LOGITS, CHUNK_LOGITS
 from rlhf.train.zero import MAX_BUCKET_ELEMENTS, SUB_GROUP_ELEMENTS
 from rlhf.types import Layout
 
@@ -108,10 +108,11 @@ def _training(work: Workload, shape: Shape, layout: Layout, machine: Machine) ->
     own = 0 if layout.offload_optimizer else 4 * shape.trained / machine.ranks
     buckets = 2 * size * min(shape.trained, MAX_BUCKET_ELEMENTS)
     gradients = [shape.trained * size, shape.trained * size + buckets, own + buckets, buckets][stage]
-    gradients += 0 if shape.is_adapter else 2 * shape.largest * size  # the embedding's, before it is added in
-    passing = {"activations": tokens * per_token * size, "logits": 2 * 4 * logits}
-    if size < 4 and not shape.is_adapter and tokens * shape.vocabulary > logits > 0:
-        passing["head's gradient"] = 2 * 4 * shape.vocabulary * shape.width  # its float32 sum, and a chunk's term
+    # The embedding's, before it is added in. In bfloat16 the head's takes more: its float32 sum, and that rounded.
+    gradients += 0 if shape.is_adapter else shape.largest * (8 if size == 4 else 4 + size)
+    logit_size = 4 if work.config.model.float32_head else size
+    passing = {"activations": tokens * per_token * size, "logits": 2 * logit_size * logits}
+    passing["logits"] += 3 * 4 * min(logits, BLOCK_LOGITS[machine.kind])  # the float32 copies of a block
     if stage == 3:
         passing["gathered"] = size * min(shape.parameters, 4 * MAX_BUCKET_ELEMENTS + shape.largest)
     # An update flattens its share of the gradient in float32, after the activations have gone.

@@ -12,6 +12,7 @@ from rlhf.models.float32_head import float32_logits, float32_product
 
 CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
 BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}  # for the passes over them; on CPU, what stays in the cache
+_TERM_ELEMENTS = 1 << 25
 
 
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,10 +108,15 @@ class _Chunked(torch.autograd.Function):
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    if total is not None and left.dtype == torch.float32:
+    product = float32_product if left.is_cuda else torch.mm  # a CPU is quick only in the inputs' own dtype
+    if total is None:
+        return product(left, right)
+    if left.dtype == torch.float32:
         return total.addmm_(left, right)
-    term = float32_product(left, right) if left.is_cuda else left @ right  # a CPU is quick only in the inputs' dtype
-    return term if total is None else total.float().add_(term)
+    total = total.float()
+    for rows in _chunks_of(len(total), _TERM_ELEMENTS // total.shape[1]):  # so that no second sum is held
+        total[rows] += product(left[rows], right)
+    return total
 
 
 def _statistics(logits: Tensor, softmax: _Softmax, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -145,8 +151,12 @@ def _scaled_and_capped(logits: Tensor, softmax: _Softmax) -> Tensor:
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     """The short one comes first, since the last one's logits are kept for the backward pass."""
-    size = max(CHUNK_LOGITS[hidden.device.type] // len(weight), 1)
-    return [slice(max(end - size, 0), end) for end in range(len(hidden), 0, -size)][::-1]
+    return _chunks_of(len(hidden), CHUNK_LOGITS[hidden.device.type] // len(weight))
+
+
+def _chunks_of(rows: int, size: int) -> list[slice]:
+    size = max(size, 1)
+    return [slice(max(end - size, 0), end) for end in range(rows, 0, -size)][::-1]
 
 
 def _blocks(logits: Tensor) -> list[slice]:
