@@ -13,7 +13,7 @@ set -euo pipefail
 # Where the nodes have several networks, or the first node's name leads to its loopback, name the interface:
 # export GLOO_SOCKET_IFNAME=ib0 NCCL_SOCKET_IFNAME=ib0
 
-head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)  # not head, whose early exit would fail the pipe
 # max_minutes is under the job's limit by enough to write a checkpoint.
 srun --kill-on-bad-exit torchrun \
     --nnodes "$SLURM_NNODES" --nproc-per-node "$SLURM_GPUS_PER_NODE" \

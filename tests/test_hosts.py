@@ -141,7 +141,7 @@ def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(set
 @pytest.mark.cpu_only("both nodes would take the first GPU")
 def test_the_slurm_example_starts_a_job_on_each_node(settings_for, tmp_path):
     """Slurm's two commands are stand-ins. torchrun and the job are real."""
-    stand_ins = {"scontrol": "echo localhost; echo other", "srun": 'shift; "$@" & "$@" && wait $!'}
+    stand_ins = {"scontrol": "echo localhost; sleep 0.2; echo other", "srun": 'shift; "$@" & "$@" && wait $!'}
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)

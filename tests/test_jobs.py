@@ -180,6 +180,7 @@ def test_under_torchrun_with_replicas_and_with_tensor_parallelism(words, model_f
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_on_ray_a_killed_worker_and_a_killed_job_lose_and_repeat_no_row(words, do, tmp_path):
     rows, output = [{"prompt": f"Row {number}"} for number in range(400)], tmp_path / "ray.jsonl"
     settings = ("rollout.temperature=1", "rollout.samples=2", "rollout.max_tokens=20")

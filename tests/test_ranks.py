@@ -156,7 +156,10 @@ def reward(completion_ids, trainer_state):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("os.kill(os.getppid(), signal.SIGKILL)", "rank 1 ended without a word"), ("1 / 0", "ZeroDivisionError")],
+    [
+        ("os.kill(os.getppid(), signal.SIGKILL)", "rank 1 ended without a word"),
+        pytest.param("1 / 0", "ZeroDivisionError", marks=pytest.mark.wide),
+    ],
     ids=["killed", "raises"],
 )
 @pytest.mark.cpu_only("both nodes would take the first GPU")
