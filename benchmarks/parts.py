@@ -28,7 +28,7 @@ from rlhf.train import attention  # noqa: E402
 from rlhf.train.compiling import compile_pass  # noqa: E402
 from rlhf.train.layers import any_length_compiles_once  # noqa: E402
 from rlhf.train.network import Network  # noqa: E402
-from rlhf.train.packing import cut, padded_pack, shared_pack  # noqa: E402
+from rlhf.train.packing import Segments, cut, padded_pack, shared_pack  # noqa: E402
 from rlhf.types import Request, Sample, Sampling, Trajectory  # noqa: E402
 
 ON_GPU, DEVICE, DTYPE = torch.cuda.is_available(), groups.device(), resolve_dtype("auto")
@@ -64,12 +64,12 @@ def dense_attention(
     key: torch.Tensor,
     value: torch.Tensor,
     mask: object,
-    segments: tuple,
+    segments: Segments,
     **options: object,
 ) -> tuple:
     """One mask over the whole packed row."""
     lengths = torch.tensor([segment.length for segment in segments])
-    own = torch.arange(len(segments)).repeat_interleave(lengths).to(DEVICE)
+    own = torch.arange(len(lengths)).repeat_interleave(lengths).to(DEVICE)
     prefix = (
         torch.tensor([-1 if s.prefix is None else s.prefix for s in segments]).repeat_interleave(lengths).to(DEVICE)
     )
