@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlhf.train import attention, heads
+from rlhf.train import attention, attention_cpu, heads
 from rlhf.train.network import Network
 from rlhf.train.packing import Segment, Segments, cut, padded_pack, shared_pack
 
@@ -122,6 +122,19 @@ def test_attention_in_bfloat16_is_as_exact_as_its_inputs(key_bias):
         results.append([output, *torch.autograd.grad(output, inputs[1:], direction.transpose(1, 2).to(dtype))])
     for ours, exact in zip(*results, strict=True):
         assert (ours - exact).norm() < 0.02 * exact.norm()
+
+
+def test_the_bfloat16_kernel_is_exact_when_given_float32(monkeypatch):
+    """bfloat16's own rounding would hide a small fault at the edge of a block."""
+    monkeypatch.setattr(attention_cpu, "BLOCK_TOKENS", 4)
+    torch.manual_seed(0)
+    pack = shared_pack(tiny.random_samples(1), CPU)
+    inputs = [torch.randn(1, heads, pack.input_ids.numel(), 8, requires_grad=True) for heads in (4, 2, 2)]
+    ours = attention_cpu.BlockAttention.apply(*inputs, pack.segments, 0.3)
+    plain = attention._one_by_one(*inputs, pack.segments, 0.3, None, None)
+    direction = torch.randn_like(plain)
+    results = [[output, *torch.autograd.grad(output, inputs, direction)] for output in (ours, plain)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=5e-5)
 
 
 def test_a_groups_prompt_is_run_once():
