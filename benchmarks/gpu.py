@@ -29,6 +29,7 @@ from pathlib import Path
 
 try:
     import psutil
+    from learning import read_lines
     from speed import WARM_UP_STEPS, Workload, engine_of, processor, write_prompts
 except ImportError as error:
     sys.exit(f"{sys.executable} cannot run this project: {error}. Run make setup, or make gpu PYTHON=ANOTHER.")
@@ -196,10 +197,6 @@ PARTS: dict[str, Callable[[Part], None]] = {
     "trl-7b": partial(trls_step, "7b"),
     "pass-1.5b": training_pass,
 }
-
-
-def read_lines(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def median(measured: dict, key: str) -> float:

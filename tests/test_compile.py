@@ -22,8 +22,7 @@ from rlhf.train.packing import shared_pack
 
 @pytest.fixture(autouse=True)
 def nothing_compiled_yet():
-    heads._compiled.cache_clear()
-    layers._compiled_forward.cache_clear()
+    layers.compiled_function.cache_clear()
     torch.compiler.reset()
 
 
@@ -102,8 +101,8 @@ def test_a_compiler_that_gets_it_wrong_is_not_used(make_trainer, monkeypatch, ca
     def miscompiled(function, **_):
         return lambda *args, **kwargs: 1.1 * function(*args, **kwargs)
 
-    monkeypatch.setattr(layers, "_compiled_forward", miscompiled)
-    monkeypatch.setattr(heads, "_compiled", lambda function: function)
+    monkeypatch.setattr(layers, "compiled_function", miscompiled)
+    monkeypatch.setattr(heads, "compiled_function", lambda function: function)
     metrics = make_trainer("train.compile=true").fit()
     assert "differ from the plain pass's" in capsys.readouterr().out
     assert metrics["policy/grad_norm"] == make_trainer().fit()["policy/grad_norm"]

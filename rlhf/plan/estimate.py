@@ -109,7 +109,7 @@ def _training(work: Workload, shape: Shape, layout: Layout, machine: Machine) ->
     buckets = 2 * size * min(shape.trained, MAX_BUCKET_ELEMENTS)
     gradients = [shape.trained * size, shape.trained * size + buckets, own + buckets, buckets][stage]
     # The embedding's, before it is added in. In bfloat16 the head's takes more: its float32 sum, and that rounded.
-    gradients += 0 if shape.is_adapter else shape.largest * (8 if size == 4 else 4 + size)
+    gradients += 0 if shape.is_adapter else shape.largest * (4 + size)
     logit_size = 4 if work.config.model.float32_head else size
     passing = {"activations": tokens * per_token * size, "logits": 2 * logit_size * logits}
     passing["logits"] += 3 * 4 * min(logits, BLOCK_LOGITS[machine.kind])  # the float32 copies of a block

@@ -91,14 +91,15 @@ class FunctionReward(Source):
         return [future.result() for future in futures]
 
     def __call__(self, batch: Batch) -> list[Score]:
-        is_per_sample, outcomes, rows = self._is_per_sample, self._outcomes(batch), [p.row for p in batch.prompts]
+        outcomes, rows = self._outcomes(batch), [prompt.row for prompt in batch.prompts]
         if failed := [index for index, outcome in enumerate(outcomes) if outcome.failure]:
-            place = rows[failed[0]] if is_per_sample else f"the batch of {some(list(dict.fromkeys(rows)))}"
+            place = rows[failed[0]] if self._is_per_sample else f"the batch of {some(list(dict.fromkeys(rows)))}"
             message = f"Reward '{self.name}', on {place}, {outcomes[failed[0]].failure}"
             if self._config.on_error == "stop":
                 raise UserError(message)
-            warn(f"{message} It leaves {len(failed) if is_per_sample else len(rows)} unscored.", every_rank=True)
-        if is_per_sample:
+            unscored = len(failed) if self._is_per_sample else len(rows)
+            warn(f"{message} It leaves {unscored} unscored.", every_rank=True)
+        if self._is_per_sample:
             return [self._score(outcome.value, row) for outcome, row in zip(outcomes, rows, strict=True)]
         return [Score(None)] * len(rows) if failed else self._scores(outcomes[0], rows)
 

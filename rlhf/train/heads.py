@@ -1,7 +1,6 @@
 """From hidden states to log-probabilities and values."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rlhf.models.float32_head import float32_logits, float32_product
+from rlhf.train.layers import compiled_function
 
 CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
 BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}  # for the passes over them; on CPU, what stays in the cache
@@ -71,7 +71,7 @@ class _Chunked(torch.autograd.Function):
         for rows in _chunks(hidden, weight):
             logits = product(hidden[rows], weight, bias)
             if _runs_compiled(compiled, logits):
-                parts.append(_compiled(_statistics)(logits, softmax, *_copies([targets[rows]])))
+                parts.append(compiled_function(_statistics)(logits, softmax, *_copies([targets[rows]])))
             else:
                 parts += [_statistics(logits[block], softmax, targets[rows][block]) for block in _blocks(logits)]
         logprobs, entropy, raw = map(torch.cat, zip(*parts, strict=True))
@@ -92,7 +92,7 @@ class _Chunked(torch.autograd.Function):
             logits = last_logits if rows == chunks[-1] else product(hidden[rows], weight, bias)
             per_row = [None if each is None else each[rows] for each in (targets, entropy, grad, grad_entropy)]
             if _runs_compiled(compiled, logits):
-                logits = _compiled(_gradient)(logits, softmax, *_copies(per_row))
+                logits = compiled_function(_gradient)(logits, softmax, *_copies(per_row))
             else:
                 for block in _blocks(logits):  # each is overwritten by its gradient
                     of_block: list[Any] = [None if each is None else each[block] for each in per_row]
@@ -172,11 +172,6 @@ def _runs_compiled(compiled: bool, logits: Tensor) -> bool:
 def _copies(tensors: list[Tensor | None]) -> list[Tensor | None]:
     """A view's offset would be compiled in."""
     return [None if each is None else each.clone() for each in tensors]
-
-
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
 
 
 class ValueHead(nn.Module):

@@ -41,7 +41,7 @@ def compiled(model: nn.Module) -> Iterator[None]:
 
     That fuses the norms, rotary embeddings, activations and residual sums of any architecture. Attention stays out.
     """
-    with _forwards_replaced(model, lambda layer: MethodType(_compiled_forward(type(layer).forward), layer)):
+    with _forwards_replaced(model, lambda layer: MethodType(compiled_function(type(layer).forward), layer)):
         yield
 
 
@@ -54,8 +54,8 @@ def any_length_compiles_once() -> Iterator[None]:
 
 
 @cache
-def _compiled_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(forward, dynamic=True)
+def compiled_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
 
 
 @contextmanager
