@@ -1,56 +1,78 @@
 """Built-in rewards. All but the length penalty give 1 or 0."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 from rlhf.data import gym
 from rlhf.errors import UserError
+from rlhf.rewards import equality, numbers
+from rlhf.rewards.final_answer import (
+    Marked,
+    is_sentence,
+    last_answer_line,
+    marked_answers,
+    without_heading_numbers,
+    without_reasoning,
+)
+from rlhf.rewards.gold import gold_numbers, gold_texts
 
-# A minus counts only where it is not a subtraction or a range.
-_NUMBER = re.compile(r"((?<![\w)])-[$€£]?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
-_MATH_SETS = ("math", "math-lighteval", "math-500", "math_dapo")
+Grader = Callable[..., float]
+_MATH_SETS = ("math", "math-lighteval", "math-500")
 
 
-def exact(response: str, answer: Any) -> float:
+def exact(response: str, answer: object) -> float:
     """Equal but for the white space around them."""
-    if answer is None or not str(answer).strip():
-        raise UserError("the answer is empty")
-    return float(response.strip() == str(answer).strip())
+    return float(without_reasoning(response).strip() in gold_texts(answer))
 
 
-def last_number(response: str, answer: Any) -> float:
-    return float([_gold_number(answer)] == _numbers(response)[-1:])
+def gsm8k(response: str, answer: object) -> float:
+    text = without_reasoning(response)
+    return float(_final_number(text, next(marked_answers(text), None)) in gold_numbers(answer))
 
 
-def gsm8k(response: str, answer: Any) -> float:
-    """The number after the last `####`, or in the last `\\boxed{}`, or else the last number."""
-    for marker in ("####", "\\boxed{"):
-        if marker in response and (numbers := _numbers(response.rpartition(marker)[2])):
-            return float(numbers[0] == _gold_number(answer))
-    return last_number(response, answer)
+def gsm8k_strict(response: str, answer: object) -> float:
+    """As `gsm8k`, and the number must also stand after `####`."""
+    text = without_reasoning(response)
+    after_hashes = next((marked for marked in marked_answers(text) if marked.marker == "####"), None)
+    is_marked = after_hashes is not None and _final_number(text, after_hashes) in gold_numbers(answer)
+    return float(is_marked and gsm8k(text, answer))
 
 
-def gsm8k_strict(response: str, answer: Any) -> float:
-    gold, (_, marker, rest) = _gold_number(answer), response.rpartition("####")
-    return float(bool(marker and _NUMBER.match(rest.lstrip(" $"))) and _numbers(rest)[:1] == [gold])
+def last_number(response: str, answer: object) -> float:
+    """As `gsm8k`, but a marker counts only if no number follows its span."""
+    text = without_reasoning(response)
+    marked = next(marked_answers(text), None)
+    if marked and re.search(r"\d", text[marked.end :]):
+        marked = None
+    return float(_final_number(text, marked) in gold_numbers(answer))
 
 
-def math(response: str, answer: Any) -> float:
-    from math_verify import parse, verify
+def _final_number(text: str, marked: Marked | None) -> Decimal | None:
+    if marked is None:
+        return numbers.last_number(without_heading_numbers(text))
+    if marked.marker == "tags" and is_sentence(marked.text):
+        return numbers.last_number(marked.text)
+    if marked.marker == "box" and re.search(r"\d!", marked.text):  # a factorial, where elsewhere it is an exclamation
+        return None
+    return numbers.only_number(marked.text)
 
-    text = str(answer).rpartition("####")[2].strip()
-    # The worker's own timeout stops these, and is reported. math-verify's would pass for a wrong answer.
-    gold = parse(text if re.search(r"(?<!\\)\$.*\$|\\boxed", text) else f"${text}$", parsing_timeout=None)
-    if not gold:
-        raise UserError(f"math-verify cannot read the answer {answer!r:.80}")
-    return float(verify(gold, parse(response, parsing_timeout=None), timeout_seconds=None))
+
+def math(response: str, answer: object) -> float:
+    text = without_reasoning(response)
+    return float(any(equality.is_equal(gold, text) for gold in gold_texts(answer)))
 
 
-def by_source(response: str, answer: Any, source: str, columns: dict[str, Any]) -> float:
+def math_dapo(response: str, answer: object) -> float:
+    """These prompts ask for a last line that starts with `Answer:`, so nothing else counts."""
+    line = last_answer_line(without_reasoning(response))
+    return math(f"<answer>{line}</answer>", answer) if line else 0.0
+
+
+def by_source(response: str, answer: object, source: str, columns: dict[str, Any]) -> float:
     if source.startswith(gym.PREFIX):
-        return gym.gym_score(source, response, answer, columns)
+        return gym.gym_score(source, without_reasoning(response), answer, columns)
     return grader_for_source(source)(response, answer)
 
 
@@ -62,38 +84,32 @@ def length_penalty(tokens: int, free_tokens: int) -> float:
     return min(free_tokens - tokens, 0)
 
 
-def grader_for_source(source: str | None) -> Callable[..., float]:
+def grader_for_source(source: str | None) -> Grader:
     name = (source or "").casefold()
     if name.startswith(gym.PREFIX):
         return gym.gym_score
     if name in ("openai/gsm8k", "gsm8k"):
         return gsm8k_strict
+    if name.rpartition("/")[2] in ("math_dapo", "math_dapo_reasoning"):
+        return math_dapo
     if name.rpartition("/")[2] in _MATH_SETS or name.startswith(("aime", "numina_")):
         return math
     raise UserError(f"there is no built-in grader for the data source {source!r}. Set reward.fn")
 
 
-def check_answer(grader: Callable[..., float], answer: Any) -> None:
-    if grader is not gym.gym_score:
-        (exact if grader is math else grader)("", answer)
-
-
-def _numbers(text: str) -> list[Decimal]:
-    found = _NUMBER.findall(text.replace("\u2212", "-").replace("{,}", ","))
-    return [Decimal(("-" if minus else "") + digits.replace(",", "")) for minus, digits in found]
-
-
-def _gold_number(answer: Any) -> Decimal:
-    if isinstance(answer, int | float) and not isinstance(answer, bool):
-        return Decimal(str(answer))
-    numbers: Sequence[Decimal] = _numbers(str(answer).rpartition("####")[2])
-    if len(numbers) != 1:
-        raise UserError(f"the answer {answer!r:.80} is neither one number nor a solution that ends in '#### number'")
-    return numbers[0]
+def check_answer(grader: Grader, answer: object) -> None:
+    """Raises UserError if `grader` cannot compare a response with `answer`."""
+    if grader in NEED_MATH_VERIFY:
+        for gold in gold_texts(answer):
+            equality.check_gold(gold)
+    elif grader is exact:
+        gold_texts(answer)
+    elif grader is not gym.gym_score:
+        gold_numbers(answer)
 
 
 # Each names the arguments that it wants.
-GRADERS: dict[str, Callable[..., float]] = {
+GRADERS: dict[str, Grader] = {
     "exact": exact,
     "gsm8k": gsm8k,
     "gsm8k_strict": gsm8k_strict,
@@ -103,4 +119,5 @@ GRADERS: dict[str, Callable[..., float]] = {
     "length": length_penalty,
     "auto": by_source,
 }
+NEED_MATH_VERIFY = (math, math_dapo)
 MAY_HANG = ("math", "format", "auto")  # on a model's text, so they run in workers

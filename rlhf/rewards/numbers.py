@@ -1,0 +1,92 @@
+"""Reading one plain number, however it is spelled. A number that is part of an expression is not read."""
+
+import re
+from decimal import Decimal
+
+_CURRENCY = "$€£¥₹"
+_CONTEXT_CHARS = 24
+
+# Spelling that leaves a value as it is, in the order in which it is undone.
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\{,\}", ","),
+        (r"\\!", ""),
+        (r"\\[,;: ]|~|[\u00a0\u2009\u202f]", "\u2009"),
+        (r"(?<=\d,)\u2009(?=\d{3}(?!\d))", ""),
+        (r"(?<=\d)(?:\u2009 ?|['\u2019])(?=\d{3}(?!\d))", ","),
+        (r"\u2009", " "),
+        (r"\\(?=[$%])", ""),
+        (r"\^ ?\{?\\circ\}?|\\degree", "°"),
+        (r"\\(?:text[a-z]*|math[a-z]+|mbox|boxed|fbox|framebox|underline|bm) ?\{", "{"),
+        (r"\\(?:approx|[Rr]ightarrow|implies)|≈|[-=]>", "="),
+        (r"\\(?:[()\[\]\\]|(?:left|right|q?quad|displaystyle|therefore|euro|pounds|checkmark)(?![a-z]))", " "),
+        (r"\\(?:begin|end)\{[a-z*]+\}", " "),
+        (r"(?<!\d)\*\*|\*\*(?!\d)|`", ""),
+        (r"[\u2212\u2013]", "-"),
+        (r"(?<![a-zA-Z\\])(?:[kcm]?m|ft)[23]\b", "m"),
+        (r"(?<![a-zA-Z\\])([ms]|[a-z]{2,12})(\}?)(?:\^\{?[23]\}?|[²³])", r"\1\2"),  # the power of a unit
+    ]
+]
+_NUMBER = re.compile(
+    rf"(?P<minus>(?<![\w)}}])-[{_CURRENCY}]?)?"
+    r"(?P<digits>(?:(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?P<exponent>[eE][-+]?\d{1,3}(?!\d))?"
+)
+_OPERATOR = r"[-+*/\u00d7÷·^±]"
+_OPERAND_BEFORE = re.compile(
+    rf"(?:(?:[\d)]|(?<![\w'])[b-zA-Z]) ?{_OPERATOR}|\d \*|\d ?x|[\^√∛/±]|\\[a-zA-Z]+(?:\[\d\])?"
+    r"|\bsqrt|\b(?:minus|negative))"
+    rf"[ ({{{_CURRENCY}]*\Z|(?:\d[:,.]|\}}\{{|-\(|[\w}}]_\{{|\d\*\*)\Z"
+)
+_OPERAND_AFTER = re.compile(
+    rf"\}}? ?(?:{_OPERATOR} ?[\d({{\\√π]|[+*^] ?[a-z]\b|\\[a-zA-Z]|[π√½⅓⅔¼¾⁰¹²³⁴-⁹⁻万亿])"
+    r"|\(|[:,.]\d"
+    r"|(?:[bcfijknqrtuwxyzBKMXY]| [bijknqrtxyzBKM]|a|bn)\b"  # a variable, or a scale
+    r"|[ {]*(?i:hundred|thousand|million|billion|trillion|pi|squared|cubed|factorial|and a half)s?\b"
+)
+_CHANGES_THE_VALUE = re.compile(r"[<>≤≥≠±√∞^\\|]|\w-$|\b(?:not|than|least|most|over|under|or|half|twice)\b")
+
+
+def last_number(text: str) -> Decimal | None:
+    """None if there is no number, or if the last one belongs to an expression, as in 3/8."""
+    text = _plainly_spelled(text)
+    numbers = list(_NUMBER.finditer(text))
+    return _value(numbers[-1]) if numbers else None
+
+
+def only_number(span: str) -> Decimal | None:
+    """The value of a span that is one number, perhaps with a unit or as the result of an equation."""
+    span = _plainly_spelled(span).strip()
+    working, _, result = span.rpartition("=")
+    if working.endswith(("<", ">", "!")) or re.search(r"=.*(?:[,;]\s|\band\b|\bor\b|,[a-z])", working):
+        return None
+    result = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", result.strip())
+    result = re.sub(rf"^([{_CURRENCY}{{ ]*)- ", r"\1-", result)
+    numbers = list(_NUMBER.finditer(result))
+    if len(numbers) != 1:
+        return None
+    before, after = result[: numbers[0].start()], result[numbers[0].end() :]
+    if _CHANGES_THE_VALUE.search(before) or _CHANGES_THE_VALUE.search(after):
+        return None
+    return _value(numbers[0])
+
+
+def bare_number(span: str) -> Decimal | None:
+    """The value of a span that is a number and nothing else."""
+    number = _NUMBER.fullmatch(_plainly_spelled(span).strip("$ "))
+    return _value(number) if number else None
+
+
+def _plainly_spelled(text: str) -> str:
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _value(number: re.Match[str]) -> Decimal | None:
+    before = number.string[max(number.start() - _CONTEXT_CHARS, 0) : number.start()]
+    if _OPERAND_BEFORE.search(before) or _OPERAND_AFTER.match(number.string, number.end()):
+        return None
+    sign = "-" if number["minus"] else ""
+    return Decimal(sign + number["digits"].replace(",", "") + (number["exponent"] or ""))
