@@ -2,14 +2,19 @@
 
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TextIO
 
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from rlhf.redact import redacted
+
+_QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 1, 5
 _terminal: ContextVar[Console | None] = ContextVar("terminal", default=None)
 
 
@@ -19,11 +24,32 @@ def terminal() -> Console:
 
 def say(message: str, every_rank: bool = False) -> None:
     if every_rank or os.environ.get("RANK", "0") == "0":
-        terminal().print(message, soft_wrap=True)
+        terminal().print(redacted(message), soft_wrap=True)
 
 
 def warn(message: str, every_rank: bool = False) -> None:
     say(f"Warning: {message}", every_rank)
+
+
+@contextmanager
+def counting(what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with the rows just done. A terminal gets a bar, and a log a line now and then."""
+    columns = TextColumn(what, markup=False), BarColumn(20), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
+    bar = Progress(*columns, console=terminal(), transient=True, redirect_stdout=False, redirect_stderr=False)
+    task, due = bar.add_task("", total=total), time.monotonic() + _QUIET_SECONDS
+
+    def advance(rows: int) -> None:
+        nonlocal due
+        bar.advance(task, rows)
+        if time.monotonic() > due:
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            bar.start() if terminal().is_terminal else say(f"{what}: {bar.tasks[0].completed:,} rows")
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from rlhf.types import Messages
 
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
 _BARE_CALL = re.compile(r'\s*\[?\s*\{\s*"(name|type)"')  # as Llama 3 and Mistral write them
+_CALL_TOKEN = re.compile(r"\A\s*(?:<\|python_tag\|>|\[TOOL_CALLS\])")
 MAX_CALLS_A_TURN = 16
 
 
@@ -53,6 +54,7 @@ class ToolEnvironment(Environment):
         self._functions, self._timeout = {function.__name__: function for function in functions}, timeout
 
     async def step(self, action: str) -> Step:
+        action = _CALL_TOKEN.sub("", action)
         calls = _CALL.findall(action) or ([action] if _BARE_CALL.match(action) else [])
         if not calls:
             return Step(done=True)

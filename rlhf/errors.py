@@ -4,11 +4,16 @@ import difflib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from rlhf.redact import redacted
+
 
 class UserError(ValueError):
     """A mistake in the settings, data or reward. The message names the cause."""
 
     is_agreed = False  # whether every rank is raising it
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
 
 
 class SyncError(RuntimeError):
@@ -42,8 +47,8 @@ def some(names: Sequence[str], most: int = 4) -> str:
 
 def one_line(error: BaseException) -> str:
     """For a library's message whose first line would not say enough."""
-    return " ".join(str(error).split())[:500] or type(error).__name__
+    return " ".join(redacted(str(error)).split())[:500] or type(error).__name__
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return next(iter(redacted(str(error)).strip().splitlines()), type(error).__name__)

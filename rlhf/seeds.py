@@ -2,7 +2,9 @@
 
 import hashlib
 import random
+import zlib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -18,3 +20,12 @@ def digest(parts: Iterable[bytes]) -> str:
     for part in parts:
         state.update(part)
     return state.hexdigest()
+
+
+def file_checksum(path: Path) -> str:
+    """CRC-32 is quick enough for weights. It is meant for accidents, and not for someone who would forge it."""
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+        return f"{file.tell()} bytes, crc32 {crc:08x}"

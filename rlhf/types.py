@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # so that reading data, and saying what is wrong with it, nee
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 Finish = Literal["eos", "stop", "length"]
+MAX_REWARD = 3.4e38  # advantages are float32
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Prompt:
     columns: dict[str, Any]
     answer: Any = None
     source: str | None = None  # the data set that the row says it is from
+    tools: list[dict[str, Any]] | None = None  # the row's own, for the chat template
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,10 @@ class Sample:
     turns: Messages = field(default_factory=list)  # of an episode in an environment
     rewards: dict[str, float | None] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)  # what the rewards report beside their scores
+    failed: list[str] = field(default_factory=list)  # the sources that failed on it, which leaves it unscored
     reward: float | None = None
+    replica: int = 0  # of the engine that sampled it
+    is_checked: bool = False  # it goes through the trainer even with nothing to learn, to measure the gap
     old_logprobs: Tensor | None = None
     mismatch: Tensor | None = None  # the trainer's log-probabilities before the update, less the engine's
     reference_logprobs: Tensor | None = None

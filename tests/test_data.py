@@ -11,7 +11,8 @@ from rlhf import UserError
 from rlhf.config.schema import DataConfig
 from rlhf.data.builtin import builtin_rows
 from rlhf.data.columns import load_rows
-from rlhf.data.prompts import build_prompts, encode, prompts_for_step
+from rlhf.data.prompt_set import build_prompts
+from rlhf.data.prompts import encode, prompts_for_step
 
 ROWS = [{"prompt": "Café, 1 + 6?", "answer": "007"}, {"prompt": "Twelve hundred?", "answer": "1,200"}]
 FILES = {

@@ -88,6 +88,7 @@ def plain_logprob(model, context, text):
 
 def assert_generated(rows, model=None):
     expected = greedy(model or tiny.model(), tiny.tokenizer(), [row["prompt"] for row in ROWS])
+    assert all(row.pop("finish") in (["eos"], ["length"]) for row in rows)
     assert rows == [row | {"responses": [text]} for row, text in zip(ROWS, expected, strict=True)]
 
 
@@ -237,7 +238,10 @@ def test_samples_columns_parquet_and_long_prompts(do, capfd):
     )
     rows = do(generate, "out.parquet", *settings)
     assert [(row["id"], len(set(row["responses"]))) for row in rows] == [(0, 3), (1, 3), (2, 3), (3, 0), (4, 3)]
-    assert set(rows[0]) == {"id", "responses", "raw_responses"} and "1 rows have no responses" in capfd.readouterr().out
+    assert (
+        set(rows[0]) == {"id", "responses", "raw_responses", "finish"}
+        and "1 rows have no responses" in capfd.readouterr().out
+    )
     assert do(generate, "out.parquet", *settings) == rows == do(generate, "out.jsonl", *settings, "task.chunk=9")
 
 

@@ -16,7 +16,6 @@ from safetensors.torch import load_file, save_file
 from rlhf import UserError
 from rlhf.config.schema import DataConfig, RewardConfig
 from rlhf.data.columns import Row, load_rows
-from rlhf.rewards import graders
 from rlhf.rewards.combined import Rewards
 from rlhf.rollout.records import gather_records, summarize_for_all_ranks
 from rlhf.types import Group, Prompt, Sample, Trajectory
@@ -46,25 +45,6 @@ def scored(*sources, content="19 + 4 =", texts=TEXTS, answer="23", columns=None,
 
 def score(*sources, **options):
     return [sample.reward for sample in scored(*sources, **options).samples]
-
-
-@pytest.mark.parametrize("grader", [graders.gsm8k, graders.last_number])
-@pytest.mark.parametrize(
-    ("response", "answer", "expected"),
-    [
-        *((text, 1200, 1) for text in ("$1,200.00", "It is 1200.", r"\boxed{1200}", "1100+100=1200", "7-1200")),
-        *((text, "1200", 0) for text in ("12000", "-1200", "-$1,200", "1200.5", "1200 or 7", "no number", "")),
-        ("so -3", "1 - 4 = -3\n#### -3", 1),
-        ("about .5", 0.5, 1),
-        ("1,2,3", 3, 1),
-    ],
-)
-def test_number_graders(grader, response, answer, expected):
-    assert grader(response, answer) == expected
-
-
-def test_gsm8k_prefers_a_marked_answer():
-    assert graders.gsm8k("#### 5 after 3 tries", 5) == graders.gsm8k(r"\boxed{5} after 3 tries", 5) == 1
 
 
 @pytest.mark.parametrize("answer", [None, "", "many", "1/2"])

@@ -40,13 +40,22 @@ def sequence_clip(
     logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int], clip: Clip
 ) -> tuple[Tensor, Tensor]:
     """RLOO: the whole response is one action."""
-    return _surrogate(sequence_sums(logprobs - old, lengths), advantages, clip)
+    return _surrogate(_sequence_log_ratio(logprobs, old, lengths), advantages, clip)
 
 
 def gspo(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int], clip: Clip) -> tuple[Tensor, Tensor]:
     """The ratio is the geometric mean over the response."""
     counts = sequence_sums(torch.ones_like(old), lengths)
-    return _surrogate(sequence_sums(logprobs - old, lengths) / counts, advantages, clip)
+    return _surrogate(_sequence_log_ratio(logprobs, old, lengths) / counts, advantages, clip)
+
+
+def _sequence_log_ratio(logprobs: Tensor, old: Tensor, lengths: list[int]) -> Tensor:
+    """The response's, at each of its tokens, with the gradient of that token alone (GSPO-token).
+
+    So a token's own advantage and weight reach that token. Where they are all equal, the sum's gradient is the same.
+    """
+    counts = sequence_sums(torch.ones_like(old), lengths)
+    return sequence_sums(logprobs.detach() - old, lengths) + counts * (logprobs - logprobs.detach())
 
 
 def cispo(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int], clip: Clip) -> tuple[Tensor, Tensor]:

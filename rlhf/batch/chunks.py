@@ -1,6 +1,8 @@
 """The input of a batch job, streamed in chunks."""
 
 import itertools
+import json
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from rlhf.batch.served import Weights
 from rlhf.config.schema import Config
 from rlhf.data.columns import raw_rows
+from rlhf.errors import UserError
 
 Result = dict[str, Any]
 _SAMPLES_A_CHUNK = {False: 256, True: 8192}  # on a GPU, enough that the last, longest answers are a small part
@@ -37,17 +40,25 @@ class Worker(Protocol):
 
 @dataclass(frozen=True)
 class Work:
-    """What is left to do. It is small, and can be sent to wherever the rows are read."""
+    """What is left to do. It holds no rows, and can be sent to wherever the rows are read."""
 
     config: Config
     remaining: Sequence[tuple[Weights | None, int]]  # each model, with the number of rows that it has done
+    checksums: Sequence[int]  # of each row, as it was when the job began
 
     def chunks(self, on_gpu: bool, replicas: int = 1) -> Iterator[Chunk]:
         size = self.config.task.chunk or max(_SAMPLES_A_CHUNK[on_gpu] // self.config.rollout.samples, 1)
         for weights, done in self.remaining:
-            items = itertools.islice(items_of(self.config), done, None)
+            items = itertools.islice(self.items(), done, None)
             while taken := list(itertools.islice(items, size * replicas)):
                 yield Chunk(weights, taken)
+
+    def items(self) -> Iterator[Item]:
+        for item, checksum in itertools.zip_longest(items_of(self.config), self.checksums):
+            if item is None or zlib.crc32(json.dumps(item.row, default=str).encode()) != checksum:
+                how = "It has become shorter" if item is None else f"{item.place} is not the row that was there"
+                raise UserError(f"data.input changed while the job ran. {how}. Restore it, and run the job again.")
+            yield item
 
 
 def items_of(config: Config) -> Iterator[Item]:

@@ -1,23 +1,27 @@
 """The one file that generate or score writes."""
 
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlhf.batch.chunks import Result, Work, Worker
-from rlhf.batch.output import Claim, Lines, log_path
+from rlhf.batch.chunks import Item, Result, Work, Worker, items_of
+from rlhf.batch.inputs import Input
+from rlhf.batch.output import Claim, Lines, edited, log_path
+from rlhf.batch.parquet import EARLIER, NUMBER, Rows, parquet_inputs, write_parquet
 from rlhf.batch.run import run_work
 from rlhf.batch.served import BrokenWeights, Weights
 from rlhf.config.schema import Config
-from rlhf.console import noise_to
+from rlhf.console import noise_to, warn
+from rlhf.data.columns import kept_columns
 from rlhf.dist import groups
 from rlhf.dist.stop import agreed
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError
+from rlhf.rewards.combined import Rewards
+from rlhf.seeds import file_checksum
 from rlhf.track.folder import json_line, writing
 
-Rows = Callable[[], Iterable[Result]]
 Writer = Callable[[Path, Rows], None]
 
 
@@ -30,72 +34,107 @@ def output_path(config: Config, *more_endings: str) -> Path:
     return Path(config.output).expanduser()
 
 
+def passed_through(item: Item, config: Config, added: Collection[str]) -> Result:
+    """The row's own columns. One that has the name of an `added` column is kept under another."""
+    kept = kept_columns(item.place, item.row, config.data.keep)
+    return {_free_name(name, kept) if name in added else name: value for name, value in kept.items()}
+
+
+def _free_name(name: str, taken: Collection[str]) -> str:
+    return _free_name(EARLIER + name, taken) if name in taken else name
+
+
+def warn_of_changed_columns(config: Config, found: Input, added: Collection[str]) -> None:
+    kept = found.names if config.data.keep is None else set(config.data.keep)
+    for name in sorted(kept & set(added)):
+        warn(f"the input has a column '{name}' already. It is kept as '{_free_name(name, kept)}'.")
+    keeps_types = str(config.output).lower().endswith(".parquet") and parquet_inputs(config)
+    if found.types_beyond_json and not keeps_types:
+        warn(
+            f"values of type {', '.join(sorted(found.types_beyond_json))} are written as text: bytes in base64, and "
+            "times as in ISO 8601. Only Parquet to Parquet keeps their types."
+        )
+
+
 def fill_file(
     config: Config,
     job: Mapping[str, Any],
-    rows: int,
+    found: Input,
     weights: Weights | None,
     make_worker: Callable[[], Worker],
+    summarize: Callable[[Iterable[Result]], None],
     write: Writer | None = None,
-    summarize: Callable[[Iterable[Result]], None] = lambda _: None,
+    rewards: Rewards | None = None,
 ) -> None:
     """Plain JSON Lines are appended in place. Anything else gathers in a hidden file, for `write` to convert."""
     output = Path(str(config.output)).expanduser()
-    write = write or (None if output.suffix.lower() == ".jsonl" else write_rows)
+    write = write or (None if output.suffix.lower() == ".jsonl" else partial(write_rows, config))
     spool = output.with_name(f".{output.name}.rows") if write else output
-    claim = lines = None
-    with agreed():
-        if groups.rank() == 0:
-            record = output.with_name(f".{output.name}.job")
-            claim = Claim(output, record, job, config, is_used=output.exists() or spool.exists())
-            lines = Lines(spool)
-    is_finished = bool(write) and output.exists()
-    done = groups.of_first_rank(rows if is_finished else lines and lines.done) or 0
+    is_finished, claim, lines = bool(write) and output.exists(), None, None
     try:
+        with agreed():
+            if groups.rank() == 0:
+                record = output.with_name(f".{output.name}.job")
+                claim = Claim(output, record, job, config, output.exists() or spool.exists(), rewards)
+                if is_finished:
+                    _check_finished(output, claim, has_spool=spool.exists())
+                lines = Lines(spool, found.rows, partial(_tests_of_lines, config))
+                claim.write()
+        done = groups.of_first_rank(found.rows if is_finished else lines and lines.done) or 0
+        work = Work(config, [(weights, done)] if done < found.rows else [], found.checksums)
         with noise_to(log_path(config)):
-            for _, results in run_work(Work(config, [(weights, done)] if done < rows else []), make_worker, rows):
+            for _, results in run_work(work, make_worker, found.rows):
                 if isinstance(results, BrokenWeights):
                     raise results
                 assert lines
                 lines.append(results)
-        if lines and lines.done:
+        if claim and lines and lines.done == found.rows:
             summarize(lines)
             if write:
-                partial = output.with_name(f".partial.{output.name}")
-                with writing(output):
-                    write(partial, lambda: lines)
-                    partial.replace(output)
-                spool.unlink()
+                _convert(lines, write, output, claim)
     finally:
         if claim:
             claim.release()
 
 
-def write_rows(path: Path, rows: Rows) -> None:
-    if path.suffix.lower() != ".parquet":
-        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(map(json_line, rows()))
+def _check_finished(output: Path, claim: Claim, has_spool: bool) -> None:
+    checksum = file_checksum(output)
+    if claim.is_from_format_2 and not has_spool:  # which kept no checksum
+        claim.finished_checksum = checksum
+    if checksum != claim.finished_checksum:
+        raise edited(output, "it is not the file that the job wrote")
+
+
+def _convert(lines: Lines, write: Writer, output: Path, claim: Claim) -> None:
+    unfinished = output.with_name(f".partial.{output.name}")
+    with writing(output):
+        write(unfinished, lambda: lines)
+        claim.finished_checksum = file_checksum(unfinished)
+        claim.write()
+        unfinished.replace(output)
+    lines.remove()
+
+
+def _tests_of_lines(config: Config) -> Iterator[Callable[[Result], bool]]:
+    def has_columns_of(item: Item, result: Result) -> bool:
+        kept = kept_columns(item.place, item.row, config.data.keep)
+        rewritten = ("scores", "responses", "raw_responses", "parsed", "finish")
+        plain = {name: value for name, value in kept.items() if isinstance(value, str | int) and name not in rewritten}
+        # With data.chat, score may have written the prompt as a chat.
+        are_equal = all(
+            isinstance(result.get(name), list) or result.get(name) == value for name, value in plain.items()
+        )
+        return are_equal and ("responses" in result or "scores" in result)
+
+    return (partial(has_columns_of, item) for item in items_of(config))
+
+
+def write_rows(config: Config, path: Path, rows: Rows) -> None:
+    if path.suffix.lower() == ".parquet":
+        write_parquet(path, rows, parquet_inputs(config))
         return
-    import pyarrow
-    from pyarrow.parquet import ParquetWriter
-
-    def tables(schema: Any = None) -> Iterator[Any]:
-        stream = iter(rows())
-        while part := list(itertools.islice(stream, 1024)):
-            kind = None if schema is None else pyarrow.struct(schema)
-            yield pyarrow.Table.from_struct_array(pyarrow.array(part, kind))
-
-    try:
-        found = [table.schema for table in tables()]
-        schema = pyarrow.unify_schemas([pyarrow.schema([]), *found], promote_options="permissive")
-        with ParquetWriter(path, schema) as writer:
-            for table in tables(schema):
-                writer.write_table(table)
-    except (pyarrow.ArrowException, UnicodeError, OverflowError) as error:
-        spool = path.with_name(path.name.replace(".partial", "", 1) + ".rows")
-        raise UserError(
-            f"These rows do not fit Parquet ({first_line(error)}). They are whole, as JSON Lines, in '{spool}'."
-        ) from None
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(json_line({name: value for name, value in row.items() if name != NUMBER}) for row in rows())
 
 
 def write_lmflow(path: Path, kind: str, instances: Iterable[Any]) -> None:

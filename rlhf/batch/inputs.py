@@ -1,18 +1,33 @@
 """What a batch job checks, and knows of its input, before any model loads."""
 
+import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.batch.chunks import Item, items_of
 from rlhf.config.keys import values_of
 from rlhf.config.schema import Config
+from rlhf.config.secrets import comparable
+from rlhf.console import counting
 from rlhf.data.columns import Row
-from rlhf.data.prompts import fitted_prompt
+from rlhf.data.folders import chosen_sources
+from rlhf.data.prompt_set import batches, shape_of, warn_of_unused_columns
+from rlhf.data.prompts import fitted_prompts
+from rlhf.dist import groups
+from rlhf.dist.stop import agreed
 from rlhf.errors import UserError
 from rlhf.infer.select import check_engine_settings
-from rlhf.models.load import context_length, load_model_config, load_policy_tokenizer, model_identity
-from rlhf.seeds import digest
+from rlhf.models.load import (
+    context_length,
+    load_model_config,
+    load_policy_tokenizer,
+    model_identity,
+    tokenizer_identity,
+)
 from rlhf.types import Prompt
 
 _HOW_IT_RUNS = (
@@ -22,29 +37,66 @@ _HOW_IT_RUNS = (
 )
 
 
-def scan_input(config: Config, check: Callable[[Item], None]) -> tuple[int, str]:
-    """Reads every row once, so that a broken one is found now and not hours in. Returns their number and digest."""
+@dataclass
+class Input:
+    identity: str = ""
+    checksums: Sequence[int] = ()  # of each row
+    names: set[str] = field(default_factory=set)  # of the columns
+    types_beyond_json: set[str] = field(default_factory=set)  # such as bytes and datetime
+
+    @property
+    def rows(self) -> int:
+        return len(self.checksums)
+
+
+def with_chosen_split(config: Config, preferred: Sequence[str]) -> Config:
+    """The config, with a split named for each folder of data.input."""
     if not config.data.input:
         raise UserError("data.input is required: the file of rows to work on.")
     if config.env.path or config.env.tools:
         raise UserError("Environments are for training, and its data.eval. The batch jobs take one turn.")
-    count = 0
-
-    def rows() -> Iterator[bytes]:
-        nonlocal count
-        for item in items_of(config):
-            check(item)
-            count += 1
-            yield json.dumps(item.row, default=str).encode()
-
-    summary = digest(rows())
-    return count, f"{count} rows ({summary})"
+    sources = chosen_sources("data.input", config.data.input, preferred)
+    return config.model_copy(update={"data": config.data.model_copy(update={"input": sources})})
 
 
-def job_identity(name: str, config: Config, rows: str, sections: Sequence[str]) -> dict[str, Any]:
+def scan_input(config: Config, check: Callable[[list[Item]], None]) -> Input:
+    """Rank 0 reads every row once, so that a broken one is found now and not hours in."""
+    if groups.world_size() > 1 and not config.ray.workers:
+        groups.initialize(config.cluster)
+    found = Input()
+    with agreed():
+        if groups.rank() == 0:
+            found = _scan(config, check)
+    return groups.of_first_rank(found)
+
+
+def _scan(config: Config, check: Callable[[list[Item]], None]) -> Input:
+    checksums, digest = array("I"), hashlib.blake2b(digest_size=6)
+    found = Input(checksums=checksums)
+
+    def as_text(value: Any) -> str:
+        found.types_beyond_json.add(type(value).__name__)
+        return str(value)
+
+    encoder = json.JSONEncoder(default=as_text)
+    with counting("Reading data.input") as advance:
+        for items in batches(items_of(config)):
+            check(items)
+            for item in items:
+                text = encoder.encode(item.row).encode()
+                digest.update(text)
+                checksums.append(zlib.crc32(text))
+                found.names.update(item.row)
+            advance(len(items))
+    found.identity = f"{found.rows} rows ({digest.hexdigest()})"
+    return found
+
+
+def job_identity(name: str, config: Config, rows: Input, sections: Sequence[str], tokenizer: Any) -> dict[str, Any]:
     values = {k: v for k, v in values_of(config).items() if k.startswith(tuple(sections)) and k not in _HOW_IT_RUNS}
     weights = {key: model_identity(values[key]) for key in ("model.path", "model.adapter") if values.get(key)}
-    return {"the job": name, "data.input": rows} | values | weights
+    facts = {"the job": name, "data.input": rows.identity, "the tokenizer": tokenizer and tokenizer_identity(tokenizer)}
+    return comparable(facts | values | weights, config)
 
 
 class Prompter:
@@ -57,6 +109,7 @@ class Prompter:
         if not config.ray.workers:
             check_engine_settings(config.rollout)
         self.tokenizer, self._data = load_policy_tokenizer(config, (*tokenizer_paths, path)), config.data
+        self._shapes: set[Hashable] = set()
         wanted = config.data.max_prompt_tokens + new_tokens
         limits = (context_length(model), config.rollout.vllm.get("max_model_len"), wanted)
         self.max_length: int = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
@@ -68,4 +121,13 @@ class Prompter:
 
     def prompt(self, row: Row, limit: int | None = None) -> Prompt | None:
         """None for one that `data.overlong` drops."""
-        return fitted_prompt(row, self.tokenizer, self._data, limit or self.prompt_tokens)[0]
+        return self.prompts([row], limit)[0]
+
+    def prompts(self, rows: Sequence[Row], limit: int | None = None) -> list[Prompt | None]:
+        return fitted_prompts(rows, self.tokenizer, self._data, limit or self.prompt_tokens)[0]
+
+    def warn_of_unused_columns(self, rows: Sequence[Row]) -> None:
+        """Once for each shape of row."""
+        new = {shape: row for row in reversed(rows) if (shape := shape_of(row)) not in self._shapes}
+        self._shapes.update(new)
+        warn_of_unused_columns(new.values(), self.tokenizer, self._data)

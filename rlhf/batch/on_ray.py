@@ -58,8 +58,11 @@ def on_ray(work: Work, make_worker: Callable[[], Worker]) -> Generator[Any, None
         def read(_: Any) -> Iterator[Any]:
             accounts.apply()
             enter_folder(folder)
-            for chunk in work.chunks("GPU" in resources):
-                yield pyarrow.table({"pickled": [pickle.dumps(chunk)]})
+            try:
+                for chunk in work.chunks("GPU" in resources):
+                    yield pyarrow.table({"pickled": [pickle.dumps(chunk)]})
+            except UserError as error:  # passed on as a chunk, since Ray would wrap it in a traceback
+                yield pyarrow.table({"pickled": [pickle.dumps(error)]})
 
         # Made here, since Ray also calls `placed` when it starts no actor.
         bundles = itertools.cycle([placement_group([resources] * size, strategy="PACK") for _ in range(workers)])
@@ -137,9 +140,11 @@ class _Replica:
         chunks = map(pickle.loads, batch["pickled"].to_pylist())
         return pyarrow.table({"pickled": [pickle.dumps(self._run(chunk)) for chunk in chunks]})
 
-    def _run(self, chunk: Chunk) -> Any:
+    def _run(self, chunk: Chunk | UserError) -> Any:
         import ray
 
+        if isinstance(chunk, UserError):
+            return None, chunk, ""
         others = [rank.run.remote(chunk) for rank in self._others]
         try:
             with redirect_stdout(io.StringIO()) as said:

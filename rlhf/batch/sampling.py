@@ -5,6 +5,7 @@ from typing import Any
 
 from rlhf.batch.served import ServedModel
 from rlhf.config.schema import Config
+from rlhf.console import warn
 from rlhf.errors import UserError
 from rlhf.infer.engine import sample_of, sampling_of
 from rlhf.seeds import derive_seed
@@ -14,6 +15,12 @@ from rlhf.types import Group, Prompt, Request
 def check_sampling(config: Config) -> None:
     if config.rollout.temperature == 0 and config.rollout.samples > 1:
         raise UserError("rollout.samples above 1 would repeat one answer at rollout.temperature 0.")
+
+
+def warn_of_cut_off(cut_off: int, responses: int, config: Config) -> None:
+    if cut_off:
+        limit = f"rollout.max_tokens={config.rollout.max_tokens}"
+        warn(f"{cut_off} of {responses} responses were cut off at {limit}, and have 'length' under 'finish'.")
 
 
 def sample_groups(

@@ -17,10 +17,12 @@ from rlhf.infer.engine import Engine, Needs, Scored, run_requests
 from rlhf.infer.hf import HfEngine
 from rlhf.infer.select import start_engine
 from rlhf.infer.vllm import VllmEngine
+from rlhf.models.finite import NOT_FINITE_OUTPUT, check_files
 from rlhf.models.float32_head import use_float32_head
-from rlhf.models.load import eos_ids, load_model, load_model_config, resolve_dtype
-from rlhf.models.lora import load_adapter
+from rlhf.models.load import load_model, load_model_config, resolve_dtype
+from rlhf.models.lora import brings_embeddings, load_adapter
 from rlhf.models.weights import adapter_weights
+from rlhf.special_tokens import eos_ids
 from rlhf.types import Request, Trajectory
 
 # Checkpoints whose configs differ only in these can share an engine.
@@ -62,7 +64,8 @@ class ServedModel:
         # A lone model is left for vLLM to read. Whatever is swapped or adapted goes through the verified sync.
         from_disk = is_quantized or not (self._swaps or weights.adapter)
         model = self._skeleton(weights.path, saved) if from_disk else self._read(weights)
-        shape = from_disk and weights, {k: v for k, v in saved.to_dict().items() if k not in _INCIDENTAL + _TOKEN_IDS}
+        settings = {k: v for k, v in saved.to_dict().items() if k not in _INCIDENTAL + _TOKEN_IDS}
+        shape = from_disk and weights, settings, model.config.get_text_config().vocab_size  # an adapter may add tokens
         if self._engine is None or self._engine.closed or (shape != self._shape and self._engine.name == "vllm"):
             self._start(model, weights.path if from_disk else None)
         self._shape, engine = shape, self._engine
@@ -73,7 +76,17 @@ class ServedModel:
             self._engine = kind.serving(model, self._tokenizer, config.rollout)
         elif not from_disk:
             self._push(engine, model, weights)
+        else:
+            self._check_from_disk(engine, weights.path)
         self.eos_ids, self._loaded = eos_ids(model, self._tokenizer), weights
+
+    def _check_from_disk(self, engine: VllmEngine, path: str) -> None:
+        try:
+            check_files("model.path", path)
+        except UserError as error:
+            raise BrokenWeights(*error.args) from None
+        if (engine.max_length or 3) > 2 and math.isnan(engine.score([Scored([0, 1])])[0][0]):
+            raise BrokenWeights(f"model.path: '{path}': {NOT_FINITE_OUTPUT}")
 
     def _start(self, model: Any, path: str | None) -> None:
         self.close()
@@ -111,12 +124,12 @@ class ServedModel:
         self._sync = self._sync or WeightSync(engine)
         base, self._plain_base = self._plain_base, None
         try:
-            self._sync.push(model, base_is_current=base == weights.path)
+            self._sync.push(model, base_is_current=base == weights.path and not brings_embeddings(model))
         except SyncError:
             self.close()
             raise
         if engine.has_adapter:
-            self._plain_base = weights.path
+            self._plain_base = None if brings_embeddings(model) else weights.path
             changes = any(weight.parts[0].any() for weight in adapter_weights(model) if ".lora_B." in weight.name)
             if changes and not engine.adapter_has_effect():
                 raise SyncError(

@@ -35,6 +35,6 @@ def describe_keys() -> str:
 
 
 def values_of(config: Config) -> dict[str, Any]:
-    """As JSON values, by key, but for the rewards, which are a list."""
+    """As JSON values, by key, but for the rewards, which are a list. They may hold secrets."""
     whole = config.model_dump(mode="json")
     return {key: reduce(getitem, key.split("."), whole) for key in leaf_keys() if not key.startswith("reward.")}

@@ -12,8 +12,10 @@ from pydantic import ValidationError
 
 from rlhf.config.keys import leaf_keys, types_in
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES, PRESETS
-from rlhf.config.schema import Config, Section
+from rlhf.config.schema import MAY_HOLD_SECRETS, Config, Section
+from rlhf.config.secrets import remember_secrets, variables_in
 from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
+from rlhf.redact import HIDDEN
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 S = TypeVar("S", bound=Section)
@@ -45,7 +47,21 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
         values = cast(dict[str, Any], OmegaConf.to_container(merged, resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'config'}: {first_line(error)}") from None
-    return validate(Config, _with_dependent_defaults(values))
+    variables = variables_in(OmegaConf.to_container(merged))
+    remember_secrets(values, variables)
+    if key := _left_out(values):
+        raise UserError(f"{key} holds a secret, which was left out of this file. Give it again, as {key}=VALUE.")
+    config = validate(Config, _with_dependent_defaults(values))
+    config._variables = variables
+    return config
+
+
+def _left_out(value: Any, key: str = "") -> str | None:
+    """The first key at which a run's config.yaml has no value."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return next(filter(None, (_left_out(inner, f"{key}.{name}".lstrip(".")) for name, inner in items)), None)
+    return key if isinstance(value, str) and HIDDEN in value and set(key.split(".")) & {*MAY_HOLD_SECRETS} else None
 
 
 def validate(section: type[S], values: Mapping[str, Any]) -> S:
@@ -100,7 +116,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     try:
         return key, cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))["value"]
     except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{key}: cannot read the value '{text}': {first_line(error)}") from None
+        raise UserError(f"{key}: cannot read the value: {first_line(error)}") from None
 
 
 def _with_dependent_defaults(values: dict[str, Any]) -> dict[str, Any]:
@@ -135,15 +151,18 @@ def _explain(error: ValidationError, keys: list[str]) -> str:
             continue
         key = next((leaf for leaf in keys if key.startswith(f"{leaf}.")), key)  # drops the branch of a union
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        given = repr(problem["input"])
+        if key.rpartition(".")[2] in (*MAY_HOLD_SECRETS, "reward") or isinstance(problem["input"], dict):
+            given = HIDDEN
         if problem["type"] == "missing":
             reasons.setdefault(f"{key} is required", [])
         elif problem["type"] == "value_error":
             reasons.setdefault(reason, [])
         elif problem["type"] == "model_type":
             inner = next(leaf for leaf in keys if leaf.startswith(f"{key}."))
-            reasons.setdefault(f"{key} is a section of keys such as {inner}, but was given {problem['input']!r}", [])
+            reasons.setdefault(f"{key} is a section of keys such as {inner}, but was given {given}", [])
         elif problem["type"] != "too_short" or not reasons:
-            reasons.setdefault(f"{key} is {problem['input']!r}, but", []).append(reason)
+            reasons.setdefault(f"{key} is {given}, but", []).append(reason)
     return " ".join(unknown or [f"{what} {', or '.join(why)}".strip() + "." for what, why in reasons.items()])
 
 

@@ -1,12 +1,17 @@
 """Every key, with its default and meaning."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic_core import PydanticCustomError
 
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES
+from rlhf.redact import HIDDEN
+
+FREE_FORM = ("kwargs", "chat_template_kwargs", "vllm", "deepspeed")  # mappings whose keys are the user's own
+MAY_HOLD_SECRETS = (*FREE_FORM, "url", "address")
 
 
 def _not_bool(value: Any) -> Any:
@@ -40,6 +45,11 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """A config is often printed, and these keys may hold credentials."""
+        for name, value in super().__repr_args__():
+            yield name, HIDDEN if value and name in MAY_HOLD_SECRETS else value
 
 
 class LoraConfig(Section):
@@ -139,12 +149,14 @@ class RewardConfig(Section):
     """seconds a call"""
     retries: Count = 4
     """of a request to the server"""
+    batch_size: AtLeastOne = 16
+    """The most samples in one request to the server."""
     on_error: Literal["stop", "skip"] = "stop"
     """when a call fails or times out: stop | skip (unscored, and counted)"""
     isolate: bool = True
     """false runs a function in the trainer's process, where it can keep state and cannot be stopped"""
     workers: AtLeastOne | None = None
-    """processes a rank for a per-sample function; null is a rank's cores, up to 8"""
+    """On each rank: a per-sample function's processes (null is its cores, up to 8), or requests at a time (4)."""
     pattern: str | None = None
     """fn=format: a regular expression that the whole response must match"""
     free_tokens: Count = 0
@@ -153,6 +165,9 @@ class RewardConfig(Section):
     @property
     def has_source(self) -> bool:
         return bool(self.fn or self.model or self.url)
+
+    def without_source(self) -> Self:
+        return self.model_copy(update=dict.fromkeys(("fn", "model", "url", "pattern")))
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -411,6 +426,7 @@ class Config(Section):
     wandb: WandbConfig = WandbConfig()
     ray: RayConfig = RayConfig()
     cluster: ClusterConfig = ClusterConfig()
+    _variables: dict[str, str] = PrivateAttr(default_factory=dict)  # of the environment, that its values came from
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -425,6 +441,9 @@ class Config(Section):
             ),
             "algo.kl_estimator=k1 has no gradient on average, so algo.kl_in=loss needs k2 or k3": (
                 algo.kl_in == "loss" and algo.kl_estimator == "k1"
+            ),
+            "train.lr and critic.lr must fit in float32, or the first update leaves weights that are not finite": (
+                max(train.lr, self.critic.lr or 0) > 3.4e38
             ),
             "set env.path or env.tools, not both": self.env.path and self.env.tools,
             "rollout.deepspeed is unused unless rollout.engine is deepspeed": (

@@ -1,35 +1,50 @@
 """Prompts as token ids, and the order in which a run takes them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
 
 from rlhf.config.schema import DataConfig
-from rlhf.console import warn
 from rlhf.data.columns import Row
+from rlhf.data.text import check_characters
 from rlhf.errors import UserError, first_line
 from rlhf.seeds import permutation
+from rlhf.special_tokens import added_ids, with_start
 from rlhf.types import Messages, Prompt
+
+_TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+_SPARE_TOKENS = 64  # a cut through a word changes only the tokens near it
+_CHARS_A_TOKEN = 16  # a first guess, on the high side
 
 
 def encode(
     tokenizer: Any, content: str | Messages, place: str, template_kwargs: Mapping[str, Any] | None = None
 ) -> tuple[str, list[int]]:
     """The text that the model sees, and its ids. A final assistant message is continued, not answered."""
-    if isinstance(content, str):
-        has_bos = bool(tokenizer.bos_token) and content.startswith(tokenizer.bos_token)
-        text, ids = content, tokenizer.encode(content, add_special_tokens=not has_bos)
-    else:
-        text = _render(tokenizer, content, place, template_kwargs or {})
-        ids = tokenizer.encode(text, add_special_tokens=False)  # the template adds its own
+    text = render(tokenizer, content, place, template_kwargs or {})
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    if isinstance(content, str):  # a template adds its own
+        ids = with_start(ids, added_ids(tokenizer)[0])
     if not ids:
         raise UserError(f"{place}: the prompt is empty.")
     return text, ids
 
 
-def _render(tokenizer: Any, messages: Messages, place: str, template_kwargs: Mapping[str, Any]) -> str:
+def text_of(row: Row, tokenizer: Any, config: DataConfig) -> str:
+    tools = {"tools": row.tools} if row.tools else {}
+    return render(tokenizer, row.content, row.place, config.chat_template_kwargs | tools)
+
+
+def render(tokenizer: Any, content: str | Messages, place: str, template_kwargs: Mapping[str, Any]) -> str:
+    text = content if isinstance(content, str) else _render_chat(tokenizer, content, place, template_kwargs)
+    check_characters(place, "the prompt", text)
+    return text
+
+
+def _render_chat(tokenizer: Any, messages: Messages, place: str, template_kwargs: Mapping[str, Any]) -> str:
     if not tokenizer.chat_template:
         raise UserError(
             f"{place}: the prompt is a chat, but the tokenizer has no template. Set data.chat_template, "
@@ -41,43 +56,77 @@ def _render(tokenizer: Any, messages: Messages, place: str, template_kwargs: Map
     def rendered(chat: Messages) -> str:
         try:
             return tokenizer.apply_chat_template(chat, **options, **template_kwargs)
-        except (TemplateError, TypeError, ValueError) as error:
+        except _TEMPLATE_ERRORS as error:
             raise UserError(f"{place}: the chat template refuses this prompt: {first_line(error)}") from None
 
     text = rendered(messages)
-    for index, message in enumerate(messages):
-        # A template may rewrite a message, and may strip earlier assistant turns on purpose.
-        is_absent = message["role"] != "assistant" and str(message.get("content")).strip() not in text
-        if is_absent and rendered([*messages[:index], message | {"content": "?"}, *messages[index + 1 :]]) == text:
+    for index in _absent_messages(messages, text):
+        message = messages[index]
+        if rendered([*messages[:index], message | {"content": "?"}, *messages[index + 1 :]]) == text:
             raise UserError(
                 f"{place}: the chat template drops the '{message['role']}' message. Set data.chat_template."
             )
     return text
 
 
-def fitted_prompt(row: Row, tokenizer: Any, config: DataConfig, limit: int) -> tuple[Prompt | None, bool]:
-    """The prompt, unless `data.overlong` drops it, and whether it was over the limit."""
-    text, ids = encode(tokenizer, row.content, row.place, config.chat_template_kwargs)
-    if is_overlong := len(ids) > limit:
-        if config.overlong == "error":
-            raise UserError(f"{row.place}: the prompt has {len(ids)} tokens; data.max_prompt_tokens allows {limit}.")
-        if config.overlong == "drop":
-            return None, True
-        bos = ids[:1] if ids[0] == tokenizer.bos_token_id and limit > 1 else []
-        ids = bos + ids[len(bos) - limit :]
-        text = tokenizer.decode(ids)
-    return Prompt(row.place, row.content, text, ids, row.columns, row.answer, row.source), is_overlong
+def _absent_messages(messages: Messages, text: str) -> list[int]:
+    """A template may have rewritten these, or dropped them. It may strip earlier assistant turns on purpose."""
+    return [i for i, m in enumerate(messages) if m["role"] != "assistant" and str(m.get("content")).strip() not in text]
 
 
-def build_prompts(rows: Sequence[Row], tokenizer: Any, config: DataConfig, limit: int, name: str) -> list[Prompt]:
-    fitted = [fitted_prompt(row, tokenizer, config, limit) for row in rows]
-    prompts, overlong = [prompt for prompt, _ in fitted if prompt], sum(is_overlong for _, is_overlong in fitted)
-    if not prompts:
-        raise UserError(f"Every prompt of {name} is over {limit} tokens. See data.max_prompt_tokens and data.overlong.")
-    if overlong:
-        fate = "dropped" if config.overlong == "drop" else "truncated"
-        warn(f"{fate} {overlong} of {len(rows)} prompts of {name} for being over {limit} tokens (data.overlong).")
-    return prompts
+def _texts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[str]:
+    """Ordinary chats go through the template in one call. Any that is in doubt is rendered again by itself."""
+    chats = {i: row.content for i, row in enumerate(rows) if not isinstance(row.content, str) and not row.tools}
+    chats = {index: chat for index, chat in chats.items() if chat[-1]["role"] != "assistant"}
+    texts: dict[int, str] = {}
+    if chats and tokenizer.chat_template:
+        with suppress(*_TEMPLATE_ERRORS):
+            options = {"tokenize": False, "add_generation_prompt": True}
+            rendered = tokenizer.apply_chat_template(list(chats.values()), **options, **config.chat_template_kwargs)
+            texts = {i: text for i, text in zip(chats, rendered, strict=True) if not _absent_messages(chats[i], text)}
+    for index, text in texts.items():
+        check_characters(rows[index].place, "the prompt", text)
+    return [texts.get(index) or text_of(row, tokenizer, config) for index, row in enumerate(rows)]
+
+
+def shortened(tokenizer: Any, text: str, limit: int) -> str:
+    """The text, or an end of it that is over `limit` tokens by itself. Tokenizing takes 400 bytes a character."""
+    size = _CHARS_A_TOKEN * (limit + _SPARE_TOKENS)
+    while size < len(text):
+        if len(tokenizer.encode(text[-size:], add_special_tokens=False)) > limit + _SPARE_TOKENS:
+            bos = tokenizer.bos_token or ""
+            return bos * text.startswith(bos) + text[-size:]
+        size *= 2
+    return text
+
+
+def fitted_prompts(
+    rows: Sequence[Row], tokenizer: Any, config: DataConfig, limit: int
+) -> tuple[list[Prompt | None], int]:
+    """Each row's prompt, or None where `data.overlong` drops it, and how many were over the limit."""
+    texts, start = _texts(rows, tokenizer, config), added_ids(tokenizer)[0]
+    ends = [shortened(tokenizer, text, limit) for text in texts]
+    options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
+    encoded = tokenizer(ends, **options, verbose=False)["input_ids"] if rows else []
+    prompts: list[Prompt | None] = []
+    overlong = 0
+    for row, text, end, ids in zip(rows, texts, ends, encoded, strict=True):
+        ids = with_start(ids, start) if isinstance(row.content, str) else ids
+        if not ids:
+            raise UserError(f"{row.place}: the prompt is empty.")
+        if len(ids) > limit:
+            overlong += 1
+            if config.overlong == "error":
+                count = len(ids) if end is text else f"over {len(ids)}"
+                raise UserError(f"{row.place}: the prompt has {count} tokens; data.max_prompt_tokens allows {limit}.")
+            if config.overlong == "drop":
+                prompts.append(None)
+                continue
+            bos = ids[:1] if ids[0] == tokenizer.bos_token_id and limit > 1 else []
+            ids = bos + ids[len(bos) - limit :]
+            text = tokenizer.decode(ids)
+        prompts.append(Prompt(row.place, row.content, text, ids, row.columns, row.answer, row.source, row.tools))
+    return prompts, overlong
 
 
 def prompts_for_step(prompts: Sequence[Prompt], step: int, count: int, seed: int | None) -> list[Prompt]:

@@ -5,6 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 
+from rlhf.dist import groups
+
 
 def full_numel(tensor: Tensor) -> int:
     return getattr(tensor, "ds_numel", tensor.numel())
@@ -12,6 +14,14 @@ def full_numel(tensor: Tensor) -> int:
 
 def full_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def own_shard(tensor: Tensor) -> Tensor:
+    """The part that this rank holds, without the padding. An unsharded tensor is returned whole."""
+    shard = getattr(tensor, "ds_tensor", None)
+    if shard is None:
+        return tensor.detach()
+    return shard.detach()[: max(full_numel(tensor) - groups.rank() * len(shard), 0)]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf.infer.engine import Scored
+from rlhf.special_tokens import added_ids, with_start
 
 
 def continuation(tokenizer: Any, context: str, text: str, is_templated: bool) -> Scored:
@@ -13,18 +14,12 @@ def continuation(tokenizer: Any, context: str, text: str, is_templated: bool) ->
 
     White space at the end of a plain context is the continuation's, and at least one token is always scored.
     """
-    adds_own = is_templated or (bool(tokenizer.bos_token) and context.startswith(tokenizer.bos_token))
-    alone = _with_start(tokenizer, context if is_templated else context.rstrip(), adds_own)
-    whole = _with_start(tokenizer, context + text, adds_own)
+    added = [] if is_templated else added_ids(tokenizer)[0]
+    texts = context if is_templated else context.rstrip(), context + text
+    alone, whole = (with_start(tokenizer.encode(each, add_special_tokens=False), added) for each in texts)
     shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(alone, whole, strict=False)))
     start = min(shared, len(whole) - 1)
     return Scored(whole, start) if start else Scored([start_token(tokenizer), *whole], 1)
-
-
-def _with_start(tokenizer: Any, text: str, adds_own: bool) -> list[int]:
-    """With the BOS that the tokenizer adds, but not the EOS that some add too."""
-    ids = tokenizer.encode(text, add_special_tokens=False)
-    return ids if adds_own or tokenizer.encode("")[:1] != [tokenizer.bos_token_id] else [tokenizer.bos_token_id, *ids]
 
 
 def spaced(context: str, text: str, is_templated: bool) -> str:

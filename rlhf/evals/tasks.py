@@ -9,9 +9,12 @@ from typing import Any
 from rlhf.batch.chunks import Item, Result
 from rlhf.batch.inputs import Prompter
 from rlhf.config.schema import Config
-from rlhf.data.columns import Row, as_chat, column, first_column, parse_row, raw_rows
+from rlhf.data.chats import as_chat
+from rlhf.data.choices import labelled_choices, right_choice
+from rlhf.data.columns import Row, column, first_column, parse_row, raw_rows
 from rlhf.data.documents import COLOSSAL
-from rlhf.data.prompts import encode
+from rlhf.data.prompts import fitted_prompts, shortened, text_of
+from rlhf.data.text import check_characters
 from rlhf.errors import UserError
 from rlhf.evals.likelihood import continuation, loss_over, spaced, windows
 from rlhf.infer.engine import Scored
@@ -42,11 +45,12 @@ class Tasks:
         kind = self._config.task.kind
         if kind == "perplexity":
             return self._perplexity(_text(item))
-        row = parse_row(item.place, item.row, self._config.data, self._needs_answers or kind == "choice")
+        row = parse_row(
+            item.place, item.row, self._config.data, self._needs_answers or kind == "choice", kind != "choice"
+        )
         versions = self._with_shots(row)
         if kind == "generate":
-            fits = (v for v in versions if len(self._encoded(v)[1]) <= self._prompter.prompt_tokens)
-            prompt = self._prompter.prompt(next(fits, row))
+            prompt = self._prompter.prompt(self._first_that_fits(versions, self._prompter.prompt_tokens))
             return Question(_graded, prompt=prompt) if prompt else None
         if kind == "choice":
             choices, right = _choices(row)
@@ -59,7 +63,7 @@ class Tasks:
         kind = self._config.task.kind
         if kind == "perplexity" or COLOSSAL in raw:
             raise UserError("task.shots does not apply to perplexity, nor to a ColossalEval file, which has its own.")
-        row = parse_row(place, raw, self._config.data, needs_answer=kind != "loss")
+        row = parse_row(place, raw, self._config.data, needs_answer=kind != "loss", shows_choices=kind != "choice")
         if kind == "choice":
             choices, right = _choices(row)
             return row, choices[right]
@@ -70,15 +74,20 @@ class Tasks:
         shots = [shot for shot in self._shots if shot[0].content != row.content][: self._config.task.shots]
         if any(type(shot.content) is not type(row.content) for shot, _ in shots):
             raise UserError(f"{row.place}: the prompt and its examples must be all strings or all chats.")
-        return [replace(row, content=_after(shots[:count], row.content)) for count in reversed(range(len(shots) + 1))]
+        return [row._replace(content=_after(shots[:count], row.content)) for count in reversed(range(len(shots) + 1))]
 
-    def _encoded(self, row: Row) -> tuple[str, list[int]]:
-        return encode(self._tokenizer, row.content, row.place, self._config.data.chat_template_kwargs)
+    def _first_that_fits(self, versions: Sequence[Row], limit: int) -> Row:
+        """Or else the last, which `data.overlong` then deals with."""
+        dropping = self._config.data.model_copy(update={"overlong": "drop"})
+        fitting = (row for row in versions[:-1] if fitted_prompts([row], self._tokenizer, dropping, limit)[0][0])
+        return next(fitting, versions[-1])
 
     def _fitted(self, versions: Sequence[Row], answers: Sequence[str], adds_space: bool = True) -> list[Scored]:
         limit = self._prompter.max_length - 1  # vLLM must have room to sample a token
+        check_characters(versions[0].place, "an answer", "".join(answers))
         for row in versions:
-            context, is_chat = self._encoded(row)[0], not isinstance(row.content, str)
+            context = shortened(self._tokenizer, text_of(row, self._tokenizer, self._config.data), limit)
+            is_chat = not isinstance(row.content, str)
             scored = [
                 continuation(self._tokenizer, context, spaced(context, a, is_chat or not adds_space), is_chat)
                 for a in answers
@@ -112,11 +121,11 @@ class Tasks:
             for n in reversed(range(len(examples) + 1))
             if header is not None
         ]
-        versions = [replace(row, content=as_chat(t) if self._config.data.chat else t) for t in texts] or [row]
+        versions = [row._replace(content=as_chat(t) if self._config.data.chat else t) for t in texts] or [row]
         asked = int(settings.get("max_new_tokens") or self._config.rollout.max_tokens)
         new_tokens = min(asked, self._prompter.max_length - 1)
         room = min(self._prompter.max_length - new_tokens, self._prompter.prompt_tokens)
-        row = next((version for version in versions if len(self._encoded(version)[1]) <= room), versions[-1])
+        row = self._first_that_fits(versions, room)
         prompt, classes = self._prompter.prompt(row, room), [str(name) for name in settings.get("all_classes") or ()]
         targets = _targets(row) if settings.get("calculate_loss") else []
         scored = self._fitted([row], [*classes, *targets], adds_space=False) if classes or targets else []
@@ -125,7 +134,7 @@ class Tasks:
 
         def finish(logprobs: list[list[float]], group: Group | None) -> Result:
             assert group
-            result: Result = {"output": group.samples[0].text}
+            result: Result = {"output": group.samples[0].text, "finish": [group.samples[0].trajectory.finish]}
             if classes:
                 totals = list(map(sum, logprobs[: len(classes)]))
                 result["logits_over_choices"] = dict(zip(classes, totals, strict=True))
@@ -154,21 +163,18 @@ def _text(item: Item) -> str:
         raise UserError(
             f"{item.place}: perplexity needs a column 'text' that is not empty, among {', '.join(item.row)}."
         )
+    check_characters(item.place, "the text", text)
     return text
 
 
 def _choices(row: Row) -> tuple[list[str], int]:
     given, answer = column(row.columns, "choices"), row.answer
-    are_texts = isinstance(given, list) and all(isinstance(c, str | int | float) and str(c).strip() for c in given)
-    if not are_texts or len(given) < 2:
+    if not (choices := labelled_choices(given)):
         raise UserError(f"{row.place}: 'choices' must be a list of two or more texts, and is {given!r:.60}.")
-    choices = list(map(str, given))
-    as_index = [int(answer)] if str(answer).isdecimal() and int(answer) < len(choices) else []
-    as_text = [index for index, choice in enumerate(choices) if choice.strip() == str(answer).strip()]
-    found = (as_index or as_text) if isinstance(answer, int) else (as_text or as_index)
-    if not found:
-        raise UserError(f"{row.place}: the answer {answer!r:.40} is neither one of the choices nor an index from 0.")
-    return choices, found[0]
+    if (right := right_choice(given, choices, answer)) is None:
+        wanted = f"one of the choices, nor a label ({', '.join(choices)}), nor an index from 0"
+        raise UserError(f"{row.place}: the answer {answer!r:.40} is neither {wanted}.")
+    return list(choices.values()), right
 
 
 def _targets(row: Row) -> list[str]:
@@ -183,6 +189,7 @@ def _graded(_: Any, group: Group | None) -> Result:
     assert group
     return {
         "responses": [sample.text for sample in group.samples],
+        "finish": [sample.trajectory.finish for sample in group.samples],
         "scores": [sample.reward for sample in group.samples],
     }
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlhf.config.load import validate
 from rlhf.config.schema import EngineConfig, SamplingConfig
-from rlhf.data.columns import is_messages
+from rlhf.data.chats import is_messages, plain_messages
 from rlhf.data.prompts import encode
 from rlhf.dist import groups
 from rlhf.dist.shards import full_shape
@@ -19,8 +19,8 @@ from rlhf.errors import UserError, some
 from rlhf.hybrid.state import Attachment, TrainingState, unwrapped
 from rlhf.hybrid.switch import Switch
 from rlhf.infer.engine import response_text, sampling_of
-from rlhf.models.load import eos_ids
 from rlhf.seeds import derive_seed
+from rlhf.special_tokens import eos_ids
 from rlhf.types import Messages, Request, Sampling, Trajectory
 
 
@@ -88,7 +88,11 @@ class Predictor:
             raise UserError("predict takes a list of prompts, each a string or a list of {role, content} messages.")
         tokenizer, template_kwargs = self._switch.tokenizer, self._training.template_kwargs
         settings = sampling_of(validate(SamplingConfig, sampling), eos_ids(self._switch.model, tokenizer))
-        ids = [encode(tokenizer, prompt, f"prompts[{i}]", template_kwargs)[1] for i, prompt in enumerate(prompts)]
+        ids = []
+        for index, prompt in enumerate(prompts):
+            place = f"prompts[{index}]"
+            content = prompt if isinstance(prompt, str) else plain_messages(place, prompt)
+            ids.append(encode(tokenizer, content, place, template_kwargs)[1])
         return [response_text(tokenizer, trajectory, settings.stop) for trajectory in self._sample(ids, settings, seed)]
 
     def _sample(self, prompts: Sequence[list[int]], sampling: Sampling, seed: int | None) -> list[Trajectory]:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from rlhf.config.schema import EngineConfig
 from rlhf.dist.shards import gathered
-from rlhf.errors import SyncError
+from rlhf.errors import SyncError, UserError
 from rlhf.infer.engine import Engine, Scored
 from rlhf.infer.vllm import VllmEngine
+from rlhf.models.finite import NOT_FINITE_OUTPUT
 from rlhf.models.lora import base_model
 from rlhf.models.weights import active_adapters, lora_layers
 
@@ -54,6 +55,8 @@ def model_logprobs(model: Any, ids: list[int]) -> Tensor:
     """Of each token but the first, by the model's own forward pass."""
     row = torch.tensor([ids], device=base_model(model).device)
     logits = model(input_ids=row, use_cache=False).logits[0, :-1]
+    if logits.isnan().any():
+        raise UserError(NOT_FINITE_OUTPUT)
     return logits.float().log_softmax(-1).gather(1, row[0, 1:, None])[:, 0].cpu()
 
 

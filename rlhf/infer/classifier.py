@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForSequenceClassification
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from rlhf.config.schema import EngineConfig
 from rlhf.console import say
@@ -16,12 +16,11 @@ from rlhf.infer.engine import Needs, like_lengths
 from rlhf.infer.vllm import VllmEngine
 from rlhf.infer.vllm_options import device_arguments, import_vllm, is_native, with_user_options
 from rlhf.infer.vllm_process import start_llm
-from rlhf.models.load import load_model, to_device
+from rlhf.models.load import to_device
 
 
 class HfClassifier:
-    def __init__(self, path: str, dtype: torch.dtype, trust_remote_code: bool) -> None:
-        model = load_model(AutoModelForSequenceClassification, "reward.model", path, dtype, trust_remote_code)
+    def __init__(self, model: Any) -> None:
         self.model = to_device(model.requires_grad_(False))
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from rlhf.config.schema import SamplingConfig
 from rlhf.dist import groups
 from rlhf.dist.threads import one_thread_on_gpu
+from rlhf.special_tokens import visible_ids
 from rlhf.types import Layout, Request, Sample, Sampling, Trajectory
 
 Finished = list[tuple[Hashable, Trajectory]]
@@ -92,7 +93,7 @@ def like_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
 
 
 def sample_of(tokenizer: Any, trajectory: Trajectory, index: int, stop: Sequence[str]) -> Sample:
-    raw = decode_after(tokenizer, trajectory.prompt_ids, trajectory.response_ids, skip_special_tokens=False)
+    raw = decode_after(tokenizer, trajectory.prompt_ids, trajectory.response_ids)
     return Sample(trajectory, index, response_text(tokenizer, trajectory, stop), raw)
 
 
@@ -103,15 +104,19 @@ def sampling_of(config: SamplingConfig, eos_ids: tuple[int, ...]) -> Sampling:
 
 
 def response_text(tokenizer: Any, trajectory: Trajectory, stop: Sequence[str]) -> str:
-    """The continuation, without special tokens, the end token or the stop string."""
+    """The continuation, as rewards and outputs have it: without the token or the stop string that ended it."""
     ids = trajectory.response_ids[:-1] if trajectory.finish == "eos" else trajectory.response_ids
-    text = decode_after(tokenizer, trajectory.prompt_ids, ids, skip_special_tokens=True)
+    text = visible_text(tokenizer, trajectory.prompt_ids, ids)
     return text[: min((text.index(string) for string in stop if string in text), default=None)]
 
 
-def decode_after(tokenizer: Any, prompt_ids: list[int], ids: list[int], skip_special_tokens: bool) -> str:
+def visible_text(tokenizer: Any, prompt_ids: list[int], ids: list[int]) -> str:
+    return decode_after(tokenizer, visible_ids(tokenizer, prompt_ids[-_DECODE_CONTEXT:]), visible_ids(tokenizer, ids))
+
+
+def decode_after(tokenizer: Any, prompt_ids: list[int], ids: list[int]) -> str:
     """Decoded alone, a continuation would lose its leading space with SentencePiece."""
-    options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+    options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
     context = prompt_ids[-_DECODE_CONTEXT:]
     before, whole = tokenizer.decode(context, **options), tokenizer.decode(context + ids, **options)
     return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(ids, **options)

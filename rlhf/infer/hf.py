@@ -1,6 +1,7 @@
 """Generation through transformers' own forward pass, cache and logits processors, on the training weights."""
 
 import inspect
+import math
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
@@ -14,9 +15,11 @@ from torch import Tensor
 from rlhf.config.schema import RolloutConfig
 from rlhf.dist import groups
 from rlhf.dist.shards import unsharded
+from rlhf.errors import UserError
 from rlhf.infer.draw import draw
 from rlhf.infer.engine import Finished, Scored, decode_after, like_lengths
 from rlhf.infer.hf_attention import grouped_decoding
+from rlhf.models.finite import NOT_FINITE_OUTPUT
 from rlhf.models.load import context_length
 from rlhf.models.lora import base_model
 from rlhf.types import Finish, Request, Sampling, Trajectory
@@ -145,7 +148,7 @@ class HfEngine:
         if row.tokens[-1] in sampling.eos_ids:
             return "eos"
         if sampling.stop:
-            text = decode_after(self._tokenizer, row.request.prompt_ids, row.tokens, skip_special_tokens=False)
+            text = decode_after(self._tokenizer, row.request.prompt_ids, row.tokens)
             if any(string in text for string in sampling.stop):
                 return "stop"
         return "length" if len(row.tokens) >= sampling.max_tokens else None
@@ -172,6 +175,8 @@ def _sample(rows: list[_Row], logits: Tensor, warped: Tensor, sampling: Sampling
         chosen = draw(warped.softmax(-1), [row.generator for row in rows])[:, None]
     logprobs = (warped if sampling.is_plain_softmax else logits).log_softmax(-1).gather(1, chosen)
     for row, token, logprob in zip(rows, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
+        if math.isnan(logprob):
+            raise UserError(NOT_FINITE_OUTPUT)
         row.tokens.append(token)
         row.logprobs.append(logprob)
     return chosen

@@ -1,5 +1,6 @@
 """Choosing and starting an engine, and saying which."""
 
+import sys
 import traceback
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from rlhf.infer.vllm import VllmEngine
 from rlhf.infer.vllm_options import architecture, check_user_options, import_vllm, is_native, vllm_arguments
 from rlhf.models.lora import has_experts
 from rlhf.models.weights import lora_layers
+from rlhf.redact import redacted
 
 
 def check_engine_settings(config: EngineConfig) -> None:
@@ -70,7 +72,7 @@ def _try_vllm(
     except UserError:
         raise
     except Exception as error:  # a model or device that vLLM cannot run fails in many ways
-        traceback.print_exc()
+        print(redacted(traceback.format_exc()), file=sys.stderr)
         obstacle, has_failed = f"vLLM did not start: {one_line(error)}", True
     with peers.waiting_with(obstacle, seconds=45):  # the others may be stuck in vLLM's own collectives
         obstacle = groups.first_of_any(obstacle)

@@ -15,7 +15,7 @@ from rlhf.config.load import load_config
 from rlhf.config.schema import ClusterConfig, Config
 from rlhf.console import say
 from rlhf.errors import UserError, nearest
-from rlhf.jobs.process import job_process, join_ranks
+from rlhf.jobs.process import job_process, join_ranks, leave_closed_pipe, print_traceback
 from rlhf.launcher import die_with_launcher, tune_process
 
 USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key=value ...]
@@ -40,13 +40,14 @@ data.train, and reward.fn or reward.model. With no arguments, ppo runs the demo.
 def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if not words or {"-h", "--help"} & set(words):
-        print(f"{USAGE}\n\nKeys, with their defaults:\n{describe_keys()}")
+        _print(f"{USAGE}\n\nKeys, with their defaults:\n{describe_keys()}")
         return
     if words == ["--version"]:
-        print(f"rlhf-hybrid {metadata.version('rlhf-hybrid')}")
+        _print(f"rlhf-hybrid {metadata.version('rlhf-hybrid')}")
         return
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a path's or an answer's characters
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.excepthook = print_traceback
     die_with_launcher()
     tune_process()
     with job_process():
@@ -56,6 +57,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 f"Unknown command '{command}'.{nearest(command, _COMMANDS)} There are {', '.join(_COMMANDS)}."
             )
         _COMMANDS[command](command, rest)
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        leave_closed_pipe()
 
 
 def _config(words: Sequence[str], defaults: dict[str, Any]) -> Config:

@@ -1,22 +1,23 @@
 """`rlhf evaluate`: a model, or each checkpoint of a run, on one task."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlhf.batch.chunks import Chunk, Item, Result, Work, items_of
-from rlhf.batch.inputs import Prompter, job_identity, scan_input
-from rlhf.batch.output import Claim, Lines, log_path
+from rlhf.batch.inputs import Prompter, job_identity, scan_input, with_chosen_split
+from rlhf.batch.output import Claim, Lines, edited, log_path
 from rlhf.batch.run import run_work
-from rlhf.batch.sampling import check_sampling, sample_groups
+from rlhf.batch.sampling import check_sampling, sample_groups, warn_of_cut_off
 from rlhf.batch.served import BrokenWeights, ServedModel
 from rlhf.config.schema import Config
 from rlhf.console import noise_to, say, warn
 from rlhf.data.columns import column, first_column, parse_row
 from rlhf.data.documents import COLOSSAL, colossal_document
+from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
 from rlhf.dist import groups
 from rlhf.dist.stop import agreed
 from rlhf.errors import UserError, some
@@ -37,22 +38,27 @@ def evaluate(config: Config) -> None:
     if not config.output:
         raise UserError("output is required: a folder for the results.")
     check_sampling(config)
-    folder, sweep = Path(config.output).expanduser(), find_checkpoints(config)
+    config = with_chosen_split(config, [TEST, VALIDATION])
+    if config.task.shots:
+        chosen_sources("data.train", config.data.train, [TRAIN])  # to say which files the examples come from
+    folder, sweep = Path(str(config.output)).expanduser(), find_checkpoints(config)
     prompter = _prompter(config, sweep)
     evaluator = _Evaluator(config, prompter, swaps=False)
-    rows, identity = scan_input(config, evaluator.check)
+    found = scan_input(config, evaluator.check)
     evaluator.rewards.close()
-    job = job_identity("evaluate", config, identity, ("seed", "model.", "data.", "rollout.", "task."))
-    job |= {"reward": evaluator.rewards.identities, "model.path": config.model.path}
-    with agreed():
-        claim = _claim(folder, sweep, job, config) if groups.rank() == 0 else None
-        details: dict[Any, Lines] = {c.weights: Lines(folder / f"{c.name}.jsonl") for c in sweep if claim}
-    remaining = groups.of_first_rank([(key, lines.done) for key, lines in details.items() if lines.done < rows])
-    broken = []
+    job = job_identity("evaluate", config, found, ("seed", "model.", "data.", "rollout.", "task."), prompter.tokenizer)
+    job["model.path"] = config.model.path
+    rows, claim, details, broken = found.rows, None, dict[Any, Lines](), []
     try:
+        with agreed():
+            if groups.rank() == 0:
+                claim = _claim(folder, sweep, job, config, evaluator.rewards)
+                tests = partial(_tests_of_lines, config)
+                details = {c.weights: Lines(folder / f"{c.name}.jsonl", rows, tests) for c in sweep}
+        remaining = groups.of_first_rank([(key, lines.done) for key, lines in details.items() if lines.done < rows])
         with noise_to(log_path(config)):
             make_worker = partial(_Evaluator, config, prompter, swaps=len(sweep) > 1, loads=True)
-            for weights, results in run_work(Work(config, remaining), make_worker, rows):
+            for weights, results in run_work(Work(config, remaining, found.checksums), make_worker, rows):
                 if not isinstance(results, BrokenWeights):
                     details[weights].append(results)
                 elif len(sweep) == 1:
@@ -70,15 +76,22 @@ def evaluate(config: Config) -> None:
         raise UserError(f"{some(broken)} could not be evaluated. The results of the others are in {folder}")
 
 
-def _claim(folder: Path, sweep: Sequence[Checkpoint], job: dict[str, Any], config: Config) -> Claim:
+def _claim(folder: Path, sweep: Sequence[Checkpoint], job: dict[str, Any], config: Config, rewards: Rewards) -> Claim:
     def weights_of(checkpoints: Iterable[Checkpoint]) -> dict[str, str]:
         return {f"the weights of {c.name}": model_identity(c.weights.adapter or c.weights.path) for c in checkpoints}
 
     begun = [c for c in sweep if (folder / f"{c.name}.jsonl").exists()]
     is_used = bool(begun) or folder.is_file() or (folder / "results.jsonl").exists()
-    claim = Claim(folder, folder / ".evaluate.job", job | weights_of(begun), config, is_used)
-    claim.add(weights_of(c for c in sweep if c not in begun))  # one that was broken may have been mended
+    claim = Claim(folder, folder / ".evaluate.job", job | weights_of(begun), config, is_used, rewards)
+    claim.write(weights_of(c for c in sweep if c not in begun))  # one that was broken may have been mended
     return claim
+
+
+def _tests_of_lines(config: Config) -> Iterator[Callable[[Result], bool]]:
+    def is_detail_of(item: Item, detail: Result) -> bool:
+        return str(detail.get("row")).rpartition(":")[2] == item.place.rpartition(":")[2]  # the file may have moved
+
+    return (partial(is_detail_of, item) for item in items_of(config))
 
 
 def _prompter(config: Config, sweep: Sequence[Checkpoint]) -> Prompter:
@@ -102,11 +115,15 @@ class _Evaluator:
         self.rewards = Rewards(config.reward if self._grades else (), (), config.model.trust_remote_code)
         self._tasks = Tasks(config, prompter, self.rewards.needs_answers)
         self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps)
-        self._has_tried = loads
+        self._has_tried = self._is_worker = loads
         for classifier in self.rewards.classifiers if loads else ():
             classifier.load(resolve_dtype(config.model.dtype))
 
-    def check(self, item: Item) -> None:
+    def check(self, items: list[Item]) -> None:
+        for item in items:
+            self._check(item)
+
+    def _check(self, item: Item) -> None:
         self._category(item)
         question = self._tasks.question(item)
         self._check_rewards(item)
@@ -119,6 +136,8 @@ class _Evaluator:
         if self._grades:
             row = parse_row(item.place, item.row, self._config.data, self.rewards.needs_answers)
             self.rewards.check([row], required=COLOSSAL not in item.row)
+            if not self._is_worker:
+                self._prompter.warn_of_unused_columns([row])
 
     def __call__(self, chunk: Chunk) -> list[Result]:
         assert chunk.weights
@@ -162,10 +181,19 @@ class _Evaluator:
         return {} if found is None else {"category": str(found)}
 
 
+def _earlier_results(path: Path) -> list[Result]:
+    """Of checkpoints that this sweep may not cover."""
+    try:
+        results = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
+        return [{"checkpoint": result["checkpoint"], "step": result["step"]} | result for result in results]
+    except (ValueError, KeyError, TypeError):
+        raise edited(path, "it does not hold one result on each line") from None
+
+
 def _report(details: dict[Checkpoint, Lines], config: Config, folder: Path) -> None:
     results = [{"checkpoint": c.name, "step": c.step, **summarize(lines)} for c, lines in details.items()]
     path = folder / "results.jsonl"
-    by_name = {result["checkpoint"]: result for result in (*(Lines(path) if path.exists() else ()), *results)}
+    by_name = {result["checkpoint"]: result for result in (*_earlier_results(path), *results)}
     everything = sorted(by_name.values(), key=lambda result: result["step"] or 0)
     replace_text(path, "".join(map(json_line, everything)))
     if COLOSSAL in next(items_of(config)).row:
@@ -178,6 +206,8 @@ def _report(details: dict[Checkpoint, Lines], config: Config, folder: Path) -> N
     ):
         if count := max((result.get(name, 0) for result in results), default=0):
             warn(f"{count} {why}.")
+    worst = max(results, key=lambda result: result.get("cut_off", 0), default={})
+    warn_of_cut_off(worst.get("cut_off", 0), worst.get("responses", 0), config)
     if everything:
         show_results(everything, config, folder)
         say(f"The results are in {path}")

@@ -9,15 +9,17 @@ from functools import partial
 from typing import Any
 
 from rlhf.batch.chunks import Chunk, Item, Result
-from rlhf.batch.files import fill_file, output_path
-from rlhf.batch.inputs import Prompter, job_identity, scan_input
-from rlhf.batch.sampling import check_sampling, sample_groups
+from rlhf.batch.files import fill_file, output_path, passed_through, warn_of_changed_columns
+from rlhf.batch.inputs import Prompter, job_identity, scan_input, with_chosen_split
+from rlhf.batch.sampling import check_sampling, sample_groups, warn_of_cut_off
 from rlhf.batch.served import ServedModel, Weights
 from rlhf.config.schema import Config
 from rlhf.console import say, warn
 from rlhf.data.columns import kept_columns, parse_row
+from rlhf.data.folders import TRAIN
 from rlhf.errors import UserError
 from rlhf.models.lora import check_adapter
+from rlhf.types import Sample
 
 _MAX_LITERAL_CHARS = 100_000
 _FENCE = re.compile(r"```\w*\n(.*)```", re.DOTALL)
@@ -26,22 +28,26 @@ _FENCE = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 def generate(config: Config) -> None:
     output = output_path(config)
     check_sampling(config)
+    config = with_chosen_split(config, [TRAIN])
     if config.model.adapter:
         check_adapter(config.model.adapter, config.model.lora.alpha)
     prompter = Prompter(config, config.model.path, config.rollout.max_tokens)
 
-    def check(item: Item) -> None:
-        row = parse_row(item.place, item.row, config.data, needs_answer=False)
-        if "responses" in kept_columns(item.place, item.row, config.data.keep):
-            raise UserError(f"{item.place}: the row has responses already. Name the columns to keep in data.keep.")
-        if item.number == 0 or config.data.overlong == "error":
-            prompter.prompt(row)
+    def check(items: list[Item]) -> None:
+        rows = [parse_row(item.place, item.row, config.data, needs_answer=False) for item in items]
+        for item in items:
+            if "responses" in kept_columns(item.place, item.row, config.data.keep):
+                raise UserError(f"{item.place}: the row has responses already. Name the columns to keep in data.keep.")
+        prompter.prompts(rows)
+        prompter.warn_of_unused_columns(rows)
 
-    rows, identity = scan_input(config, check)
-    job = job_identity("generate", config, identity, ("seed", "model.", "data.", "rollout.", "generate."))
+    found = scan_input(config, check)
+    warn_of_changed_columns(config, found, _added([], config))
+    sections = ("seed", "model.", "data.", "rollout.", "generate.")
+    job = job_identity("generate", config, found, sections, prompter.tokenizer)
     weights = Weights(config.model.path, config.model.adapter)
-    fill_file(config, job, rows, weights, partial(_Generator, config, prompter), summarize=partial(_summarize, config))
-    say(f"{rows} rows are in {output}")
+    fill_file(config, job, found, weights, partial(_Generator, config, prompter), partial(_summarize, config))
+    say(f"{found.rows} rows are in {output}")
 
 
 class _Generator:
@@ -53,24 +59,23 @@ class _Generator:
         config = self._config
         assert chunk.weights
         self._model.load(chunk.weights)
-        prompts = {
-            item.number: self._prompter.prompt(parse_row(item.place, item.row, config.data, False))
-            for item in chunk.items
-        }
-        groups = sample_groups(self._model, self._prompter.tokenizer, {n: p for n, p in prompts.items() if p}, config)
+        fitted = self._prompter.prompts([parse_row(item.place, item.row, config.data, False) for item in chunk.items])
+        prompts = {item.number: prompt for item, prompt in zip(chunk.items, fitted, strict=True) if prompt}
+        groups = sample_groups(self._model, self._prompter.tokenizer, prompts, config)
         results = []
         for item in chunk.items:
             samples = groups[item.number].samples if item.number in groups else []
-            added = _added([sample.text for sample in samples], config)
-            results.append(kept_columns(item.place, item.row, config.data.keep) | added)
+            added = _added(samples, config)
+            results.append(passed_through(item, config, added) | added)
         return results
 
 
-def _added(texts: list[str], config: Config) -> Result:
-    added: Result = {"responses": texts}
+def _added(samples: list[Sample], config: Config) -> Result:
+    texts = [sample.text for sample in samples]
+    added: Result = {"responses": texts, "finish": [sample.trajectory.finish for sample in samples]}
     if config.generate.strip_think:
         cut = [text.rpartition("</think>")[2].lstrip() if "</think>" in text else text for text in texts]
-        added = {"responses": cut, "raw_responses": texts}
+        added |= {"responses": cut, "raw_responses": texts}
     if config.generate.parse:
         added["parsed"] = [parsed(text, config.generate.parse) for text in added["responses"]]
     return added
@@ -91,8 +96,13 @@ def parsed(text: str, language: str) -> Any:
 def _summarize(config: Config, results: Iterable[Result]) -> None:
     counts: Counter[str] = Counter()
     for result in results:
+        counts.update(result.get("finish", ()))
         counts["dropped"] += not result["responses"]
         counts["unparsed"] += result["parsed"].count(None) if config.generate.parse else 0
+    say(
+        f"Responses: {counts['eos']} ended by themselves, {counts['stop']} at a stop string, {counts['length']} cut off"
+    )
+    warn_of_cut_off(counts["length"], counts["eos"] + counts["stop"] + counts["length"], config)
     if counts["dropped"]:
         why = "their prompts are too long (data.max_prompt_tokens, data.overlong)"
         warn(f"{counts['dropped']} rows have no responses: {why}.")

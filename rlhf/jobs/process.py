@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 from rlhf.config.schema import ClusterConfig
 from rlhf.errors import SyncError, UserError
+from rlhf.redact import redacted
 
 
 @contextmanager
@@ -35,6 +36,17 @@ def job_process() -> Iterator[None]:
         _fail(cause, 1)
     else:
         _leave_ranks()
+
+
+def print_traceback(*exception: Any) -> None:
+    """Another library's error may quote a secret."""
+    print(redacted("".join(traceback.format_exception(*exception))), end="", file=sys.stderr)
+
+
+def leave_closed_pipe() -> NoReturn:
+    """As in `rlhf --help | head`. Python would flush into the pipe again as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(0)
 
 
 def join_ranks(cluster: ClusterConfig) -> None:
@@ -61,6 +73,7 @@ def _leave_ranks() -> None:
 
 
 def _fail(message: str, status: int) -> None:
+    message = redacted(message)
     is_first = _report_once(message, sys.stderr)
     if ring := _ring():
         ring.tell(message)

@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.batch.chunks import Chunk, Item, Result
-from rlhf.batch.files import Rows, fill_file, output_path, write_lmflow, write_rows
-from rlhf.batch.inputs import job_identity, scan_input
+from rlhf.batch.files import fill_file, output_path, passed_through, warn_of_changed_columns, write_lmflow, write_rows
+from rlhf.batch.inputs import job_identity, scan_input, with_chosen_split
+from rlhf.batch.parquet import NUMBER, Rows
 from rlhf.config.schema import Config
 from rlhf.console import say, warn
-from rlhf.data.columns import Row, column, find_prompt, first_column, is_messages, kept_columns, parse_row
+from rlhf.data.chats import from_sharegpt, is_messages, is_sharegpt, plain_messages
+from rlhf.data.columns import Row, column, find_prompt, first_column, kept_columns, parse_row
 from rlhf.data.documents import is_lmflow
-from rlhf.data.prompts import encode
+from rlhf.data.folders import TRAIN
+from rlhf.data.prompts import text_of
 from rlhf.data.readers import read_document
+from rlhf.data.text import check_characters
 from rlhf.dist import groups
 from rlhf.errors import UserError
 from rlhf.infer.select import check_engine_settings
@@ -24,6 +28,7 @@ from rlhf.rewards.combined import Rewards
 from rlhf.types import Group, Prompt, Sample, Trajectory
 
 _PAIR = ("chosen", "rejected")
+_RESPONSE_COLUMNS = ("responses", "response", "output")
 _IS_CHAT = "rlhf_is_chat"  # only on the way to _write_selected
 
 
@@ -32,26 +37,30 @@ def score(config: Config) -> None:
     if not config.ray.workers:
         check_engine_settings(config.rollout)
 
-    def check(item: Item) -> None:
-        nonlocal has_tried
-        group = scorer.group(item)
-        kept_columns(item.place, item.row, config.data.keep)
-        if group.samples and not has_tried:
-            scorer.rewards.try_on(group.prompt, len(group.samples), scorer.encode, None)
-            has_tried = True
+    config, added = with_chosen_split(config, [TRAIN]), set[str]()
 
-    rows, identity = scan_input(config, check)
+    def check(items: list[Item]) -> None:
+        nonlocal has_tried
+        for item in items:
+            group = scorer.group(item)
+            kept_columns(item.place, item.row, config.data.keep)
+            added.update(_added_names(item, config))
+            if group.samples and not has_tried:
+                scorer.rewards.try_on(group.prompt, len(group.samples), scorer.encode, None)
+                has_tried = True
+
+    found = scan_input(config, check)
+    warn_of_changed_columns(config, found, added)
     scorer.rewards.close()
     is_lmflow_file = all(is_lmflow(read_document(Path(name).expanduser())) for name in config.data.input)
     if output.suffix.lower() == ".json" and not (is_lmflow_file and config.score.write == "scores"):
         raise UserError("output: .json is for the scores of an LMFlow file. Use .jsonl or .parquet.")
     write = _write_lmflow if is_lmflow_file and output.suffix.lower() != ".parquet" else None
     if config.score.write != "scores":
-        write = partial(_write_selected, config.score.write)
-    job = job_identity("score", config, identity, ("seed", "data.", "score.", "model.dtype"))
-    job["reward"] = scorer.rewards.identities
-    fill_file(config, job, rows, None, partial(_Scorer, config, loads=True), write, _summarize)
-    say(f"The results of {rows} rows are in {output}")
+        write = partial(_write_selected, config)
+    job = job_identity("score", config, found, ("seed", "data.", "score.", "model.dtype"), scorer.tokenizer)
+    fill_file(config, job, found, None, partial(_Scorer, config, loads=True), _summarize, write, scorer.rewards)
+    say(f"The results of {found.rows} rows are in {output}")
 
 
 class _Scorer:
@@ -59,14 +68,14 @@ class _Scorer:
         self._config = config
         self.rewards = Rewards(config.reward, (), config.model.trust_remote_code)
         has_tokenizer = config.model.path or config.model.tokenizer
-        self._tokenizer = load_policy_tokenizer(config, [config.model.path]) if has_tokenizer else None
-        if self.rewards.needs_tokens and self._tokenizer is None:
+        self.tokenizer = load_policy_tokenizer(config, [config.model.path]) if has_tokenizer else None
+        if self.rewards.needs_tokens and self.tokenizer is None:
             raise UserError("This reward counts tokens. Set model.path or model.tokenizer to say whose.")
         for classifier in self.rewards.classifiers if loads else ():
             classifier.load(resolve_dtype(config.model.dtype), config.rollout)
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False) if self._tokenizer else []
+        return self.tokenizer.encode(text, add_special_tokens=False) if self.tokenizer else []
 
     def group(self, item: Item) -> Group:
         data, row = self._config.data, item.row
@@ -76,10 +85,12 @@ class _Scorer:
             parsed = parse_row(item.place, row, data, self.rewards.needs_answers)
             texts = _responses(item, parsed)
         self.rewards.check([parsed])
+        for response in texts:
+            check_characters(item.place, "a response", response)
         content = parsed.content
         text = content if isinstance(content, str) else "".join(f"{m['content']}\n" for m in content)
-        if self._tokenizer and text:
-            text = encode(self._tokenizer, content, item.place, data.chat_template_kwargs)[0]
+        if self.tokenizer and text:
+            text = text_of(parsed, self.tokenizer, data)
         samples: list[Sample] = []
         prompt = Prompt(item.place, content, text, [], parsed.columns, parsed.answer, parsed.source)
         for response, ids in zip(texts, map(self.encode, texts), strict=True):
@@ -93,7 +104,7 @@ class _Scorer:
         self.rewards.score(batch, None, self._config.seed, models_only=groups.bound_rank() > 0)
         results = []
         for item, group in zip(chunk.items, batch, strict=True):
-            result = kept_columns(item.place, item.row, self._config.data.keep)
+            result = passed_through(item, self._config, _added_names(item, self._config))
             result["scores"] = [sample.reward for sample in group.samples]
             if self._config.score.write != "scores" or "responses" not in item.row:
                 result["responses"] = [sample.text for sample in group.samples]
@@ -105,8 +116,19 @@ class _Scorer:
         return results
 
 
+def _added_names(item: Item, config: Config) -> list[str]:
+    """The columns that the job writes, but for those that the responses came from, which it may reorder."""
+    has_list = column(item.row, "responses") is not None
+    if config.score.write == "best":
+        return ["scores", "score"] + ["response"] * has_list
+    if config.score.write == "pairs":
+        is_a_pair = first_column(item.row, _RESPONSE_COLUMNS) is None
+        return ["scores", "score_chosen", "score_rejected", *(() if is_a_pair else _PAIR)]
+    return ["scores"]
+
+
 def _responses(item: Item, row: Row) -> list[str]:
-    given = first_column(item.row, ("responses", "response", "output"))
+    given = first_column(item.row, _RESPONSE_COLUMNS)
     if given is None and all(column(item.row, side) is not None for side in _PAIR):
         given = [_continuation(column(item.row, side), row, "prompt" in item.row) for side in _PAIR]
     if given is None:
@@ -124,8 +146,9 @@ def _responses(item: Item, row: Row) -> list[str]:
 
 
 def _continuation(side: Any, row: Row, has_own_prompt: bool) -> Any:
+    side = from_sharegpt(row.place, side) if side and is_sharegpt(side) else side
     if side and is_messages(side):
-        return side[-1].get("content")
+        return plain_messages(row.place, side[-1:])[0]["content"]
     prompt = row.content if isinstance(row.content, str) else row.content[-1]["content"]
     return side.removeprefix(prompt) if isinstance(side, str) and not has_own_prompt else side
 
@@ -139,13 +162,13 @@ def _write_lmflow(path: Path, rows: Rows) -> None:
     write_lmflow(path, "text_to_scored_textlist", map(scored, rows()))
 
 
-def _write_selected(kind: str, path: Path, rows: Rows) -> None:
-    left_out: set[int] = set()
+def _write_selected(config: Config, path: Path, rows: Rows) -> None:
+    kind, left_out = config.score.write, set[int]()
 
     def selected() -> Iterator[Result]:
         for number, row in enumerate(rows()):
             scored = [pair for pair in zip(row.pop("scores"), row.pop("responses"), strict=True) if pair[0] is not None]
-            is_chat = row.pop(_IS_CHAT)
+            is_chat, row[NUMBER] = row.pop(_IS_CHAT), number
             best, worst = (pick(scored, key=lambda pair: pair[0], default=None) for pick in (max, min))
             if best is None or worst is None or (kind == "pairs" and best[0] == worst[0]):
                 left_out.add(number)
@@ -155,7 +178,7 @@ def _write_selected(kind: str, path: Path, rows: Rows) -> None:
                 sides = [[{"role": "assistant", "content": text}] if is_chat else text for _, text in (best, worst)]
                 yield row | dict(zip(_PAIR, sides, strict=True)) | {"score_chosen": best[0], "score_rejected": worst[0]}
 
-    write_rows(path, selected)
+    write_rows(config, path, selected)
     if left_out:
         lacking = "two different scores" if kind == "pairs" else "score"
         warn(f"{len(left_out)} rows are left out, for having no {lacking}.")

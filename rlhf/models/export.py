@@ -1,7 +1,9 @@
 """Saving the policy so that plain transformers or PEFT opens it, in a folder that appears whole or not at all."""
 
+import copy
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,18 +11,18 @@ from typing import Any
 
 from peft import PeftModel
 from safetensors import SafetensorError
+from transformers import GenerationConfig
 
 from rlhf.dist import groups
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError, first_line, one_line
+from rlhf.models.lora import base_model, brings_embeddings, embedding_weights
 from rlhf.models.weights import Weight, stream
+from rlhf.special_tokens import eos_ids, for_export
 
 
 def model_writer(model: Any, tokenizer: Any) -> Callable[[Path], None]:
     """Every rank calls this, and it gathers the weights. The function that it returns writes them, on rank 0."""
-    tensors = model.state_dict(keep_vars=True)
-    if isinstance(model, PeftModel):
-        tensors = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
-    copies = {}
+    tensors, copies = exported_tensors(model), {}
     for name, whole in stream([Weight(name, [tensor]) for name, tensor in tensors.items()]):
         # Copies, since ZeRO's parameters are views of one buffer; one a tensor, so that tied weights stay tied.
         if groups.rank() == 0 and id(tensors[name]) not in copies:
@@ -28,10 +30,57 @@ def model_writer(model: Any, tokenizer: Any) -> Callable[[Path], None]:
 
     def write(folder: Path) -> None:
         if groups.rank() == 0:
-            model.save_pretrained(folder, state_dict={name: copies[id(tensor)] for name, tensor in tensors.items()})
-            tokenizer.save_pretrained(folder)
+            state_dict = {name: copies[id(tensor)] for name, tensor in tensors.items()}
+            options = {"save_embedding_layers": True} if brings_embeddings(model) else {}
+            with _plain_generation_config(model):
+                model.save_pretrained(folder, state_dict=state_dict, **options)
+            _write_settings(folder, model, tokenizer)
 
     return write
+
+
+def exported_tensors(model: Any) -> dict[str, Any]:
+    tensors = model.state_dict(keep_vars=True)
+    if not isinstance(model, PeftModel):
+        return tensors
+    embeddings = set(map(id, embedding_weights(model))) if brings_embeddings(model) else set()
+    return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad or id(tensor) in embeddings}
+
+
+@contextmanager
+def _plain_generation_config(model: Any) -> Iterator[None]:
+    """transformers refuses to save some that it loads, such as one with a temperature and no do_sample."""
+    inner = base_model(model)
+    own, inner.generation_config = inner.generation_config, GenerationConfig()
+    try:
+        yield
+    finally:
+        inner.generation_config = own
+
+
+def _write_settings(folder: Path, model: Any, tokenizer: Any) -> None:
+    """So that the export starts and ends a response as training did."""
+    generation, ends = copy.deepcopy(base_model(model).generation_config), eos_ids(model, tokenizer)
+    generation.eos_token_id = ends[0] if len(ends) == 1 else list(ends) or None
+    generation._from_model_config = False  # or loading would take the end token from config.json again
+    if generation.pad_token_id is not None and generation.pad_token_id < 0:
+        generation.pad_token_id = None
+    generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    for_export(tokenizer).save_pretrained(folder)
+
+
+def try_saving(model: Any, tokenizer: Any, output: Path) -> None:
+    """Everything but the weights, so that a save which cannot work costs no training."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".trial-", dir=output) as folder:
+            configs = model.peft_config.values() if isinstance(model, PeftModel) else [model.config]
+            for config in configs:
+                copy.deepcopy(config).save_pretrained(folder)
+            _write_settings(Path(folder), model, tokenizer)
+    except Exception as error:  # each of these libraries refuses in a way of its own
+        raise UserError(
+            f"The model could not be saved in '{output}', so training did not start: {one_line(error)}"
+        ) from None
 
 
 def write_whole(folder: Path, *writers: Callable[[Path], None]) -> None:

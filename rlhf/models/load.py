@@ -1,8 +1,9 @@
 """Models and tokenizers from folders and the hub, with mistakes named."""
 
+import json
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from rlhf.config.schema import Config
 from rlhf.dist.groups import device
 from rlhf.errors import UserError, first_line, nearest, nearest_path, some
+from rlhf.models.finite import check_loaded
 from rlhf.seeds import digest
+
+_SAMPLE_TEXT = "The Café sold 1,200 cups,  and\nnothing else."
 
 
 def resolve_dtype(name: str) -> torch.dtype:
@@ -49,7 +53,9 @@ def loading(key: str, path: str) -> Iterator[None]:
 
 def load_model_config(key: str, path: str, trust_remote_code: bool) -> Any:
     if Path(path, "adapter_config.json").exists():
-        raise UserError(f"{key}: '{path}' is an adapter. Give the base model here, and the adapter as model.adapter.")
+        as_adapter = "Give the base model here, and the adapter as model.adapter."
+        merged = "Merge it into its base model, with PEFT's merge_and_unload, and give that."
+        raise UserError(f"{key}: '{path}' is an adapter. {as_adapter if key == 'model.path' else merged}")
     if Path(path).exists() and not Path(path, "config.json").exists():
         inner = next(Path(path).glob("*/config.json"), None)
         hint = f" Did you mean '{inner.parent}'?" if inner else ""
@@ -67,6 +73,16 @@ def load_causal_config(key: str, path: str, trust_remote_code: bool) -> Any:
     return config
 
 
+def has_tokenizer(folder: str) -> bool:
+    return any(Path(folder, name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
+
+
+def tokenizer_identity(tokenizer: Any) -> str:
+    """It follows the tokens and the template, and not the folder's name."""
+    parts = [sorted(tokenizer.get_vocab().items()), tokenizer.encode(_SAMPLE_TEXT), tokenizer.chat_template]
+    return f"{len(tokenizer)} tokens ({digest([json.dumps([*parts, tokenizer.eos_token]).encode()])})"
+
+
 def load_tokenizer(key: str, path: str, trust_remote_code: bool) -> Any:
     with loading(key, path):
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
@@ -76,9 +92,13 @@ def load_tokenizer(key: str, path: str, trust_remote_code: bool) -> Any:
 
 
 def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Any:
-    """model.tokenizer, or else that of the first of `paths`."""
+    """model.tokenizer, or else the one saved beside model.adapter, or else that of the first of `paths`."""
     model, template = config.model, config.data.chat_template
-    key, path = ("model.tokenizer", model.tokenizer) if model.tokenizer else ("model.path", paths[0])
+    key, path = "model.path", paths[0]
+    if model.tokenizer:
+        key, path = "model.tokenizer", model.tokenizer
+    elif model.adapter and has_tokenizer(model.adapter):
+        key, path = "model.adapter", model.adapter
     tokenizer = load_tokenizer(key, path, model.trust_remote_code)
     if template and os.path.isfile(template):
         tokenizer.chat_template = Path(template).read_text(encoding="utf-8-sig")
@@ -89,9 +109,17 @@ def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Any:
     return tokenizer
 
 
-def load_model(auto_class: Any, key: str, path: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """Refuses a checkpoint that would leave any weight random."""
-    options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+def load_model(
+    auto_class: Any,
+    key: str,
+    path: str,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    filled_later: Collection[str] = (),
+    **options: Any,
+) -> Any:
+    """Refuses a checkpoint that would leave any weight random, but for those that the caller will fill."""
+    options |= {"dtype": dtype, "trust_remote_code": trust_remote_code}
     # transformers' default attention leaves out a soft cap on the scores, which vLLM applies and the model learnt with.
     if getattr(load_model_config(key, path, trust_remote_code).get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
@@ -100,8 +128,9 @@ def load_model(auto_class: Any, key: str, path: str, dtype: torch.dtype, trust_r
             model, info = auto_class.from_pretrained(path, output_loading_info=True, **options)
         except RuntimeError as error:  # a damaged .bin, or tensors of other shapes
             raise UserError(f"{key}: cannot load '{path}': {first_line(error)}") from None
-    if missing := sorted(info["missing_keys"]):
+    if missing := sorted(set(info["missing_keys"]) - set(filled_later)):
         raise UserError(f"{key}: '{path}' has no weights for {some(missing)}, so it is not a {type(model).__name__}.")
+    check_loaded(model, key, path)
     return model.eval()
 
 
@@ -128,9 +157,3 @@ def _tail(path: Path) -> bytes:
 
 def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
-
-
-def eos_ids(model: Any, tokenizer: Any) -> tuple[int, ...]:
-    listed = getattr(model.generation_config, "eos_token_id", None)
-    ids = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id}
-    return tuple(sorted(ids - {None}))

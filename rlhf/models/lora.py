@@ -1,18 +1,25 @@
 """LoRA through peft. Adapters take the model's dtype: DeepSpeed keeps the float32 master copy."""
 
+import re
 import statistics
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import peft
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LoraConfig
+from rlhf.dist.shards import full_shape, gathered
 from rlhf.errors import UserError, nearest, nearest_path, one_line, some
+from rlhf.models.finite import check_loaded
 from rlhf.models.load import loading
 from rlhf.models.raw_adapter import read_raw_adapter
+
+_EMBEDDING = re.compile(r"\.(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings)(\.base_layer)?\.weight$")
 
 
 def add_lora(model: Any, config: LoraConfig, task_type: str | None = "CAUSAL_LM") -> Any:
@@ -69,8 +76,12 @@ def _load_raw(model: Any, path: str, alpha: float | None, trainable: bool) -> An
 
 def load_adapter(model: Any, path: str, trainable: bool, alpha: float | None = None) -> Any:
     check_adapter(path, alpha)
-    if Path(path).is_file():
-        return _without_tied_targets(_load_raw(model, path, alpha, trainable).eval())
+    model = _load_raw(model, path, alpha, trainable) if Path(path).is_file() else _load_folder(model, path, trainable)
+    check_loaded(model, "model.adapter", path)
+    return _without_tied_targets(model.eval())
+
+
+def _load_folder(model: Any, path: str, trainable: bool) -> Any:
     with loading("model.adapter", path):
         if not isinstance(peft.PeftConfig.from_pretrained(path), peft.LoraConfig):
             raise UserError(f"model.adapter: '{path}' is not a LoRA adapter.")
@@ -79,14 +90,50 @@ def load_adapter(model: Any, path: str, trainable: bool, alpha: float | None = N
             raise UserError(
                 f"model.adapter: '{path}' has empty tensors, as a save under ZeRO-3 without gathering leaves."
             )
+        has_embeddings = _resize_to_fit(model, saved, path)
         try:
-            model = peft.PeftModel.from_pretrained(model, path, is_trainable=trainable, autocast_adapter_dtype=False)
+            with gathered(embedding_weights(model) if has_embeddings else (), write=True):
+                model = peft.PeftModel.from_pretrained(
+                    model, path, is_trainable=trainable, autocast_adapter_dtype=False
+                )
         except (RuntimeError, ValueError) as error:
             raise UserError(f"model.adapter: '{path}' does not fit model.path: {one_line(error)}") from None
     # peft at most warns of tensors that it could not place.
-    if odd := sorted(set(saved) ^ set(peft.get_peft_model_state_dict(model))):
+    expected = set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
+    optional = set(peft.get_peft_model_state_dict(model, save_embedding_layers=has_embeddings))
+    if odd := sorted((expected - set(saved)) | (set(saved) - optional)):
         raise UserError(f"model.adapter: '{path}' does not fit model.path. Only one of them has {some(odd)}.")
-    return _without_tied_targets(model.eval())
+    model.brings_embeddings = has_embeddings
+    return model
+
+
+def _resize_to_fit(model: Any, saved: dict[str, Tensor], path: str) -> bool:
+    """An adapter that was trained with added tokens holds whole embeddings. Returns whether this one does."""
+    rows = next((len(tensor) for name, tensor in saved.items() if _EMBEDDING.search(name)), None)
+    if rows is not None and rows != full_shape(model.get_input_embeddings().weight)[0]:
+        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        has_head = any(name.endswith((f".{head}.weight", f".{head}.base_layer.weight")) for name in saved)
+        if not (has_head or model.config.get_text_config().tie_word_embeddings):
+            raise UserError(f"model.adapter: '{path}' has embeddings for {rows} tokens, and no {head} to match.")
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    return rows is not None
+
+
+def adapter_vocabulary(path: str) -> int | None:
+    """How many tokens the adapter's own embeddings have, if it has any."""
+    with suppress(OSError, SafetensorError), safe_open(Path(path, "adapter_model.safetensors"), "pt") as saved:
+        return next((saved.get_slice(n).get_shape()[0] for n in saved.offset_keys() if _EMBEDDING.search(n)), None)
+    return None
+
+
+def brings_embeddings(model: Any) -> bool:
+    """Whether the adapter replaced its base's embeddings, which must then be saved and sent with it."""
+    return vars(model).get("brings_embeddings", False)
+
+
+def embedding_weights(model: Any) -> list[Tensor]:
+    inner = base_model(model)
+    return [*inner.get_input_embeddings().parameters(), *inner.get_output_embeddings().parameters()]
 
 
 def has_experts(model: nn.Module) -> bool:

@@ -92,7 +92,7 @@ def run_calls(
     if any(inspect.isawaitable(outcome.value) for outcome in outcomes):
         with ThreadPoolExecutor(1) as thread:  # a notebook's own loop is already running in this one
             thread.submit(loop.run_until_complete, finish_all()).result()
-    return [Outcome(None if o.failure else _plain(o.value), _plain(o.logged), o.failure) for o in outcomes]
+    return [Outcome(None if o.failure else plain(o.value), plain(o.logged), o.failure) for o in outcomes]
 
 
 def timed_out(seconds: float) -> str:
@@ -106,15 +106,21 @@ class Unusable(str):
         return str(self)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """As floats, texts, lists and dicts."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
-        return {str(key): _plain(inner) for key, inner in value.items()}
+        return {str(key): plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
+        return [plain(inner) for inner in value]
     if value is None or isinstance(value, str):
         return value
-    return float(value) if hasattr(value, "__float__") else Unusable(repr(value))
+    try:
+        return float(value) if hasattr(value, "__float__") else Unusable(repr(value))
+    except OverflowError:
+        return Unusable("a number too large for a float")
+    except (TypeError, ValueError):
+        return Unusable(repr(value))
 
 
 def serve(connection: Connection) -> None:

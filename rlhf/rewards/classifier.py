@@ -4,16 +4,30 @@ from pathlib import PurePath
 
 import torch
 from jinja2 import TemplateError
+from transformers import AutoModelForSequenceClassification
 
 from rlhf.config.schema import EngineConfig, RewardConfig
 from rlhf.console import warn
-from rlhf.data.columns import as_chat
+from rlhf.data.chats import as_chat
+from rlhf.data.prompts import shortened
+from rlhf.data.text import check_characters
 from rlhf.errors import UserError, nearest
 from rlhf.infer.classifier import HfClassifier, VllmClassifier
 from rlhf.infer.vllm_options import DEFAULT_MAX_LENGTH
-from rlhf.models.load import context_length, load_model_config, load_tokenizer, model_identity
+from rlhf.models.classifier_adapter import ClassifierAdapter, is_adapter
+from rlhf.models.load import (
+    context_length,
+    has_tokenizer,
+    load_model,
+    load_model_config,
+    load_tokenizer,
+    model_identity,
+    tokenizer_identity,
+)
 from rlhf.rewards.conventions import Batch
-from rlhf.rewards.source import Score, Source
+from rlhf.rewards.scores import Score
+from rlhf.rewards.source import Source
+from rlhf.special_tokens import added_ids
 from rlhf.types import Prompt
 
 
@@ -23,12 +37,15 @@ class ClassifierReward(Source):
     def __init__(self, config: RewardConfig, trust_remote_code: bool) -> None:
         assert config.model
         self._path, self._trust_remote_code = config.model, trust_remote_code
-        model_config = load_model_config("reward.model", self._path, trust_remote_code)
+        self._adapter = adapter = ClassifierAdapter(self._path, trust_remote_code) if is_adapter(self._path) else None
+        model_config = adapter.config if adapter else load_model_config("reward.model", self._path, trust_remote_code)
         kinds = model_config.architectures or []
         if any(kind.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")) for kind in kinds):
             raise UserError(f"reward.model: '{self._path}' is a {kinds[0]}, with no trained head to score with.")
         self._label = _label_index(config, model_config.id2label)
-        self._tokenizer = load_tokenizer("reward.model", self._path, trust_remote_code)
+        tokenizer_path = adapter.base if adapter and not has_tokenizer(self._path) else self._path
+        self._tokenizer = load_tokenizer("reward.model", tokenizer_path, trust_remote_code)
+        self._adds_bos = added_ids(self._tokenizer)[0][:1] == [self._tokenizer.bos_token_id]
         self._tokenizer.truncation_side = "left"  # the response is at the end
         self._limit = min(self._tokenizer.model_max_length, context_length(model_config) or 1 << 30)
         self._saved = model_config
@@ -39,6 +56,7 @@ class ClassifierReward(Source):
         self._warned = False
         self.name = config.name or PurePath(self._path).name
         self.identity = f"{model_identity(self._path)} on {self._input}, label {self._label}"
+        self.uses = tokenizer_identity(self._tokenizer) + (f" on {model_identity(adapter.base)}" if adapter else "")
 
     def load(self, dtype: torch.dtype, engine: EngineConfig | None = None) -> None:
         """On transformers, unless `engine` asks for vLLM."""
@@ -46,10 +64,16 @@ class ClassifierReward(Source):
             raise UserError("A reward model runs on rollout.engine=hf or vllm.")
         self._runner: HfClassifier | VllmClassifier
         if engine and engine.engine != "hf" and (engine.engine == "vllm" or engine.tensor_parallel > 1 or engine.vllm):
+            if self._adapter:
+                raise UserError(f"reward.model: '{self._path}' is an adapter, which needs rollout.engine=hf.")
             self._limit = min(self._limit, engine.vllm.get("max_model_len", DEFAULT_MAX_LENGTH))
             self._runner = VllmClassifier(self._path, self._saved, dtype, self._trust_remote_code, engine, self._limit)
         else:
-            self._runner = HfClassifier(self._path, dtype, self._trust_remote_code)
+            auto_class, trust = AutoModelForSequenceClassification, self._trust_remote_code
+            if self._adapter:
+                self._runner = HfClassifier(self._adapter.merged(dtype))
+            else:
+                self._runner = HfClassifier(load_model(auto_class, "reward.model", self._path, dtype, trust))
             self.model = self._runner.model
 
     def try_on(self, batch: Batch) -> None:
@@ -71,7 +95,11 @@ class ClassifierReward(Source):
                 raise UserError(f"{prompt.row}: the chat template of '{self._path}' refuses this: {error}") from None
         else:
             text = prompt.text + response if self._input == "text" else response
+        check_characters(prompt.row, "the text for the reward model", text)
         special = self._input != "chat"
+        if special and self._adds_bos:  # the policy's template may have written one too
+            text = text.removeprefix(self._tokenizer.bos_token)
+        text = shortened(self._tokenizer, text, self._limit)
         ids = self._tokenizer.encode(text, add_special_tokens=special)
         if len(ids) <= self._limit:
             return ids

@@ -7,20 +7,24 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlhf.config.schema import RewardConfig
+from rlhf.console import warn
 from rlhf.data.columns import Row
+from rlhf.data.text import check_characters
 from rlhf.dist.rng import preserved_rng
 from rlhf.errors import UserError
 from rlhf.rewards.classifier import ClassifierReward
 from rlhf.rewards.conventions import Batch
 from rlhf.rewards.graders import GRADERS
-from rlhf.rewards.source import FunctionReward, GraderReward, ServerReward, Source
+from rlhf.rewards.scores import check_size
+from rlhf.rewards.server import ServerReward
+from rlhf.rewards.source import FunctionReward, GraderReward, Source
 from rlhf.types import Group, Prompt, Sample, Trajectory
 
 _METRIC_NAMES = ("mean", "std", "min", "max", "unscored", "flat_groups", "source", "environment")  # under reward/
 
 
 class Rewards:
-    """`functions` take the place of the configs' sources. A config that names no source then holds their options."""
+    """`functions` take the place of the configs' sources. The configs' other keys still apply."""
 
     def __init__(
         self,
@@ -28,28 +32,45 @@ class Rewards:
         functions: Sequence[Callable[..., Any]] = (),
         trust_remote_code: bool = False,
     ) -> None:
-        options = next((config for config in configs if not config.has_source), RewardConfig())
         for function in functions:
             if not callable(function):
                 raise UserError(f"reward must be a function or a list of functions, not {function!r:.60}.")
-        sources: list[tuple[Source, float]] = [(FunctionReward(f, options), options.weight) for f in functions]
-        if not functions:
-            if len(configs) > 1 and not all(config.has_source for config in configs):
-                raise UserError("Each reward needs one of reward.fn, reward.model and reward.url.")
-            sources = [(_source(config, trust_remote_code), config.weight) for config in configs if config.has_source]
-        self._options, self._sources = options, dict[str, tuple[Source, float]]()
-        for source, weight in sources:
-            self._add(source, weight)
-        self.classifiers = [source for source, _ in sources if isinstance(source, ClassifierReward)]
+        if len(configs) > 1 and not functions and not all(config.has_source for config in configs):
+            raise UserError("Each reward needs one of reward.fn, reward.model and reward.url.")
+        self._sources: dict[str, tuple[Source, RewardConfig]] = {}
+        self.configs = _options_of_functions(configs, len(functions)) if functions else tuple(configs)  # as they apply
+        self._options_in_format_2 = (
+            next((c for c in configs if not c.has_source), RewardConfig()) if functions else None
+        )
+        for function, config in zip(functions, self.configs, strict=False):
+            self._add(FunctionReward(function, config), config)
+        for config in self.configs:
+            if config.has_source:
+                self._add(_source(config, trust_remote_code), config)
+        self.classifiers = [source for source, _ in self._sources.values() if isinstance(source, ClassifierReward)]
 
-    def _add(self, source: Source, weight: float) -> None:
+    def _add(self, source: Source, config: RewardConfig) -> None:
         taken = {*self._sources, *_METRIC_NAMES}
         names = (source.name, *(f"{source.name}_{number}" for number in range(2, len(taken) + 2)))
-        self._sources[next(name for name in names if name not in taken)] = source, weight
+        self._sources[next(name for name in names if name not in taken)] = source, config
 
-    @property
-    def identities(self) -> list[str]:
-        return [f"{weight:g} x {source.identity}" for source, weight in self._sources.values()]
+    def identity(self) -> dict[str, list[Any]]:
+        """What a job that goes on must find unchanged, by source. It may hold secrets, until `comparable` has it."""
+        pairs = self._sources.values()
+        return {
+            "reward": [f"{config.weight:g} x {source.identity}" for source, config in pairs],
+            "reward.kwargs": [config.kwargs for _, config in pairs],
+            "reward.url": [config.url for _, config in pairs],
+            "what the rewards use": [source.uses for source, _ in pairs],
+        }
+
+    def identity_in_format_2(self) -> dict[str, list[Any]]:
+        """There, functions that were given to Trainer took the keys of the first config with no source."""
+        pairs = [(source, self._options_in_format_2 or config) for source, config in self._sources.values()]
+        return {
+            "reward": [f"{config.weight:g} x {source.identity}" for source, config in pairs],
+            "reward.kwargs": [config.kwargs if type(source) is FunctionReward else {} for source, config in pairs],
+        }
 
     @property
     def needs_answers(self) -> bool:
@@ -62,15 +83,23 @@ class Rewards:
     def check(self, rows: Sequence[Row], required: bool = True) -> None:
         """With no source given, rows that name their data source are graded by it."""
         if not self._sources and rows and all(row.source and row.answer is not None for row in rows):
-            self._add(GraderReward(self._options.model_copy(update={"fn": "auto"})), self._options.weight)
+            config = next(iter(self.configs), RewardConfig()).model_copy(update={"fn": "auto"})
+            self._add(GraderReward(config), config)
         if not self._sources and required:
             raise UserError("There is no reward. Set reward.fn, reward.model or reward.url.")
         for source, _ in self._sources.values():
             source.check(rows)
 
+    def check_answers(self, rows: Sequence[Row]) -> None:
+        """For all the rows of a run, once `check` has seen one of each shape."""
+        for source, _ in self._sources.values():
+            if isinstance(source, GraderReward):
+                source.check(rows)
+
     def try_on(self, prompt: Prompt, samples: int, encode: Callable[[str], list[int]], state: Any) -> None:
         """So that a mistake shows before any model has loaded."""
         text = "The answer is 1." if prompt.answer is None else str(prompt.answer)
+        check_characters(prompt.row, "the answer", text)
         ids = encode(text) or [0]
         trial = [Sample(Trajectory(prompt.ids, ids, [True] * len(ids), [], "eos"), n, text) for n in range(samples)]
         try:
@@ -95,7 +124,7 @@ class Rewards:
             raise
 
     def score(self, groups: Sequence[Group], state: Any = None, seed: int = 0, models_only: bool = False) -> None:
-        """As in TRL, a source that gives None is left out of the sum. With none left, the sample is unscored."""
+        """As in TRL, a source that gives None is left out of the sum. If all do, or any fails, a sample is unscored."""
         samples = [sample for group in groups for sample in group.samples]
         if not samples or not self._sources:
             return
@@ -116,16 +145,38 @@ class Rewards:
             except BaseException:
                 self.close()  # or the threads would be waited for
                 raise
-        for name, (_, weight) in self._sources.items():
-            for sample, (score, extras) in zip(samples, results[name], strict=True):
-                sample.rewards[name] = score
-                sample.extras |= {f"{name}/{key}": value for key, value in extras.items()}
-                if score is not None:
-                    sample.reward = (sample.reward or 0.0) + weight * score
+        for name, (_, config) in self._sources.items():
+            for sample, score in zip(samples, results[name], strict=True):
+                sample.rewards[name] = score.value
+                sample.extras |= {f"{name}/{key}": value for key, value in score.extras.items()}
+                if score.has_failed:
+                    sample.failed.append(name)
+                elif score.value is not None:
+                    sample.reward = (sample.reward or 0.0) + config.weight * score.value
+        for prompt, sample in batch.pairs:
+            if sample.failed:  # the sum of the others would count the failure as a 0
+                sample.reward = None
+            check_size("The weighted sum of the rewards", sample.reward or 0.0, prompt.row)
 
     def close(self) -> None:
         for source, _ in self._sources.values():
             source.close()
+
+
+def _options_of_functions(configs: Sequence[RewardConfig], count: int) -> tuple[RewardConfig, ...]:
+    """One config is for all the functions, and as many configs as functions pair up in order."""
+    options = [config.without_source() for config in configs] or [RewardConfig()]
+    if len(options) == count:
+        return tuple(options)
+    if len(options) == 1:
+        return tuple(options * count)
+    mismatch = f"the config lists {len(options)} rewards, and Trainer was given {count}"
+    if not any(config.has_source for config in configs):
+        raise UserError(f"reward: {mismatch}. List one for each function, or one for all.")
+    warn(f"{mismatch} in their place, so only the reward keys that they all share apply.")
+    values = [option.model_dump() for option in options]
+    shared = {key: value for key, value in values[0].items() if all(other[key] == value for other in values)}
+    return (RewardConfig(**shared),) * count
 
 
 def _source(config: RewardConfig, trust_remote_code: bool) -> Source:

@@ -1,38 +1,144 @@
 """A reward server, asked as OpenRLHF asks it."""
 
 import asyncio
+import itertools
 import json
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import Any
 
 import httpx
 
+from rlhf.config.schema import RewardConfig
+from rlhf.console import warn
+from rlhf.errors import UserError
+from rlhf.rewards.calls import Outcome, plain
+from rlhf.rewards.conventions import Batch, openrlhf_lists
+from rlhf.rewards.scores import Score, failed_scores, scores_of_batch
+from rlhf.rewards.source import Source
+
 MAX_REPLY_BYTES = 64 << 20
+MAX_RETRY_AFTER_SECONDS = 900
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 8
+_REQUESTS_AT_A_TIME = 4
 
 
-class ServerError(Exception):
+class _BadReply(Exception):
     pass
 
 
-async def ask_server(url: str, timeout: float, retries: int, request: dict[str, list[Any]]) -> dict[str, Any]:
-    async with httpx.AsyncClient(timeout=None) as client:
-        for attempt in range(retries + 1):
+class _OneRewardForMany(Exception):
+    pass
+
+
+class ServerReward(Source):
+    identity, runs_aside = "a server", True
+
+    def __init__(self, config: RewardConfig) -> None:
+        self._config, self.name, self._batch_size = config, config.name or "server", config.batch_size
+        try:
+            self._address = httpx.URL(str(config.url)).copy_with(userinfo=b"", query=None, fragment=None)
+        except httpx.InvalidURL:  # whose message may quote the password
+            raise UserError("reward.url is not a valid address. In a password, percent-encode / ? # and @.") from None
+        self._paused_until = 0.0  # as the server asked, for all requests
+        self._running: Future[list[Score]] | None = None
+
+    def __call__(self, batch: Batch) -> list[Score]:
+        self._running = asyncio.run_coroutine_threadsafe(self._score_all(batch), _background_loop())
+        try:
+            return self._running.result()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self._running:
+            self._running.cancel()
+
+    async def _score_all(self, batch: Batch) -> list[Score]:
+        turns = asyncio.Semaphore(self._config.workers or _REQUESTS_AT_A_TIME)
+        async with httpx.AsyncClient(timeout=None) as client:
+            tasks = [asyncio.create_task(self._score(client, turns, part)) for part in _parts(batch, self._batch_size)]
+            try:
+                return [score for scores in await asyncio.gather(*tasks) for score in scores]
+            except _OneRewardForMany:
+                warn(f"{self._address} gave one reward for several queries, so it is now asked for one at a time.")
+                self._batch_size = 1
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+        return await self._score_all(batch)
+
+    async def _score(self, client: httpx.AsyncClient, turns: asyncio.Semaphore, batch: Batch) -> list[Score]:
+        async with turns:
+            outcome = await self._ask(client, openrlhf_lists(batch))
+        rows = [prompt.row for prompt in batch.prompts]
+        if outcome.failure:
+            return failed_scores(self.name, outcome.failure, rows, self._config.on_error)
+        return scores_of_batch(self.name, outcome, rows)
+
+    async def _ask(self, client: httpx.AsyncClient, request: dict[str, list[Any]]) -> Outcome:
+        timeout = self._config.timeout
+        for attempt in range(self._config.retries + 1):
             await asyncio.sleep(min(_FIRST_WAIT_SECONDS * 2**attempt, _LONGEST_WAIT_SECONDS) if attempt else 0)
+            while (pause := self._paused_until - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
             try:
                 async with asyncio.timeout(timeout):  # for the whole reply: httpx's own starts again with every byte
-                    return _checked(await _post(client, url, request), len(request["query"]))
+                    body = await _post(client, str(self._config.url), request)
+                return Outcome(plain(_checked(body, len(request["query"]))))
             except TimeoutError:
                 fault = f"gave no whole reply within {timeout:g} s (reward.timeout)"
             except httpx.HTTPStatusError as error:
-                status = error.response.status_code
+                status, wait = error.response.status_code, _retry_after(error.response)
                 fault = f"answered {status} {error.response.reason_phrase}"
                 if status < 500 and status not in (408, 429):  # asking again would not help
                     break
+                if wait > MAX_RETRY_AFTER_SECONDS:
+                    fault += f" and asks for a wait of {wait:.0f} s, over the limit of {MAX_RETRY_AFTER_SECONDS} s"
+                    break
+                self._paused_until = max(self._paused_until, time.monotonic() + wait)
             except httpx.HTTPError as error:
                 fault = f"could not be reached ({error or type(error).__name__})"
-            except ServerError as error:
+            except _BadReply as error:
                 fault = str(error)
-    raise ServerError(f"{httpx.URL(url).copy_with(userinfo=b'', query=None)} {fault}, on try {attempt + 1}")
+        return Outcome(failure=f"failed: {self._address} {fault}, on try {attempt + 1}.")
+
+
+@cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """In a thread of its own, since a notebook's loop is already running in the main one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _parts(batch: Batch, size: int) -> Iterator[Batch]:
+    """Of at most `size` samples. A prompt's samples stay together where they fit."""
+    parts: list[list[int]] = [[]]
+    for _, members in itertools.groupby(range(len(batch.samples)), key=lambda index: id(batch.prompts[index])):
+        group = list(members)
+        for first in range(0, len(group), size):
+            piece = group[first : first + size]
+            if len(parts[-1]) + len(piece) > size:
+                parts.append([])
+            parts[-1] += piece
+    return (Batch([batch.prompts[i] for i in part], [batch.samples[i] for i in part]) for part in parts)
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """In seconds. The header holds a number of them, or a date."""
+    header = response.headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0.0, float(header))
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return 0.0
 
 
 async def _post(client: httpx.AsyncClient, url: str, request: dict[str, list[Any]]) -> bytes:
@@ -41,7 +147,7 @@ async def _post(client: httpx.AsyncClient, url: str, request: dict[str, list[Any
         async for part in response.raise_for_status().aiter_bytes():
             body += part
             if len(body) > MAX_REPLY_BYTES:
-                raise ServerError(f"sent more than the limit of {MAX_REPLY_BYTES} bytes")
+                raise _BadReply(f"sent more than the limit of {MAX_REPLY_BYTES} bytes")
     return bytes(body)
 
 
@@ -50,8 +156,12 @@ def _checked(body: bytes, count: int) -> dict[str, Any]:
         reply = json.loads(body)
         rewards = reply["rewards"]
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise ServerError(f'sent {body[:60]!r}, which is not JSON with "rewards"') from None
+        raise _BadReply('sent a reply that is not JSON with "rewards"') from None
+    if isinstance(rewards, int | float):
+        if count > 1:
+            raise _OneRewardForMany
+        rewards = [rewards]
     are_numbers = isinstance(rewards, list) and all(isinstance(r, int | float | None) for r in rewards)
     if not are_numbers or len(rewards) != count:
-        raise ServerError(f"sent the rewards {rewards!r:.60}, which are not {count} numbers")
-    return reply
+        raise _BadReply(f"sent the rewards {rewards!r:.60}, which are not {count} numbers")
+    return reply | {"rewards": rewards}

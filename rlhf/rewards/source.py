@@ -1,36 +1,34 @@
-"""Reward sources that are code: the user's functions, the graders, and a server."""
+"""Reward sources that are code: the user's functions and the graders."""
 
-import math
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import cache
 from importlib.util import find_spec
-from typing import Any, NamedTuple
 
 from rlhf.config.schema import RewardConfig
 from rlhf.console import warn
 from rlhf.data.columns import Row
 from rlhf.dist.groups import local_world_size
-from rlhf.errors import UserError, some
+from rlhf.errors import UserError
+from rlhf.local_imports import code_used_by
 from rlhf.rewards import conventions, graders
 from rlhf.rewards.calls import Call, Function, Outcome
 from rlhf.rewards.conventions import Batch
-from rlhf.rewards.server import ask_server
+from rlhf.rewards.final_answer import reasoning_opened_by
+from rlhf.rewards.scores import Score, failed_scores, score_of_sample, scores_of_batch
 from rlhf.rewards.workers import InProcess, Workers
 from rlhf.types import Sample
 
 _MOST_WORKERS = 8
-
-
-class Score(NamedTuple):
-    value: float | None
-    extras: Mapping[str, Any] = {}
+_LIST_AS_TEXT = re.compile(r"\[['\"].*['\"]\]")
 
 
 class Source:
     name: str
     identity: str  # what a resumed run must find unchanged
+    uses = ""  # and the same for what it depends on: local modules, or a tokenizer
     needs_answers = needs_tokens = False
     runs_aside = False  # in other processes, so that this one can go on to the next source
 
@@ -59,7 +57,8 @@ class FunctionReward(Source):
         self._function = self._runner.description
         self._started: dict[Sample, Future[Outcome]] = {}
         self.name = config.name or self._function.name
-        self.identity = self._function.identity + f" {config.kwargs}" * bool(config.kwargs)
+        self.identity = self._function.identity
+        self.uses = code_used_by(function)
         self._choose_convention()
 
     def _choose_convention(self) -> None:
@@ -92,63 +91,28 @@ class FunctionReward(Source):
 
     def __call__(self, batch: Batch) -> list[Score]:
         outcomes, rows = self._outcomes(batch), [prompt.row for prompt in batch.prompts]
-        if failed := [index for index, outcome in enumerate(outcomes) if outcome.failure]:
-            place = rows[failed[0]] if self._is_per_sample else f"the batch of {some(list(dict.fromkeys(rows)))}"
-            message = f"Reward '{self.name}', on {place}, {outcomes[failed[0]].failure}"
-            if self._config.on_error == "stop":
-                raise UserError(message)
-            unscored = len(failed) if self._is_per_sample else len(rows)
-            warn(f"{message} It leaves {unscored} unscored.", every_rank=True)
-        if self._is_per_sample:
-            return [self._score(outcome.value, row) for outcome, row in zip(outcomes, rows, strict=True)]
-        return [Score(None)] * len(rows) if failed else self._scores(outcomes[0], rows)
-
-    def _scores(self, outcome: Outcome, rows: Sequence[str]) -> list[Score]:
-        values, logged = outcome.value, outcome.logged
-        if isinstance(values, dict) and "rewards" in values:  # OpenRLHF's
-            logged = logged | {"scores": values.get("scores")} | (values.get("extra_logs") or {})
-            values = values["rewards"]
-        if not isinstance(values, list) or len(values) != len(rows):
-            got = f"{len(values)} values" if isinstance(values, list) else f"1 value, {values!r:.60},"
-            raise UserError(f"Reward '{self.name}' returned {got} for {len(rows)} completions.")
-        scores, logged = [], {name: value for name, value in logged.items() if value is not None}
-        for index, (value, row) in enumerate(zip(values, rows, strict=True)):
-            own = {k: v[index] if isinstance(v, list) and len(v) == len(rows) else v for k, v in logged.items()}
-            score = self._score(value, row)
-            scores.append(Score(score.value, own | dict(score.extras)))
-        return scores
-
-    def _score(self, given: Any, row: str) -> Score:
-        extras = dict(given) if isinstance(given, dict) and "score" in given else {}
-        value = extras.pop("score", given)
-        if isinstance(value, list) and len(value) == 1:  # from a tensor of one column
-            (value,) = value
-        if value is not None and (not isinstance(value, float) or math.isinf(value)):
-            wanted = "a finite number, None or a dict with 'score'"
-            raise UserError(f"Reward '{self.name}' returned {given!r:.60} for {row}, not {wanted}.")
-        return Score(None if value is None or math.isnan(value) else value, extras)
+        on_error = self._config.on_error
+        if not self._is_per_sample:
+            (outcome,) = outcomes
+            if outcome.failure:
+                return failed_scores(self.name, outcome.failure, rows, on_error)
+            return scores_of_batch(self.name, outcome, rows)
+        lost_rows = [row for outcome, row in zip(outcomes, rows, strict=True) if outcome.failure]
+        first_failure = next((outcome.failure for outcome in outcomes if outcome.failure), None)
+        lost = iter(failed_scores(self.name, first_failure, lost_rows, on_error) if first_failure else ())
+        return [
+            next(lost) if outcome.failure else score_of_sample(self.name, outcome.value, row)
+            for outcome, row in zip(outcomes, rows, strict=True)
+        ]
 
     def close(self) -> None:
         self._started = {}
         self._runner.close()
 
 
-class ServerReward(FunctionReward):
-    def __init__(self, config: RewardConfig) -> None:
-        # Its own deadlines end each try, so the runner's has only to outlast them.
-        timeout = (config.timeout + 10) * (config.retries + 1)
-        runner = {"isolate": False, "name": config.name or "server", "timeout": timeout, "convention": "openrlhf"}
-        ask = partial(ask_server, str(config.url), config.timeout, config.retries)
-        super().__init__(ask, config.model_copy(update=runner))
-        self.identity = "a server"  # whose address may change when a job is started again
-
-    def _calls(self, batch: Batch) -> list[Call]:
-        return [Call((conventions.openrlhf_lists(batch),), {})]
-
-
 class GraderReward(FunctionReward):
     def __init__(self, config: RewardConfig) -> None:
-        self._grader = graders.GRADERS[str(config.fn)]
+        self._grader, self._has_warned = graders.GRADERS[str(config.fn)], False
         if config.fn == "math":
             _require_math_verify("reward.fn=math")
         isolate = config.isolate and config.fn in graders.MAY_HANG
@@ -163,22 +127,35 @@ class GraderReward(FunctionReward):
         for row in rows if self.needs_answers else ():
             try:
                 grader = graders.grader_for_source(row.source) if self._config.fn == "auto" else self._grader
-                if grader is graders.math:
+                if grader in graders.NEED_MATH_VERIFY:
                     _require_math_verify(f"'{row.source}'")
                 graders.check_answer(grader, row.answer)
             except UserError as error:
                 raise UserError(f"{row.place}: reward.fn={self._config.fn} cannot grade this row: {error}.") from None
+            if grader is graders.exact and isinstance(row.answer, str) and _LIST_AS_TEXT.fullmatch(row.answer):
+                self._warn_of_a_list_as_text(row)
+
+    def _warn_of_a_list_as_text(self, row: Row) -> None:
+        if not self._has_warned:
+            warn(
+                f"{row.place}: the answer {row.answer!r:.60} is one text, which the response must equal. "
+                "For a list of alternatives, save the data as JSON Lines or Parquet."
+            )
+        self._has_warned = True
 
     def _calls(self, batch: Batch) -> list[Call]:
         calls = []
         for prompt, sample in batch.pairs:
-            offered = {"response": sample.final_text, "tokens": sample.actions, "answer": prompt.answer}
+            # A template may end the prompt inside the reasoning, which the response then has to close.
+            opening = reasoning_opened_by(prompt.text) if self.needs_answers else ""
+            offered = {"response": opening + sample.final_text, "tokens": sample.actions, "answer": prompt.answer}
             offered |= {"source": prompt.source, "columns": prompt.columns}
             offered |= {"pattern": self._config.pattern, "free_tokens": self._config.free_tokens}
             calls.append(Call((), {name: offered[name] for name in self._function.names}))
         return calls
 
 
+@cache
 def _require_math_verify(who: str) -> None:
     if not find_spec("math_verify"):
         raise UserError(f"{who} needs math-verify. Install this package with its math extra")

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import json
-import math
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -12,14 +11,16 @@ from functools import partial
 from typing import Any
 
 from rlhf.config.schema import Config
-from rlhf.data.columns import as_chat, is_messages
+from rlhf.data.chats import as_chat, is_messages, plain_messages
 from rlhf.data.prompts import encode
 from rlhf.data.tables import folded
+from rlhf.data.text import check_characters
 from rlhf.environment import Step, ToolEnvironment, called
 from rlhf.errors import UserError
-from rlhf.infer.engine import decode_after, response_text, sample_of
+from rlhf.infer.engine import decode_after, response_text, sample_of, visible_text
+from rlhf.local_imports import code_used_by
 from rlhf.seeds import derive_seed
-from rlhf.types import Messages, Prompt, Request, Sample, Trajectory
+from rlhf.types import MAX_REWARD, Messages, Prompt, Request, Sample, Trajectory
 from rlhf.user_code import identity, import_named, where
 
 # It yields what it waits for, and is sent the outcome.
@@ -38,14 +39,17 @@ def single_turn(tokenizer: Any, _: Prompt, request: Request) -> Episode:
 class Episodes:
     def __init__(self, config: Config, tokenizer: Any, factory: Callable[[], Any] | None, prompt_tokens: int) -> None:
         self._config, self._tokenizer, self._prompt_tokens = config.env, tokenizer, prompt_tokens
-        self._template_kwargs = config.data.chat_template_kwargs
+        self._template_kwargs, self._has_seen_a_chat = config.data.chat_template_kwargs, False
         if config.env.tools and not factory:
             functions = [import_named("env.tools", spec) for spec in config.env.tools]
             self._factory: Callable[[], Any] = partial(ToolEnvironment, functions, config.env.timeout)
             self.identity = ", ".join(map(identity, functions))
+            self.uses = [code_used_by(spec) for spec in config.env.tools]
         else:
+            self.uses = [code_used_by(factory or config.env.path)]
             factory = factory or import_named("env.path", str(config.env.path))
             self._factory, self.identity = partial(factory, **config.env.kwargs), identity(factory)
+        self._special_ids = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -55,6 +59,11 @@ class Episodes:
         waited = next(episode)
         while isinstance(waited, Future):
             waited = episode.send(waited.result())
+        if self._config.max_turns > 1 and self._has_seen_a_chat:
+            try:
+                self._observed(prompt, as_chat("?"), True, Trajectory(prompt.ids, [], [], [], "length"))
+            except UserError as error:
+                raise UserError(f"{error} If every episode is one turn, set env.max_turns=1.") from None
 
     def __call__(self, prompt: Prompt, request: Request) -> Episode:
         environment = yield self._start(prompt, self._factory)
@@ -62,6 +71,7 @@ class Episodes:
         row = copy.deepcopy(in_lower_case | prompt.columns | {"prompt": prompt.content, "answer": prompt.answer})
         given = yield self._start(prompt, environment.reset, row)
         is_chat, start = self._opening(prompt, given, getattr(environment, "tools", ()))
+        self._has_seen_a_chat |= is_chat
         whole, turns, rewards = Trajectory(start, [], [], [], "length"), list[dict[str, Any]](), []
         for turn in range(self._config.max_turns):
             room = request.sampling.max_tokens - len(whole.response_ids)
@@ -75,15 +85,24 @@ class Episodes:
             rewards += [] if step.reward is None else [float(step.reward)]
             if step.done:
                 break
-            messages = as_chat(step.observation)
+            messages = plain_messages(f"The environment, on {prompt.row}", as_chat(step.observation))
             ids = self._observed(prompt, messages, is_chat, action)
             if turn + 1 == self._config.max_turns or len(whole.response_ids) + len(ids) >= request.sampling.max_tokens:
                 whole = replace(whole, finish="length")  # an observation that nothing follows is left out
                 break
             whole, turns = _extended(whole, ids, [], False), turns + messages
-        text, raw = (decode_after(self._tokenizer, start, whole.response_ids, skips) for skips in (True, False))
+        text, raw = (
+            self._text(whole, request.sampling.eos_ids),
+            decode_after(self._tokenizer, start, whole.response_ids),
+        )
         reward = sum(rewards) if rewards else None
         return Sample(whole, 0, text, raw, turns, {"environment": reward}, reward=reward)
+
+    def _text(self, whole: Trajectory, eos_ids: tuple[int, ...]) -> str:
+        """Without the tokens that end the policy's turns, and those that the template frames observations with."""
+        pairs = zip(whole.response_ids, whole.action_mask, strict=True)
+        ids = [token for token, is_action in pairs if token not in (eos_ids if is_action else self._special_ids)]
+        return visible_text(self._tokenizer, whole.prompt_ids, ids)
 
     def _start(self, prompt: Prompt, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         async def guarded() -> Any:
@@ -106,6 +125,7 @@ class Episodes:
         if given is None and not tools:
             return not isinstance(content, str), prompt.ids
         content = as_chat(content) if tools else content
+        content = content if isinstance(content, str) else plain_messages(prompt.row, content)
         rendered = partial(encode, self._tokenizer, place=prompt.row)
         ids = rendered(content, template_kwargs=self._template_kwargs | ({"tools": list(tools)} if tools else {}))[1]
         if tools and ids == rendered(content, template_kwargs=self._template_kwargs)[1]:  # the template ignores them
@@ -122,6 +142,7 @@ class Episodes:
     def _observed(self, prompt: Prompt, messages: Messages, is_chat: bool, action: Trajectory) -> list[int]:
         """What the template puts between the policy's words and its next turn, found on a stand-in for the past."""
         text = "".join(str(message["content"]) for message in messages)
+        check_characters(prompt.row, "the environment's observation", text)
         if is_chat:
             past = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
             try:
@@ -149,7 +170,7 @@ def _checked(prompt: Prompt, given: Any) -> Step:
     if isinstance(given, tuple) and len(given) == 3:
         observation, reward, done = given
         is_readable = done or isinstance(observation, str) or (observation and is_messages(observation))
-        if is_readable and (reward is None or (hasattr(reward, "__float__") and math.isfinite(reward))):
+        if is_readable and (reward is None or (hasattr(reward, "__float__") and abs(float(reward)) <= MAX_REWARD)):
             return Step(*given)
     wanted = "Step(text or messages, finite reward, done)"
     raise UserError(f"The environment's step, on {prompt.row}, returned {given!r:.80}, not {wanted}.")

@@ -1,12 +1,11 @@
 """Scored groups as plain records, and the metrics that follow from those."""
 
-import math
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rlhf.dist.groups import gather, of_first_rank
-from rlhf.types import Group, Metrics
+from rlhf.types import MAX_REWARD, Group, Metrics
 
 Record = dict[str, Any]
 
@@ -26,7 +25,7 @@ def gather_records(groups: Sequence[Group]) -> list[Record]:
                 "tokens": sample.actions,
             }
             optional = {"source": group.prompt.source, "extras": sample.extras, "turns": sample.turns}
-            record |= {key: value for key, value in optional.items() if value}
+            record |= {key: value for key, value in (optional | {"failed": sample.failed}).items() if value}
             if sample.advantages is not None:
                 record["advantage"] = sample.advantages.mean().item()
             if sample.old_logprobs is not None and sample.reference_logprobs is not None:
@@ -55,7 +54,7 @@ def _summarize(records: Sequence[Record]) -> Metrics:
         metrics[f"reward/{name}"] = mean(record["rewards"][name] for record in records)
     for name in dict.fromkeys(name for record in records for name in record.get("extras", ())):
         values = [record.get("extras", {}).get(name) for record in records]
-        if numbers := [value for value in values if isinstance(value, float) and math.isfinite(value)]:
+        if numbers := [value for value in values if isinstance(value, float) and abs(value) <= MAX_REWARD]:
             metrics[f"reward/{name}"] = mean(numbers)
     for source in dict.fromkeys(record["source"] for record in records if "source" in record):
         metrics[f"reward/source/{source}"] = mean(r["reward"] for r in records if r.get("source") == source)

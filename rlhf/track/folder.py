@@ -1,5 +1,6 @@
 """A run's folder. Only rank 0 writes to it, but for the logs and the checkpoints' shards."""
 
+import base64
 import fcntl
 import itertools
 import json
@@ -11,14 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from omegaconf import OmegaConf
-
 from rlhf.config.schema import Config
+from rlhf.config.secrets import as_yaml
 from rlhf.console import warn
 from rlhf.dist import groups
-from rlhf.errors import UserError
+from rlhf.errors import UserError, some
 
-FORMAT_VERSION = 2  # 1 had no checkpoints, and no experiment in run.json
+FORMAT_VERSION = 3  # 2 had no checksums; 1 had no checkpoints, and no experiment in run.json
 _OURS = ("metrics.jsonl", "final", "config.yaml", "run.json", "rollouts", "evals", "report.html")
 
 
@@ -26,6 +26,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.log = path, path / "logs" / f"rank-{groups.rank()}.log"
         self._lock: IO[str] | None = None
+        self._damaged: set[str] = set()  # files that have been warned of
 
     def lock(self) -> None:
         self._lock = lock_file(self.path / ".lock", self.path, self._lock)
@@ -45,21 +46,22 @@ class RunFolder:
         return [] if self.description() else [name for name in names if (self.path / name).exists()]
 
     def describe(self, config: Config, description: Mapping[str, Any]) -> None:
-        values = config.model_dump(mode="json") | {"output": str(self.path)}
         replace_text(self.path / "run.json", json.dumps({"format": FORMAT_VERSION, **description}, indent=1) + "\n")
-        replace_text(self.path / "config.yaml", OmegaConf.to_yaml(OmegaConf.create(_escaped(values))))
+        replace_text(self.path / "config.yaml", as_yaml(config.model_copy(update={"output": str(self.path)})))
 
     def note(self, **facts: Any) -> None:
         replace_text(self.path / "run.json", json.dumps(self.description() | facts, indent=1) + "\n")
 
     def read_lines(self, name: str) -> list[dict[str, Any]]:
-        """Without a last line that a kill cut short."""
+        """Without a last line that a kill cut short, or any that is damaged: a log must never block a resume."""
         path = self.path / name
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise UserError(f"'{path}' is damaged: {error}") from None
+        rows = {number: _logged_row(line, name) for number, line in enumerate(lines, start=1) if line.strip()}
+        damaged = [str(number) for number, row in rows.items() if row is None]
+        if damaged and name not in self._damaged:
+            self._damaged.add(name)
+            warn(f"'{path}' is damaged, so line {some(damaged)} of it is left out.")
+        return [row for row in rows.values() if row is not None]
 
     def write_lines(self, name: str, records: Iterable[Mapping[str, Any]], append: bool = False) -> None:
         path, text = self.path / name, "".join(map(json_line, records))
@@ -85,8 +87,22 @@ class RunFolder:
         """The earliest with the highest held-out reward, among those that have a checkpoint."""
         saved = checkpoints(self.path)
         rows = [row for row in self.read_lines("evals/metrics.jsonl") if row["step"] in saved]
-        scored = [row for row in rows if row["eval/reward"] is not None]
+        scored = [row for row in rows if row.get("eval/reward") is not None]
         return max(scored, key=lambda row: row["eval/reward"])["step"] if scored else None
+
+
+def _logged_row(line: bytes, name: str) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(row, dict):
+        return None
+    if name.endswith("metrics.jsonl"):
+        is_whole = isinstance(row.get("step"), int) and all(isinstance(v, int | float | None) for v in row.values())
+    else:
+        is_whole = {"row", "prompt", "response", "reward"} <= row.keys()
+    return row if is_whole else None
 
 
 def lock_file(path: Path, output: Path, file: IO[str] | None = None) -> IO[str]:
@@ -143,17 +159,15 @@ def replace_text(path: Path, text: str) -> None:
 
 def json_line(record: Mapping[str, Any]) -> str:
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}  # no NaN
-    return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
+    return json.dumps(finite, ensure_ascii=False, default=_as_text) + "\n"
+
+
+def _as_text(value: Any) -> str:
+    """For the values that JSON has no type for."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 def numbered(stem: str) -> Iterator[Path]:
     return map(Path, itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2))))
-
-
-def _escaped(value: Any) -> Any:
-    """Resolved text must not be read as an interpolation when the file is loaded again."""
-    if isinstance(value, dict):
-        return {key: _escaped(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_escaped(inner) for inner in value]
-    return value.replace("${", "\\${") if isinstance(value, str) else value

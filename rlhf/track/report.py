@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 import yaml
 
+from rlhf.config.secrets import shown_from_file
 from rlhf.errors import UserError, nearest_path
 from rlhf.track.folder import RunFolder, replace_text
 from rlhf.track.warnings import diagnose
@@ -72,7 +73,7 @@ def _read(path: Path, has_namesake: bool) -> _Run:
         hint = "" if path.exists() else nearest_path(path)
         raise UserError(f"'{path}' is not a run's folder: it has no run.json and config.yaml.{hint}")
     steps, evaluations = folder.read_lines("metrics.jsonl"), folder.read_lines("evals/metrics.jsonl")
-    settings = _flat(yaml.safe_load((path / "config.yaml").read_bytes()))
+    settings = _flat(shown_from_file(yaml.safe_load((path / "config.yaml").read_bytes())))
     pairs = _pairs(folder, "evals", evaluations) or _pairs(folder, "rollouts", steps)
     name = str(path) if has_namesake else path.resolve().name
     return _Run(name, steps, evaluations, settings, pairs, description.get("memory", {}))

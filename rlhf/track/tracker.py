@@ -1,5 +1,6 @@
 """Reporting a run, from rank 0: files, wandb, the progress bar and the closing summary."""
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -72,12 +73,19 @@ class Tracker:
     def latest(self) -> Metrics:
         return self._history[-1] if self._history else {}
 
+    def steps_without_reward(self) -> tuple[int, int]:
+        """How many of the last steps had no scored sample, and how many steps there are."""
+        unscored = itertools.takewhile(lambda row: "reward/max" not in row, reversed(self._history))
+        return len(list(unscored)), len(self._history)
+
     def has_evaluated(self, step: int) -> bool:
         return any(row["step"] == step for row in self._evaluations)
 
     def is_best(self, reward: float) -> bool:
         """Among the evaluations after step 0."""
-        earlier = [row["eval/reward"] for row in self._evaluations if row["step"] and row["eval/reward"] is not None]
+        earlier = [
+            row["eval/reward"] for row in self._evaluations if row["step"] and row.get("eval/reward") is not None
+        ]
         return reward > max(earlier, default=-math.inf)
 
     def show_stopped(self, step: int, by_mistake: bool) -> None:
@@ -95,13 +103,13 @@ class Tracker:
         self._folder.write_lines("metrics.jsonl", [{"step": step, **metrics}], append=True)
         if self._wandb:
             self._wandb.log(step, metrics, "train", records)
-        if metrics["reward/unscored"] and not any(earlier["reward/unscored"] for earlier in self._history):
+        if metrics["reward/unscored"] and not any(earlier.get("reward/unscored") for earlier in self._history):
             warn(f"{metrics['reward/unscored']} of {len(records)} samples of step {step} got no reward.")
         self._history.append({"step": step, **metrics})
         if len(self._history) >= RECENT_STEPS:
             self._warn()
         recent = self._history[-_PACE_STEPS:]
-        left = (self._steps - step) * sum(earlier["time/step"] for earlier in recent) / len(recent)
+        left = (self._steps - step) * sum(earlier.get("time/step") or 0 for earlier in recent) / len(recent)
         kl = f"  KL {metrics['kl/ref']:.2f}" if "kl/ref" in metrics else ""
         status = f"reward {metrics['reward/mean']:.3f}{kl}  {_duration(left)} left"
         self._bar.update(self._task, completed=step, description=status)
@@ -134,9 +142,10 @@ class Tracker:
         say(f"\nTrained {steps} step{'s' * (steps > 1)} in {took}. The model is in {self._folder.path / 'final'}")
         if (best := self._folder.best_step()) not in (None, last["step"]):
             say(f"The best by held-out reward is {self._folder.path}/checkpoint-{best}")
-        start, end = (f"{_figure(row['reward/mean'])} at step {row['step']}" for row in (first, last))
+        start, end = (f"{_figure(row.get('reward/mean'))} at step {row['step']}" for row in (first, last))
         say(f"Training reward: {start}, {end}")
-        say(f"Largest gap between engine and trainer: {max(m['sync/logprob_gap'] for m in self._history):.1e}")
+        gap = max(row.get("sync/logprob_gap") or 0 for row in self._history)
+        say(f"Largest gap between engine and trainer: {gap:.1e}")
         if len(self._evaluations) < 2:
             return
         before, after = self._evaluations[0], self._evaluations[-1]
@@ -146,7 +155,8 @@ class Tracker:
             prompt = old["prompt"] if isinstance(old["prompt"], str) else str(old["prompt"][-1]["content"])
             say(f"\n  {_shown(prompt)}\n    before: {_shown(old['response'])}\n    after:  {_shown(new['response'])}")
         kl = f", at a KL of {after['eval/kl']:.1f} nats a response" if "eval/kl" in after else ""
-        say(f"\nHeld-out reward: {_figure(before['eval/reward'])} before, {_figure(after['eval/reward'])} after{kl}")
+        start, end = (_figure(row.get("eval/reward")) for row in (before, after))
+        say(f"\nHeld-out reward: {start} before, {end} after{kl}")
 
 
 def _figure(value: float | None) -> str:

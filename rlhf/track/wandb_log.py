@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import Config
+from rlhf.config.secrets import shown
 from rlhf.console import say, warn
 from rlhf.errors import first_line
 from rlhf.types import Metrics
@@ -27,10 +28,11 @@ def start_wandb(config: Config, folder: Path, **more: Any) -> Any:
         mode = os.environ.get("WANDB_MODE") or ("online" if _logged_in(wandb) else "offline")
     arguments: dict[str, Any] = config.wandb.model_dump(exclude={"mode"}) | {
         "name": config.wandb.name or folder.resolve().name,
-        "config": config.model_dump(mode="json"),
+        "config": shown(config),
         "dir": folder,
         "reinit": "create_new",
-        "settings": wandb.Settings(console="off", silent=True, finish_timeout=_FINISH_SECONDS),
+        # Its metadata has the command line, and with it any secret that was typed there.
+        "settings": wandb.Settings(console="off", silent=True, finish_timeout=_FINISH_SECONDS, x_disable_meta=True),
         **more,
     }
     try:

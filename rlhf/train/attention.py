@@ -13,10 +13,19 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from rlhf.train.attention_cpu import BlockAttention, FlashAttention
-from rlhf.train.packing import Segments, sent_to, spans_of
+from rlhf.train.packing import Segments, TrialSegments, sent_to, spans_of
 from rlhf.types import SEGMENT_ATTENTION
 
 NAME = SEGMENT_ATTENTION
+_APPLIED = ("scaling", "sliding_window", "softcap", "is_causal")
+_WITHOUT_EFFECT = (
+    "position_ids",
+    "cache_position",
+    "position_embeddings",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+)
 
 
 @torch.compiler.disable  # its loops follow the segments, which differ in every pass
@@ -37,6 +46,10 @@ def segment_attention(
         return _capped(query, key, value, mask, scale, cap).transpose(1, 2), None
     if segments is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    if isinstance(segments, TrialSegments):
+        segments.unsupported |= _unsupported(module, attention_mask, kwargs)
+        segments.has_window |= bool(window)
+        query, key, value = (tensor.nan_to_num() for tensor in (query, key, value))  # the trial's NaN ends here
     if window and window >= max(_seen(segments)):
         window = None
     if query.is_cuda and query.dtype != torch.float32 and not cap:
@@ -45,6 +58,17 @@ def segment_attention(
         kernel = FlashAttention if query.dtype == torch.float32 else BlockAttention
         return kernel.apply(query, key, value, segments, scale or query.shape[-1] ** -0.5), None
     return _one_by_one(query, key, value, segments, scale, window, cap), None
+
+
+def _unsupported(module: Any, mask: Tensor | None, options: dict[str, Any]) -> set[str]:
+    """What a model asks of attention, and `segment_attention` would leave out."""
+    given = {name for name, value in options.items() if isinstance(value, Tensor) or value}
+    found = {name for name in given if name not in _APPLIED + _WITHOUT_EFFECT and not name.startswith("output_")}
+    if mask is not None and mask.numel() > 1:
+        found.add("a mask of its own")
+    if options.get("is_causal") is False or not getattr(module, "is_causal", True):
+        found.add("later tokens")
+    return found
 
 
 def in_one_call(

@@ -49,7 +49,7 @@ class Scorer:
         self.engine: Any = network
         if adam or self.stage == 3:
             trained = sum(full_numel(p) for p in network.parameters() if p.requires_grad)
-            self.engine = start_deepspeed(network, adam, setting.deepspeed(trained))
+            self.engine = start_deepspeed(network, adam, setting.deepspeed(trained), bool(setting.train.deepspeed))
         network.choose_layout(role, setting.max_length, self.engine)
         if setting.compiles:
             compile_pass(network, role, setting.max_length, setting.temperature, is_sharded=self.stage == 3)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from rlhf.models.float32_head import has_float32_head
 from rlhf.models.lora import base_model
 from rlhf.train import attention, layers
 from rlhf.train.heads import ChunkedHead, ValueHead, token_statistics
-from rlhf.train.packing import Pack, padded_pack, shared_pack
+from rlhf.train.packing import Pack, TrialSegments, padded_pack, shared_pack
 from rlhf.types import Sample, Trajectory
 
 
@@ -92,9 +93,11 @@ class Network(nn.Module):
             expected = run(padded_pack(samples, device), 1.0)
             try:
                 inner.set_attn_implementation(attention.NAME)
+                fault = self._structural_fault(samples, max_length, run)
                 actual = run(shared_pack(samples, device), 1.0)
                 gap = ((actual.logprobs - expected.logprobs).abs() + (actual.values - expected.values).abs()).mean()
-                fault = None if gap <= (1e-4 if inner.dtype == torch.float32 else 0.1) else f"they differ by {gap:.2g}"
+                if not fault and not gap <= (1e-4 if inner.dtype == torch.float32 else 0.1):
+                    fault = f"they differ by {gap:.2g}"
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 fault = first_line(error)
         fault = groups.first_of_any(fault)
@@ -102,6 +105,34 @@ class Network(nn.Module):
         if fault:
             inner.set_attn_implementation(stock)
             say(f"The {role} takes the slower, padded pass: the packed one does not match its own ({fault}).")
+
+    def _structural_fault(
+        self, samples: list[Sample], max_length: int, run: Callable[[Pack, float], Outputs]
+    ) -> str | None:
+        """Exact in any dtype, where rounding would hide a small leak from a comparison.
+
+        The first prompt's embeddings are made NaN, and our attention alone stops a NaN. If one comes out at any other
+        token, something else carries information along the row, and so from one sample into its neighbour.
+        """
+        inner, pack = base_model(self.model), shared_pack(samples, groups.device())
+        assert pack.segments is not None
+        segments, length = TrialSegments(*pack.segments), len(samples[0].trajectory.prompt_ids)
+        is_poisoned = (torch.arange(pack.input_ids.shape[1], device=groups.device()) < length)[:, None]
+
+        def poison(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+            return embedded.masked_fill(is_poisoned, torch.nan)
+
+        with inner.get_input_embeddings().register_forward_hook(poison):
+            outputs = run(replace(pack, segments=segments), 1.0)
+        if not (outputs.logprobs + outputs.values)[pack.sources >= length].isfinite().all():
+            return "a sample reaches its neighbour other than through attention"
+        if segments.unsupported:
+            return f"its attention takes {', '.join(sorted(segments.unsupported))}"
+        config = inner.config.get_text_config()
+        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        by_mask_alone = ["attention_chunk_size"] + ["sliding_window"] * (slides and not segments.has_window)
+        name = next((name for name in by_mask_alone if 0 < (getattr(config, name, None) or 0) < max_length), None)
+        return name and f"only its mask applies its {name}"
 
 
 def _projected(hidden: Tensor) -> Tensor:

@@ -31,6 +31,15 @@ class Segments:
         return self._segments[index]
 
 
+class TrialSegments(Segments):
+    """For the check of the packed pass. Attention notes here what the model asks of it."""
+
+    def __init__(self, *segments: Segment) -> None:
+        super().__init__(*segments)
+        self.unsupported: set[str] = set()
+        self.has_window = False
+
+
 def spans_of(segments: Segments) -> list[slice]:
     ends = accumulate(segment.length for segment in segments)
     return [slice(end - segment.length, end) for segment, end in zip(segments, ends, strict=True)]

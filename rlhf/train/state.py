@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlhf.dist import groups
-from rlhf.dist.shards import full_numel, gathered
+from rlhf.dist.shards import full_numel, gathered, own_shard
 from rlhf.errors import UserError
 from rlhf.seeds import derive_seed
 from rlhf.train.learner import Learner
@@ -54,6 +54,18 @@ def spread_masters(learner: Learner, seed: int) -> None:
             low_bits = (places * _GOLDEN_RATIO % 2**32 >> 16).clamp_(min=1).int() - 2**15
             chunk.view(torch.int32).add_(low_bits * (chunk != 0))
             first += len(chunk)
+
+
+@torch.no_grad()
+def adopt_edits(learner: Learner) -> None:
+    """Copy weights that the user has changed to the master weights, from which the next update would restore them."""
+    parameters = dict(_trained(learner))
+    for part in _own_parts(learner):
+        start, master = 0 if learner.stage == 3 else part.start, part.of(part.master)
+        live = own_shard(parameters[part.name]).reshape(-1)[start : start + part.size]
+        for own, edited in zip(master.split(_CHUNK), live.split(_CHUNK), strict=True):
+            edited = edited.to(own.device)
+            own.copy_(torch.where(own.to(edited.dtype) == edited, own, edited))
 
 
 def save_state(learner: Learner, folder: Path, role: str) -> None:

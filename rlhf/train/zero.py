@@ -27,6 +27,15 @@ _SET_ELSEWHERE = {
     "fp16.enabled": "training is in bfloat16 or float32, by model.dtype",
     **dict.fromkeys(_BATCH_KEYS, "use rollout.prompts, train.minibatches and train.micro_batch_tokens"),
 }
+# Each changes what is computed, or where the weights live, behind the back of the sync and the checkpoints.
+_UNSUPPORTED_SIZES = ("tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size", "sequence_parallel_size")
+_UNSUPPORTED_PARTS = (
+    *("amp.enabled", "torch_autocast.enabled", "hybrid_engine.enabled", "elasticity.enabled", "autotuning.enabled"),
+    *("progressive_layer_drop.enabled", "curriculum_learning.enabled", "data_efficiency.enabled", "eigenvalue.enabled"),
+    *("compression_training", "compile.deepcompile", "zero_optimization.zenflow", "zero_optimization.super_offload"),
+    *("zero_optimization.zero_quantized_weights", "zero_optimization.zero_quantized_nontrainable_weights"),
+    *("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"),
+)
 
 
 def user_config(train: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
@@ -39,6 +48,14 @@ def user_config(train: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
     def refuse(key: str, why: str) -> None:
         raise UserError(f"train.deepspeed sets {key} to {at(key)}, but {why}.")
 
+    for key in ("zero_optimization", "bf16", "fp16", "optimizer", "scheduler", "tensor_parallel"):
+        if not isinstance(given.get(key, {}), dict):
+            refuse(key, "that key takes a mapping")
+    too_large = [
+        key for key in (*_UNSUPPORTED_SIZES, "zero_optimization.mics_shard_size") if at(key) not in (None, -1, 0, 1)
+    ]
+    for key in (*too_large, *filter(at, _UNSUPPORTED_PARTS)):
+        refuse(key, "training here is data-parallel, with ZeRO and AdamW alone. Remove it")
     for key, why in _SET_ELSEWHERE.items():
         if at(key):
             refuse(key, f'{why}. Remove it, or set it to "auto"')
@@ -52,7 +69,8 @@ def user_config(train: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
     for key in ("zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
         if at(f"{key}.device") == "nvme" or at(f"{key}.ratio") not in (None, 1):
             refuse(key, "checkpoints need it whole in host memory")
-    return {key: value for key, value in given.items() if key not in ("optimizer", "scheduler", "fp16")}
+    left_out = ("optimizer", "scheduler", "fp16", "tensor_parallel", "zero_force_ds_cpu_optimizer")
+    return {key: value for key, value in given.items() if key not in left_out}
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -99,14 +117,27 @@ def _deepspeed(config: dict[str, Any]) -> Iterator[Any]:
     with started_deepspeed() as deepspeed:
         try:
             deepspeed.DeepSpeedConfig(config)
-        except (ValueError, AssertionError) as error:
+        except Exception as error:  # a value of the wrong type fails wherever it is first used
             raise UserError(f"train.deepspeed: {one_line(error)}") from None
         yield deepspeed
 
 
-def start_deepspeed(network: nn.Module, optimizer: torch.optim.Optimizer | None, config: dict[str, Any]) -> Any:
+def check_config(config: dict[str, Any]) -> None:
+    """By DeepSpeed's own rules, before any model loads."""
+    with _deepspeed(config):
+        pass
+
+
+def start_deepspeed(
+    network: nn.Module, optimizer: torch.optim.Optimizer | None, config: dict[str, Any], has_user_keys: bool
+) -> Any:
     with _deepspeed(config) as deepspeed:
-        return deepspeed.initialize(model=network, optimizer=optimizer, config=config)[0]
+        try:
+            return deepspeed.initialize(model=network, optimizer=optimizer, config=config)[0]
+        except Exception as error:
+            if not has_user_keys or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise UserError(f"train.deepspeed: DeepSpeed did not start with it: {one_line(error)}") from error
 
 
 @contextmanager

@@ -13,10 +13,11 @@ from rlhf.algo import losses, schedules
 from rlhf.config.schema import Config
 from rlhf.console import warn
 from rlhf.dist.balance import balanced_ranks
-from rlhf.dist.groups import all_sums, combine, exchange, gather, scatter, world_size
+from rlhf.dist.groups import all_sums, combine, exchange, first_of_any, gather, rank, scatter, world_size
 from rlhf.dist.stop import agreed
 from rlhf.errors import UserError
 from rlhf.hybrid.probe import check_gap
+from rlhf.models.finite import NOT_FINITE_OUTPUT, first_not_finite
 from rlhf.rollout.records import mean
 from rlhf.seeds import permutation
 from rlhf.train.learner import Learner
@@ -28,7 +29,7 @@ from rlhf.trainer.models import Models
 from rlhf.trainer.objective import Objective
 from rlhf.types import Group, Metrics, Sample, Sampling
 
-ALWAYS_CHECKED = 4  # samples that go through the trainer even with nothing to learn, to measure the gap
+ALWAYS_CHECKED = 4  # of each rank's samples go through the trainer even with nothing to learn, to measure the gap
 MAX_SKIPS_IN_A_ROW = 3
 # Adam ignores the scale of a detached head's loss. A small one keeps it from setting off the policy's clipping.
 DETACHED_VALUE_COEF = 1e-3
@@ -63,12 +64,22 @@ class Algorithm:
         with agreed():
             if self._by_rewards_alone:
                 self._assign_by_group(groups)
+        self._choose_checked([sample for group in groups for sample in group.samples])
         minibatch_of = {index: number for number, part in enumerate(self._cut(step, 0)) for index in part}
         own = [(self._tokens(group), minibatch_of[group.samples[0].index]) for group in groups]
         by_rank = gather(own)
         homes = scatter(_destinations(by_rank) if by_rank else [])
         outgoing = [[g for g, home in zip(groups, homes, strict=True) if home == to] for to in range(world_size())]
         return sorted((group for part in exchange(outgoing) for group in part), key=lambda g: g.samples[0].index)
+
+    def _choose_checked(self, samples: Sequence[Sample]) -> None:
+        """Before they leave the rank that sampled them."""
+        for sample in samples:
+            sample.replica = rank() // self._config.rollout.tensor_parallel
+            sample.is_checked = sample.index < ALWAYS_CHECKED
+        others = [sample for sample in samples if not self._is_needed(sample)]
+        for sample in others[: max(ALWAYS_CHECKED - (len(samples) - len(others)), 0)]:
+            sample.is_checked = True
 
     def _assign_by_group(self, groups: Sequence[Group]) -> None:
         assert self._group_advantage
@@ -87,7 +98,9 @@ class Algorithm:
             self._assign_by_group(groups)
         if self._config.rollout.samples > 1:
             metrics["reward/flat_groups"] = targets.flat_share(groups)
-        return metrics | self._update(samples, step)
+        metrics |= self._update(samples, step)
+        self._check_weights(step)
+        return metrics
 
     def _prepare(self, samples: list[Sample], step: int) -> Metrics:
         """Everything that is measured before the weights move."""
@@ -114,16 +127,17 @@ class Algorithm:
         for update, minibatch in enumerate(self._minibatches(samples, step), start=(step - 1) * self._updates_a_step):
             self._objective.begin(minibatch)
             needed, factor = list(filter(self._is_needed, minibatch)), self._lr_factor(update)
+            policy_factor = 0.0 if warming_up else self._lr_factor(update, self._config.critic.warmup)
             if not (warming_up and critic):
                 policy.accumulate(needed, temperature, partial(self._policy_objective, warming_up))
                 if self._one_pass:
                     _move_to_host(needed)
                     metrics |= self._check_sync(samples, step)
-                norms["policy"].append(self._step(policy, "policy", [0.0 if warming_up else factor, factor], step))
+                norms["policy"].append(self._step(policy, "policy", [policy_factor, factor], step))
             if critic:
                 critic.accumulate(needed, temperature, self._objective.value)
                 norms["value"].append(self._step(critic, "critic", [factor, factor], step))
-        metrics["policy/lr"] = 0.0 if warming_up else self._config.train.lr * factor
+        metrics["policy/lr"] = self._config.train.lr * policy_factor
         metrics["policy/skipped_updates"] = sum(not math.isfinite(n) for part in norms.values() for n in part)
         metrics |= {f"{name}/grad_norm": mean(part) for name, part in norms.items()}
         return metrics | self._objective.take_metrics()
@@ -136,7 +150,7 @@ class Algorithm:
 
     def _is_needed(self, sample: Sample) -> bool:
         has_other_terms = not self._by_rewards_alone or self._models.reference or self._algo.entropy_coef
-        if has_other_terms or sample.index < ALWAYS_CHECKED:
+        if has_other_terms or sample.is_checked:
             return True
         return sample.advantages is not None and bool(sample.advantages.any()) and self._objective.counts(sample)
 
@@ -155,12 +169,34 @@ class Algorithm:
         capped = (weights > (self._algo.importance_cap or math.inf)).sum().item()
         sums = all_sums({"tokens": len(mismatch), "gap": mismatch.abs().sum().item(), "capped": capped})
         gap = sums["gap"] / sums["tokens"]
-        check_gap(gap, self._gap_limit(), f"at step {step}, before its update")
+        self._check_each_replica([sample for sample in samples if sample.mismatch is not None], step)
         return {
             "sync/logprob_gap": gap,
             "sync/importance_max": combine(weights.max().item() if len(weights) else 0.0, max),
             "sync/importance_capped": sums["capped"] / sums["tokens"],
         }
+
+    def _check_each_replica(self, samples: Sequence[Sample], step: int) -> None:
+        """One mean over all of them would dilute a stale replica's gap."""
+        sums: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2))
+        with agreed():
+            for sample in samples:
+                assert sample.mismatch is not None and sample.old_logprobs is not None
+                if sample.old_logprobs.isnan().any():
+                    raise UserError(f"Step {step}: {NOT_FINITE_OUTPUT}")
+                sums[sample.replica] += torch.tensor([sample.mismatch.abs().sum(), len(sample.mismatch)])
+        gap, replica = combine({replica: pair.tolist() for replica, pair in sums.items()}, _largest_gap)
+        which = f" on replica {replica}" * (world_size() > self._config.rollout.tensor_parallel)
+        check_gap(gap, self._gap_limit(), f"at step {step}{which}, before its update")
+
+    def _check_weights(self, step: int) -> None:
+        for role, learner in self._models.learners.items():
+            trained = ((name, p) for name, p in learner.network.named_parameters() if p.requires_grad)
+            if name := first_of_any(first_not_finite(trained)):
+                raise UserError(
+                    f"The update of step {step} left the {role}'s weights not finite, in {name}, so they were not "
+                    "saved. Lower train.lr or critic.lr."
+                )
 
     def _minibatches(self, samples: Sequence[Sample], step: int) -> Iterator[list[Sample]]:
         own = {sample.index: sample for sample in samples}
@@ -183,9 +219,11 @@ class Algorithm:
             total = total + self._value_coef * self._objective.value(pack, outputs)
         return total
 
-    def _lr_factor(self, update: int) -> float:
+    def _lr_factor(self, update: int, idle_steps: int = 0) -> float:
+        """A schedule starts when its model does, after `idle_steps`."""
         train, each = self._config.train, self._updates_a_step
-        return schedules.lr_factor(train.schedule, update, train.steps * each, train.warmup * each)
+        updates = (train.steps - idle_steps) * each
+        return schedules.lr_factor(train.schedule, update - idle_steps * each, updates, train.warmup * each)
 
     def _step(self, learner: Learner, role: str, lr_factors: list[float], step: int) -> float:
         norm = learner.step(lr_factors)
@@ -198,6 +236,15 @@ class Algorithm:
         if self._skips_in_a_row[role]:
             warn(f"step {step}: the {role}'s loss or gradient is not finite, so this update was skipped.")
         return norm
+
+
+def _largest_gap(by_rank: list[dict[int, list[float]]]) -> tuple[float, int]:
+    """From each rank's summed gaps and tokens, by replica: the largest mean, and its replica."""
+    gaps = []
+    for replica in {replica for part in by_rank for replica in part}:
+        total, tokens = map(sum, zip(*(part[replica] for part in by_rank if replica in part), strict=True))
+        gaps.append((math.inf if math.isnan(total) else total / tokens, replica))
+    return max(gaps)
 
 
 def _move_to_host(samples: Sequence[Sample]) -> None:

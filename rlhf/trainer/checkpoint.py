@@ -11,15 +11,18 @@ from safetensors import SafetensorError
 
 from rlhf.config.schema import CheckpointConfig
 from rlhf.dist import groups
+from rlhf.dist.shards import full_numel
 from rlhf.dist.stop import agreed
 from rlhf.errors import UserError, first_line, nearest_path
-from rlhf.models.export import discard, flush, model_writer, write_whole
+from rlhf.models.export import discard, exported_tensors, flush, model_writer, try_saving, write_whole
 from rlhf.track.folder import FORMAT_VERSION, RunFolder, checkpoints, read_versioned
 from rlhf.train.state import load_state, save_state, updates_done
+from rlhf.trainer.checksums import write_checksums
 from rlhf.trainer.models import Models
 from rlhf.types import Layout
 
 _STATE = "resume/state.json"
+_STATE_BYTES_A_WEIGHT = 12  # its float32 copy and Adam's two moments
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,27 @@ def save_checkpoint(
                 flush(log)
 
     path = folder.path / f"checkpoint-{saved.step}"
-    write_whole(path, model_writer(models.policy.network.model, tokenizer), write_state)
+    write_whole(path, model_writer(models.policy.network.model, tokenizer), write_state, write_checksums)
     return path
+
+
+def check_saving(folder: RunFolder, models: Models, tokenizer: Any) -> None:
+    """Before the first step. The disk must hold one checkpoint and the final model."""
+    model = models.policy.network.model
+    exported = {id(tensor): full_numel(tensor) * tensor.element_size() for tensor in exported_tensors(model).values()}
+    trained = sum(
+        full_numel(p) for each in models.learners.values() for p in each.network.parameters() if p.requires_grad
+    )
+    needed = 2 * sum(exported.values()) + _STATE_BYTES_A_WEIGHT * trained
+    with agreed():
+        if groups.rank() == 0:
+            try_saving(model, tokenizer, folder.path)
+            disk = shutil.disk_usage(folder.path)
+            if disk.total and disk.free < needed:  # some network file systems report no size
+                raise UserError(
+                    f"output: a checkpoint and the final model need {needed / 1e9:.3g} GB, and the disk of "
+                    f"'{folder.path}' has {disk.free / 1e9:.3g} GB free."
+                )
 
 
 def is_resumable(path: Path) -> bool:

@@ -6,10 +6,11 @@ from typing import Any
 
 from rlhf.config.keys import leaf_keys, values_of
 from rlhf.config.schema import Config
+from rlhf.config.secrets import comparable
+from rlhf.local_imports import code_used_by
 from rlhf.models.load import model_identity
-from rlhf.seeds import digest
+from rlhf.trainer import format_2
 from rlhf.trainer.inputs import Inputs
-from rlhf.types import Prompt
 from rlhf.user_code import identity, import_named
 
 # Length, layout and logging. The data's paths too: their rows are compared instead, so that files may move.
@@ -24,26 +25,35 @@ _FREE = (
 _MODELS = ("model.path", "model.adapter", "critic.path", "reference.path")
 
 
-def experiment_of(config: Config, inputs: Inputs) -> dict[str, Any]:
-    values = values_of(config)
-    experiment = {key: value for key, value in values.items() if not key.startswith(_FREE)}
-    experiment |= {key: model_identity(values[key]) for key in _MODELS if values[key]}
-    experiment["data.train"] = _rows_identity(inputs.train)
-    experiment["data.eval"] = {name or "rows": _rows_identity(prompts) for name, prompts in inputs.eval.items()}
-    experiment["env.path"] = inputs.episodes and inputs.episodes.identity
-    for key in ("algo.advantage", "algo.loss"):
-        if "." in values[key] or ":" in values[key]:
-            experiment[key] = identity(import_named(key, values[key]))
-    experiment["reward"] = inputs.rewards.identities
-    return json.loads(json.dumps(experiment))
+class Experiment:
+    def __init__(self, config: Config, inputs: Inputs) -> None:
+        self._config, self._inputs = config, inputs
+        values = values_of(config)
+        facts = {key: value for key, value in values.items() if not key.startswith(_FREE)}
+        facts |= {key: model_identity(values[key]) for key in _MODELS if values[key]}
+        facts["data.train"] = inputs.train.identity
+        facts["data.eval"] = {name or "rows": prompts.identity for name, prompts in inputs.eval.items()}
+        facts["env.path"] = inputs.episodes and inputs.episodes.identity
+        facts["what the environment uses"] = inputs.episodes and inputs.episodes.uses
+        for key in ("algo.advantage", "algo.loss"):
+            if "." in values[key] or ":" in values[key]:
+                facts[key] = identity(import_named(key, values[key]))
+                facts[f"what {key} uses"] = code_used_by(values[key])
+        self.facts = json.loads(json.dumps(comparable(facts | inputs.rewards.identity(), config)))
 
+    def differences(self, description: Mapping[str, Any]) -> list[str]:
+        """From the run that this run.json describes."""
+        saved = description["experiment"]
+        if description["format"] == 2:
+            saved = format_2.upgraded(saved, self._config, self._inputs)
+            if set(self._changed(saved)) <= {"data.train", "data.eval"}:  # only then is it worth reading them again
+                saved |= format_2.upgraded_data(saved, self.facts, self._config, self._inputs)
+        return [
+            f"{k} was {json.dumps(v)} and is now {json.dumps(self.facts[k])}" for k, v in self._changed(saved).items()
+        ]
 
-def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A key that the saving version lacked counts as its default."""
-    before = {key: json.loads(json.dumps(info.default)) for key, info in leaf_keys().items()} | dict(saved)
-    return [f"{k} was {json.dumps(before[k])} and is now {json.dumps(v)}" for k, v in now.items() if before[k] != v]
-
-
-def _rows_identity(prompts: list[Prompt]) -> str:
-    rows = (json.dumps([p.ids, sorted(p.columns.items())], default=str).encode() for p in prompts)
-    return f"{len(prompts)} prompts ({digest(rows)})"
+    def _changed(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A key that the saving version lacked counts as its default. Any other fact that it lacked is not compared."""
+        keys = {key: info for key, info in leaf_keys().items() if not key.startswith("reward.")}
+        before = {key: json.loads(json.dumps(info.default)) for key, info in keys.items()} | dict(saved)
+        return {key: before[key] for key, now in self.facts.items() if before.get(key, now) != now}

@@ -11,32 +11,38 @@ from transformers import TrainerState
 from rlhf.algo.losses import PolicyLoss
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES
 from rlhf.config.schema import Config
-from rlhf.console import warn
-from rlhf.data.columns import load_rows
-from rlhf.data.prompts import build_prompts
+from rlhf.console import counting, warn
+from rlhf.data.columns import Row, parse_row, raw_rows
+from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
+from rlhf.data.prompt_set import PromptSet, batches, build_prompts
+from rlhf.dist import groups
+from rlhf.dist.stop import agreed
 from rlhf.errors import UserError
 from rlhf.infer.select import check_engine_settings
 from rlhf.models.load import context_length, load_causal_config, load_policy_tokenizer, load_tokenizer, resolve_dtype
-from rlhf.models.lora import check_adapter
+from rlhf.models.lora import adapter_vocabulary, check_adapter
 from rlhf.rewards.combined import Rewards
 from rlhf.rollout.episodes import Episodes
 from rlhf.train.zero import user_config
 from rlhf.trainer.objective import policy_loss
 from rlhf.trainer.targets import GroupAdvantage, group_advantage
-from rlhf.types import Prompt, Request, Sampling
+from rlhf.types import Request, Sampling
+
+_MOST_TRIALS = 8  # of the rewards, on rows of different shapes
 
 
 @dataclass(frozen=True)
 class Inputs:
     tokenizer: Any
-    train: list[Prompt]
-    eval: dict[str, list[Prompt]]  # a single set has the empty name
+    train: PromptSet
+    eval: dict[str, PromptSet]  # a single set has the empty name
     rewards: Rewards
     episodes: Episodes | None
     group_advantage: GroupAdvantage | None  # None for those that go by the token
     loss: PolicyLoss
     prompt_tokens: int  # of the longest
     max_length: int  # of a prompt with its response
+    prompt_limit: int  # in tokens
 
 
 def read_inputs(
@@ -52,13 +58,8 @@ def read_inputs(
     }.items():
         if is_wrong:
             raise UserError(message)
-    eval_sources = data.eval if isinstance(data.eval, dict) else {"": data.eval} if data.eval else {}
     has_environment = bool(environment or config.env.path or config.env.tools)
     rewards = Rewards(config.reward, functions, trust)
-    train_rows = load_rows(data.train, data, rewards.needs_answers)
-    eval_rows = {name: load_rows(sources, data, rewards.needs_answers) for name, sources in eval_sources.items()}
-    all_rows = train_rows + [row for rows in eval_rows.values() for row in rows]
-    rewards.check(all_rows, required=not (environment or config.env.path))
     advantage = None if config.algo.advantage in PER_TOKEN_ADVANTAGES else group_advantage(config.algo.advantage)
     loss = policy_loss(config.algo.loss)
     policy = load_causal_config("model.path", config.model.path, trust)
@@ -72,26 +73,73 @@ def read_inputs(
         if new_tokens >= context:
             raise UserError(f"max_tokens={new_tokens} leaves no room for a prompt in the model's context of {context}.")
         limit = min(limit, context - new_tokens)
-    train = build_prompts(train_rows, tokenizer, data, limit, "data.train")
-    held_out = {
-        name: build_prompts(rows, tokenizer, data, limit, f"data.eval.{name}".rstrip("."))
-        for name, rows in eval_rows.items()
-    }
-    all_held_out = [prompt for prompts in held_out.values() for prompt in prompts]
-    for prompt in train + all_held_out:
-        if max(prompt.ids) >= policy.get_text_config().vocab_size:
-            raise UserError(f"{prompt.row}: the model has no token {max(prompt.ids)}. Does model.tokenizer fit it?")
-    trained_on = {prompt.text for prompt in train}
-    if leaked := sum(prompt.text in trained_on for prompt in all_held_out):
-        warn(f"{leaked} of the {len(all_held_out)} prompts of data.eval are in data.train too.")
+    needs_reward = not (environment or config.env.path)
+    vocabulary = (
+        config.model.adapter and adapter_vocabulary(config.model.adapter)
+    ) or policy.get_text_config().vocab_size
+    sets: dict[str, PromptSet] = {}
+    with agreed():  # one rank reads for all
+        if groups.rank() == 0:
+            sets = _read_prompts(config, tokenizer, limit, rewards.needs_answers)
+            rewards.check(_shapes(sets), needs_reward)
+            _check_prompts(sets, rewards, vocabulary)
+    sets = groups.of_first_rank(sets)
+    rewards.check(_shapes(sets), needs_reward)
+    train = sets["data.train"]
     encode = partial(tokenizer.encode, add_special_tokens=False)
-    rewards.try_on(train[0], config.rollout.samples, encode, trainer_state(config, 0, len(train)))
-    longest = max(len(prompt.ids) for prompt in train + all_held_out)
+    examples = {shape: prompt for prompts in reversed(sets.values()) for shape, prompt in prompts.examples.items()}
+    for prompt in [train[0], *(each for each in examples.values() if each.row != train[0].row)][:_MOST_TRIALS]:
+        rewards.try_on(prompt, config.rollout.samples, encode, trainer_state(config, 0, len(train)))
+    longest = max(prompts.longest for prompts in sets.values())
     episodes = None
     if has_environment:  # which may make its own prompts
         episodes, longest = Episodes(config, tokenizer, environment, limit), limit
         episodes.try_on(train[0], Request(train[0].ids, Sampling(new_tokens), seed=0))
-    return Inputs(tokenizer, train, held_out, rewards, episodes, advantage, loss, longest, longest + new_tokens)
+    held_out = {name: sets[_eval_key(name)] for name in eval_sources(config)}
+    return Inputs(tokenizer, train, held_out, rewards, episodes, advantage, loss, longest, longest + new_tokens, limit)
+
+
+def eval_sources(config: Config) -> dict[str, tuple[str, ...]]:
+    given = config.data.eval
+    return given if isinstance(given, dict) else {"": given} if given else {}
+
+
+def _eval_key(name: str) -> str:
+    return f"data.eval.{name}" if name else "data.eval"
+
+
+def _read_prompts(config: Config, tokenizer: Any, limit: int, needs_answers: bool) -> dict[str, PromptSet]:
+    """By their keys in the config."""
+    wanted = {"data.train": chosen_sources("data.train", config.data.train, [TRAIN])}
+    for name, sources in eval_sources(config).items():
+        wanted[_eval_key(name)] = chosen_sources(_eval_key(name), sources, [VALIDATION, TEST])
+    sets = {}
+    for key, sources in wanted.items():
+        rows = (parse_row(place, row, config.data, needs_answers) for place, row in raw_rows(sources, config.data))
+        sets[key] = build_prompts(rows, tokenizer, config.data, limit, key)
+    return sets
+
+
+def _shapes(sets: dict[str, PromptSet]) -> list[Row]:
+    return [row for prompts in sets.values() for row in prompts.shapes.values()]
+
+
+def _check_prompts(sets: dict[str, PromptSet], rewards: Rewards, vocabulary: int) -> None:
+    token, place = max(prompts.highest_token for prompts in sets.values())
+    if token >= vocabulary:
+        raise UserError(f"{place}: the model has no token {token}. Does model.tokenizer fit it?")
+    held_out = [prompt.text for key, prompts in sets.items() if key != "data.train" for prompt in prompts]
+    unseen = set(held_out)
+    if not (held_out or rewards.needs_answers):
+        return
+    with counting("Checking the rows", sum(map(len, sets.values()))) as advance:
+        for key, prompts in sets.items():
+            for batch in batches(prompts):
+                rewards.check_answers([Row(p.row, p.content, p.columns, p.answer) for p in batch])
+                unseen.difference_update(prompt.text for prompt in batch if key == "data.train")
+                advance(len(batch))
+    if leaked := sum(text not in unseen for text in held_out):
+        warn(f"{leaked} of the {len(held_out)} prompts of data.eval are in data.train too.")
 
 
 def trainer_state(config: Config, step: int, prompts: int) -> Any:

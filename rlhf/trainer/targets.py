@@ -33,7 +33,17 @@ def group_advantage(name: str) -> GroupAdvantage:
             )
         return values.tolist()
 
-    return lambda rewards: advantages.over_scored(rewards, checked)
+    def of_group(rewards: Sequence[float | None]) -> list[float]:
+        scored = [reward for reward in rewards if reward is not None]
+        try:
+            values = iter(checked(scored) if scored else ())
+        except UserError:
+            if not advantages.is_flat(rewards):
+                raise
+            return [0.0] * len(rewards)  # as where it divides by a spread of 0
+        return [0.0 if reward is None else next(values) for reward in rewards]
+
+    return of_group
 
 
 def _score(sample: Sample, algo: AlgoConfig, max_tokens: int) -> float | None:
@@ -83,6 +93,8 @@ def assign_by_token(samples: Sequence[Sample], algo: AlgoConfig, max_tokens: int
 
 
 def flat_share(groups: Sequence[Group]) -> float:
-    flat = sum(advantages.is_flat([sample.reward for sample in group.samples]) for group in groups)
-    sums = all_sums({"flat": flat, "groups": len(groups)})
-    return sums["flat"] / sums["groups"]
+    """Among the groups that have rewards to compare."""
+    scored = [[sample.reward for sample in group.samples if sample.reward is not None] for group in groups]
+    compared = [rewards for rewards in scored if len(rewards) > 1]
+    sums = all_sums({"flat": sum(map(advantages.is_flat, compared)), "groups": len(compared)})
+    return sums["flat"] / sums["groups"] if sums["groups"] else math.nan

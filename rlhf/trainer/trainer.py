@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, Self
 
 from rlhf.config.schema import Config, EngineConfig
-from rlhf.console import noise_to, say, user_prints, warn
+from rlhf.config.secrets import remember_secrets
+from rlhf.console import noise_to, say, warn
 from rlhf.dist import groups
 from rlhf.dist.driver import driver_fault
 from rlhf.dist.rng import preserved_rng, rng_state, set_rng_state
@@ -21,25 +22,29 @@ from rlhf.hybrid.state import Attachment, TrainingState
 from rlhf.infer.engine import Needs, sampling_of
 from rlhf.launcher import HeapTrimmer
 from rlhf.models.export import model_writer, write_whole
-from rlhf.models.load import eos_ids, resolve_dtype
+from rlhf.models.load import resolve_dtype
 from rlhf.plan.choose import Plan, advice, make_plan, settings, this_machine
 from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
 from rlhf.plan.shapes import Workload, workload_of
 from rlhf.rollout.records import Record, gather_records, summarize_for_all_ranks
+from rlhf.special_tokens import eos_ids
 from rlhf.track.clock import Clock, peak_memory_gb
 from rlhf.track.tracker import Tracker
 from rlhf.train.learner import Setting
+from rlhf.train.state import adopt_edits
+from rlhf.train.zero import check_config
 from rlhf.trainer import checkpoint, evaluation
 from rlhf.trainer.algorithm import Algorithm
-from rlhf.trainer.experiment import experiment_of
+from rlhf.trainer.callbacks import Callbacks
+from rlhf.trainer.experiment import Experiment
 from rlhf.trainer.inputs import read_inputs
 from rlhf.trainer.models import build_models, load_policy
 from rlhf.trainer.resume import latest_step, take_folder
 from rlhf.trainer.sampler import Sampler
 from rlhf.types import Metrics
-from rlhf.user_code import where
 
 RewardFunction = Callable[..., Any]
+_UNSCORED_STEPS, _UNSCORED_PROMPTS = 3, 8  # so many in a row, of both, end a run
 
 
 class Trainer:
@@ -63,15 +68,13 @@ class Trainer:
             raise UserError(f"Trainer takes what load_config returns, not a {type(config).__name__}.")
         if config.ray.workers and config.ray.workers != groups.world_size():
             raise UserError("ray.workers is for the commands. A Trainer runs in the processes that make it.")
-        if odd := [each for each in callbacks if not (hasattr(each, "on_step") or hasattr(each, "on_evaluation"))]:
-            raise UserError(f"A callback needs a method on_step or on_evaluation, and {odd[0]!r:.60} has neither.")
-        self._stop, self._callbacks = Stop(config.train.max_minutes), list(callbacks)
+        remember_secrets(config.model_dump(mode="json"), config._variables)
+        self._stop, self._callbacks = Stop(config.train.max_minutes), Callbacks(callbacks)
         functions = [] if reward is None else reward if isinstance(reward, list | tuple) else [reward]
-        self._inputs = read_inputs(config, functions, environment)  # type: ignore[arg-type]
         groups.initialize(config.cluster)
-        used_rewards = tuple(source for source in config.reward if not (functions and source.has_source))
-        written = config.model_copy(update={"reward": used_rewards})
-        self._folder, self._start = take_folder(written, experiment_of(config, self._inputs))
+        self._inputs = read_inputs(config, functions, environment)  # type: ignore[arg-type]
+        written = config.model_copy(update={"reward": self._inputs.rewards.configs})
+        self._folder, self._start = take_folder(written, Experiment(config, self._inputs))
         self.config = config.model_copy(update={"output": str(self._folder.path)})
         self.output, self.tokenizer, self.step = self._folder.path, self._inputs.tokenizer, 0
         # Set only while `fit` runs. At other times the user may change the weights, so every guard sends them.
@@ -97,6 +100,8 @@ class Trainer:
         self._layout = layout = plan.layout
         compiles, temperature = should_compile_pass(work, plan.machine), config.rollout.temperature
         setting = Setting(config.train, layout, dtype, inputs.max_length, self._stop, compiles, temperature)
+        if config.train.deepspeed:
+            check_config(setting.deepspeed())
         say(f"Loading {config.model.path} in {str(dtype).removeprefix('torch.')}. Libraries log to {self._folder.log}")
         self.model = load_policy(config, setting)
         self._sampling = sampling_of(config.rollout, eos_ids(self.model, self.tokenizer))
@@ -162,8 +167,9 @@ class Trainer:
         if progress := self._start.progress:
             set_rng_state(progress.rng[groups.rank() % len(progress.rng)])
         self._rng = rng_state()  # as it was after the last whole step
-        self._version = next(self._versions)
-        self._switch.version = None  # so the first sync is whole, and probed
+        self._take_edited_weights()
+        if self.step < self.config.train.steps:
+            checkpoint.check_saving(self._folder, self._models, self.tokenizer)
         try:
             self._loop(tracker)
         except (Stopped, UserError) as error:
@@ -177,6 +183,11 @@ class Trainer:
             if error.reason != TIME_LIMIT:
                 raise KeyboardInterrupt if error.reason == signal.SIGINT else SystemExit(128 + error.reason) from None
 
+    def _take_edited_weights(self) -> None:
+        """After the user's code has had them. The next sync is whole, and probed."""
+        adopt_edits(self._models.policy)
+        self._version, self._switch.version = next(self._versions), None
+
     def _loop(self, tracker: Tracker) -> None:
         steps, every, is_last = self.config.train.steps, self.config.checkpoint.every, False
         if self._evaluation_is_due() and not groups.of_first_rank(tracker.has_evaluated(self.step)):
@@ -185,6 +196,8 @@ class Trainer:
             metrics, records = self._train_step(self.step + 1)
             self.step, self._rng, self._stop.mid_update = self.step + 1, rng_state(), False
             tracker.log_step(self.step, metrics, records)
+            if "reward/max" not in metrics:
+                self._stop_if_nothing_is_scored(tracker, records)
             is_last = self._tell_callbacks("on_step", metrics) or self.step == steps
             if is_last or (every and self.step % every == 0):  # first, so that no evaluation can lose it
                 self._save()
@@ -209,16 +222,25 @@ class Trainer:
         self._heap.after_step()
         return metrics | clock.metrics("step"), records
 
+    def _stop_if_nothing_is_scored(self, tracker: Tracker, records: list[Record]) -> None:
+        with agreed():
+            unscored, total = tracker.steps_without_reward()
+            is_long = unscored >= _UNSCORED_STEPS and unscored * self.config.rollout.prompts >= _UNSCORED_PROMPTS
+            if records and (is_long or (unscored == total and self.step == self.config.train.steps)):
+                failed = sorted({name for record in records for name in record.get("failed", ())})
+                cause = f"'{failed[0]}' keeps failing" if failed else "every reward was None or NaN"
+                raise UserError(
+                    f"No sample got a reward in {unscored} step{'s' * (unscored > 1)} in a row, so there is nothing to "
+                    f"learn from: {cause}. See {self.output}/rollouts/step-{self.step}.jsonl"
+                )
+
     def _tell_callbacks(self, event: str, metrics: Metrics) -> bool:
-        if not self._callbacks:
-            return False
-        methods = [getattr(callback, event) for callback in self._callbacks if hasattr(callback, event)]
-        with agreed(), user_prints():
-            try:
-                answers = [method(self, {"step": self.step, **metrics}) for method in methods]
-            except Exception as error:
-                raise UserError(f"A callback's {event} raised {where(error)}") from error
-        return groups.any_rank(any(answers))
+        version, self._version = self._version, None  # so that a guard in a callback sends what the weights are then
+        outcome = self._callbacks.tell(event, self, metrics)
+        self._version = version
+        if outcome.edited_weights:
+            self._take_edited_weights()
+        return outcome.ends_run
 
     def _evaluation_is_due(self) -> bool:
         every = self.config.eval.every

@@ -1,0 +1,52 @@
+"""Finding NaN and infinity in weights, which would otherwise come out as fluent-looking nonsense."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import cached_file
+
+from rlhf.dist import groups
+from rlhf.dist.shards import own_shard
+from rlhf.errors import UserError
+
+NOT_FINITE_OUTPUT = (
+    "The model's output is not finite: its weights hold NaN or infinity, or its activations overflow. "
+    "In training, lower train.lr. In float16, try model.dtype=bfloat16."
+)
+_CHECKED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def first_not_finite(named: Iterable[tuple[str, Tensor]]) -> str | None:
+    """Of this rank's shards. It copies no tensor, and waits for the device once."""
+    shards = ((name, own_shard(tensor)) for name, tensor in named)
+    extremes = {
+        name: torch.stack(t.aminmax()).float() for name, t in shards if t.numel() and t.dtype in _CHECKED_DTYPES
+    }
+    if not extremes or torch.cat([pair.to(groups.device()) for pair in extremes.values()]).isfinite().all():
+        return None
+    return next(name for name, pair in extremes.items() if not pair.isfinite().all())
+
+
+def check_loaded(model: Any, key: str, path: str) -> None:
+    name = first_not_finite(model.named_parameters())
+    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        name = groups.first_of_any(name)
+    if name:
+        raise _refusal(key, path, name)
+
+
+def check_files(key: str, path: str) -> None:
+    """For a model that an engine has read by itself. Scalars are left out: some are limits, and may be infinite."""
+    for file in sorted(Path(str(cached_file(path, "config.json"))).parent.glob("model*.safetensors")):
+        with safe_open(file, "pt") as saved:
+            tensors = ((name, saved.get_tensor(name)) for name in saved.offset_keys())
+            if name := first_not_finite((name, tensor) for name, tensor in tensors if tensor.ndim):
+                raise _refusal(key, path, name)
+
+
+def _refusal(key: str, path: str, name: str) -> UserError:
+    return UserError(f"{key}: the weights of '{path}' are not finite: {name} holds NaN or infinity.")

@@ -1,0 +1,46 @@
+"""A checksum for each file of a checkpoint that holds weights or state."""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rlhf.dist import groups
+from rlhf.seeds import file_checksum
+from rlhf.track.folder import FORMAT_VERSION
+
+_READERS = 8
+
+
+def write_checksums(checkpoint: Path) -> None:
+    """Each rank lists the files that it has written."""
+    own = sorted(checkpoint.glob(f"resume/*.{groups.rank()}.safetensors"))
+    if groups.rank() == 0:
+        own += [checkpoint / "resume/state.json", *sorted(checkpoint.glob("*.safetensors"))]
+    checksums = dict(zip((str(path.relative_to(checkpoint)) for path in own), _checksums(own), strict=True))
+    (checkpoint / f"resume/checksums.{groups.rank()}.json").write_text(json.dumps(checksums, indent=1))
+
+
+def damage_in(checkpoint: Path) -> str | None:
+    """What is wrong with it, if anything. Format 2 has no checksums, so there only its state file can tell."""
+    name, expected = "resume/state.json", dict[str, str]()
+    try:
+        state = json.loads((checkpoint / name).read_bytes())
+        if state["format"] > FORMAT_VERSION:  # which is refused as such when it is read
+            return None
+        for rank in range(len(state["rng"]) if state["format"] > 2 else 0):
+            name = f"resume/checksums.{rank}.json"
+            expected |= json.loads((checkpoint / name).read_bytes())
+    except (OSError, ValueError, KeyError, TypeError):
+        return f"{name} is missing or unreadable"
+    if missing := [name for name in expected if name.startswith("resume/") and not (checkpoint / name).is_file()]:
+        return f"{missing[0]} is missing"
+    present = [name for name in expected if (checkpoint / name).is_file()]  # a resume does not need the export
+    found = _checksums(checkpoint / name for name in present)
+    changed = [name for name, checksum in zip(present, found, strict=True) if checksum != expected[name]]
+    return f"{changed[0]} does not match its checksum" if changed else None
+
+
+def _checksums(paths: Iterable[Path]) -> list[str]:
+    with ThreadPoolExecutor(_READERS) as threads:
+        return list(threads.map(file_checksum, paths))
