@@ -164,3 +164,30 @@ def test_the_gpu_kernel_is_given_the_right_keys(monkeypatch, window):
     tensors = [torch.randn(1, heads, pack.input_ids.numel(), 8) for heads in (4, 2, 2)]
     expected = attention.segment_attention(None, *tensors, None, pack.segments, scaling=0.3, sliding_window=window)[0]
     torch.testing.assert_close(attention.in_one_call(*tensors, pack.segments, 0.3, window), expected)
+
+
+LEAKY = {
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "other than through attention"),
+    "qwen3_5_text": (
+        {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+        "other than through attention",
+    ),
+    "gpt_oss": ({"num_local_experts": 2, "num_experts_per_tok": 1}, "s_aux"),
+    "llama4_text": ({"attention_chunk_size": 8, "num_local_experts": 2}, "attention_chunk_size"),
+}
+
+
+@pytest.mark.parametrize("name", LEAKY)
+def test_a_model_that_packing_would_change_is_found_in_bfloat16(name, capsys):
+    options, cause = LEAKY[name]
+    network = Network(tiny.model(name, initializer_range=0.002, **options).bfloat16())
+    network.choose_layout("policy", 64)
+    assert not network.shares_prompts and cause in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [*MODELS, "experts"])
+def test_a_model_that_packs_exactly_passes_in_bfloat16(name):
+    kind, options = MODELS.get(name, ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2}))
+    network = Network(tiny.model(kind, **options).bfloat16())
+    network.choose_layout("policy", 64)
+    assert network.shares_prompts

@@ -242,3 +242,9 @@ def test_the_self_test_passes_and_can_fail(tmp_path, monkeypatch, capfd):
     with pytest.raises(SystemExit):
         main(["check"])
     assert "FAILED  offload leaves 100.0%" in capfd.readouterr().out
+
+
+@pytest.mark.ranks(2)
+def test_each_replica_is_checked_by_itself(settings_for):
+    printed = run(*ranks(2), "tests/stale_replica.py", *settings_for("algo.name=grpo", "reward.isolate=false"))
+    assert printed.count("at step 1 on replica 1") == 2

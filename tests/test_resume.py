@@ -16,6 +16,7 @@ import transformers
 from processes import ROOT, run
 
 from rlhf import Trainer, UserError, load_config
+from rlhf.jobs.score import score
 from rlhf.track.folder import checkpoints
 
 STATEFUL = ("algo.kl_coef=0.1", "algo.kl_target=0.05", "algo.kl_horizon=30", "train.minibatches=2", "train.warmup=3")
@@ -239,10 +240,48 @@ def test_other_formats(make_trainer):
     transformers.AutoModelForCausalLM.from_pretrained(folder / "final")
 
 
-def test_a_run_that_format_2_wrote_still_resumes(tmp_path, monkeypatch):
-    """tests/data/format-2 is as it was written, and must never be made again."""
-    shutil.copytree(ROOT / "tests/data/format-2", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture
+def in_copy_of(tmp_path, monkeypatch):
+    """The folders in tests/data are as they were written, and must never be made again. They share one model."""
+
+    def enter(name):
+        shutil.copytree(ROOT / "tests/data/format-2", tmp_path, ignore=lambda *_: ["run"], dirs_exist_ok=True)
+        shutil.copytree(ROOT / "tests/data" / name, tmp_path, dirs_exist_ok=True)
+        monkeypatch.chdir(tmp_path)
+
+    return enter
+
+
+def test_format_2_resumes_where_its_prompts_are_now_read_differently(in_copy_of, capsys):
+    """Its tokenizer adds an end token, its folder has a test split and a preference pair, and its reward has a key."""
+    in_copy_of("format-2-reread")
+    words = ["train.steps=2", "reward.0.kwargs.api_key=another-key"]
+    with pytest.raises(UserError, match=r"reward\.kwargs was"):
+        Trainer(load_config("run/config.yaml", [*words, "reward.0.kwargs.scale=3"]))
+    Path("data/extra.jsonl").write_text('{"prompt": "New"}')
+    with pytest.raises(UserError, match=r"data\.train was"):
+        Trainer(load_config("run/config.yaml", words))
+    Path("data/extra.jsonl").unlink()
+    with Trainer(load_config("run/config.yaml", words)) as trainer:
+        assert trainer.step == 1 and trainer.fit()["step"] == 2
+    assert "makes other prompts of them" in capsys.readouterr().out
+    assert not any(b"first-key" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+    with Trainer(load_config("run/config.yaml", words)) as trainer:
+        assert trainer.step == 2
+
+
+@pytest.mark.parametrize("name", ["format-2-reread", "format-3"])
+def test_a_batch_job_of_an_earlier_release_goes_on(in_copy_of, name):
+    in_copy_of(name)
+    words = ["data.input=answers.jsonl", "reward.fn=keyed.py", "reward.kwargs={api_key: another-key, scale: 2}"]
+    assert len(tiny.read_lines(Path("scored.jsonl"))) == 2
+    score(load_config(None, [*words, "output=scored.jsonl", "reward.isolate=false"]))
+    assert [row["scores"] for row in tiny.read_lines(Path("scored.jsonl"))] == [[2], [4], [6]]
+
+
+@pytest.mark.parametrize("name", ["format-2", "format-3"])
+def test_a_run_that_a_release_wrote_still_resumes(in_copy_of, name):
+    in_copy_of(name)
     folders = [
         fit(Trainer(load_config("run/config.yaml", ["train.steps=4", f"output={name}"]))) for name in ("run", "new")
     ]
@@ -251,3 +290,52 @@ def test_a_run_that_format_2_wrote_still_resumes(tmp_path, monkeypatch):
     )
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-4)
     assert [row["step"] for row in outcome(folders[0])[0]] == [1, 2, 3, 4]
+
+
+def zeros_inside(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(min(1 << 16, path.stat().st_size // 4)))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("policy.weights.0.safetensors", zeros_inside),
+        ("policy.exp_avg_sq.0.safetensors", Path.unlink),
+        ("state.json", zeros_inside),
+        ("checksums.0.json", Path.unlink),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(make_trainer, capsys, name, damage):
+    settings = ("checkpoint.every=1", "rollout.max_tokens=3")
+    folder = fit(make_trainer(*settings))
+    expected = outcome(folder)
+    damage(folder / "checkpoint-2/resume" / name)
+    with pytest.raises(UserError, match="damaged"):
+        make_trainer(*settings, f"resume={folder}/checkpoint-2", "train.steps=3")
+    assert outcome(fit(make_trainer(*settings, f"output={folder}"))) == expected
+    assert f"is damaged: resume/{name}" in capsys.readouterr().out and (folder / "checkpoint-2.damaged").is_dir()
+    for step in (1, 2):
+        damage(folder / f"checkpoint-{step}/resume" / name)
+    with pytest.raises(UserError, match="No earlier checkpoint is whole"):
+        make_trainer(*settings, f"output={folder}")
+
+
+def test_a_damaged_log_never_blocks_a_resume(make_trainer, capsys):
+    folder = fit(make_trainer())
+    (folder / "metrics.jsonl").write_bytes(b'\x00\xff{"step\n[]\n{"step": 2}\n')
+    assert make_trainer(f"output={folder}", "train.steps=3").fit()["step"] == 3
+    assert "line 1, 2 of it is left out" in capsys.readouterr().out
+
+
+def test_an_edit_to_a_module_that_the_reward_imports_is_refused(make_trainer, tmp_path):
+    (tmp_path / "my_scale.py").write_text("SCALE = 1\n")
+    (tmp_path / "r.py").write_text("import my_scale\n\ndef f(solution_str):\n    return my_scale.SCALE\n")
+    settings = (f"reward.fn={tmp_path}/r.py", "train.steps=1", f"output={tmp_path}/run")
+    fit(make_trainer(*settings, reward=None))
+    (tmp_path / "my_scale.py").write_text("SCALE = 1  # only a comment\n")
+    assert make_trainer(*settings, reward=None).step == 1
+    (tmp_path / "my_scale.py").write_text("SCALE = 2\n")
+    with pytest.raises(UserError, match=r"what the rewards use was .*my_scale\.py"):
+        make_trainer(*settings, reward=None)

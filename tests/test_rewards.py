@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 
+import peft
 import pytest
 import tiny
 import torch
@@ -316,9 +317,12 @@ def test_a_closure_is_copied_to_a_worker_or_the_way_out_is_named():
 def server():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            requests.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            requests.append(request := json.loads(self.rfile.read(int(self.headers["content-length"]))))
             reply = script.pop(0)
+            reply = reply(request) if callable(reply) else reply
             self.send_response(reply if isinstance(reply, int) else 200)
+            if reply == 429:
+                self.send_header("Retry-After", "1.5")
             self.end_headers()
             for _ in range(20 * (reply == "drip")):
                 self.wfile.write(b" ")
@@ -405,3 +409,67 @@ def test_a_group_is_scored_while_others_generate_and_gets_the_same_rewards(make_
     late.fit()
     early_rows, late_rows = (tiny.read_lines(each.output / "rollouts/step-1.jsonl") for each in (trainer, late))
     assert early_rows == late_rows
+
+
+def test_a_failure_is_not_an_abstention():
+    def fails(solution_str):
+        return 1 / len(solution_str)
+
+    def abstains(solution_str):
+        return -1 if solution_str else None
+
+    def constant(solution_str):
+        return 2
+
+    assert score(constant, fails, texts=("a", ""), on_error="skip") == [3, None]
+    assert score(constant, abstains, texts=("a", ""), on_error="skip") == [1, 2]
+
+
+def test_the_configs_keys_apply_to_functions_from_python():
+    def one(completions, bonus=0):
+        return [1 + bonus]
+
+    def ten(completions):
+        return [10]
+
+    here = {"isolate": False}
+    assert score(here | {"weight": 1}, here | {"weight": 0.5}, one, ten, texts=["a"]) == [6]
+    assert score(here | {"fn": "exact", "weight": 2, "kwargs": {"bonus": 3}}, one, texts=["a"]) == [8]
+    with pytest.raises(UserError, match="lists 2 rewards, and Trainer was given 3"):
+        score(here, here, one, one, ten)
+
+
+def test_a_reward_past_float32_is_said_plainly():
+    with pytest.raises(UserError, match=r"1e\+308 for d\.jsonl:7, past the limit"):
+        score(lambda completions: [1e308] * 4)
+
+
+def test_a_server_is_left_alone_for_as_long_as_it_asks(server):
+    source, script, _ = server
+    script += [429, '{"rewards": 1.0}']
+    began = time.monotonic()
+    assert score(source, texts=["a"]) == [1] and time.monotonic() - began >= 1.5
+
+
+def test_requests_are_bounded_and_several_run_at_a_time(server, capsys):
+    (source, script, requests), meeting = server, threading.Barrier(3, timeout=20)
+    texts, source = ["x" * n for n in range(6)], source | {"timeout": 30}
+    expected = [len(f"19 + 4 ={text}</s>") for text in texts]
+
+    def together(request):
+        meeting.wait()
+        return json.dumps({"rewards": list(map(len, request["query"]))})
+
+    script += [together] * 3
+    assert score(source | {"batch_size": 2}, texts=texts) == expected and len(requests) == 3
+    script += [lambda request: json.dumps({"rewards": len(request["query"][0])})] * 7  # as OpenRLHF's own does
+    assert score(source, texts=texts) == expected and "one at a time" in capsys.readouterr().out
+
+
+def test_a_lora_classifier_scores_as_peft_does(model_folder, tmp_path):
+    base = CLASSIFIER.from_pretrained(model_folder(), num_labels=1)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", r=2)).to(tiny.DEVICE).eval()
+    tiny.perturb(model, 0.1)
+    model.save_pretrained(tmp_path)
+    expected = [model(tiny.ids([tiny.tokenizer().encode(text)])).logits.item() for text in TEXTS]
+    assert score({"model": str(tmp_path), "input": "response"}) == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,2 @@
+def reward(completions, api_key, scale):
+    return [scale * len(text) for text in completions]

@@ -1,0 +1,134 @@
+"""A secret is planted in each place that can hold one, and looked for in everything that is written or printed."""
+
+import base64
+import json
+
+import pytest
+import tiny
+from processes import finish, start
+from test_rewards import server as server
+
+from rlhf import UserError, load_config
+from rlhf.config.secrets import as_yaml, comparable
+from rlhf.jobs.score import score
+
+REWARD = """
+def judge(completion_ids, api_key, **others):
+    return [{"score": sum(ids) % 7, "reply": f"asked with {api_key}"} for ids in completion_ids]
+
+def failing(completions, api_key, **others):
+    raise RuntimeError(f"401 for the key {api_key}")
+"""
+ENVIRONMENT = """
+from rlhf import Environment, Step
+
+class Once(Environment):
+    def __init__(self, **options):
+        pass
+
+    def step(self, action):
+        return Step(done=True)
+"""
+
+
+def planted(tmp_path, url, mark):
+    (tmp_path / "judge.py").write_text(REWARD)
+    (tmp_path / "once.py").write_text(ENVIRONMENT)
+    kwargs = {
+        "api_key": f"{mark}-key",
+        "headers": {"Authorization": f"Bearer {mark}-header"},
+        "x": "${oc.env:MY_TOKEN}",
+    }
+    rewards = [
+        {"url": url.replace("//", f"//user:{mark}-password@") + f"?key={mark}-query", "retries": 0, "timeout": 30},
+        {"fn": f"{tmp_path}/judge.py:judge", "kwargs": kwargs},
+    ]
+    return [
+        f"reward={json.dumps(rewards)}",
+        f"env.path={tmp_path}/once.py:Once",
+        f"env.kwargs.database=postgres://me:{mark}-database@host/db",
+        f"data.chat_template_kwargs.password={mark}-template",
+    ]
+
+
+def assert_nowhere(folder, printed):
+    written = {str(path): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    for name, content in (written | {"the terminal": printed.encode()}).items():
+        assert b"PLANTED" not in content and base64.b64encode(b"user:PLANTED") not in content, name
+    return written
+
+
+def test_a_run_writes_and_prints_no_secret(settings_for, server, tmp_path):
+    source, script, _ = server
+    script += ['{"rewards": [1, 0]}'] * 2 + [401]
+    words = settings_for(*planted(tmp_path, source["url"], "PLANTED"), "rollout.prompts=1", "rollout.samples=2")
+    words += [f"output={tmp_path}/run", "wandb.mode=offline", "train.deepspeed.comet.api_key=PLANTED-comet"]
+    variables = {"MY_TOKEN": "PLANTED-variable", "HF_TOKEN": "PLANTED-hub"}
+    printed = finish(start("-m", "rlhf", "grpo", *words, variables=variables), status=2)
+    assert "answered 401" in printed
+    printed += finish(start("-m", "rlhf", "report", tmp_path / "run"))
+    names = " ".join(assert_nowhere(tmp_path / "run", printed))
+    assert all(name in names for name in ("report.html", "config.yaml", "run.json", ".wandb", "step-1.jsonl"))
+
+
+def test_only_the_credentials_may_change(make_trainer, server, tmp_path, monkeypatch, capfd):
+    source, script, _ = server
+    script += ['{"rewards": [1, 0]}'] * 20
+    small = ("rollout.prompts=1", "rollout.samples=2", f"output={tmp_path}/run")
+
+    def trainer(mark, *more):
+        monkeypatch.setenv("MY_TOKEN", f"{mark}-variable")
+        return make_trainer(*planted(tmp_path, source["url"], mark), *small, *more, reward=None)
+
+    trainer("PLANTED", "train.steps=1").fit()
+    assert trainer("PLANTED2").fit()["step"] == 2
+    for change, message in {
+        "reward.1.kwargs.scale=2": r"reward\.kwargs was",
+        f"reward.0.url={source['url']}/other": r"reward\.url was",
+        "env.kwargs.database=postgres://me:PLANTED@elsewhere/db": r"env\.kwargs was",
+        f"reward.1.fn={tmp_path}/judge.py:failing": "401 for the key <hidden>",
+    }.items():
+        with pytest.raises(UserError, match=message) as refusal:
+            trainer("PLANTED3", change)
+        assert "PLANTED" not in str(refusal.value)
+    assert_nowhere(tmp_path / "run", "".join(capfd.readouterr()))
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        "reward.url=ftp://user:PLANTED@host",
+        "reward.kwargs=[PLANTED]",
+        "reward.kwarg.api_key=PLANTED",
+        "reward=http://host/?key=PLANTED",
+    ],
+)
+def test_a_mistake_beside_a_secret_does_not_echo_it(word):
+    with pytest.raises(UserError) as refusal:
+        load_config(None, [word])
+    assert "PLANTED" not in str(refusal.value)
+
+
+def test_a_written_config_asks_for_what_was_left_out_and_keeps_references(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "PLANTED-variable")
+    config = load_config(None, ["reward.kwargs.api_key=${oc.env:JUDGE_KEY}", "reward.kwargs.eos_token=</s>"])
+    (tmp_path / "a.yaml").write_text(as_yaml(config))
+    assert load_config(tmp_path / "a.yaml").reward == config.reward
+    assert comparable(config.model_dump(), config)["reward"][0]["kwargs"] == {"eos_token": "</s>"}
+    others = load_config(None, ["rollout.vllm.hf_token=PLANTED", "ray.address=ray://a:PLANTED@host"])
+    (tmp_path / "b.yaml").write_text(as_yaml(others))
+    assert_nowhere(tmp_path, repr(config) + repr(others))
+    with pytest.raises(UserError, match=r"rollout\.vllm\.hf_token holds a secret"):
+        load_config(tmp_path / "b.yaml")
+
+
+def test_a_batch_job_writes_no_secret(server, tmp_path, capfd):
+    source, script, _ = server
+    script += ['{"rewards": [1]}'] * 4
+    rows = tiny.write_lines(tmp_path / "in.jsonl", [{"prompt": "a", "response": "b"}])
+    words = [f"data.input={rows}", f"output={tmp_path}/out/a.jsonl"]
+    for mark in ("PLANTED", "PLANTED2"):
+        score(load_config(None, [*words, f"reward.url={source['url']}?token={mark}"]))
+    with pytest.raises(UserError, match=r"reward\.url was .*/reward.* and is now .*/reward2"):
+        score(load_config(None, [*words, f"reward.url={source['url']}2?token=PLANTED"]))
+    assert_nowhere(tmp_path / "out", "".join(capfd.readouterr()))
