@@ -1,12 +1,12 @@
 """The time until a million short rows are ready to train on: read, checked against the grader, and tokenized.
 
-    python benchmarks/start_up.py [ROWS] [key=value ...]
-    torchrun --nproc-per-node 2 benchmarks/start_up.py    # each rank's share of the work
+python benchmarks/start_up.py [ROWS] [key=value ...]
+torchrun --nproc-per-node 2 benchmarks/start_up.py    # each rank's share of the work
 """
 
 import csv
 import json
-import resource
+import os
 import sys
 import tempfile
 import time
@@ -33,6 +33,12 @@ def write_files(folder: Path, count: int) -> None:
     parquet.write_table(pyarrow.Table.from_pylist(chats), folder / "chats.parquet")
 
 
+def cpu_seconds() -> float:
+    """Of this process and of the workers that it has waited for."""
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
 def main(count: str = "1000000", *overrides: str) -> None:
     tune_process()
     groups.initialize()
@@ -43,9 +49,9 @@ def main(count: str = "1000000", *overrides: str) -> None:
         for name in ("strings.jsonl", "strings.csv", "chats.jsonl", "chats.parquet"):
             groups.barrier()
             words = [f"model.path={MODEL}", f"data.train={folder / name}", "reward.fn=gsm8k", *overrides]
-            began, used = time.monotonic(), resource.getrusage(resource.RUSAGE_SELF).ru_utime
+            began, used = time.monotonic(), cpu_seconds()
             prompts = len(read_inputs(load_config(None, words), [], None).train)
-            seconds, used = time.monotonic() - began, resource.getrusage(resource.RUSAGE_SELF).ru_utime - used
+            seconds, used = time.monotonic() - began, cpu_seconds() - used
             print(f"rank {groups.rank()}, {name}: {prompts:,} prompts in {seconds:.1f} s, with {used:.1f} s of CPU")
 
 

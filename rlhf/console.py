@@ -32,11 +32,11 @@ def warn(message: str, every_rank: bool = False) -> None:
 
 
 @contextmanager
-def counting(what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+def counting(what: str) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with the rows just done. A terminal gets a bar, and a log a line now and then."""
     columns = TextColumn(what, markup=False), BarColumn(20), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
     bar = Progress(*columns, console=terminal(), transient=True, redirect_stdout=False, redirect_stderr=False)
-    task, due = bar.add_task("", total=total), time.monotonic() + _QUIET_SECONDS
+    task, due = bar.add_task("", total=None), time.monotonic() + _QUIET_SECONDS
 
     def advance(rows: int) -> None:
         nonlocal due

@@ -23,10 +23,15 @@ except psutil.TimeoutExpired:
 def die_with_launcher() -> None:
     """torchrun's ranks would otherwise outlive a `kill -9` of it, holding the GPUs and the run's folder."""
     if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
-        set_parent_death_signal, launcher = 1, os.getppid()
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-        if os.getppid() != launcher:
-            os.kill(os.getpid(), signal.SIGKILL)
+        die_with_parent(os.getppid())
+
+
+def die_with_parent(parent: int) -> None:
+    """On Linux only."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def kill_launcher_if_stuck(seconds: float) -> None:

@@ -1,25 +1,31 @@
 """Folders, compressed files, and the row formats that people have."""
 
 import bz2
+import functools
 import gzip
 import json
 import lzma
+import os
 
 import pyarrow
 import pytest
 import tiny
+import tokenizers
 from datasets import Dataset, DatasetDict
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 from test_data import load
+from transformers import PreTrainedTokenizerFast
 
 from rlhf import UserError
 from rlhf.config.schema import DataConfig
+from rlhf.data import parallel
 from rlhf.data.choices import labelled_choices, right_choice
 from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
 from rlhf.data.prompt_set import build_prompts
 from rlhf.data.prompts import encode
+from rlhf.data.tokenize import encode_all
 
 USER = {"role": "user", "content": "Weather?"}
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"properties": {"city": {"type": "string"}}}}}]
@@ -211,6 +217,79 @@ def test_prompts_read_in_batches_equal_those_read_one_by_one(tmp_path_factory, t
     path = tiny.write_lines(tmp_path_factory.getbasetemp() / "b.jsonl", [{"prompt": content} for content in given])
     tokenizer = tiny.tokenizer()
     assert [(p.text, p.ids) for p in prompts_of(path)] == [encode(tokenizer, content, "") for content in given]
+
+
+PIECES = st.lists(
+    st.sampled_from(["<t>", "<t>x", "<strips>", "<word>", "<t", ">", " ", "\n", "a", "b", "ab"]), max_size=6
+)
+
+
+@functools.cache
+def trained_tokenizer(kind):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    backend.pre_tokenizer = {
+        "bytes": tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True),
+        "spaces": tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False),
+    }[kind]
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["<unk>"], show_progress=False)
+    backend.train_from_iterator(["ab a b\n <t> abab  x"], trainer)
+    flags = {"<t>": {}, "<t>x": {}, "<strips>": {"lstrip": True, "rstrip": True}, "<word>": {"single_word": True}}
+    backend.add_special_tokens([tokenizers.AddedToken(text, normalized=False, **more) for text, more in flags.items()])
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(["bytes", "spaces"]), PIECES, st.lists(PIECES, min_size=2, max_size=4))
+def test_a_shared_prefix_that_is_tokenized_once_gives_the_same_ids(kind, prefix, endings):
+    tokenizer, texts = trained_tokenizer(kind), ["".join(prefix + ending) for ending in endings]
+    assert encode_all(tokenizer, texts) == [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+
+
+def test_a_tokenizer_saved_with_truncation_and_padding_changes_no_prompt(tmp_path):
+    rows, tokenizer = load(fill_with(tmp_path, ["a", "a much longer prompt"]), needs_answer=False), tiny.tokenizer()
+    expected = [encode(tokenizer, row.content, "")[1] for row in rows]
+    tokenizer.backend_tokenizer.enable_truncation(3)
+    tokenizer.backend_tokenizer.enable_padding()
+    assert [prompt.ids for prompt in build_prompts(rows, tokenizer, DataConfig(), 99, "data.train")] == expected
+
+
+def fill_with(folder, prompts):
+    return tiny.write_lines(folder / "many.jsonl", [{"prompt": prompt, "answer": "1"} for prompt in prompts])
+
+
+@pytest.fixture
+def forks_early(monkeypatch):
+    monkeypatch.setattr(parallel, "BATCHES_BEFORE_FORKING", 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+
+
+def test_worker_processes_make_the_same_prompts(tmp_path, request):
+    texts = [f"{n} " * (n % 9 + 1) for n in range(3000)]
+    path = fill_with(tmp_path, [[USER | {"content": text}] if n % 7 == 6 else text for n, text in enumerate(texts)])
+    alone = prompts_of(path, limit=40)
+    request.getfixturevalue("forks_early")
+    shared = prompts_of(path, limit=40)
+    assert 1000 < len(shared) < 3000
+    assert list(shared) == list(alone)
+    assert vars(shared) | {"_buffer": None} == vars(alone) | {"_buffer": None}
+    assert {pid for _, pid in parallel.with_results(lambda _: os.getpid(), range(4))} > {os.getpid()}
+
+
+def test_a_worker_process_names_the_first_bad_row(tmp_path, forks_early):
+    with pytest.raises(UserError, match=r"many.jsonl:601: the prompt holds .*surrogate"):
+        prompts_of(fill_with(tmp_path, ["fine"] * 600 + ["\ud83d"] * 900))
+
+
+def test_a_worker_process_that_is_killed_is_reported(forks_early):
+    with pytest.raises(UserError, match="was killed"):
+        list(parallel.with_results(lambda number: number and os._exit(1), range(4)))
+
+
+@pytest.mark.parametrize("more", ["reward.fn=gsm8k", "seed=0", "env.path=rlhf:ToolEnvironment"])
+def test_the_last_rows_gold_answer_is_checked(make_trainer, tmp_path, forks_early, more):
+    rows = [{"prompt": "2+2", "answer": answer, "data_source": "gsm8k"} for answer in ["4"] * 600 + ["#DIV/0!"]]
+    with pytest.raises(UserError, match=r"d.jsonl:601: .*spreadsheet's error"):
+        make_trainer(f"data.train={tiny.write_lines(tmp_path / 'd.jsonl', rows)}", more, reward=None)
 
 
 def test_one_folder_serves_for_training_and_evaluation(make_trainer, tmp_path, capsys):

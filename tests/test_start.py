@@ -128,4 +128,5 @@ def test_a_negative_pad_token_in_the_config_saves(make_trainer, model_folder, tm
     (folder / "config.json").write_text(json.dumps(loose))
     trainer = make_trainer(f"model.path={folder}", "train.steps=1")
     trainer.fit()
-    transformers.AutoModelForCausalLM.from_pretrained(trainer.output / "final").save_pretrained(tmp_path / "again")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(trainer.output / "final").generation_config
+    assert (saved.pad_token_id, saved.temperature) == (None, 0.5)

@@ -5,12 +5,14 @@ import itertools
 import json
 import pickle
 from array import array
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, overload
 
 from rlhf.config.schema import DataConfig
 from rlhf.console import counting, warn
 from rlhf.data.columns import MEDIA_COLUMNS, Row, first_column
+from rlhf.data.parallel import with_results
 from rlhf.data.prompts import fitted_prompts, text_of
 from rlhf.errors import UserError
 from rlhf.types import Prompt
@@ -50,15 +52,30 @@ class PromptSet(Sequence[Prompt]):
         self.identity = ""
         self.longest = 0  # in tokens
         self.highest_token = (0, "")  # with the row that has it
+        self.text_hashes = array("q")  # they hold only in the process that built this
         self.shapes: dict[Hashable, Row] = {}  # the first row of each
         self.examples: dict[Hashable, Prompt] = {}  # and the first that was not dropped
 
     def append(self, prompt: Prompt) -> None:
         self._buffer += pickle.dumps(tuple(vars(prompt).values()))
         self._ends.append(len(self._buffer))
+        self.text_hashes.append(hash(prompt.text))
         self.longest = max(self.longest, len(prompt.ids))
         if (token := max(prompt.ids)) > self.highest_token[0]:
             self.highest_token = token, prompt.row
+
+    def extend(self, other: "PromptSet") -> None:
+        offset = len(self._buffer)
+        self._buffer += other._buffer
+        self._ends.extend(offset + end for end in other._ends[1:])
+        self.text_hashes += other.text_hashes
+        self.longest = max(self.longest, other.longest)
+        if other.highest_token[0] > self.highest_token[0]:
+            self.highest_token = other.highest_token
+        for shape, row in other.shapes.items():
+            self.shapes.setdefault(shape, row)
+        for shape, prompt in other.examples.items():
+            self.examples.setdefault(shape, prompt)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -76,18 +93,45 @@ class PromptSet(Sequence[Prompt]):
         return Prompt(*pickle.loads(self._buffer[self._ends[found] : self._ends[found + 1]]))
 
 
-def build_prompts(rows: Iterable[Row], tokenizer: Any, config: DataConfig, limit: int, name: str) -> PromptSet:
+class _Part(NamedTuple):
+    """What became of one batch of rows."""
+
+    prompts: PromptSet
+    digested: bytes
+    is_kept: list[bool]  # for each row
+    overlong: int
+
+
+def _build_part(rows: list[Row], tokenizer: Any, config: DataConfig, limit: int) -> _Part:
+    fitted, overlong = fitted_prompts(rows, tokenizer, config, limit)
+    prompts = PromptSet()
+    for row, prompt in zip(rows, fitted, strict=True):
+        shape = shape_of(row)
+        prompts.shapes.setdefault(shape, row)
+        if prompt:
+            prompts.examples.setdefault(shape, prompt)
+            prompts.append(prompt)
+    facts = b"".join(digested(prompt.ids, prompt.columns) for prompt in fitted if prompt)
+    return _Part(prompts, facts, [prompt is not None for prompt in fitted], overlong)
+
+
+def build_prompts(
+    rows: Iterable[Row],
+    tokenizer: Any,
+    config: DataConfig,
+    limit: int,
+    name: str,
+    check: Callable[[list[Row]], None] = lambda rows: None,
+) -> PromptSet:
+    """`check` sees every row that is not dropped, a batch at a time."""
     prompts, digest, total, overlong = PromptSet(), hashlib.blake2b(digest_size=6), 0, 0
+    build_part = partial(_build_part, tokenizer=tokenizer, config=config, limit=limit)
     with counting(f"Reading {name}") as advance:
-        for batch in batches(rows):
-            fitted, over = fitted_prompts(batch, tokenizer, config, limit)
-            for row, prompt in zip(batch, fitted, strict=True):
-                prompts.shapes.setdefault(shape := shape_of(row), row)
-                if prompt:
-                    prompts.examples.setdefault(shape, prompt)
-                    prompts.append(prompt)
-                    digest.update(digested(prompt.ids, prompt.columns))
-            total, overlong = total + len(batch), overlong + over
+        for batch, part in with_results(build_part, batches(rows)):
+            check(list(itertools.compress(batch, part.is_kept)))
+            prompts.extend(part.prompts)
+            digest.update(part.digested)
+            total, overlong = total + len(batch), overlong + part.overlong
             advance(len(batch))
     if not prompts:
         raise UserError(f"Every prompt of {name} is over {limit} tokens. See data.max_prompt_tokens and data.overlong.")

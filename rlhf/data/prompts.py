@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from rlhf.config.schema import DataConfig
 from rlhf.data.columns import Row
 from rlhf.data.text import check_characters
+from rlhf.data.tokenize import encode_all
 from rlhf.errors import UserError, first_line
 from rlhf.seeds import permutation
 from rlhf.special_tokens import added_ids, with_start
@@ -106,8 +107,7 @@ def fitted_prompts(
     """Each row's prompt, or None where `data.overlong` drops it, and how many were over the limit."""
     texts, start = _texts(rows, tokenizer, config), added_ids(tokenizer)[0]
     ends = [shortened(tokenizer, text, limit) for text in texts]
-    options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
-    encoded = tokenizer(ends, **options, verbose=False)["input_ids"] if rows else []
+    encoded = encode_all(tokenizer, ends)
     prompts: list[Prompt | None] = []
     overlong = 0
     for row, text, end, ids in zip(rows, texts, ends, encoded, strict=True):

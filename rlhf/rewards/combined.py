@@ -80,18 +80,21 @@ class Rewards:
     def needs_tokens(self) -> bool:
         return any(source.needs_tokens for source, _ in self._sources.values())
 
-    def check(self, rows: Sequence[Row], required: bool = True) -> None:
+    def choose_default(self, rows: Sequence[Row]) -> None:
         """With no source given, rows that name their data source are graded by it."""
         if not self._sources and rows and all(row.source and row.answer is not None for row in rows):
             config = next(iter(self.configs), RewardConfig()).model_copy(update={"fn": "auto"})
             self._add(GraderReward(config), config)
+
+    def check(self, rows: Sequence[Row], required: bool = True) -> None:
+        self.choose_default(rows)
         if not self._sources and required:
             raise UserError("There is no reward. Set reward.fn, reward.model or reward.url.")
         for source, _ in self._sources.values():
             source.check(rows)
 
     def check_answers(self, rows: Sequence[Row]) -> None:
-        """For all the rows of a run, once `check` has seen one of each shape."""
+        """This is for every row of a run. `check` needs only one of each shape."""
         for source, _ in self._sources.values():
             if isinstance(source, GraderReward):
                 source.check(rows)

@@ -15,7 +15,7 @@ def gather_records(groups: Sequence[Group]) -> list[Record]:
     records = []
     for group in groups:
         for sample in group.samples:
-            record = {
+            record: Record = {
                 "row": group.prompt.row,
                 "prompt": group.prompt.content,
                 "response": sample.text,

@@ -1,5 +1,6 @@
 """Everything of a run that can be read and checked before a model's weights load."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from transformers import TrainerState
 from rlhf.algo.losses import PolicyLoss
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES
 from rlhf.config.schema import Config
-from rlhf.console import counting, warn
+from rlhf.console import warn
 from rlhf.data.columns import Row, parse_row, raw_rows
 from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
 from rlhf.data.prompt_set import PromptSet, batches, build_prompts
@@ -80,9 +81,8 @@ def read_inputs(
     sets: dict[str, PromptSet] = {}
     with agreed():  # one rank reads for all
         if groups.rank() == 0:
-            sets = _read_prompts(config, tokenizer, limit, rewards.needs_answers)
-            rewards.check(_shapes(sets), needs_reward)
-            _check_prompts(sets, rewards, vocabulary)
+            sets = _read_prompts(config, tokenizer, limit, rewards, needs_reward)
+            _check_prompts(sets, vocabulary)
     sets = groups.of_first_rank(sets)
     rewards.check(_shapes(sets), needs_reward)
     train = sets["data.train"]
@@ -108,15 +108,28 @@ def _eval_key(name: str) -> str:
     return f"data.eval.{name}" if name else "data.eval"
 
 
-def _read_prompts(config: Config, tokenizer: Any, limit: int, needs_answers: bool) -> dict[str, PromptSet]:
-    """By their keys in the config."""
+def _read_prompts(
+    config: Config, tokenizer: Any, limit: int, rewards: Rewards, needs_reward: bool
+) -> dict[str, PromptSet]:
+    """By their keys in the config. The graders check each row's answer as it is read."""
     wanted = {"data.train": chosen_sources("data.train", config.data.train, [TRAIN])}
     for name, sources in eval_sources(config).items():
         wanted[_eval_key(name)] = chosen_sources(_eval_key(name), sources, [VALIDATION, TEST])
-    sets = {}
+    sets, needs_answers = {}, rewards.needs_answers
+
+    def check(rows: list[Row]) -> None:
+        if needs_reward:
+            rewards.choose_default(rows)
+        rewards.check_answers(rows)
+
     for key, sources in wanted.items():
         rows = (parse_row(place, row, config.data, needs_answers) for place, row in raw_rows(sources, config.data))
-        sets[key] = build_prompts(rows, tokenizer, config.data, limit, key)
+        sets[key] = build_prompts(rows, tokenizer, config.data, limit, key, check)
+    rewards.check(_shapes(sets), needs_reward)
+    if rewards.needs_answers and not needs_answers and not needs_reward:
+        # Beside an environment, only the last row can tell whether the data sources' graders apply.
+        for batch in batches(itertools.chain(*sets.values())):
+            rewards.check_answers([Row(prompt.row, prompt.content, prompt.columns, prompt.answer) for prompt in batch])
     return sets
 
 
@@ -124,21 +137,13 @@ def _shapes(sets: dict[str, PromptSet]) -> list[Row]:
     return [row for prompts in sets.values() for row in prompts.shapes.values()]
 
 
-def _check_prompts(sets: dict[str, PromptSet], rewards: Rewards, vocabulary: int) -> None:
+def _check_prompts(sets: dict[str, PromptSet], vocabulary: int) -> None:
     token, place = max(prompts.highest_token for prompts in sets.values())
     if token >= vocabulary:
         raise UserError(f"{place}: the model has no token {token}. Does model.tokenizer fit it?")
-    held_out = [prompt.text for key, prompts in sets.items() if key != "data.train" for prompt in prompts]
-    unseen = set(held_out)
-    if not (held_out or rewards.needs_answers):
-        return
-    with counting("Checking the rows", sum(map(len, sets.values()))) as advance:
-        for key, prompts in sets.items():
-            for batch in batches(prompts):
-                rewards.check_answers([Row(p.row, p.content, p.columns, p.answer) for p in batch])
-                unseen.difference_update(prompt.text for prompt in batch if key == "data.train")
-                advance(len(batch))
-    if leaked := sum(text not in unseen for text in held_out):
+    held_out = [text for key, prompts in sets.items() if key != "data.train" for text in prompts.text_hashes]
+    in_both = set(held_out).intersection(sets["data.train"].text_hashes)
+    if leaked := sum(text in in_both for text in held_out):
         warn(f"{leaked} of the {len(held_out)} prompts of data.eval are in data.train too.")
 
 

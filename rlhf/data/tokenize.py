@@ -1,0 +1,43 @@
+"""Many texts at once, to the same ids as `tokenizer.encode` gives with no special tokens added."""
+
+import os
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+
+def encode_all(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    is_plain = type(tokenizer)._encode_plus is PreTrainedTokenizerFast._encode_plus
+    if len(texts) < 2 or not is_plain or tokenizer.split_special_tokens:
+        return [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        # The fast form leaves out the tokens' offsets, and takes a third less time.
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    # A tokenizer splits a text at its special tokens before anything else. So what comes before one that all the
+    # texts share, such as a system message, has the same ids in all of them, and is tokenized once.
+    cut = _last_shared_special_token(backend, texts)
+    whole, rest = encode([texts[0], texts[0][cut:]])
+    shared = whole[: len(whole) - len(rest)]
+    if shared + rest != whole:
+        return encode(texts)
+    return [shared + ids for ids in encode([text[cut:] for text in texts])]
+
+
+def _last_shared_special_token(backend: Any, texts: list[str]) -> int:
+    """Where it starts in the prefix that the texts have in common, or 0."""
+    prefix = os.path.commonprefix(texts)  # noqa: RUF071  (by the character)
+    if not prefix:
+        return 0
+    added = backend.get_added_tokens_decoder()
+    for token_id in reversed(backend.encode(prefix, add_special_tokens=False).ids):
+        token = added.get(token_id)
+        # Whether a normalized or single-word token matches depends on the text around it.
+        if token and token.special and not (token.normalized or token.single_word):
+            return max(prefix.rfind(token.content), 0)
+    return 0
