@@ -245,6 +245,22 @@ def test_a_shared_prefix_that_is_tokenized_once_gives_the_same_ids(kind, prefix,
     assert encode_all(tokenizer, texts) == [tokenizer.encode(text, add_special_tokens=False) for text in texts]
 
 
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("prompt;answer\na;1.5\nb;1.200\nc;2.400", "t.csv:3: graders take the '.' of 1.200 for a decimal point"),
+        ("prompt;answer\na;-1,250", "t.csv:2: graders take the ',' of -1,250 for a thousands separator"),
+        ("prompt,answer\na,1\nTotal,1\n,\n", "t.csv:3 looks like a row of totals"),
+        ("prompt,answer\nTotal,1.200\na,1", None),
+        ("prompt;answer;price\na;0.125;1.200", None),
+    ],
+)
+def test_what_a_spreadsheet_may_have_meant_otherwise_gets_one_warning(tmp_path, capsys, text, warning):
+    (tmp_path / "t.csv").write_text(text)
+    load(tmp_path / "t.csv")
+    assert [warning in line for line in capsys.readouterr().out.splitlines()] == ([True] if warning else [])
+
+
 def test_a_tokenizer_saved_with_truncation_and_padding_changes_no_prompt(tmp_path):
     rows, tokenizer = load(fill_with(tmp_path, ["a", "a much longer prompt"]), needs_answer=False), tiny.tokenizer()
     expected = [encode(tokenizer, row.content, "")[1] for row in rows]

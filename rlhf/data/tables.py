@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from rlhf.errors import UserError
 
 MAX_TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
+_THOUSANDS_OR_DECIMALS = re.compile(r"\W?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 
 
 def folded(name: str) -> str:
@@ -23,7 +25,8 @@ def table_rows(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[s
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     delimiter, header_line = _find_header(path, known)
     header: list[str] = []
-    width, file = 0, str(path)
+    width, file, cells = 0, str(path), [""]
+    may_use_decimal_commas = delimiter == ";"  # spreadsheets use semicolons where commas are the decimal mark
     for line, cells in _cells(path, delimiter, strict=True):
         if line < header_line:
             if not cells[0].lower().startswith("sep="):
@@ -39,7 +42,24 @@ def table_rows(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[s
                 f"{width}. A cell with {delimiter!r} in it needs quotes."
             )
         elif [cell.strip() for cell in cells] != header:  # files that were joined repeat it
-            yield f"{file}:{line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            if may_use_decimal_commas and (doubt := _doubtful_number(row, known)):
+                warn(f"{file}:{line}: {doubt}")
+                may_use_decimal_commas = False  # once is enough
+            yield f"{file}:{line}", row
+    if folded(cells[0]).rstrip(":") in ("total", "totals", "grand total", "sum"):
+        warn(f"{file}:{line} looks like a row of totals, and was read as data. If it is one, delete it.")
+
+
+def _doubtful_number(row: dict[str, str], known: Collection[str]) -> str | None:
+    for name, cell in row.items():
+        if folded(name) in known and (number := _THOUSANDS_OR_DECIMALS.fullmatch(cell.strip())):
+            meaning = "a decimal point" if number["mark"] == "." else "a thousands separator"
+            return (
+                f"graders take the '{number['mark']}' of {number[0]} for {meaning}, but files with semicolons often "
+                "mean the reverse. If this one does, save it with decimal points and no thousands separators."
+            )
+    return None
 
 
 def _named_width(header: list[str]) -> int:
