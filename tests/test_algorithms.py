@@ -160,8 +160,9 @@ def test_a_preset_has_its_papers_loss_and_gradient_on_and_off_policy(make_traine
             {"loss_type": "dapo", "epsilon_high": 0.28, "vllm_importance_sampling_mode": "sequence_truncate"},
         ),
         (
-            "algo.name=gspo",
-            {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+            "algo.name=gspo algo.correction=sequence",  # TRL would average a response's token weights
+            {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
+            | {"vllm_importance_sampling_mode": "sequence_truncate"},
         ),
         ("algo.name=cispo", {"loss_type": "cispo", "epsilon_high": 5.0}),
         ("algo.name=rloo algo.importance_cap=null", None),

@@ -98,7 +98,7 @@ class Network(nn.Module):
                 gap = ((actual.logprobs - expected.logprobs).abs() + (actual.values - expected.values).abs()).mean()
                 if not fault and not gap <= (1e-4 if inner.dtype == torch.float32 else 0.1):
                     fault = f"they differ by {gap:.2g}"
-            except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
                 fault = first_line(error)
         fault = groups.first_of_any(fault)
         self.shares_prompts = fault is None

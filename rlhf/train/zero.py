@@ -129,7 +129,7 @@ def check_config(config: dict[str, Any]) -> None:
 
 
 def start_deepspeed(
-    network: nn.Module, optimizer: torch.optim.Optimizer | None, config: dict[str, Any], has_user_keys: bool
+    network: nn.Module, optimizer: torch.optim.Optimizer | None, config: dict[str, Any], has_user_keys: bool = False
 ) -> Any:
     with _deepspeed(config) as deepspeed:
         try:
