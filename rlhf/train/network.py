@@ -65,7 +65,9 @@ class Network(nn.Module):
             hidden = output.hidden_states[-1].flatten(0, 1)[pack.sources]
             statistics = token_statistics(output.logits.flatten(0, 1)[pack.sources], pack.targets, temperature)
         else:
-            hidden = inner.base_model(**inputs).last_hidden_state.flatten(0, 1)[pack.sources]
+            # Llama 4's text model names a trunk that it does not have, and transformers then gives the whole model.
+            trunk = inner.model if self.has_logits and inner.base_model is inner else inner.base_model
+            hidden = trunk(**inputs).last_hidden_state.flatten(0, 1)[pack.sources]
             if self.head is not None:
                 statistics = self.head(hidden, pack.targets, temperature, self.compiles_head)
         for_values = hidden.detach() if self.detach_values else hidden
