@@ -20,10 +20,10 @@ class SyncError(RuntimeError):
     """The generation engine does not hold the trainer's weights."""
 
 
-def nearest(name: str, valid: Iterable[str]) -> str:
+def nearest(name: str, valid: Iterable[str], least_likeness: float = 0.6) -> str:
     """A sentence that offers the valid name closest to `name`, or nothing if none is close."""
     by_folded = {option.casefold(): option for option in valid}
-    close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=least_likeness)
     return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
 
 

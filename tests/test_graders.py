@@ -7,6 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from rlhf import UserError
+from rlhf.rewards import graders
 from rlhf.rewards.graders import by_source, check_answer, exact, gsm8k, gsm8k_strict, last_number, math
 
 NUMBER_GRADERS = [gsm8k, last_number]
@@ -187,3 +188,61 @@ def test_a_different_value_never_scores_1(form, change, value):
 def test_a_long_repetitive_response_is_graded(piece):
     for grader in (gsm8k, gsm8k_strict, last_number):
         assert grader(piece * 30_000, 7) == 0
+
+
+@pytest.mark.parametrize(
+    ("response", "gold", "score"),
+    [
+        (r"\boxed{6.6\times10^{-34}}", r"1.6\times10^{-19}", 0),
+        (r"\boxed{1.6\cdot10^{-19}}", r"1.6\times10^{-19}", 1),
+        (r"\boxed{0.000002}", r"2.4\times10^{-6}", 0),
+        (r"\boxed{0.0000024}", r"2.4\times10^{-6}", 1),
+        (r"\boxed{0.0000001}", r"\frac{1}{5000000}", 0),
+        (r"\boxed{x = 0.0000001}", r"\frac{1}{5000000}", 0),
+        (r"\boxed{(1, 0.0000001)}", "(1, 0.0000002)", 0),
+        (r"\boxed{0.333333}", r"\frac13", 1),
+        (r"\boxed{\sqrt2\sqrt2 - 2}", "0", 1),
+        (r"\boxed{2}", "2ab", 0),
+        (r"\boxed{2ba}", "2ab", 1),
+        (r"\boxed{2ab}", "2", 0),
+        (r"\boxed{2m}", "2", 0),
+        (r"\boxed{5t}", "5s", 0),
+        (r"\boxed{5cm}", "5", 1),
+        (r"\boxed{\frac12 \text{ cm}}", "0.5", 1),
+        (r"\boxed{30^\circ}", "30", 1),
+        (r"\boxed{30}", r"30^\circ", 1),
+        (r"\boxed{\$1.50}", r"\frac32", 1),
+        ("Answer: B", "B", 1),
+        ("Answer: (C)", "B", 0),
+        ("Answer: sqrt(2)", r"\sqrt2", 1),
+    ],
+)
+def test_math_keeps_small_numbers_and_variables_apart(response, gold, score):
+    assert graders.math(response, gold) == score
+
+
+@pytest.mark.parametrize("grader", ["gsm8k", "last_number", "math"])
+@pytest.mark.parametrize(
+    ("response", "right", "wrong"),
+    [
+        ("Answer: not 18", None, 18),
+        ("Answer: more than 18", None, 18),
+        ("Answer: between 10 and 12", None, 12),
+        ("It is 18, not 20.", 18, 20),
+        ("Answer: 5 below zero", -5, 5),
+        ("Answer: negative 5", -5, 5),
+        ("The temperature is minus 5 degrees.", -5, 5),
+        ("It falls to \u22125 degrees.", -5, 5),
+        ("Answer: 20. Wait, no, it is 18.", 18, 20),
+        ("Answer: 18!", 18, 17),
+        ("Answer:\n- 18 apples", 18, -18),
+    ],
+)
+def test_words_that_deny_a_number_or_give_its_sign(grader, response, right, wrong):
+    assert graders.GRADERS[grader](response, wrong) == 0
+    assert right is None or graders.GRADERS[grader](response, right) == 1
+
+
+@pytest.mark.parametrize("remark", ["Confidence in answer: 95%", "Common wrong answer: 95"])
+def test_a_line_about_an_answer_is_not_one(remark):
+    assert [graders.gsm8k(f"Correct answer: 18\n{remark}", gold) for gold in (18, 95)] == [1, 0]

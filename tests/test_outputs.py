@@ -136,3 +136,5 @@ def test_arc_rows_are_evaluated_as_plain_choices_are(do):
     ]
     plain, labelled = do(evaluate, "a", "task.kind=choice")[0], do(evaluate, "b", "task.kind=choice", rows=arc)[0]
     assert labelled["loss_over_choices"] == plain["loss_over_choices"]
+    do(score, "scored.jsonl", LENGTH, rows=rows)
+    assert f"{ends.count('length')} of the responses had been cut off" in capfd.readouterr().out

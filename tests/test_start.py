@@ -130,3 +130,15 @@ def test_a_negative_pad_token_in_the_config_saves(make_trainer, model_folder, tm
     trainer.fit()
     saved = transformers.AutoModelForCausalLM.from_pretrained(trainer.output / "final").generation_config
     assert (saved.pad_token_id, saved.temperature) == (None, 0.5)
+
+
+def test_a_misspelt_deepspeed_key_gets_a_warning(make_trainer, capsys):
+    make_trainer("train.deepspeed={zero_optimisation: {stage: 2}, steps_per_print: 9, comms_logger: {enabled: false}}")
+    (warning,) = [line for line in capsys.readouterr().out.splitlines() if "will ignore" in line]
+    assert "'zero_optimisation'" in warning and "Did you mean 'zero_optimization'?" in warning
+
+
+def test_a_template_that_is_not_jinja_is_blamed_and_not_the_row(make_trainer, tmp_path):
+    (tmp_path / "bad.jinja").write_text("{% for m in messages %}\n{{m.content}\n{% endfor %}")
+    with pytest.raises(UserError, match=r"^The chat template is not valid Jinja, in its line 2"):
+        make_trainer("data.chat=true", f"data.chat_template={tmp_path}/bad.jinja")

@@ -202,4 +202,6 @@ def _find_column(place: str, row: dict[str, Any], setting: str, given: str | Non
     hint = next(filter(None, (nearest(name, row) for name in ([given] if given else _USUAL[setting][0]))), "")
     if given:
         raise UserError(f"{place}: data.{setting} is '{given}', which is not {among}.{hint}")
+    if setting == "answer_key" and "output" in _by_folded_name(tuple(row)):
+        hint = " If 'output' holds the answer, as in Alpaca's files, that is data.answer_key=output."
     raise UserError(f"{place}: no {setting.removesuffix('_key')} column {among}. Set data.{setting}.{hint}")

@@ -13,7 +13,7 @@ TRAIN, VALIDATION, TEST, ALL = "train", "validation", "test", "all"
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("validation", "valid", "val", "dev"), VALIDATION),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), TEST),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "heldout", "holdout"), TEST),
 }
 _NOT_DATA = re.compile(
     r"~\$|_|(read_?me|licen[cs]e|copying|changelog|citation)(\b|_)"
@@ -106,7 +106,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _split_named(path: Path) -> str | None:
-    words = re.findall(r"[^\W\d_]+", path.name.lower())
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name).lower())
     splits = sorted({_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD})
     if len(splits) > 1:
         raise UserError(f"The name of '{path}' fits the splits {' and '.join(splits)}. Rename it, or list the files.")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 
 from rlhf.config.schema import DataConfig
 from rlhf.data.columns import Row
@@ -57,6 +57,11 @@ def _render_chat(tokenizer: Any, messages: Messages, place: str, template_kwargs
     def rendered(chat: Messages) -> str:
         try:
             return tokenizer.apply_chat_template(chat, **options, **template_kwargs)
+        except TemplateSyntaxError as error:
+            raise UserError(
+                f"The chat template is not valid Jinja, in its line {error.lineno}: {error.message}. "
+                "Correct it, or set data.chat_template to another."
+            ) from None
         except _TEMPLATE_ERRORS as error:
             raise UserError(f"{place}: the chat template refuses this prompt: {first_line(error)}") from None
 

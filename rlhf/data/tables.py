@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Collection, Iterator
+from functools import cache
 from pathlib import Path
 
 from rlhf.console import warn
@@ -30,7 +31,7 @@ def table_rows(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[s
     for line, cells in _cells(path, delimiter, strict=True):
         if line < header_line:
             if not cells[0].lower().startswith("sep="):
-                warn(f"{path}:{line} is above the header, and was taken for a title: {cells[0]!r:.50}")
+                _warn_once(f"{path}:{line} is above the header, and was taken for a title: {cells[0]!r:.50}")
         elif not header:
             header = [cell.strip() for cell in cells]
             if twice := [name for name in header if name and header.count(name) > 1]:
@@ -44,11 +45,17 @@ def table_rows(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[s
         elif [cell.strip() for cell in cells] != header:  # files that were joined repeat it
             row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
             if may_use_decimal_commas and (doubt := _doubtful_number(row, known)):
-                warn(f"{file}:{line}: {doubt}")
+                _warn_once(f"{file}:{line}: {doubt}")
                 may_use_decimal_commas = False  # once is enough
             yield f"{file}:{line}", row
     if folded(cells[0]).rstrip(":") in ("total", "totals", "grand total", "sum"):
-        warn(f"{file}:{line} looks like a row of totals, and was read as data. If it is one, delete it.")
+        _warn_once(f"{file}:{line} looks like a row of totals, and was read as data. If it is one, delete it.")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """A batch job reads its input several times."""
+    warn(message)
 
 
 def _doubtful_number(row: dict[str, str], known: Collection[str]) -> str | None:

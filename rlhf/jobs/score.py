@@ -193,6 +193,8 @@ def _summarize(results: Iterable[Result]) -> None:
         for result in results:
             own = result["scores"]
             counts["unscored"] += own.count(None)
+            if isinstance(finish := result.get("finish"), list):  # as `generate` writes it
+                counts["cut_off"] += finish.count("length")
             if all(column(result, side) is not None for side in _PAIR) and len(own) == 2 and None not in own:
                 counts.update(pairs=1, right=int(own[0] > own[1]), ties=int(own[0] == own[1]))
             if scored := [score for score in own if score is not None]:
@@ -208,6 +210,8 @@ def _summarize(results: Iterable[Result]) -> None:
         say(f"Mean of each row's best: {best / counts['rows']:.4f}")
     if counts["unscored"]:
         warn(f"{counts['unscored']} responses are unscored, and have null.")
+    if counts["cut_off"]:
+        warn(f"{counts['cut_off']} of the responses had been cut off, and were scored as they stand.")
     if pairs := counts["pairs"]:
         accuracy = counts["right"] / pairs
         say(f"Preference accuracy: {accuracy:.4f} over {pairs} pairs; {counts['ties']} ties count as wrong")

@@ -26,7 +26,10 @@ _MARKER = re.compile(
     r"|(?P<hashes>####(?!#))|(?P<line>answer[ *_]{0,3}[:\uff1a])",
     re.IGNORECASE,
 )
-_VALUE_START = re.compile(r"[-\u2212\u2013+$€£¥₹(\[{.\s]*(?:[\d\\√π]|[a-zA-Z] ?[=^+])")
+_VALUE_START = re.compile(r"[-\u2212\u2013+$€£¥₹(\[{.\s]*(?:[\d\\√π]|sqrt\(|[a-zA-Z] ?[=^+]|[A-Z]\)?[*. ]*(?:\n|\Z))")
+# "Final answer:" marks one. "Wrong answer:" and "Confidence in this answer:" do not.
+_SPEAKS_OF_AN_ANSWER = re.compile(r"(?i)\b(?:wrong|incorrect|previous|earlier|(?:in|of)(?: the| this| my)?) \Z")
+_LONE_BULLET = re.compile(r"[*_ ]*\n\s*[-•] +(?=[^\n]*(?:\Z|\n(?!\s*[-•] )))")
 _HEADING_NUMBER = r"(?:(?i:step|part|case|section) ?\d+|\d+(?:\.\d+)*(?:[.):]| -)\**(?= +\**[^\W\d]))"
 _NUMBERED_TITLE = re.compile(rf"{_HEADING_NUMBER}|\d+(?:\.\d+)* [A-Z][a-z][^\n]*\n\s*\S")
 _NUMBER_OF_A_HEADING = re.compile(rf"(?<=##)[ *]{{0,4}}{_HEADING_NUMBER}")
@@ -67,6 +70,8 @@ def marked_answers(text: str) -> Iterator[Marked]:
             marker, (span, length) = "tags", _inside_tags(following)
         elif match["hashes"]:
             marker, (span, length) = "####", _value_on_line(following)
+        elif _SPEAKS_OF_AN_ANSWER.search(text[max(match.start() - 16, 0) : match.start()]):
+            continue
         else:
             marker, (span, length) = "Answer:", _value_on_line(following)
             length = 0 if _begins_a_solution(span, following[length:]) else length
@@ -101,7 +106,8 @@ def _inside_tags(following: str) -> tuple[str, int]:
 
 def _value_on_line(following: str) -> tuple[str, int]:
     """The line up to any remark, if it starts with a value. A heading starts with a word, or with its number."""
-    rest = following.lstrip("*_` \t\r\n")
+    bullet = _LONE_BULLET.match(following)
+    rest = following[bullet.end() if bullet else 0 :].lstrip("*_` \t\r\n")
     if not _VALUE_START.match(rest) or _NUMBERED_TITLE.match(rest):
         return "", 0
     span = _REMARK.split(rest.partition("\n")[0], maxsplit=1)[0]

@@ -66,6 +66,8 @@ def _number(text: str) -> Decimal:
     marked = next(marked_answers(text), None)
     span = marked.text if marked else text.rpartition("####")[2].strip()
     number = None if _DATE_OR_DEBIT.fullmatch(span) else only_number(span)
+    if number is None and re.fullmatch(r"-?[\d.]+,\d+", span):
+        raise UserError(f"the answer {text!r} seems to have a decimal comma. Save it with a decimal point")
     if number is None:
         raise UserError(
             f"the answer {text!r:.80} is neither one plain number, such as -1,200.5, nor a solution that ends in "

@@ -23,7 +23,6 @@ _SPELLINGS = [
         (r"\\(?:[()\[\]\\]|(?:left|right|q?quad|displaystyle|therefore|euro|pounds|checkmark)(?![a-z]))", " "),
         (r"\\(?:begin|end)\{[a-z*]+\}", " "),
         (r"(?<!\d)\*\*|\*\*(?!\d)|`", ""),
-        (r"[\u2212\u2013]", "-"),
         (r"(?<![a-zA-Z\\])(?:[kcm]?m|ft)[23]\b", "m"),
         (r"(?<![a-zA-Z\\])([ms]|[a-z]{2,12})(\}?)(?:\^\{?[23]\}?|[²³])", r"\1\2"),  # the power of a unit
     ]
@@ -45,12 +44,26 @@ _OPERAND_AFTER = re.compile(
     r"|(?:[bcfijknqrtuwxyzBKMXY]| [bijknqrtxyzBKM]|a|bn)\b"  # a variable, or a scale
     r"|[ {]*(?i:hundred|thousand|million|billion|trillion|pi|squared|cubed|factorial|and a half)s?\b"
 )
+_AMOUNT = rf"[-{_CURRENCY}]{{0,2}}\d+(?:[.,]\d+)*"
+_DENIED = re.compile(rf"(?i)\b(?:not|(?:more|less|fewer|greater) than|between {_AMOUNT} and) {_AMOUNT}")
 _CHANGES_THE_VALUE = re.compile(r"[<>≤≥≠±√∞^\\|]|\w-$|\b(?:not|than|least|most|over|under|or|half|twice)\b")
+
+
+def with_plain_signs(text: str) -> str:
+    """Writes "negative 5" and "5 below zero" as -5. In "10 minus 5" the word is an operator, and stays."""
+    text = re.sub(r"[\u2212\u2013]", "-", text)
+    text = re.sub(r"(?i)\bnegative (?=\d)|(?:^|(?<=\bis )|(?<=\bto )|(?<=[:=] ))minus (?=\d)", "-", text)
+    return re.sub(r"(?<![\d.,-])(\d+(?:\.\d+)?)((?: degrees)?) below zero", r"-\1\2", text)
+
+
+def without_denied_numbers(text: str) -> str:
+    """In "not 18", "more than 18" and "between 10 and 18", 18 is not given as the answer."""
+    return _DENIED.sub("?", text)
 
 
 def last_number(text: str) -> Decimal | None:
     """None if there is no number, or if the last one belongs to an expression, as in 3/8."""
-    text = _plainly_spelled(text)
+    text = without_denied_numbers(_plainly_spelled(text))
     numbers = list(_NUMBER.finditer(text))
     return _value(numbers[-1]) if numbers else None
 
@@ -79,6 +92,7 @@ def bare_number(span: str) -> Decimal | None:
 
 
 def _plainly_spelled(text: str) -> str:
+    text = with_plain_signs(text)
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)
     return text

@@ -12,9 +12,10 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from rlhf.config.schema import TrainConfig
+from rlhf.console import warn
 from rlhf.dist import groups
 from rlhf.dist.deepspeed import started_deepspeed
-from rlhf.errors import UserError, first_line, nearest_path, one_line
+from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
 from rlhf.types import Layout
 
 MAX_BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's own buckets take 2 GB whatever the model
@@ -124,8 +125,12 @@ def _deepspeed(config: dict[str, Any]) -> Iterator[Any]:
 
 def check_config(config: dict[str, Any]) -> None:
     """By DeepSpeed's own rules, before any model loads."""
-    with _deepspeed(config):
-        pass
+    with _deepspeed(config) as deepspeed:
+        names = vars(deepspeed.runtime.constants).values()
+        known = {"zero_optimization", *(name for name in names if isinstance(name, str))}
+    for key in config.keys() - known:  # DeepSpeed ignores a key that it does not know
+        if hint := nearest(key, known, least_likeness=0.85):
+            warn(f"train.deepspeed has the key '{key}', which DeepSpeed will ignore.{hint}")
 
 
 def start_deepspeed(
