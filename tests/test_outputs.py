@@ -127,6 +127,8 @@ def test_each_response_says_why_it_ended(do, tmp_path, capfd):
     (result,) = do(evaluate, "e", "rollout.max_tokens=2", "rollout.temperature=1", "rollout.samples=20", LENGTH)
     assert (result["cut_off"], result["responses"]) == (ends.count("length"), 100)
     assert "responses were cut off" in capfd.readouterr().out
+    do(score, "scored.jsonl", LENGTH, rows=rows)
+    assert f"{ends.count('length')} of the responses had been cut off" in capfd.readouterr().out
 
 
 def test_arc_rows_are_evaluated_as_plain_choices_are(do):
@@ -136,5 +138,3 @@ def test_arc_rows_are_evaluated_as_plain_choices_are(do):
     ]
     plain, labelled = do(evaluate, "a", "task.kind=choice")[0], do(evaluate, "b", "task.kind=choice", rows=arc)[0]
     assert labelled["loss_over_choices"] == plain["loss_over_choices"]
-    do(score, "scored.jsonl", LENGTH, rows=rows)
-    assert f"{ends.count('length')} of the responses had been cut off" in capfd.readouterr().out
