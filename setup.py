@@ -11,7 +11,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["rlhf", "rlhf.*"]),
-    package_data={"rlhf": ["py.typed", "jobs/demo.yaml", "track/report.html"]},
+    package_data={"rlhf": ["py.typed", "cli/demo.yaml", "track/report.html"]},
     install_requires=[
         "torch>=2.13,<2.14",
         "transformers>=5.19,<5.20",
@@ -44,5 +44,5 @@ setup(
         "gym": ["reasoning-gym>=0.1.19,<0.2"],
         "dev": ["pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-PyYAML", "import-linter", "trl==1.20.0"],
     },
-    entry_points={"console_scripts": ["rlhf = rlhf.jobs.cli:main"]},
+    entry_points={"console_scripts": ["rlhf = rlhf.cli.main:main"]},
 )

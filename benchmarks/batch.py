@@ -54,7 +54,7 @@ def generate(folder: Path) -> None:
 
     prompts = [question for question, _ in made_up_rows(32)]
     settings = [f"model.path={MODEL}", "rollout.engine=vllm", "rollout.samples=4", "rollout.max_tokens=64"]
-    job._Generator = worker = once(job._Generator)
+    job._GenerateWorker = worker = once(job._GenerateWorker)
     job.Prompter = once(job.Prompter)  # which loads the tokenizer
 
     def ours(name: object, count: int = len(prompts)) -> None:

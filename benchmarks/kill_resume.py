@@ -44,7 +44,7 @@ def settings(folder: Path, name: str) -> list[str]:
 
 
 def train(words: list[str]) -> None:
-    from rlhf.jobs.cli import main
+    from rlhf.cli.main import main
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     main(["ppo", *words])
@@ -114,7 +114,7 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # the model is tiny
     multiprocessing.set_forkserver_preload(
-        ["rlhf.trainer.trainer", "rlhf.models.toy", "deepspeed", "matplotlib.figure"]
+        ["rlhf.run.trainer", "rlhf.models.toy", "deepspeed", "matplotlib.figure"]
     )
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(compare(Path(scratch), arguments))

@@ -28,7 +28,7 @@ def measure(words: list[str]) -> None:
     import torch
 
     from rlhf import Trainer, load_config
-    from rlhf.jobs.plan import plan_for
+    from rlhf.cli.plan import plan_for
 
     config = load_config(None, words)
     plan = plan_for(config, None, None, None)[1]

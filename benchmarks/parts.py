@@ -21,14 +21,14 @@ from random_models import SHAPES, random_model  # noqa: E402
 
 from rlhf.dist import groups  # noqa: E402
 from rlhf.dist.offload import Offloader, weight_tensors  # noqa: E402
-from rlhf.infer.engine import run_requests  # noqa: E402
-from rlhf.infer.hf import HfEngine  # noqa: E402
+from rlhf.engines.interface import run_requests  # noqa: E402
+from rlhf.engines.hf import HfEngine  # noqa: E402
 from rlhf.models.load import resolve_dtype  # noqa: E402
-from rlhf.train import attention  # noqa: E402
-from rlhf.train.compiling import compile_pass  # noqa: E402
-from rlhf.train.layers import any_length_compiles_once  # noqa: E402
-from rlhf.train.network import Network  # noqa: E402
-from rlhf.train.packing import Segments, cut, padded_pack, shared_pack  # noqa: E402
+from rlhf.learner import attention  # noqa: E402
+from rlhf.learner.compiling import compile_pass  # noqa: E402
+from rlhf.learner.layers import any_length_compiles_once  # noqa: E402
+from rlhf.learner.network import Network  # noqa: E402
+from rlhf.learner.packing import Segments, cut, padded_pack, shared_pack  # noqa: E402
 from rlhf.types import Request, Sample, Sampling, Trajectory  # noqa: E402
 
 ON_GPU, DEVICE, DTYPE = torch.cuda.is_available(), groups.device(), resolve_dtype("auto")

@@ -15,7 +15,7 @@ from pathlib import Path
 from rlhf import load_config
 from rlhf.dist import groups
 from rlhf.launcher import tune_process
-from rlhf.trainer.inputs import read_inputs
+from rlhf.run.inputs import read_inputs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from rlhf.jobs.cli import main
+from rlhf.cli.main import main
 
 if __name__ == "__main__":
     main(["generate", *sys.argv[1:]])

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rlhf.hybrid.eval_model import InferEvalModel
     from rlhf.hybrid.guard import infer_guard
     from rlhf.hybrid.predictor import Predictor
-    from rlhf.trainer.trainer import Trainer
+    from rlhf.run.trainer import Trainer
 
 __all__ = [
     "Environment",
@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "InferEvalModel": "rlhf.hybrid.eval_model",
     "Predictor": "rlhf.hybrid.predictor",
-    "Trainer": "rlhf.trainer.trainer",
+    "Trainer": "rlhf.run.trainer",
     "infer_guard": "rlhf.hybrid.guard",
     "load_config": "rlhf.config.load",
 }

@@ -10,10 +10,14 @@ from rlhf.redact import redacted
 class UserError(ValueError):
     """A mistake in the settings, data or reward. The message names the cause."""
 
-    is_agreed = False  # whether every rank is raising it
+    is_raised_on_all_ranks = False  # whether every rank is raising it
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
+
+
+class BrokenWeights(UserError):
+    """A checkpoint cannot be used. The others of a sweep may still be."""
 
 
 class SyncError(RuntimeError):

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:  # so that reading data, and saying what is wrong with it, need not wait for torch
+    from peft import PeftModel
     from torch import Tensor
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+    Model: TypeAlias = PreTrainedModel | PeftModel
+    Architecture: TypeAlias = PretrainedConfig  # a model's config.json, and not the config of a run
+    Tokenizer: TypeAlias = PreTrainedTokenizerBase
+else:
+    Model = Architecture = Tokenizer = object
+
+Columns = dict[str, Any]  # one row of the user's data
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 Finish = Literal["eos", "stop", "length"]
@@ -20,7 +30,7 @@ class Prompt:
     content: str | Messages
     text: str  # as the model sees it, after the chat template
     ids: list[int]
-    columns: dict[str, Any]
+    columns: Columns
     answer: Any = None
     source: str | None = None  # the data set that the row says it is from
     tools: list[dict[str, Any]] | None = None  # the row's own, for the chat template
@@ -66,46 +76,75 @@ class Trajectory:
     action_mask: list[bool]  # over response_ids: which tokens the policy chose
     logprobs: list[float]  # the engine's, one for each action, if they were asked for
     finish: Finish
-    version: int | None = None  # of the weights that sampled it
+    versions: list[int | None] = field(default_factory=list)  # for each action, that of the weights which sampled it
+
+    @property
+    def action_count(self) -> int:
+        return sum(self.action_mask)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Sample:
-    """A trajectory and what a step works out about it. Each tensor has one entry for each action."""
+    """A trajectory with its text and, once it has been scored, its rewards."""
 
     trajectory: Trajectory
     index: int  # among the step's samples on all ranks
     text: str = ""
     raw_text: str = ""  # with the special tokens
     turns: Messages = field(default_factory=list)  # of an episode in an environment
-    rewards: dict[str, float | None] = field(default_factory=dict)
-    extras: dict[str, Any] = field(default_factory=dict)  # what the rewards report beside their scores
-    failed: list[str] = field(default_factory=list)  # the sources that failed on it, which leaves it unscored
-    reward: float | None = None
-    replica: int = 0  # of the engine that sampled it
-    is_checked: bool = False  # it goes through the trainer even with nothing to learn, to measure the gap
-    old_logprobs: Tensor | None = None
-    mismatch: Tensor | None = None  # the trainer's log-probabilities before the update, less the engine's
-    reference_logprobs: Tensor | None = None
-    values: Tensor | None = None
-    advantages: Tensor | None = None
-    returns: Tensor | None = None
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # by the name of the reward source
+    extras: Mapping[str, object] = field(default_factory=dict)  # what the reward sources report beside their scores
+    failed: tuple[str, ...] = ()  # the reward sources that failed on this sample, which leaves it unscored
+    reward: float | None = None  # the weighted sum, or None for an unscored sample
+    replica: int = 0  # the number of the engine that sampled it
 
     @property
     def final_text(self) -> str:
         return self.turns[-1]["content"] if self.turns else self.text
 
-    @property
-    def actions(self) -> int:
-        return sum(self.trajectory.action_mask)
-
 
 @dataclass(frozen=True)
 class Group:
-    """The samples of one prompt. A group stays on one rank."""
+    """The samples of one prompt. A group is never split between ranks."""
 
     prompt: Prompt
     samples: list[Sample]
+
+
+def is_flat(rewards: Sequence[float | None]) -> bool:
+    """Whether a group's scored samples all have the same reward, so that comparing them teaches nothing."""
+    return len({reward for reward in rewards if reward is not None}) < 2
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's share of the scored groups of one step."""
+
+    step: int
+    groups: list[Group]
+    max_logprob_gap: float  # how far the sampler's log-probabilities may lie from the trainer's, on average
+    metrics: Metrics = field(default_factory=dict)  # what only the source knows, the same on every rank
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A saved model, and perhaps a LoRA adapter to put on it."""
+
+    path: str
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class PolicyWeights:
+    """What an engine is to generate from."""
+
+    model: Model
+    # The number of steps that have trained the model. It is None unless the caller sees every change to the weights,
+    # and an engine then trusts nothing that it holds.
+    version: int | None = None
+    edits: int = 0  # how often the weights were changed other than by the optimizer, frozen ones perhaps included
+    stand_ins: Mapping[int, Tensor] | None = None  # values to use in place of the model's tensors, by the tensors' ids
+    files: ModelFiles | None = None  # set by a batch job, whose model is in host memory or not read at all
 
 
 SEGMENT_ATTENTION = "rlhf_segments"  # its name among transformers' attention functions

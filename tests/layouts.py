@@ -12,10 +12,10 @@ import torch
 from torch.distributed import distributed_c10d
 
 import rlhf
-from rlhf.dist.shards import full_numel
-from rlhf.infer.vllm_options import import_vllm
+from rlhf.dist.deepspeed_compat import full_numel
+from rlhf.engines.vllm_options import import_vllm
 from rlhf.track import report
-from rlhf.trainer import models
+from rlhf.run import models
 
 
 def reached():

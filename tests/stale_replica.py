@@ -7,8 +7,8 @@ import torch
 
 import rlhf
 from rlhf.dist import groups
-from rlhf.infer import hf
-from rlhf.trainer import inputs
+from rlhf.engines import hf
+from rlhf.run import inputs
 
 
 def shifted(row, finish, usual=hf._trajectory):

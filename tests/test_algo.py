@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.algo import advantages, losses, schedules
+from rlhf.objectives import advantages, losses, schedules
 
 t = torch.tensor
 

@@ -14,10 +14,10 @@ from processes import ROOT
 from test_update import assert_same_gradient, watch
 
 from rlhf import UserError, load_config
-from rlhf.hybrid.switch import Switch
-from rlhf.train.network import Outputs
-from rlhf.train.packing import shared_pack
-from rlhf.trainer.objective import Objective, policy_loss
+from rlhf.engines.owner import Switch
+from rlhf.learner.network import Outputs
+from rlhf.learner.packing import shared_pack
+from rlhf.objectives.user_functions import Objective, policy_loss
 
 MAX_TOKENS, BETA = 10, 0.2
 

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from rlhf import UserError, load_config
 from rlhf.config.keys import leaf_keys
 from rlhf.data.columns import load_rows
-from rlhf.jobs.cli import main
+from rlhf.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 MINIMAL = {"model": {"path": "m"}, "data": {"train": "d.jsonl"}}
 
 
 @pytest.mark.parametrize(
-    "path", [*sorted(ROOT.glob("configs/*.yaml")), ROOT / "rlhf/jobs/demo.yaml"], ids=lambda p: p.name
+    "path", [*sorted(ROOT.glob("configs/*.yaml")), ROOT / "rlhf/cli/demo.yaml"], ids=lambda p: p.name
 )
 def test_every_recipe_loads_with_its_data(path):
     config = load_config(path)
@@ -134,7 +134,7 @@ def test_the_version(capsys):
 
 def test_help_lists_every_key_and_imports_nothing_heavy():
     heavy = "{'torch', 'vllm', 'deepspeed', 'ray', 'wandb'}"
-    code = "import sys; from rlhf.jobs.cli import main; main(['ppo', '--help'])\n"
+    code = "import sys; from rlhf.cli.main import main; main(['ppo', '--help'])\n"
     code += f"assert not {heavy} & set(sys.modules)"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert all(f"  {key}=" in shown for key in leaf_keys()) and "train.steps=100" in shown

@@ -14,10 +14,10 @@ from rlhf import load_config
 from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
 from rlhf.plan.estimate import Machine
 from rlhf.plan.shapes import workload_of
-from rlhf.train import heads, layers
-from rlhf.train.compiling import compile_pass
-from rlhf.train.network import Network
-from rlhf.train.packing import shared_pack
+from rlhf.learner import heads, layers
+from rlhf.learner.compiling import compile_pass
+from rlhf.learner.network import Network
+from rlhf.learner.packing import shared_pack
 
 
 @pytest.fixture(autouse=True)
@@ -130,7 +130,7 @@ def test_auto_compiles_only_a_run_that_is_long_enough(tmp_path, kind):
 def test_vllm_compiled_on_a_cpu_follows_the_weights(settings_for, tmp_path, has_compiler):
     """In a process of its own, since vLLM's compiler changes torch's settings for good."""
     program = (
-        "import sys, rlhf.trainer.trainer as t, rlhf.jobs.cli as cli; t.should_compile_cpu_engine = lambda *_: True"
+        "import sys, rlhf.run.trainer as t, rlhf.cli.main as cli; t.should_compile_cpu_engine = lambda *_: True"
     )
     words = settings_for("rollout.engine=vllm", "reward.fn=rewards:varied", "train.steps=3", f"output={tmp_path}/run")
     variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}

@@ -3,7 +3,7 @@
 import tiny
 import torch
 
-from rlhf.infer.draw import draw
+from rlhf.engines.draw import draw
 
 
 def generators(count):

@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 from rlhf import infer_guard
 from rlhf.dist.offload import weight_tensors
 from rlhf.models.float32_head import use_float32_head
-from rlhf.train import heads
-from rlhf.train.compiling import compile_pass
-from rlhf.train.layers import any_length_compiles_once
-from rlhf.train.network import Network
-from rlhf.train.packing import shared_pack
+from rlhf.learner import heads
+from rlhf.learner.compiling import compile_pass
+from rlhf.learner.layers import any_length_compiles_once
+from rlhf.learner.network import Network
+from rlhf.learner.packing import shared_pack
 
 pytestmark = pytest.mark.gpu
 

@@ -15,8 +15,8 @@ import transformers
 
 from rlhf import InferEvalModel, Predictor, Trainer, UserError, infer_guard, load_config
 from rlhf.dist.offload import Offloader, optimizer_tensors, weight_tensors
-from rlhf.dist.shards import unsharded
-from rlhf.infer import select
+from rlhf.dist.deepspeed_compat import unsharded
+from rlhf.engines import select
 
 ENGINES = ["vllm", "hf"]
 
@@ -292,7 +292,7 @@ def test_a_transformers_trainer_and_a_deepspeed_engine_are_accepted(make_trainer
 
 
 def deepspeed_engine(model):
-    from rlhf.train.zero import start_deepspeed
+    from rlhf.learner.zero import start_deepspeed
 
     config = {"train_batch_size": 1, "zero_optimization": {"stage": 3, "reduce_bucket_size": 10**6}}
     return start_deepspeed(model, torch.optim.AdamW(model.parameters()), config)

@@ -62,7 +62,7 @@ BUSY_RANK = """
 import ctypes, time, torch
 from rlhf.config.schema import ClusterConfig
 from rlhf.dist import groups
-from rlhf.jobs.process import job_process, join_ranks
+from rlhf.cli.process import job_process, join_ranks
 
 with job_process():
     join_ranks(ClusterConfig(timeout=600, peer_timeout=6))

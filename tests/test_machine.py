@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rlhf.dist import driver, groups, threads
-from rlhf.jobs.cli import main
+from rlhf.cli.main import main
 from rlhf.plan.cgroup import cgroup_memory_limit
 
 

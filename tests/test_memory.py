@@ -10,13 +10,13 @@ import transformers
 from processes import run
 
 from rlhf import UserError, infer_guard, load_config
-from rlhf.dist.shards import full_numel
-from rlhf.jobs.cli import main
-from rlhf.jobs.plan import plan_for
+from rlhf.dist.deepspeed_compat import full_numel
+from rlhf.cli.main import main
+from rlhf.cli.plan import plan_for
 from rlhf.models import weights
 from rlhf.plan.estimate import Machine
 from rlhf.plan.shapes import workload_of
-from rlhf.trainer import trainer as trainer_module
+from rlhf.run import trainer as trainer_module
 from rlhf.types import OFFLOADABLE
 
 
@@ -79,7 +79,7 @@ def test_the_planner_counts_the_parameters_that_a_run_has(make_trainer, model, l
 def test_a_run_that_will_not_fit_is_warned_and_takes_the_smallest_layout(
     make_trainer, model_folder, monkeypatch, capsys
 ):
-    monkeypatch.setattr(trainer_module, "this_machine", lambda: Machine("cpu", 1, 1e8, 1e8))
+    monkeypatch.setattr(trainer_module, "machine_across_ranks", lambda: Machine("cpu", 1, 1e8, 1e8))
     trainer = make_trainer(
         "train.micro_batch_tokens=500", f"model.path={model_folder(num_hidden_layers=8)}", "rollout.samples=32"
     )

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlhf.train import attention, attention_cpu, heads
-from rlhf.train.network import Network
-from rlhf.train.packing import Segment, Segments, cut, padded_pack, shared_pack
+from rlhf.learner import attention, attention_cpu, heads
+from rlhf.learner.network import Network
+from rlhf.learner.packing import Segment, Segments, cut, padded_pack, shared_pack
 
 CPU = torch.device("cpu")
 MODELS = {

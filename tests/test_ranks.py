@@ -16,7 +16,7 @@ from processes import ROOT, finish, ranks, run, start, two_nodes, wait_for
 from rlhf.dist import offload
 from rlhf.dist.balance import balanced_ranks
 from rlhf.jobs import check
-from rlhf.jobs.cli import main
+from rlhf.cli.main import main
 
 COMMON = ("algo.kl_coef=0.1", "train.micro_batch_tokens=40")  # with 3 prompts, which neither 2 nor 4 ranks divide
 ALONE = ("rollout.tensor_parallel=1", "train.zero_stage=0", "train.micro_batch_tokens=2048", "rollout.offload=false")
@@ -238,7 +238,7 @@ def test_the_self_test_passes_and_can_fail(tmp_path, monkeypatch, capfd):
     printed = capfd.readouterr().out
     assert "vllm agrees" in printed and "FAILED" not in printed and not list(tmp_path.iterdir())
     monkeypatch.setattr(check, "find_spec", lambda name: None)
-    monkeypatch.setattr(offload._Away, "release", lambda self: None)
+    monkeypatch.setattr(offload._OffloadedStorage, "release", lambda self: None)
     with pytest.raises(SystemExit):
         main(["check"])
     assert "FAILED  offload leaves 100.0%" in capfd.readouterr().out

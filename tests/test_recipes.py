@@ -8,7 +8,7 @@ import transformers
 from processes import ROOT
 
 from rlhf import Trainer, load_config
-from rlhf.jobs.plan import plan_for
+from rlhf.cli.plan import plan_for
 
 RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if "rlhf plan" in path.read_text()]
 # From the models' published configs: width, MLP width, layers, heads, key-value heads, vocabulary, whether tied.

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import tiny
 
-from rlhf.jobs.cli import main
+from rlhf.cli.main import main
 from rlhf.track.warnings import diagnose
 
 SCRIPT = "</div><script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">"

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from rlhf import Trainer, UserError, load_config
-from rlhf.dist.shards import unsharded
+from rlhf.dist.deepspeed_compat import unsharded
 
 IDS = tiny.ids([[0, 40, 50, 60, 70]])
 PROMISED_METRICS = {

@@ -9,8 +9,8 @@ import transformers
 from tokenizers import processors
 
 from rlhf.data.prompts import encode
-from rlhf.evals.likelihood import continuation
-from rlhf.infer.engine import response_text
+from rlhf.jobs.evals.likelihood import continuation
+from rlhf.engines.interface import response_text
 
 ADDS = {"neither": "$A", "start": "<s> $A", "end": "$A </s>", "both": "<s> $A </s>"}
 

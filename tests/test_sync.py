@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf import SyncError, infer_guard
-from rlhf.hybrid.sync import WeightSync
-from rlhf.infer.fingerprint import checksum
-from rlhf.infer.vllm import VllmEngine
+from rlhf.engines.vllm_sync import WeightSync
+from rlhf.models.checksum import checksum
+from rlhf.engines.vllm import VllmEngine
 from rlhf.models.weights import adapter_weights, model_weights
 from rlhf.types import Request, Sampling
 

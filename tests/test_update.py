@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file
 
 from rlhf import UserError
-from rlhf.algo import losses
-from rlhf.dist.shards import unsharded
+from rlhf.objectives import losses
+from rlhf.dist.deepspeed_compat import unsharded
 
 
 def watch(trainer):

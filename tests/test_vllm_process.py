@@ -12,10 +12,10 @@ import torch
 
 from rlhf import Predictor
 from rlhf.config.schema import EngineConfig
-from rlhf.infer import select, vllm_options
-from rlhf.infer.engine import Needs
-from rlhf.infer.vllm_options import gpu_arguments
-from rlhf.infer.vllm_process import allow_sleep_on_a_shared_gpu
+from rlhf.engines import select, vllm_options
+from rlhf.engines.interface import EnginePlan
+from rlhf.engines.vllm_options import gpu_arguments
+from rlhf.engines.vllm_compat import allow_sleep_on_a_shared_gpu
 from rlhf.types import Layout
 
 
@@ -92,13 +92,13 @@ def on_one_gpu(monkeypatch):
 
 def test_a_planned_engine_asks_for_its_cache_alone_and_runs_all_samples_at_once(on_one_gpu):
     layout = Layout(2, 4096, cache_bytes=int(8e9))
-    sleeping, awake = (on_one_gpu(Needs(layout=layout, samples=512, may_stay_awake=stays)) for stays in (False, True))
+    sleeping, awake = (on_one_gpu(EnginePlan(layout=layout, samples=512, may_stay_awake=stays)) for stays in (False, True))
     assert (sleeping.kv_cache_memory_bytes, sleeping.gpu_memory_utilization, sleeping.max_num_seqs) == (8e9, 0.1, 512)
     assert sleeping.enable_sleep_mode and not awake.enable_sleep_mode and not awake.disable_custom_all_reduce
 
 
 def test_ranks_that_each_see_one_gpu_reduce_by_nccl_alone(on_one_gpu):
-    options = on_one_gpu(Needs(), tensor_parallel=2, vllm={"compilation_config": {"cudagraph_num_of_warmups": 3}})
+    options = on_one_gpu(EnginePlan(), tensor_parallel=2, vllm={"compilation_config": {"cudagraph_num_of_warmups": 3}})
     assert options.disable_custom_all_reduce and options.compilation_config.pass_config.fuse_allreduce_rms is False
     assert options.compilation_config.cudagraph_num_of_warmups == 3
     from vllm.envs import environment_variables

@@ -52,7 +52,7 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
     if key := _left_out(values):
         raise UserError(f"{key} holds a secret, which was left out of this file. Give it again, as {key}=VALUE.")
     config = validate(Config, _with_dependent_defaults(values))
-    config._variables = variables
+    config.variables.update(variables)
     return config
 
 

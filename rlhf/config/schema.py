@@ -426,7 +426,12 @@ class Config(Section):
     wandb: WandbConfig = WandbConfig()
     ray: RayConfig = RayConfig()
     cluster: ClusterConfig = ClusterConfig()
-    _variables: dict[str, str] = PrivateAttr(default_factory=dict)  # of the environment, that its values came from
+    _variables: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment variables that this config's values came from. For the package's own use."""
+        return self._variables
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

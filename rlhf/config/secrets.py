@@ -44,11 +44,11 @@ def remember_secrets(values: Any, variables: Mapping[str, str]) -> None:
 
 def shown(config: Config) -> dict[str, Any]:
     """As JSON values. A secret that came from an environment variable is the reference to that variable."""
-    return _shown(config.model_dump(mode="json"), config._variables)
+    return _shown(config.model_dump(mode="json"), config.variables)
 
 
 def as_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(OmegaConf.create(_shown(_escaped(config.model_dump(mode="json")), config._variables)))
+    return OmegaConf.to_yaml(OmegaConf.create(_shown(_escaped(config.model_dump(mode="json")), config.variables)))
 
 
 def shown_from_file(values: Any) -> Any:
@@ -63,7 +63,7 @@ def comparable(values: Any, config: Config) -> Any:
         short_hash = hashlib.blake2b(secret.encode(errors="replace"), digest_size=3).hexdigest()  # too short to invert
         return "" if is_credential else f"<hidden {short_hash}>"
 
-    return _Masker(mask, config._variables, drops_credentials=True).masked(values)
+    return _Masker(mask, config.variables, drops_credentials=True).masked(values)
 
 
 def _shown(values: Any, variables: Mapping[str, str]) -> Any:

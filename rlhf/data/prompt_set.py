@@ -7,7 +7,7 @@ import pickle
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, Self, TypeVar, overload
 
 from rlhf.config.schema import DataConfig
 from rlhf.console import counting, warn
@@ -15,7 +15,7 @@ from rlhf.data.columns import MEDIA_COLUMNS, Row, first_column
 from rlhf.data.parallel import with_results
 from rlhf.data.prompts import fitted_prompts, text_of
 from rlhf.errors import UserError
-from rlhf.types import Prompt
+from rlhf.types import Prompt, Tokenizer
 
 T = TypeVar("T")
 _BATCH_ROWS = 256
@@ -64,7 +64,7 @@ class PromptSet(Sequence[Prompt]):
         if (token := max(prompt.ids)) > self.highest_token[0]:
             self.highest_token = token, prompt.row
 
-    def extend(self, other: "PromptSet") -> None:
+    def extend(self, other: Self) -> None:
         offset = len(self._buffer)
         self._buffer += other._buffer
         self._ends.extend(offset + end for end in other._ends[1:])
@@ -102,7 +102,7 @@ class _Part(NamedTuple):
     overlong: int
 
 
-def _build_part(rows: list[Row], tokenizer: Any, config: DataConfig, limit: int) -> _Part:
+def _build_part(rows: list[Row], tokenizer: Tokenizer, config: DataConfig, limit: int) -> _Part:
     fitted, overlong = fitted_prompts(rows, tokenizer, config, limit)
     prompts = PromptSet()
     for row, prompt in zip(rows, fitted, strict=True):
@@ -117,7 +117,7 @@ def _build_part(rows: list[Row], tokenizer: Any, config: DataConfig, limit: int)
 
 def build_prompts(
     rows: Iterable[Row],
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     config: DataConfig,
     limit: int,
     name: str,
@@ -143,7 +143,7 @@ def build_prompts(
     return prompts
 
 
-def warn_of_unused_columns(rows: Iterable[Row], tokenizer: Any, config: DataConfig) -> None:
+def warn_of_unused_columns(rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig) -> None:
     """Of those that a reader of the file would expect the model to see."""
     places: dict[str, str] = {}
     for row in rows:

@@ -14,7 +14,7 @@ from rlhf.data.tokenize import encode_all
 from rlhf.errors import UserError, first_line
 from rlhf.seeds import permutation
 from rlhf.special_tokens import added_ids, with_start
-from rlhf.types import Messages, Prompt
+from rlhf.types import Messages, Prompt, Tokenizer
 
 _TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
 _SPARE_TOKENS = 64  # a cut through a word changes only the tokens near it
@@ -22,7 +22,7 @@ _CHARS_A_TOKEN = 16  # a first guess, on the high side
 
 
 def encode(
-    tokenizer: Any, content: str | Messages, place: str, template_kwargs: Mapping[str, Any] | None = None
+    tokenizer: Tokenizer, content: str | Messages, place: str, template_kwargs: Mapping[str, Any] | None = None
 ) -> tuple[str, list[int]]:
     """The text that the model sees, and its ids. A final assistant message is continued, not answered."""
     text = render(tokenizer, content, place, template_kwargs or {})
@@ -34,18 +34,18 @@ def encode(
     return text, ids
 
 
-def text_of(row: Row, tokenizer: Any, config: DataConfig) -> str:
+def text_of(row: Row, tokenizer: Tokenizer, config: DataConfig) -> str:
     tools = {"tools": row.tools} if row.tools else {}
     return render(tokenizer, row.content, row.place, config.chat_template_kwargs | tools)
 
 
-def render(tokenizer: Any, content: str | Messages, place: str, template_kwargs: Mapping[str, Any]) -> str:
+def render(tokenizer: Tokenizer, content: str | Messages, place: str, template_kwargs: Mapping[str, Any]) -> str:
     text = content if isinstance(content, str) else _render_chat(tokenizer, content, place, template_kwargs)
     check_characters(place, "the prompt", text)
     return text
 
 
-def _render_chat(tokenizer: Any, messages: Messages, place: str, template_kwargs: Mapping[str, Any]) -> str:
+def _render_chat(tokenizer: Tokenizer, messages: Messages, place: str, template_kwargs: Mapping[str, Any]) -> str:
     if not tokenizer.chat_template:
         raise UserError(
             f"{place}: the prompt is a chat, but the tokenizer has no template. Set data.chat_template, "
@@ -80,7 +80,7 @@ def _absent_messages(messages: Messages, text: str) -> list[int]:
     return [i for i, m in enumerate(messages) if m["role"] != "assistant" and str(m.get("content")).strip() not in text]
 
 
-def _texts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[str]:
+def _texts(rows: Sequence[Row], tokenizer: Tokenizer, config: DataConfig) -> list[str]:
     """Ordinary chats go through the template in one call. Any that is in doubt is rendered again by itself."""
     chats = {i: row.content for i, row in enumerate(rows) if not isinstance(row.content, str) and not row.tools}
     chats = {index: chat for index, chat in chats.items() if chat[-1]["role"] != "assistant"}
@@ -95,7 +95,7 @@ def _texts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[str]
     return [texts.get(index) or text_of(row, tokenizer, config) for index, row in enumerate(rows)]
 
 
-def shortened(tokenizer: Any, text: str, limit: int) -> str:
+def shortened(tokenizer: Tokenizer, text: str, limit: int) -> str:
     """The text, or an end of it that is over `limit` tokens by itself. Tokenizing takes 400 bytes a character."""
     size = _CHARS_A_TOKEN * (limit + _SPARE_TOKENS)
     while size < len(text):
@@ -107,7 +107,7 @@ def shortened(tokenizer: Any, text: str, limit: int) -> str:
 
 
 def fitted_prompts(
-    rows: Sequence[Row], tokenizer: Any, config: DataConfig, limit: int
+    rows: Sequence[Row], tokenizer: Tokenizer, config: DataConfig, limit: int
 ) -> tuple[list[Prompt | None], int]:
     """Each row's prompt, or None where `data.overlong` drops it, and how many were over the limit."""
     texts, start = _texts(rows, tokenizer, config), added_ids(tokenizer)[0]

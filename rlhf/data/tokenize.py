@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
+from rlhf.transformers_compat import encodes_by_its_backend_alone
+from rlhf.types import Tokenizer
 
 
-def encode_all(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    is_plain = type(tokenizer)._encode_plus is PreTrainedTokenizerFast._encode_plus
-    if len(texts) < 2 or not is_plain or tokenizer.split_special_tokens:
+def encode_all(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    if len(texts) < 2 or not encodes_by_its_backend_alone(tokenizer) or tokenizer.split_special_tokens:
         return [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
 
     backend = tokenizer.backend_tokenizer

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from rlhf.dist.deepspeed_compat import padded_shard
+
 _MAX_DEPTH = 5  # optimizer -> inner optimizer -> state -> parameter -> moment
 _SMALLEST_PIECE = 1 << 20
 
@@ -53,9 +55,9 @@ class Offloader:
                     one.copy_back()
                     self._spare[one.size].append(one.host)
 
-    def _away(self, views: list[Tensor]) -> "_Away":
+    def _away(self, views: list[Tensor]) -> "_OffloadedStorage":
         size = views[0].untyped_storage().nbytes()
-        return _Away(views, self._spare[size].pop() if self._spare[size] else _host_buffer(size, views[0].is_cuda))
+        return _OffloadedStorage(views, self._spare[size].pop() if self._spare[size] else _host_buffer(size, views[0].is_cuda))
 
     @contextmanager
     def model_offloaded(self, model: nn.Module, keep: nn.Module | None = None) -> Iterator[None]:
@@ -69,7 +71,7 @@ class Offloader:
             yield
 
 
-class _Away:
+class _OffloadedStorage:
     """One storage, its views, and its copy on the host."""
 
     def __init__(self, views: list[Tensor], host: list[Tensor]) -> None:
@@ -132,7 +134,7 @@ def _copy_stream(device: int) -> torch.cuda.Stream:
 
 
 def weight_tensors(model: nn.Module) -> list[Tensor]:
-    shards = [p.ds_tensor for p in model.parameters() if hasattr(p, "ds_tensor")]
+    shards = [shard for shard in map(padded_shard, model.parameters()) if shard is not None]
     return [*model.parameters(), *model.buffers(), *shards]
 
 

@@ -16,8 +16,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as td
 
-from rlhf.dist import groups
 from rlhf.dist.network import connections_kept_alive
+from rlhf.dist.ranks import Ranks
 from rlhf.launcher import kill_launcher_if_stuck
 
 _MESSAGE_BYTES = 8192
@@ -32,12 +32,12 @@ _SEND_TIMEOUT, _FOR_EVER = timedelta(seconds=10), timedelta(days=365)
 class Ring:
     current: "Ring | None" = None  # only the commands start one: a library must not end its caller's process
 
-    def __init__(self, report: Callable[[str], None], peer_timeout: float) -> None:
+    def __init__(self, world: Ranks, report: Callable[[str], None], peer_timeout: float) -> None:
         self._report, self._peer_timeout = report, peer_timeout
         with connections_kept_alive(peer_timeout):
             self._group = td.new_group(backend="gloo")
             td.barrier(self._group)  # gloo can be told to connect only on first use
-        self._hosts = groups.all_gather(socket.gethostname())
+        self._hosts = world.all_gather(socket.gethostname())
         self._before, self._after = ((td.get_rank() + shift) % td.get_world_size() for shift in (-1, 1))
         self._sent = threading.Lock()
         self._listener = threading.Thread(target=self._listen, daemon=True)

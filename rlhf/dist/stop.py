@@ -5,9 +5,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from types import FrameType
 
-from rlhf.dist import groups, peers
+from rlhf.dist import peers
+from rlhf.dist.ranks import Ranks
 from rlhf.errors import UserError
 
 TIME_LIMIT = -1  # a reason to stop, beside the signals' numbers
@@ -21,8 +22,8 @@ class Stopped(BaseException):
         self.reason = reason
 
 
-class Stop:
-    """A request to stop, from SIGTERM, Ctrl-C or the clock. Long phases call `check` between their parts."""
+class StopRequest:
+    """A request to stop, from SIGTERM, Ctrl-C or the clock. Long phases look at it between their parts."""
 
     def __init__(self, minutes: float | None = None) -> None:
         self._deadline = time.monotonic() + 60 * minutes if minutes else float("inf")
@@ -41,7 +42,7 @@ class Stop:
             yield
 
     @contextmanager
-    def at_once(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """For work with no collectives and no effect on the weights, which a signal may cut anywhere."""
         self._at_once = True
         try:
@@ -51,15 +52,15 @@ class Stop:
         finally:
             self._at_once = False
 
-    def check(self) -> None:
-        """Raises on every rank of the bound group if any of them was asked to stop."""
+    def check_across_ranks(self, ranks: Ranks) -> None:
+        """Raises `Stopped` on all of the ranks if any of them was asked to stop."""
         if not self._listening or self.mid_update:
             return
         own = self.reason or (TIME_LIMIT if time.monotonic() > self._deadline else 0)
-        if reason := groups.first_of_any(own):
+        if reason := ranks.all_reduce_first(own):
             raise Stopped(reason)
 
-    def _on_signal(self, number: int, _: Any) -> None:
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
         if number == self.reason == signal.SIGINT:  # the second Ctrl-C does not wait for the save
             raise KeyboardInterrupt
         self.reason = number
@@ -69,7 +70,7 @@ class Stop:
 
 
 @contextmanager
-def agreed() -> Iterator[None]:
+def raise_on_all_ranks(ranks: Ranks) -> Iterator[None]:
     """If a user's mistake or a stop ends the block on one rank, it is raised on all, which can then still save."""
     own: BaseException | None = None
     try:
@@ -77,8 +78,8 @@ def agreed() -> Iterator[None]:
     except (UserError, Stopped) as met:
         own = met
     with peers.waiting_with(own if isinstance(own, UserError) else None):
-        first = groups.first_of_any(own)
+        first = ranks.all_reduce_first(own)
     if first:
         error = own if own is not None and own.args == first.args else first
-        error.is_agreed = True  # type: ignore[attr-defined]
+        error.is_raised_on_all_ranks = True  # type: ignore[attr-defined]
         raise error

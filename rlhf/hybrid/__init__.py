@@ -1,1 +1,1 @@
-"""The switch between training and generation, and the checks on it. Private."""
+"""`infer_guard` and `Predictor`: the switch between training and generation in one process. Private."""

@@ -9,12 +9,15 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from rlhf.config.load import validate
 from rlhf.config.schema import SamplingConfig
-from rlhf.dist.shards import unsharded
+from rlhf.dist.deepspeed_compat import gathered_model
+from rlhf.engines.requests import sampling_of
 from rlhf.errors import UserError, some
+from rlhf.hybrid.guard_state import GuardState
 from rlhf.hybrid.predictor import Predictor
-from rlhf.hybrid.state import Attachment, eval_mode, training_state, unwrapped
-from rlhf.infer.engine import sampling_of
+from rlhf.hybrid.state import eval_mode, training_state, unwrapped
 from rlhf.models.lora import base_model
+from rlhf.transformers_compat import default_generation_settings, resolved_generation_config
+from rlhf.types import Model
 
 _HONOURED = {
     *("max_length", "max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
@@ -33,20 +36,22 @@ _WITHOUT_EFFECT = {
 class InferEvalModel:
     """Stands in for the trainer's model, or for `eval_model`. Attributes that it lacks are the model's."""
 
-    def __init__(self, trainer: Any, eval_model: Any = None) -> None:
+    def __init__(self, trainer: Any, eval_model: Model | None = None) -> None:
         training = training_state(trainer)
-        self._attachment, self._tokenizer = Attachment.of(training.model), training.tokenizer
+        self._guard_state, self._tokenizer = GuardState.of(training.model), training.tokenizer
         self._training_model = training.model
         self._eval_model = None if eval_model is None else unwrapped(eval_model)
 
     @property
-    def _model(self) -> Any:
+    def _model(self) -> Model:
         if self._eval_model is not None:
             return self._eval_model
-        return self._attachment.active._switch.model if self._attachment.active else self._training_model
+        return (
+            self._guard_state.enabled_predictor.model if self._guard_state.enabled_predictor else self._training_model
+        )
 
     def __getattr__(self, name: str) -> Any:
-        if "_attachment" not in vars(self):  # while being copied
+        if "_guard_state" not in vars(self):  # while being copied
             raise AttributeError(name)
         return getattr(self._model, name)
 
@@ -55,29 +60,29 @@ class InferEvalModel:
 
     def enable(self) -> None:
         """Bring the model's weights to the device."""
-        Attachment.of(self._model).place(offloaded=False)
+        GuardState.of(self._model).move_weights(to_host=False)
 
     def disable(self) -> None:
         """Move the model's weights to host memory."""
-        active = self._attachment.active
-        if active and active._switch.model is self._model and active.engine_name == "hf":
+        active = self._guard_state.enabled_predictor
+        if active and active.model is self._model and active.engine_name == "hf":
             raise UserError("The hf engine is generating from these weights, so they cannot be offloaded now.")
-        Attachment.of(self._model).place(offloaded=True)
+        GuardState.of(self._model).move_weights(to_host=True)
 
     @torch.no_grad()
     def generate(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, *, trunc_input: bool = False, **options: Any
     ) -> Any:
         """What `model.generate` returns. With `trunc_input`, the continuation alone."""
-        model, active = self._model, self._attachment.active
+        model, active = self._model, self._guard_state.enabled_predictor
         inner = base_model(model)
         given = options.pop("generation_config", None)
-        config, others = inner._prepare_generation_config(given, **options)
+        config, others = resolved_generation_config(inner, given, options)
         pad = next(i for i in (config.pad_token_id, *_listed(config.eos_token_id), 0) if i is not None)
         if attention_mask is None:
             pad_is_distinct = config.pad_token_id is not None and pad not in _listed(config.eos_token_id)
             attention_mask = input_ids != pad if pad_is_distinct else torch.ones_like(input_ids)
-        if active and active._switch.model is model:
+        if active and active.model is model:
             _refuse_unsupported(config, others)
             if config.max_new_tokens is None:  # as in transformers, the default length counts new tokens alone
                 has_length = any(
@@ -100,7 +105,7 @@ class InferEvalModel:
         # transformers continues from the last column, so padding goes to the left for the call, and back after it.
         order = attention_mask.long().argsort(dim=1, stable=True)
         ids, mask = input_ids.gather(1, order), attention_mask.long().gather(1, order)
-        with eval_mode(self._model), unsharded(self._model):
+        with eval_mode(self._model), gathered_model(self._model):
             defaults = {"synced_gpus": False} | ({"tokenizer": self._tokenizer} if options.get("stop_strings") else {})
             output = self._model.generate(input_ids=ids, attention_mask=mask, **(defaults | options))
         sequences = output if isinstance(output, Tensor) else output.sequences
@@ -108,7 +113,9 @@ class InferEvalModel:
         return output
 
 
-def _from_engine(predictor: Predictor, input_ids: Tensor, attention_mask: Tensor, config: Any, pad: int) -> Tensor:
+def _from_engine(
+    predictor: Predictor, input_ids: Tensor, attention_mask: Tensor, config: GenerationConfig, pad: int
+) -> Tensor:
     settings = {"max_tokens": config.max_new_tokens, "temperature": 0, "stop": config.stop_strings or ()}
     settings["repetition_penalty"] = config.repetition_penalty or 1.0
     if config.do_sample:
@@ -118,13 +125,13 @@ def _from_engine(predictor: Predictor, input_ids: Tensor, attention_mask: Tensor
     if [] in prompts:
         raise UserError(f"Row {prompts.index([])} of input_ids is all padding.")
     repeated = [prompt for prompt in prompts for _ in range(config.num_return_sequences)]
-    responses = [trajectory.response_ids for trajectory in predictor._sample(repeated, sampling, seed=None)]
+    responses = [trajectory.response_ids for trajectory in predictor.sample(repeated, sampling, seed=None)]
     width = max(map(len, responses), default=0)
     return input_ids.new_tensor([ids + [pad] * (width - len(ids)) for ids in responses]).view(len(responses), width)
 
 
-def _refuse_unsupported(config: Any, others: dict[str, Any]) -> None:
-    neutral = GenerationConfig._get_default_generation_params()
+def _refuse_unsupported(config: GenerationConfig, others: dict[str, Any]) -> None:
+    neutral = default_generation_settings()
     settings = {name: value for name, value in (config.to_dict() | others).items() if not name.startswith("_")}
     asked = {name for name, value in settings.items() if value is not None and value is not False}
     changed = {name for name in asked if name not in neutral or settings[name] != neutral[name]}

@@ -1,14 +1,16 @@
 """infer_guard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from rlhf.config.load import validate
 from rlhf.config.schema import EngineConfig
 from rlhf.errors import UserError
+from rlhf.hybrid.guard_state import GuardState
 from rlhf.hybrid.predictor import Predictor
-from rlhf.hybrid.state import Attachment, training_state, unwrapped
+from rlhf.hybrid.state import training_state, unwrapped
+from rlhf.types import Model
 
 
 @contextmanager
@@ -17,7 +19,7 @@ def infer_guard(
     offload_model: bool | None = None,
     *,
     engine: str | None = None,
-    eval_model: Any = None,
+    eval_model: Model | None = None,
     **options: Any,
 ) -> Iterator[Predictor]:
     """Generate from the trainer's current weights, then put everything back, after an exception too.
@@ -28,32 +30,35 @@ def infer_guard(
     max_logprob_gap, vllm) are as the rollout keys, and hold for later guards until they are given again.
     """
     training = training_state(trainer)
-    attachment = Attachment.of(training.model)
-    active: Predictor | None = attachment.active
-    model = unwrapped(eval_model) if eval_model is not None else active._switch.model if active else training.model
+    guard_state = GuardState.of(training.model)
+    outer = guard_state.enabled_predictor
+    model = outer.model if outer else training.model
+    if eval_model is not None:
+        model = unwrapped(eval_model)
     if engine is not None:
         options["engine"] = engine
-    if active:
-        if model is not active._switch.model or not _fits(active, options):
+    if outer:
+        if model is not outer.model or not _has_options(outer, options):
             raise UserError("A guard inside another cannot change the engine or the model. Leave the outer one first.")
-        yield active
+        yield outer
         return
-    predictor = attachment.predictors.get(id(model))
-    if predictor is None or not _fits(predictor, options):
-        like = predictor or attachment.predictors.get(id(training.model))
-        options = (like._switch.config.model_dump() if like else {}) | options
-        if predictor:
-            predictor._switch.reconfigure(validate(EngineConfig, options))
-        else:
-            predictor = attachment.predictors[id(model)] = Predictor(model, training.tokenizer, **options)
-    predictor._enable(training, offload_model)
+
+    predictor = guard_state.predictors.get(id(model))
+    if predictor is None:
+        of_training_model = guard_state.predictors.get(id(training.model))
+        inherited = of_training_model.config.model_dump() if of_training_model else {}
+        predictor = guard_state.predictors[id(model)] = Predictor(model, training.tokenizer, **(inherited | options))
+    elif not _has_options(predictor, options):
+        predictor.reconfigure(validate(EngineConfig, predictor.config.model_dump() | options))
+    predictor.enable_for(training, offload_model)
     try:
         yield predictor
     finally:
         predictor.disable()
 
 
-def _fits(predictor: Predictor, options: dict[str, Any]) -> bool:
-    current = predictor._switch.config.model_dump()
-    same_engine = options.get("engine") in ("auto", predictor.engine_name or "auto")
-    return all(current.get(key) == value or (key == "engine" and same_engine) for key, value in options.items())
+def _has_options(predictor: Predictor, options: Mapping[str, object]) -> bool:
+    current = predictor.config.model_dump()
+    if options.get("engine") in ("auto", predictor.engine_name):  # either is met by the engine that is running
+        current["engine"] = options.get("engine")
+    return all(current.get(key) == value for key, value in options.items())

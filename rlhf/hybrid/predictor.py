@@ -1,9 +1,10 @@
-"""Predictor."""
+"""Predictor: the switch from training to generation and back."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +15,21 @@ from rlhf.config.schema import EngineConfig, SamplingConfig
 from rlhf.data.chats import is_messages, plain_messages
 from rlhf.data.prompts import encode
 from rlhf.dist import groups
-from rlhf.dist.shards import full_shape
+from rlhf.dist.deepspeed_compat import full_shape
+from rlhf.dist.offload import Offloader, weight_tensors
+from rlhf.dist.public import public_collectives_span
+from rlhf.dist.ranks import Ranks
+from rlhf.dist.rng import preserved_rng
+from rlhf.engines.interface import Engine, EnginePlan
+from rlhf.engines.owner import EngineOwner
+from rlhf.engines.requests import check_length, run_requests, sampling_of
+from rlhf.engines.text import response_text
 from rlhf.errors import UserError, some
-from rlhf.hybrid.state import Attachment, TrainingState, unwrapped
-from rlhf.hybrid.switch import Switch
-from rlhf.infer.engine import response_text, sampling_of
+from rlhf.hybrid.guard_state import GuardState
+from rlhf.hybrid.state import TrainingState, eval_mode, unwrapped
 from rlhf.seeds import derive_seed
 from rlhf.special_tokens import eos_ids
-from rlhf.types import Messages, Request, Sampling, Trajectory
+from rlhf.types import OFFLOADABLE, Messages, Model, PolicyWeights, Request, Sampling, Tokenizer, Trajectory
 
 
 class Predictor:
@@ -30,11 +38,15 @@ class Predictor:
     `options` are the rollout keys tensor_parallel, offload, max_logprob_gap and vllm.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, engine: str = "auto", **options: Any) -> None:
-        self._switch = Switch(unwrapped(model), tokenizer, validate(EngineConfig, {"engine": engine, **options}))
-        self._training = TrainingState(self._switch.model, tokenizer)
-        self._undo: ExitStack | None = None
-        self._calls = itertools.count()
+    def __init__(self, model: Model, tokenizer: Tokenizer, engine: str = "auto", **options: Any) -> None:
+        self.model, self.tokenizer = unwrapped(model), tokenizer
+        config = validate(EngineConfig, {"engine": engine, **options})
+        self._owner = EngineOwner(config, tokenizer, self._room_for_engine)
+        self._training = TrainingState(PolicyWeights(self.model), tokenizer)  # as the last guard found it
+        self._offloader = Offloader()
+        self._undo: ExitStack | None = None  # set while it is enabled
+        self._between_tokens: Callable[[Ranks], None] = lambda replica: None
+        self._unseeded_calls = itertools.count()
 
     @property
     def is_available(self) -> bool:
@@ -44,22 +56,11 @@ class Predictor:
     @property
     def engine_name(self) -> str | None:
         """`vllm` or `hf`, once the engine has started."""
-        return self._switch.engine.name if self._switch.engine else None
+        return self._owner.engine_name
 
     def enable(self, offload_model: bool | None = None) -> None:
         """Switch to generation, on the model's current weights. Does nothing if already enabled."""
-        self._enable(replace(self._training, version=None), offload_model)
-
-    def _enable(self, training: TrainingState, offload_model: bool | None) -> None:
-        if self.is_available:
-            return
-        attachment = Attachment.of(training.model)
-        if attachment.active:
-            raise UserError("Another predictor is enabled on this model. Leave its guard, or disable it, first.")
-        undo = ExitStack()
-        undo.enter_context(self._switch.generating(training, offload_model))
-        undo.callback(setattr, attachment, "active", None)
-        self._training, self._undo, attachment.active = training, undo, self
+        self.enable_for(replace(self._training, weights=PolicyWeights(self._training.model)), offload_model)
 
     def disable(self) -> None:
         """Put the engine to sleep, and everything else back as it was."""
@@ -70,14 +71,14 @@ class Predictor:
     def close(self) -> None:
         """Free the engine. The process group stays, and the next `enable` starts a new engine."""
         self.disable()
-        self._switch.close()
+        self._owner.close()
 
     def set_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Generate from these weights, keyed as the model's `state_dict`, until `disable`. The model keeps its own."""
-        undo, model = self._require_enabled(), self._switch.model
-        with Attachment.of(model).placed(offloaded=False):
-            replaced = _by_identity(model.state_dict(keep_vars=True), state_dict)
-            undo.enter_context(self._switch.substituted(replaced))
+        self._check_enabled()
+        with GuardState.of(self.model).weights_moved(to_host=False):
+            stand_ins = _by_identity(self.model.state_dict(keep_vars=True), state_dict)
+            self._owner.load(PolicyWeights(self.model, stand_ins=stand_ins))
 
     def predict(self, prompts: Sequence[str | Messages], *, seed: int | None = None, **sampling: Any) -> list[str]:
         """A continuation for each prompt, which is a string or a list of chat messages.
@@ -86,36 +87,129 @@ class Predictor:
         """
         if isinstance(prompts, str) or not all(isinstance(p, str) or (p and is_messages(p)) for p in prompts):
             raise UserError("predict takes a list of prompts, each a string or a list of {role, content} messages.")
-        tokenizer, template_kwargs = self._switch.tokenizer, self._training.template_kwargs
-        settings = sampling_of(validate(SamplingConfig, sampling), eos_ids(self._switch.model, tokenizer))
-        ids = []
+        settings = sampling_of(validate(SamplingConfig, sampling), eos_ids(self.model, self.tokenizer))
+        prompt_ids = []
         for index, prompt in enumerate(prompts):
             place = f"prompts[{index}]"
             content = prompt if isinstance(prompt, str) else plain_messages(place, prompt)
-            ids.append(encode(tokenizer, content, place, template_kwargs)[1])
-        return [response_text(tokenizer, trajectory, settings.stop) for trajectory in self._sample(ids, settings, seed)]
+            prompt_ids.append(encode(self.tokenizer, content, place, self._training.template_kwargs)[1])
+        trajectories = self.sample(prompt_ids, settings, seed)
+        return [response_text(self.tokenizer, trajectory, settings.stop) for trajectory in trajectories]
 
-    def _sample(self, prompts: Sequence[list[int]], sampling: Sampling, seed: int | None) -> list[Trajectory]:
-        self._require_enabled()
+    # The members below work in token ids. They are for the package's own use, and may change.
+
+    @property
+    def config(self) -> EngineConfig:
+        return self._owner.config
+
+    @property
+    def engine(self) -> Engine:
+        return self._owner.engine
+
+    @property
+    def replica(self) -> Ranks:
+        """The ranks that share the engine."""
+        return self._owner.replica
+
+    def start_on_all_ranks(self, plan: EnginePlan, between_tokens: Callable[[Ranks], None], ranks: Ranks) -> None:
+        """Start the engine now, for a run that has planned its memory. `between_tokens` may raise, to stop it."""
+        self._owner.plan, self._between_tokens = plan, between_tokens
+        self._owner.start_on_all_ranks(self.model, ranks)
+
+    def reconfigure(self, config: EngineConfig) -> None:
+        self._owner.close()
+        self._owner.config = config
+        self._owner.plan = replace(self._owner.plan, layout=None, may_stay_awake=False)  # they were for the old one
+
+    def enable_for(self, training: TrainingState, offload_model: bool | None) -> None:
+        """The switch itself. `disable` undoes each step, in the reverse order."""
+        if self.is_available:
+            return
+        guard_state = GuardState.of(training.model)
+        if guard_state.enabled_predictor:
+            raise UserError("Another predictor is enabled on this model. Leave its guard, or disable it, first.")
+        self._training = training
+        weights = training.weights if self.model is training.model else PolicyWeights(self.model)
+        offloaded = self._parts_to_offload(offload_model)
+        weights_moved = GuardState.of(self.model).weights_moved
+        with ExitStack() as undo:
+            undo.enter_context(preserved_rng())
+            undo.enter_context(eval_mode(self.model))
+            undo.enter_context(self._all_but_the_model_offloaded(offloaded))
+            undo.enter_context(weights_moved(to_host=False))
+            if not self._owner.is_running:
+                self._owner.start_on_all_ranks(self.model, groups.initialize(), "policy" in offloaded)
+            undo.enter_context(public_collectives_span(self.replica))
+            undo.callback(self.engine.sleep)
+            self._owner.load(weights, partial(weights_moved, to_host=True) if "policy" in offloaded else nullcontext)
+            guard_state.enabled_predictor = self
+            undo.callback(setattr, guard_state, "enabled_predictor", None)
+            self._undo = undo.pop_all()
+
+    def sample(self, prompts: Sequence[list[int]], sampling: Sampling, seed: int | None) -> list[Trajectory]:
+        self._check_enabled()
         # The guard restores the global generator, so seeds drawn from it would repeat in every guard.
-        origin = (torch.initial_seed(), groups.rank(), next(self._calls)) if seed is None else (seed,)
-        return self._switch.generate([Request(ids, sampling, derive_seed(*origin, i)) for i, ids in enumerate(prompts)])
+        origin = (torch.initial_seed(), groups.rank(), next(self._unseeded_calls)) if seed is None else (seed,)
+        requests = [Request(ids, sampling, derive_seed(*origin, index)) for index, ids in enumerate(prompts)]
+        return self.generate_across_replica(requests)
 
-    def _require_enabled(self) -> ExitStack:
-        if self._undo is None:
+    def generate_across_replica(self, requests: Sequence[Request]) -> list[Trajectory]:
+        """The ranks of a replica pool their requests, since all must make the same ones. Each gets its own back."""
+        engine, by_rank = self.engine, self.replica.all_gather(list(requests))
+        pooled = [request for of_rank in by_rank for request in of_rank]
+        for request in pooled:
+            check_length(engine, request)
+        trajectories = run_requests(engine, pooled, partial(self._between_tokens, self.replica))
+        first = sum(map(len, by_rank[: self.replica.rank]))
+        return trajectories[first : first + len(requests)]
+
+    def _check_enabled(self) -> None:
+        if not self.is_available:
             raise UserError("The predictor is not enabled. Use it inside infer_guard, or call enable() first.")
-        return self._undo
+
+    def _parts_to_offload(self, offload_model: bool | None) -> Sequence[str]:
+        choice = self.config.offload if offload_model is None else offload_model
+        if choice == "auto" and self._owner.plan.layout:
+            return self._owner.plan.layout.offloaded
+        if choice == "auto":
+            choice = groups.device().type == "cuda"
+        return OFFLOADABLE if choice else ()
+
+    @contextmanager
+    def _all_but_the_model_offloaded(self, parts: Sequence[str]) -> Iterator[None]:
+        training = self._training
+        others = [model for model in (training.model, *training.other_models) if model is not self.model]
+        with ExitStack() as undo:
+            if "optimizer" in parts:
+                weights = [tensor for model in (self.model, *others) for tensor in weight_tensors(model)]
+                # Our own loop, which alone counts versions, computes its rewards before it needs the optimizer again.
+                overlap = training.weights.version is not None
+                state = training.optimizer_state_and_gradients()
+                undo.enter_context(self._offloader.offloaded(state, keep=weights, overlap=overlap))
+            if "other models" in parts:
+                for model in others:
+                    undo.enter_context(GuardState.of(model).weights_moved(to_host=True, keep=self.model))
+            yield
+
+    @contextmanager
+    def _room_for_engine(self) -> Iterator[None]:
+        may_be_vllm_on_gpu = groups.device().type == "cuda" and self.config.engine != "hf"
+        parts = self._parts_to_offload(None) if may_be_vllm_on_gpu else ()
+        with self._all_but_the_model_offloaded(parts), ExitStack() as undo:
+            if "policy" in parts:
+                undo.enter_context(GuardState.of(self.model).weights_moved(to_host=True))
+            yield
 
 
 def _by_identity(own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> dict[int, Tensor]:
     """One name is enough for tied weights."""
-    replaced = {id(tensor): given[name] for name, tensor in own.items() if name in given}
+    stand_ins = {id(tensor): given[name] for name, tensor in own.items() if name in given}
     faults = {
-        "lacks": [name for name, tensor in own.items() if id(tensor) not in replaced],
+        "lacks": [name for name, tensor in own.items() if id(tensor) not in stand_ins],
         "has the unknown": [name for name in given if name not in own],
         "has another shape for": [n for n in own if n in given and tuple(given[n].shape) != full_shape(own[n])],
     }
     for fault, names in faults.items():
         if names:
             raise UserError(f"The state dict {fault} {some(names)}.")
-    return replaced
+    return stand_ins

@@ -1,1 +1,1 @@
-"""The command line. Private."""
+"""The batch jobs: generate, score and evaluate. Private."""

@@ -7,25 +7,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlhf.batch.chunks import Chunk, Item, Result, Work, items_of
-from rlhf.batch.inputs import Prompter, job_identity, scan_input, with_chosen_split
-from rlhf.batch.output import Claim, Lines, edited, log_path
-from rlhf.batch.run import run_work
-from rlhf.batch.sampling import check_sampling, sample_groups, warn_of_cut_off
-from rlhf.batch.served import BrokenWeights, ServedModel
 from rlhf.config.schema import Config
 from rlhf.console import noise_to, say, warn
 from rlhf.data.columns import column, first_column, parse_row
 from rlhf.data.documents import COLOSSAL, colossal_document
 from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
-from rlhf.dist import groups
-from rlhf.dist.stop import agreed
-from rlhf.errors import UserError, some
-from rlhf.evals.show import show_results
-from rlhf.evals.summary import summarize
-from rlhf.evals.sweep import Checkpoint, find_checkpoints
-from rlhf.evals.tasks import Question, Tasks
-from rlhf.infer.engine import sample_of
+from rlhf.dist.ranks import ALONE, Ranks
+from rlhf.dist.stop import raise_on_all_ranks
+from rlhf.engines.text import sample_of
+from rlhf.errors import BrokenWeights, UserError, some
+from rlhf.jobs.batch.chunks import Chunk, Item, Result, Work, items_of
+from rlhf.jobs.batch.inputs import Prompter, job_identity, ranks_of_job, scan_input_across_ranks, with_chosen_split
+from rlhf.jobs.batch.output import Claim, Lines, edited, log_path
+from rlhf.jobs.batch.run import run_work
+from rlhf.jobs.batch.sampling import check_sampling, sample_groups, warn_of_cut_off
+from rlhf.jobs.batch.served import ServedModel
+from rlhf.jobs.evals.show import show_results
+from rlhf.jobs.evals.summary import summarize
+from rlhf.jobs.evals.sweep import Checkpoint, find_checkpoints
+from rlhf.jobs.evals.tasks import Question, Tasks
 from rlhf.models.load import load_model_config, model_identity, resolve_dtype
 from rlhf.rewards.combined import Rewards
 from rlhf.track.folder import json_line, replace_text
@@ -43,21 +43,22 @@ def evaluate(config: Config) -> None:
         chosen_sources("data.train", config.data.train, [TRAIN])  # to say which files the examples come from
     folder, sweep = Path(str(config.output)).expanduser(), find_checkpoints(config)
     prompter = _prompter(config, sweep)
-    evaluator = _Evaluator(config, prompter, swaps=False)
-    found = scan_input(config, evaluator.check)
+    evaluator = _EvaluateWorker(config, prompter, swaps=False)
+    ranks = ranks_of_job(config)
+    found = scan_input_across_ranks(config, evaluator.check, ranks)
     evaluator.rewards.close()
     job = job_identity("evaluate", config, found, ("seed", "model.", "data.", "rollout.", "task."), prompter.tokenizer)
     job["model.path"] = config.model.path
     rows, claim, details, broken = found.rows, None, dict[Any, Lines](), []
     try:
-        with agreed():
-            if groups.rank() == 0:
+        with raise_on_all_ranks(ranks):
+            if ranks.rank == 0:
                 claim = _claim(folder, sweep, job, config, evaluator.rewards)
                 tests = partial(_tests_of_lines, config)
                 details = {c.weights: Lines(folder / f"{c.name}.jsonl", rows, tests) for c in sweep}
-        remaining = groups.of_first_rank([(key, lines.done) for key, lines in details.items() if lines.done < rows])
+        remaining = ranks.broadcast_object([(key, lines.done) for key, lines in details.items() if lines.done < rows])
         with noise_to(log_path(config)):
-            make_worker = partial(_Evaluator, config, prompter, swaps=len(sweep) > 1, loads=True)
+            make_worker = partial(_EvaluateWorker, config, prompter, len(sweep) > 1)
             for weights, results in run_work(Work(config, remaining, found.checksums), make_worker, rows):
                 if not isinstance(results, BrokenWeights):
                     details[weights].append(results)
@@ -108,16 +109,18 @@ def _prompter(config: Config, sweep: Sequence[Checkpoint]) -> Prompter:
     return Prompter(config, path, config.rollout.max_tokens, with_tokenizer)
 
 
-class _Evaluator:
-    def __init__(self, config: Config, prompter: Prompter, swaps: bool, loads: bool = False) -> None:
-        self._config, self._prompter = config, prompter
+class _EvaluateWorker:
+    def __init__(self, config: Config, prompter: Prompter, swaps: bool, replica: Ranks | None = None) -> None:
+        """With no `replica` it only checks rows, and loads no model."""
+        self._config, self._prompter, self._replica = config, prompter, replica or ALONE
         self._grades = config.task.kind == "generate"
         self.rewards = Rewards(config.reward if self._grades else (), (), config.model.trust_remote_code)
         self._tasks = Tasks(config, prompter, self.rewards.needs_answers)
-        self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps)
-        self._has_tried = self._is_worker = loads
-        for classifier in self.rewards.classifiers if loads else ():
-            classifier.load(resolve_dtype(config.model.dtype))
+        self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps, self._replica)
+        self._has_tried = self._is_worker = replica is not None
+        if replica:
+            for classifier in self.rewards.classifiers:
+                classifier.load(resolve_dtype(config.model.dtype))
 
     def check(self, items: list[Item]) -> None:
         for item in items:
@@ -145,11 +148,12 @@ class _Evaluator:
         questions = {item.number: question for item in chunk.items if (question := self._tasks.question(item))}
         logprobs = iter(self._model.score([text for question in questions.values() for text in question.scored]))
         generated = self._answers(questions)
-        if groups.bound_rank() > 0:  # the replica's first rank has the same, and does the rest
+        if self._replica.rank > 0:  # the replica's first rank has the same, and does the rest
             return []
         for item in chunk.items:
             self._check_rewards(item)
-        self.rewards.score(list(generated.values()), None, self._config.seed)
+        scored = self.rewards.score(list(generated.values()), None, self._config.seed)
+        generated = dict(zip(generated, scored, strict=True))
         results = []
         for item in chunk.items:
             question, group = questions.get(item.number), generated.get(item.number)

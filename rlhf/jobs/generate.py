@@ -8,18 +8,19 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from rlhf.batch.chunks import Chunk, Item, Result
-from rlhf.batch.files import fill_file, output_path, passed_through, warn_of_changed_columns
-from rlhf.batch.inputs import Prompter, job_identity, scan_input, with_chosen_split
-from rlhf.batch.sampling import check_sampling, sample_groups, warn_of_cut_off
-from rlhf.batch.served import ServedModel, Weights
 from rlhf.config.schema import Config
 from rlhf.console import say, warn
 from rlhf.data.columns import kept_columns, parse_row
 from rlhf.data.folders import TRAIN
+from rlhf.dist.ranks import Ranks
 from rlhf.errors import UserError
+from rlhf.jobs.batch.chunks import Chunk, Item, Result
+from rlhf.jobs.batch.files import fill_file_across_ranks, output_path, passed_through, warn_of_changed_columns
+from rlhf.jobs.batch.inputs import Prompter, job_identity, ranks_of_job, scan_input_across_ranks, with_chosen_split
+from rlhf.jobs.batch.sampling import check_sampling, sample_groups, warn_of_cut_off
+from rlhf.jobs.batch.served import ServedModel
 from rlhf.models.lora import check_adapter
-from rlhf.types import Sample
+from rlhf.types import ModelFiles, Sample
 
 _MAX_LITERAL_CHARS = 100_000
 _FENCE = re.compile(r"```\w*\n(.*)```", re.DOTALL)
@@ -41,19 +42,22 @@ def generate(config: Config) -> None:
         prompter.prompts(rows)
         prompter.warn_of_unused_columns(rows)
 
-    found = scan_input(config, check)
+    ranks = ranks_of_job(config)
+    found = scan_input_across_ranks(config, check, ranks)
     warn_of_changed_columns(config, found, _added([], config))
     sections = ("seed", "model.", "data.", "rollout.", "generate.")
     job = job_identity("generate", config, found, sections, prompter.tokenizer)
-    weights = Weights(config.model.path, config.model.adapter)
-    fill_file(config, job, found, weights, partial(_Generator, config, prompter), partial(_summarize, config))
+    weights = ModelFiles(config.model.path, config.model.adapter)
+    fill_file_across_ranks(
+        config, ranks, job, found, weights, partial(_GenerateWorker, config, prompter), partial(_summarize, config)
+    )
     say(f"{found.rows} rows are in {output}")
 
 
-class _Generator:
-    def __init__(self, config: Config, prompter: Prompter) -> None:
+class _GenerateWorker:
+    def __init__(self, config: Config, prompter: Prompter, replica: Ranks) -> None:
         self._config, self._prompter = config, prompter
-        self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps=False)
+        self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps=False, replica=replica)
 
     def __call__(self, chunk: Chunk) -> list[Result]:
         config = self._config

@@ -7,10 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlhf.batch.chunks import Chunk, Item, Result
-from rlhf.batch.files import fill_file, output_path, passed_through, warn_of_changed_columns, write_lmflow, write_rows
-from rlhf.batch.inputs import job_identity, scan_input, with_chosen_split
-from rlhf.batch.parquet import NUMBER, Rows
 from rlhf.config.schema import Config
 from rlhf.console import say, warn
 from rlhf.data.chats import from_sharegpt, is_messages, is_sharegpt, plain_messages
@@ -20,9 +16,20 @@ from rlhf.data.folders import TRAIN
 from rlhf.data.prompts import text_of
 from rlhf.data.readers import read_document
 from rlhf.data.text import check_characters
-from rlhf.dist import groups
+from rlhf.dist.ranks import ALONE, Ranks
+from rlhf.engines.select import check_engine_settings
 from rlhf.errors import UserError
-from rlhf.infer.select import check_engine_settings
+from rlhf.jobs.batch.chunks import Chunk, Item, Result
+from rlhf.jobs.batch.files import (
+    fill_file_across_ranks,
+    output_path,
+    passed_through,
+    warn_of_changed_columns,
+    write_lmflow,
+    write_rows,
+)
+from rlhf.jobs.batch.inputs import job_identity, ranks_of_job, scan_input_across_ranks, with_chosen_split
+from rlhf.jobs.batch.parquet import NUMBER, Rows
 from rlhf.models.load import load_policy_tokenizer, resolve_dtype
 from rlhf.rewards.combined import Rewards
 from rlhf.types import Group, Prompt, Sample, Trajectory
@@ -33,7 +40,7 @@ _IS_CHAT = "rlhf_is_chat"  # only on the way to _write_selected
 
 
 def score(config: Config) -> None:
-    output, scorer, has_tried = output_path(config, ".json"), _Scorer(config), False
+    output, scorer, has_tried = output_path(config, ".json"), _ScoreWorker(config), False
     if not config.ray.workers:
         check_engine_settings(config.rollout)
 
@@ -49,7 +56,8 @@ def score(config: Config) -> None:
                 scorer.rewards.try_on(group.prompt, len(group.samples), scorer.encode, None)
                 has_tried = True
 
-    found = scan_input(config, check)
+    ranks = ranks_of_job(config)
+    found = scan_input_across_ranks(config, check, ranks)
     warn_of_changed_columns(config, found, added)
     scorer.rewards.close()
     is_lmflow_file = all(is_lmflow(read_document(Path(name).expanduser())) for name in config.data.input)
@@ -59,20 +67,24 @@ def score(config: Config) -> None:
     if config.score.write != "scores":
         write = partial(_write_selected, config)
     job = job_identity("score", config, found, ("seed", "data.", "score.", "model.dtype"), scorer.tokenizer)
-    fill_file(config, job, found, None, partial(_Scorer, config, loads=True), _summarize, write, scorer.rewards)
+    fill_file_across_ranks(
+        config, ranks, job, found, None, partial(_ScoreWorker, config), _summarize, write, scorer.rewards
+    )
     say(f"The results of {found.rows} rows are in {output}")
 
 
-class _Scorer:
-    def __init__(self, config: Config, loads: bool = False) -> None:
-        self._config = config
+class _ScoreWorker:
+    def __init__(self, config: Config, replica: Ranks | None = None) -> None:
+        """With no `replica` it only checks rows, and loads no reward model."""
+        self._config, self._replica = config, replica or ALONE
         self.rewards = Rewards(config.reward, (), config.model.trust_remote_code)
         has_tokenizer = config.model.path or config.model.tokenizer
         self.tokenizer = load_policy_tokenizer(config, [config.model.path]) if has_tokenizer else None
         if self.rewards.needs_tokens and self.tokenizer is None:
             raise UserError("This reward counts tokens. Set model.path or model.tokenizer to say whose.")
-        for classifier in self.rewards.classifiers if loads else ():
-            classifier.load(resolve_dtype(config.model.dtype), config.rollout)
+        if replica:
+            for classifier in self.rewards.classifiers:
+                classifier.load(resolve_dtype(config.model.dtype), config.rollout, replica)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False) if self.tokenizer else []
@@ -101,7 +113,7 @@ class _Scorer:
     def __call__(self, chunk: Chunk) -> list[Result]:
         batch = list(map(self.group, chunk.items))
         # A replica's other ranks serve its reward models, and leave the rest to the first.
-        self.rewards.score(batch, None, self._config.seed, models_only=groups.bound_rank() > 0)
+        batch = self.rewards.score(batch, None, self._config.seed, models_only=self._replica.rank > 0)
         results = []
         for item, group in zip(chunk.items, batch, strict=True):
             result = passed_through(item, self._config, _added_names(item, self._config))

@@ -7,8 +7,9 @@ import peft
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from rlhf.dist.ranks import ALONE
 from rlhf.errors import UserError, one_line, some
-from rlhf.models.finite import check_loaded
+from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.load import load_model, load_model_config, loading
 
 _KEY = "reward.model"
@@ -46,5 +47,5 @@ class ClassifierAdapter:
             raise UserError(f"{_KEY}: '{self._path}' does not fit its base '{self.base}': {one_line(error)}") from None
         if odd := sorted(self._names ^ set(peft.get_peft_model_state_dict(adapted))):
             raise UserError(f"{_KEY}: '{self._path}' does not fit '{self.base}'. Only one of them has {some(odd)}.")
-        check_loaded(adapted, _KEY, self._path)
+        check_loaded_across_ranks(adapted, _KEY, self._path, ALONE)
         return adapted.merge_and_unload().eval()

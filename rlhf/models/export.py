@@ -14,16 +14,19 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from rlhf.dist import groups
+from rlhf.dist.ranks import Ranks
 from rlhf.errors import UserError, first_line, one_line
 from rlhf.models.lora import base_model, brings_embeddings, embedding_weights
-from rlhf.models.weights import Weight, stream
+from rlhf.models.weights import Weight, gather_weights
 from rlhf.special_tokens import eos_ids, for_export
+from rlhf.transformers_compat import detach_from_model_config
+from rlhf.types import Model, Tokenizer
 
 
-def model_writer(model: Any, tokenizer: Any) -> Callable[[Path], None]:
+def gather_for_export(model: Model, tokenizer: Tokenizer) -> Callable[[Path], None]:
     """Every rank calls this, and it gathers the weights. The function that it returns writes them, on rank 0."""
     tensors, copies = exported_tensors(model), {}
-    for name, whole in stream([Weight(name, [tensor]) for name, tensor in tensors.items()]):
+    for name, whole in gather_weights([Weight(name, [tensor]) for name, tensor in tensors.items()]):
         # Copies, since ZeRO's parameters are views of one buffer; one a tensor, so that tied weights stay tied.
         if groups.rank() == 0 and id(tensors[name]) not in copies:
             copies[id(tensors[name])] = whole.to("cpu", copy=True)
@@ -39,7 +42,7 @@ def model_writer(model: Any, tokenizer: Any) -> Callable[[Path], None]:
     return write
 
 
-def exported_tensors(model: Any) -> dict[str, Any]:
+def exported_tensors(model: Model) -> dict[str, Any]:
     tensors = model.state_dict(keep_vars=True)
     if not isinstance(model, PeftModel):
         return tensors
@@ -48,7 +51,7 @@ def exported_tensors(model: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _plain_generation_config(model: Any) -> Iterator[None]:
+def _plain_generation_config(model: Model) -> Iterator[None]:
     """transformers refuses to save some that it loads, such as one with a temperature and no do_sample."""
     inner = base_model(model)
     own, inner.generation_config = inner.generation_config, GenerationConfig()
@@ -58,18 +61,18 @@ def _plain_generation_config(model: Any) -> Iterator[None]:
         inner.generation_config = own
 
 
-def _write_settings(folder: Path, model: Any, tokenizer: Any) -> None:
+def _write_settings(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
     """So that the export starts and ends a response as training did."""
     generation, ends = copy.deepcopy(base_model(model).generation_config), eos_ids(model, tokenizer)
     generation.eos_token_id = ends[0] if len(ends) == 1 else list(ends) or None
-    generation._from_model_config = False  # or loading would take the end token from config.json again
+    detach_from_model_config(generation)
     if generation.pad_token_id is not None and generation.pad_token_id < 0:
         generation.pad_token_id = None
     generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
     for_export(tokenizer).save_pretrained(folder)
 
 
-def try_saving(model: Any, tokenizer: Any, output: Path) -> None:
+def try_saving(model: Model, tokenizer: Tokenizer, output: Path) -> None:
     """Everything but the weights, so that a save which cannot work costs no training."""
     try:
         with tempfile.TemporaryDirectory(prefix=".trial-", dir=output) as folder:
@@ -83,21 +86,21 @@ def try_saving(model: Any, tokenizer: Any, output: Path) -> None:
         ) from None
 
 
-def write_whole(folder: Path, *writers: Callable[[Path], None]) -> None:
-    """Called by every rank. The writers may use no collective, since any rank's may fail."""
+def write_on_all_ranks(ranks: Ranks, folder: Path, *writers: Callable[[Path], None]) -> None:
+    """The folder appears whole or not at all. The writers may use no collective, since any rank's may fail."""
     partial = folder.with_name(f".{folder.name}.partial")
     try:
-        with _on_every_rank(folder):
+        with _failing_on_all_ranks(ranks, folder):
             if groups.rank() == 0:
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
-        with _on_every_rank(folder):
+        with _failing_on_all_ranks(ranks, folder):
             for write in writers:
                 write(partial)
-        with _on_every_rank(folder):
+        with _failing_on_all_ranks(ranks, folder):
             for path in (partial, *partial.rglob("*")) if os.environ.get("LOCAL_RANK", "0") == "0" else ():
                 flush(path)
-        with _on_every_rank(folder):
+        with _failing_on_all_ranks(ranks, folder):
             if groups.rank() == 0:
                 discard(folder, then=lambda: partial.rename(folder))
                 flush(folder.parent)
@@ -125,7 +128,7 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def _on_every_rank(folder: Path) -> Iterator[None]:
+def _failing_on_all_ranks(ranks: Ranks, folder: Path) -> Iterator[None]:
     fault = None
     try:
         yield
@@ -134,5 +137,5 @@ def _on_every_rank(folder: Path) -> Iterator[None]:
         if not (isinstance(error, OSError | SafetensorError) or type(error) is Exception):
             raise
         fault = first_line(error)
-    if fault := groups.first_of_any(fault):
+    if fault := ranks.all_reduce_first(fault):
         raise UserError(f"Could not write '{folder}': {fault}. Earlier checkpoints are whole.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -10,8 +9,10 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from rlhf.dist import groups
-from rlhf.dist.shards import own_shard
+from rlhf.dist.deepspeed_compat import own_shard
+from rlhf.dist.ranks import Ranks
 from rlhf.errors import UserError
+from rlhf.types import Model
 
 NOT_FINITE_OUTPUT = (
     "The model's output is not finite: its weights hold NaN or infinity, or its activations overflow. "
@@ -31,11 +32,8 @@ def first_not_finite(named: Iterable[tuple[str, Tensor]]) -> str | None:
     return next(name for name, pair in extremes.items() if not pair.isfinite().all())
 
 
-def check_loaded(model: Any, key: str, path: str) -> None:
-    name = first_not_finite(model.named_parameters())
-    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-        name = groups.first_of_any(name)
-    if name:
+def check_loaded_across_ranks(model: Model, key: str, path: str, ranks: Ranks) -> None:
+    if name := ranks.all_reduce_first(first_not_finite(model.named_parameters())):
         raise _refusal(key, path, name)
 
 

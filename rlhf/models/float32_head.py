@@ -1,12 +1,12 @@
 """Logits in float32 from a 16-bit model."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlhf.errors import UserError
+from rlhf.types import Model
 
 
 def float32_product(left: Tensor, right: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def float32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     return logits if bias is None else logits + bias
 
 
-def use_float32_head(model: Any) -> None:
+def use_float32_head(model: Model) -> None:
     """The weights keep their dtype. The training pass and the engines follow `has_float32_head`."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
@@ -33,7 +33,7 @@ def use_float32_head(model: Any) -> None:
     head.forward = partial(_forward, head)  # type: ignore[method-assign]
 
 
-def has_float32_head(model: Any) -> bool:
+def has_float32_head(model: Model) -> bool:
     forward = getattr(model.get_output_embeddings(), "forward", None)
     return isinstance(forward, partial) and forward.func is _forward
 

@@ -15,9 +15,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from rlhf.config.schema import Config
 from rlhf.dist.groups import device
+from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.errors import UserError, first_line, nearest, nearest_path, some
-from rlhf.models.finite import check_loaded
+from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.seeds import digest
+from rlhf.types import Model, Tokenizer
 
 _SAMPLE_TEXT = "The Café sold 1,200 cups,  and\nnothing else."
 
@@ -77,7 +79,7 @@ def has_tokenizer(folder: str) -> bool:
     return any(Path(folder, name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
 
 
-def tokenizer_identity(tokenizer: Any) -> str:
+def tokenizer_identity(tokenizer: Tokenizer) -> str:
     """It follows the tokens and the template, and not the folder's name."""
     parts = [sorted(tokenizer.get_vocab().items()), tokenizer.encode(_SAMPLE_TEXT), tokenizer.chat_template]
     return f"{len(tokenizer)} tokens ({digest([json.dumps([*parts, tokenizer.eos_token]).encode()])})"
@@ -116,6 +118,7 @@ def load_model(
     dtype: torch.dtype,
     trust_remote_code: bool,
     filled_later: Collection[str] = (),
+    sharded_over: Ranks = ALONE,
     **options: Any,
 ) -> Any:
     """Refuses a checkpoint that would leave any weight random, but for those that the caller will fill."""
@@ -130,11 +133,11 @@ def load_model(
             raise UserError(f"{key}: cannot load '{path}': {first_line(error)}") from None
     if missing := sorted(set(info["missing_keys"]) - set(filled_later)):
         raise UserError(f"{key}: '{path}' has no weights for {some(missing)}, so it is not a {type(model).__name__}.")
-    check_loaded(model, key, path)
+    check_loaded_across_ranks(model, key, path, sharded_over)
     return model.eval()
 
 
-def to_device(model: Any) -> Any:
+def to_device(model: Model) -> Any:
     """Weights that are still mapped from their file could be neither released nor kept from changing with it."""
     for parameter in model.to(device()).parameters():
         if not parameter.untyped_storage().resizable():

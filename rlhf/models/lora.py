@@ -13,16 +13,18 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LoraConfig
-from rlhf.dist.shards import full_shape, gathered
+from rlhf.dist.deepspeed_compat import full_shape, gathered
+from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.errors import UserError, nearest, nearest_path, one_line, some
-from rlhf.models.finite import check_loaded
+from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.load import loading
 from rlhf.models.raw_adapter import read_raw_adapter
+from rlhf.types import Model
 
 _EMBEDDING = re.compile(r"\.(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings)(\.base_layer)?\.weight$")
 
 
-def add_lora(model: Any, config: LoraConfig, task_type: str | None = "CAUSAL_LM") -> Any:
+def add_lora(model: Model, config: LoraConfig, task_type: str | None = "CAUSAL_LM") -> Any:
     targets: str | list[str] = "all-linear"
     if config.targets != ("all-linear",):
         targets = list(config.targets)
@@ -51,7 +53,7 @@ def check_adapter(path: str, alpha: float | None) -> None:
         raise UserError(f"model.adapter: a file of tensors does not say its alpha. Set model.lora.alpha for '{path}'.")
 
 
-def _load_raw(model: Any, path: str, alpha: float | None, trainable: bool) -> Any:
+def _load_raw(model: Model, path: str, alpha: float | None, trainable: bool) -> Any:
     pairs = read_raw_adapter(path, {n for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)})
     ranks = {layer: len(pair["A"]) for layer, pair in pairs.items()}
     usual = statistics.mode(ranks.values())
@@ -74,14 +76,16 @@ def _load_raw(model: Any, path: str, alpha: float | None, trainable: bool) -> An
     return adapted
 
 
-def load_adapter(model: Any, path: str, trainable: bool, alpha: float | None = None) -> Any:
+def load_adapter(
+    model: Model, path: str, trainable: bool, alpha: float | None = None, sharded_over: Ranks = ALONE
+) -> Any:
     check_adapter(path, alpha)
     model = _load_raw(model, path, alpha, trainable) if Path(path).is_file() else _load_folder(model, path, trainable)
-    check_loaded(model, "model.adapter", path)
+    check_loaded_across_ranks(model, "model.adapter", path, sharded_over)
     return _without_tied_targets(model.eval())
 
 
-def _load_folder(model: Any, path: str, trainable: bool) -> Any:
+def _load_folder(model: Model, path: str, trainable: bool) -> Any:
     with loading("model.adapter", path):
         if not isinstance(peft.PeftConfig.from_pretrained(path), peft.LoraConfig):
             raise UserError(f"model.adapter: '{path}' is not a LoRA adapter.")
@@ -107,7 +111,7 @@ def _load_folder(model: Any, path: str, trainable: bool) -> Any:
     return model
 
 
-def _resize_to_fit(model: Any, saved: dict[str, Tensor], path: str) -> bool:
+def _resize_to_fit(model: Model, saved: dict[str, Tensor], path: str) -> bool:
     """An adapter that was trained with added tokens holds whole embeddings. Returns whether this one does."""
     rows = next((len(tensor) for name, tensor in saved.items() if _EMBEDDING.search(name)), None)
     if rows is not None and rows != full_shape(model.get_input_embeddings().weight)[0]:
@@ -126,12 +130,12 @@ def adapter_vocabulary(path: str) -> int | None:
     return None
 
 
-def brings_embeddings(model: Any) -> bool:
+def brings_embeddings(model: Model) -> bool:
     """Whether the adapter replaced its base's embeddings, which must then be saved and sent with it."""
     return vars(model).get("brings_embeddings", False)
 
 
-def embedding_weights(model: Any) -> list[Tensor]:
+def embedding_weights(model: Model) -> list[Tensor]:
     inner = base_model(model)
     return [*inner.get_input_embeddings().parameters(), *inner.get_output_embeddings().parameters()]
 
@@ -140,7 +144,7 @@ def has_experts(model: nn.Module) -> bool:
     return any(name.endswith("experts") for name, _ in model.named_modules())
 
 
-def base_model(model: Any) -> Any:
+def base_model(model: Model) -> Any:
     """The transformers model inside a PEFT model. Its layers keep their adapters."""
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
 
@@ -154,7 +158,7 @@ def _check_targets(model: nn.Module, targets: list[str]) -> None:
             raise UserError(f"model.lora.targets: no layer is named '{target}'.{hint} There are {', '.join(endings)}.")
 
 
-def _without_tied_targets(model: Any) -> Any:
+def _without_tied_targets(model: Model) -> Any:
     inner = base_model(model)
     ends = (inner.get_input_embeddings(), inner.get_output_embeddings())
     if inner.config.get_text_config().tie_word_embeddings and any(isinstance(end, LoraLayer) for end in ends):

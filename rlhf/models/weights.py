@@ -12,9 +12,11 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.dist.shards import full_numel, gathered
+from rlhf.dist.deepspeed_compat import full_numel, gathered
 from rlhf.errors import UserError
 from rlhf.models.lora import base_model
+from rlhf.torch_compat import own_saved_tensors
+from rlhf.types import Model
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 BUCKET_ELEMENTS = 1 << 27
@@ -29,14 +31,14 @@ class Weight:
     tied: bool = False  # a second name for an earlier weight
 
 
-def stream(weights: Sequence[Weight], replaced: Mapping[int, Tensor] | None = None) -> NamedTensors:
-    """Gathers a bucket at a time, and never writes to the model. `replaced` stands in for tensors, by their id."""
+def gather_weights(weights: Sequence[Weight], stand_ins: Mapping[int, Tensor] | None = None) -> NamedTensors:
+    """Gathers a bucket at a time, and never writes to the model. `stand_ins` replace tensors, by their id."""
     for bucket in _buckets(weights):
-        if replaced is None:
+        if stand_ins is None:
             with gathered(part for weight in bucket for part in weight.parts):
                 wholes = [[part.data for part in weight.parts] for weight in bucket]
         else:
-            wholes = [[replaced[id(part)].detach() for part in weight.parts] for weight in bucket]
+            wholes = [[stand_ins[id(part)].detach() for part in weight.parts] for weight in bucket]
         for weight, parts in zip(bucket, wholes, strict=True):
             yield weight.name, weight.compute(*parts)
 
@@ -53,7 +55,7 @@ def _buckets(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
     yield bucket
 
 
-def model_weights(model: Any, merge: bool) -> list[Weight]:
+def model_weights(model: Model, merge: bool) -> list[Weight]:
     """In module order, named as if there were no adapter. With `merge`, the active adapters are added in."""
     weights, seen = [], set()
 
@@ -64,10 +66,7 @@ def model_weights(model: Any, merge: bool) -> list[Weight]:
         elif isinstance(module, ModulesToSaveWrapper):
             copies = [] if module.disable_adapters else module.active_adapters
             module = module.modules_to_save[copies[0]] if copies else module.original_module
-        buffers = {n: b for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set}
-        for name, tensor in {**dict(module._parameters.items()), **buffers}.items():
-            if tensor is None:
-                continue
+        for name, tensor in own_saved_tensors(module).items():
             parts, compute = [tensor], Weight.compute
             if merge and lora is not None and name == "weight":
                 for adapter in active_adapters(lora):
@@ -81,7 +80,7 @@ def model_weights(model: Any, merge: bool) -> list[Weight]:
     return weights
 
 
-def lora_layers(model: Any) -> dict[str, Any]:
+def lora_layers(model: Model) -> dict[str, Any]:
     return {name: m for name, m in base_model(model).named_modules() if isinstance(m, BaseTunerLayer)}
 
 
@@ -94,7 +93,7 @@ def active_adapters(layer: Any) -> list[str]:
     return [adapter for adapter in layer.active_adapters if adapter in layer.r]
 
 
-def adapter_weights(model: Any) -> list[Weight]:
+def adapter_weights(model: Model) -> list[Weight]:
     """The one active adapter's matrices, with its scale folded into B, so that rsLoRA and patterns need no more."""
     weights = []
     for name, layer in lora_layers(model).items():
@@ -105,7 +104,7 @@ def adapter_weights(model: Any) -> list[Weight]:
     return weights
 
 
-def plain_adapter_rank(model: Any) -> int | None:
+def plain_adapter_rank(model: Model) -> int | None:
     """The largest rank, if the model has one adapter of plain LoRA on inner linear layers, and trains nothing else."""
     layers, inner = lora_layers(model).values(), base_model(model)
     ends = (inner.get_input_embeddings(), inner.get_output_embeddings())

@@ -10,12 +10,13 @@ import psutil
 import torch
 
 from rlhf.dist import groups
-from rlhf.infer.hf import BATCH_ROWS
-from rlhf.infer.vllm_options import CACHE_BLOCK_TOKENS
+from rlhf.dist.ranks import Ranks
+from rlhf.engines.hf import BATCH_ROWS
+from rlhf.engines.vllm_options import CACHE_BLOCK_TOKENS
+from rlhf.learner.zero import user_config
 from rlhf.plan.cgroup import cgroup_memory_limit
 from rlhf.plan.estimate import GB, Machine, Phase, estimate
 from rlhf.plan.shapes import Workload
-from rlhf.train.zero import user_config
 from rlhf.types import OFFLOADABLE, Layout
 
 USABLE = 0.9  # of a device's memory; the rest is for fragmentation and the estimate's error
@@ -44,14 +45,13 @@ class Plan:
         return self.device_bytes <= USABLE * self.machine.device_bytes and self.host_bytes <= self.machine.host_bytes
 
 
-def this_machine() -> Machine:
+def machine_across_ranks(ranks: Ranks) -> Machine:
     """From the memory that is free now, on the rank that has least."""
     memory = psutil.virtual_memory().available + groups.local_world_size() * psutil.Process().memory_info().rss
     host = min(memory, cgroup_memory_limit()) / groups.local_world_size()
     device = torch.cuda.mem_get_info(groups.device())[0] if groups.device().type == "cuda" else host
-    return Machine(
-        groups.device().type, groups.world_size(), *map(min, zip(*groups.all_gather((device, host)), strict=True))
-    )
+    devices, hosts = zip(*ranks.all_gather((device, host)), strict=True)
+    return Machine(groups.device().type, groups.world_size(), min(devices), min(hosts))
 
 
 def make_plan(work: Workload, machine: Machine, earlier: Layout | None = None) -> Plan:

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from rlhf.infer.vllm_options import batch_rows
+from rlhf.engines.vllm_options import batch_rows
+from rlhf.learner.heads import BLOCK_LOGITS, CHUNK_LOGITS
+from rlhf.learner.zero import MAX_BUCKET_ELEMENTS, SUB_GROUP_ELEMENTS
 from rlhf.models.weights import BUCKET_ELEMENTS
 from rlhf.plan.shapes import Shape, Workload
-from rlhf.train.heads import BLOCK_LOGITS, CHUNK_LOGITS
-from rlhf.train.zero import MAX_BUCKET_ELEMENTS, SUB_GROUP_ELEMENTS
 from rlhf.types import Layout
 
 GB = 1e9

@@ -13,8 +13,9 @@ from transformers import AutoModel, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import Config, LoraConfig
-from rlhf.infer.vllm_options import cache_bytes_per_token, cache_heads, engine_length
+from rlhf.engines.vllm_options import cache_bytes_per_token, cache_heads, engine_length
 from rlhf.models.load import load_model_config
+from rlhf.types import Model
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _lora_of(config: Config) -> LoraConfig:
     return LoraConfig(rank=json.loads(saved.read_bytes()).get("r", 64) if saved.exists() else 64)
 
 
-def _shape(model: Any, lora: LoraConfig | None) -> Shape:
+def _shape(model: Model, lora: LoraConfig | None) -> Shape:
     """`lora` is None for a frozen model."""
     text, head = model.config.get_text_config(), model.get_output_embeddings()
     linears = {n: m.weight for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}

@@ -11,9 +11,10 @@ from rlhf.console import warn
 from rlhf.data.chats import as_chat
 from rlhf.data.prompts import shortened
 from rlhf.data.text import check_characters
+from rlhf.dist.ranks import ALONE, Ranks
+from rlhf.engines.classifier import HfClassifier, VllmClassifier
+from rlhf.engines.vllm_options import DEFAULT_MAX_LENGTH
 from rlhf.errors import UserError, nearest
-from rlhf.infer.classifier import HfClassifier, VllmClassifier
-from rlhf.infer.vllm_options import DEFAULT_MAX_LENGTH
 from rlhf.models.classifier_adapter import ClassifierAdapter, is_adapter
 from rlhf.models.load import (
     context_length,
@@ -24,14 +25,14 @@ from rlhf.models.load import (
     model_identity,
     tokenizer_identity,
 )
-from rlhf.rewards.conventions import Batch
+from rlhf.rewards.conventions import RewardBatch
 from rlhf.rewards.scores import Score
-from rlhf.rewards.source import Source
+from rlhf.rewards.source import RewardSource
 from rlhf.special_tokens import added_ids
 from rlhf.types import Prompt
 
 
-class ClassifierReward(Source):
+class ClassifierReward(RewardSource):
     """Checks its settings when made, and takes memory only in `load`."""
 
     def __init__(self, config: RewardConfig, trust_remote_code: bool) -> None:
@@ -58,7 +59,7 @@ class ClassifierReward(Source):
         self.identity = f"{model_identity(self._path)} on {self._input}, label {self._label}"
         self.uses = tokenizer_identity(self._tokenizer) + (f" on {model_identity(adapter.base)}" if adapter else "")
 
-    def load(self, dtype: torch.dtype, engine: EngineConfig | None = None) -> None:
+    def load(self, dtype: torch.dtype, engine: EngineConfig | None = None, replica: Ranks = ALONE) -> None:
         """On transformers, unless `engine` asks for vLLM."""
         if engine and engine.engine == "deepspeed":
             raise UserError("A reward model runs on rollout.engine=hf or vllm.")
@@ -67,7 +68,9 @@ class ClassifierReward(Source):
             if self._adapter:
                 raise UserError(f"reward.model: '{self._path}' is an adapter, which needs rollout.engine=hf.")
             self._limit = min(self._limit, engine.vllm.get("max_model_len", DEFAULT_MAX_LENGTH))
-            self._runner = VllmClassifier(self._path, self._saved, dtype, self._trust_remote_code, engine, self._limit)
+            self._runner = VllmClassifier(
+                self._path, self._saved, dtype, self._trust_remote_code, engine, self._limit, replica
+            )
         else:
             auto_class, trust = AutoModelForSequenceClassification, self._trust_remote_code
             if self._adapter:
@@ -76,10 +79,10 @@ class ClassifierReward(Source):
                 self._runner = HfClassifier(load_model(auto_class, "reward.model", self._path, dtype, trust))
             self.model = self._runner.model
 
-    def try_on(self, batch: Batch) -> None:
+    def try_on(self, batch: RewardBatch) -> None:
         self._encode(batch.prompts[0], batch.samples[0].text)
 
-    def __call__(self, batch: Batch) -> list[Score]:
+    def __call__(self, batch: RewardBatch) -> list[Score]:
         rows = [self._encode(prompt, sample.text) for prompt, sample in batch.pairs]
         scores = iter(self._scores([row for row in rows if row]) if any(rows) else ())
         return [Score(next(scores) if row else None) for row in rows]  # a text of no tokens stays unscored

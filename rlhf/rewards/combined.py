@@ -1,9 +1,10 @@
 """Several reward sources, weighted and summed."""
 
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from rlhf.config.schema import RewardConfig
@@ -13,11 +14,11 @@ from rlhf.data.text import check_characters
 from rlhf.dist.rng import preserved_rng
 from rlhf.errors import UserError
 from rlhf.rewards.classifier import ClassifierReward
-from rlhf.rewards.conventions import Batch
+from rlhf.rewards.conventions import RewardBatch
 from rlhf.rewards.graders import GRADERS
-from rlhf.rewards.scores import check_size
+from rlhf.rewards.scores import Score, check_size
 from rlhf.rewards.server import ServerReward
-from rlhf.rewards.source import FunctionReward, GraderReward, Source
+from rlhf.rewards.source import FunctionReward, GraderReward, RewardSource
 from rlhf.types import Group, Prompt, Sample, Trajectory
 
 _METRIC_NAMES = ("mean", "std", "min", "max", "unscored", "flat_groups", "source", "environment")  # under reward/
@@ -37,7 +38,7 @@ class Rewards:
                 raise UserError(f"reward must be a function or a list of functions, not {function!r:.60}.")
         if len(configs) > 1 and not functions and not all(config.has_source for config in configs):
             raise UserError("Each reward needs one of reward.fn, reward.model and reward.url.")
-        self._sources: dict[str, tuple[Source, RewardConfig]] = {}
+        self._sources: dict[str, tuple[RewardSource, RewardConfig]] = {}
         self.configs = _options_of_functions(configs, len(functions)) if functions else tuple(configs)  # as they apply
         self._options_in_format_2 = (
             next((c for c in configs if not c.has_source), RewardConfig()) if functions else None
@@ -49,7 +50,7 @@ class Rewards:
                 self._add(_source(config, trust_remote_code), config)
         self.classifiers = [source for source, _ in self._sources.values() if isinstance(source, ClassifierReward)]
 
-    def _add(self, source: Source, config: RewardConfig) -> None:
+    def _add(self, source: RewardSource, config: RewardConfig) -> None:
         taken = {*self._sources, *_METRIC_NAMES}
         names = (source.name, *(f"{source.name}_{number}" for number in range(2, len(taken) + 2)))
         self._sources[next(name for name in names if name not in taken)] = source, config
@@ -108,7 +109,7 @@ class Rewards:
         try:
             with preserved_rng():
                 for source, _ in self._sources.values():
-                    source.try_on(Batch([prompt] * samples, trial, state))
+                    source.try_on(RewardBatch([prompt] * samples, trial, state))
         except UserError as error:
             raise UserError(f"{error} (This was a trial, on the response {text!r:.40}.)") from None
 
@@ -118,7 +119,7 @@ class Rewards:
 
         def start(group: Group) -> None:
             for source, _ in self._sources.values():
-                source.start(Batch([group.prompt] * len(group.samples), group.samples, seed=seed))
+                source.start(RewardBatch([group.prompt] * len(group.samples), group.samples, seed=seed))
 
         try:
             yield start
@@ -126,16 +127,18 @@ class Rewards:
             self.close()  # or the calls that were started would be waited for
             raise
 
-    def score(self, groups: Sequence[Group], state: Any = None, seed: int = 0, models_only: bool = False) -> None:
-        """As in TRL, a source that gives None is left out of the sum. If all do, or any fails, a sample is unscored."""
+    def score(
+        self, groups: Sequence[Group], state: Any = None, seed: int = 0, models_only: bool = False
+    ) -> list[Group]:
+        """The groups, with their samples' rewards. With `models_only`, this rank only serves the reward models."""
         samples = [sample for group in groups for sample in group.samples]
         if not samples or not self._sources:
-            return
-        batch = Batch([group.prompt for group in groups for _ in group.samples], samples, state, seed)
+            return list(groups)
+        batch = RewardBatch([group.prompt for group in groups for _ in group.samples], samples, state, seed)
         if models_only:
             for classifier in self.classifiers:
                 classifier(batch)
-            return
+            return list(groups)
         with ThreadPoolExecutor(len(self._sources)) as threads:
             try:
                 aside = {
@@ -148,18 +151,25 @@ class Rewards:
             except BaseException:
                 self.close()  # or the threads would be waited for
                 raise
+        scored = (
+            self._with_scores(sample, {name: results[name][number] for name in self._sources}, prompt.row)
+            for number, (prompt, sample) in enumerate(batch.pairs)
+        )
+        return [Group(group.prompt, [next(scored) for _ in group.samples]) for group in groups]
+
+    def _with_scores(self, sample: Sample, scores: Mapping[str, Score], row: str) -> Sample:
+        """As in TRL, a source that gives None is left out of the sum. If all do, or any fails, it is unscored."""
+        reward = sample.reward  # an environment's, if there is one
         for name, (_, config) in self._sources.items():
-            for sample, score in zip(samples, results[name], strict=True):
-                sample.rewards[name] = score.value
-                sample.extras |= {f"{name}/{key}": value for key, value in score.extras.items()}
-                if score.has_failed:
-                    sample.failed.append(name)
-                elif score.value is not None:
-                    sample.reward = (sample.reward or 0.0) + config.weight * score.value
-        for prompt, sample in batch.pairs:
-            if sample.failed:  # the sum of the others would count the failure as a 0
-                sample.reward = None
-            check_size("The weighted sum of the rewards", sample.reward or 0.0, prompt.row)
+            if (value := scores[name].value) is not None:
+                reward = (reward or 0.0) + config.weight * value
+        failed = tuple(name for name, score in scores.items() if score.has_failed)
+        if failed:  # the sum of the others would count the failure as a 0
+            reward = None
+        check_size("The weighted sum of the rewards", reward or 0.0, row)
+        rewards = {**sample.rewards, **{name: score.value for name, score in scores.items()}}
+        extras = {f"{name}/{key}": value for name, score in scores.items() for key, value in score.extras.items()}
+        return replace(sample, reward=reward, rewards=rewards, extras=extras, failed=failed)
 
     def close(self) -> None:
         for source, _ in self._sources.values():
@@ -182,7 +192,7 @@ def _options_of_functions(configs: Sequence[RewardConfig], count: int) -> tuple[
     return (RewardConfig(**shared),) * count
 
 
-def _source(config: RewardConfig, trust_remote_code: bool) -> Source:
+def _source(config: RewardConfig, trust_remote_code: bool) -> RewardSource:
     if config.model:
         return ClassifierReward(config, trust_remote_code)
     if config.url:

@@ -21,7 +21,7 @@ _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 @dataclass(frozen=True)
-class Batch:
+class RewardBatch:
     """One entry of `prompts` for each of `samples`."""
 
     prompts: Sequence[Prompt]
@@ -54,7 +54,7 @@ def needs_answers(convention: str, function: Description) -> bool:
 
 
 def calls_for(
-    convention: str, function: Description, batch: Batch, columns: Sequence[str], fixed: Mapping[str, Any]
+    convention: str, function: Description, batch: RewardBatch, columns: Sequence[str], fixed: Mapping[str, Any]
 ) -> list[Call]:
     """One for the batch, or one for each sample."""
     seeds = [derive_seed(batch.seed, sample.index) for sample in batch.samples]
@@ -70,12 +70,12 @@ def calls_for(
     return [Call((), _taken(function, lists | dict(fixed)), seeds[0])]
 
 
-def openrlhf_lists(batch: Batch) -> dict[str, list[Any]]:
+def openrlhf_lists(batch: RewardBatch) -> dict[str, list[Any]]:
     queries = [prompt.text + (sample.raw_text or sample.text) for prompt, sample in batch.pairs]
     return {"query": queries, "prompts": [p.text for p in batch.prompts], "labels": [p.answer for p in batch.prompts]}
 
 
-def _trl_arguments(batch: Batch, columns: Sequence[str]) -> dict[str, Any]:
+def _trl_arguments(batch: RewardBatch, columns: Sequence[str]) -> dict[str, Any]:
     # A column is also offered in lower case, so that the header `Answer` serves the argument `answer`.
     arguments: dict[str, Any] = {}
     for name in columns:

@@ -18,9 +18,9 @@ from rlhf.config.schema import RewardConfig
 from rlhf.console import warn
 from rlhf.errors import UserError
 from rlhf.rewards.calls import Outcome, plain
-from rlhf.rewards.conventions import Batch, openrlhf_lists
+from rlhf.rewards.conventions import RewardBatch, openrlhf_lists
 from rlhf.rewards.scores import Score, failed_scores, scores_of_batch
-from rlhf.rewards.source import Source
+from rlhf.rewards.source import RewardSource
 
 MAX_REPLY_BYTES = 64 << 20
 MAX_RETRY_AFTER_SECONDS = 900
@@ -36,7 +36,7 @@ class _OneRewardForMany(Exception):
     pass
 
 
-class ServerReward(Source):
+class ServerReward(RewardSource):
     identity, runs_aside = "a server", True
 
     def __init__(self, config: RewardConfig) -> None:
@@ -48,7 +48,7 @@ class ServerReward(Source):
         self._paused_until = 0.0  # as the server asked, for all requests
         self._running: Future[list[Score]] | None = None
 
-    def __call__(self, batch: Batch) -> list[Score]:
+    def __call__(self, batch: RewardBatch) -> list[Score]:
         self._running = asyncio.run_coroutine_threadsafe(self._score_all(batch), _background_loop())
         try:
             return self._running.result()
@@ -59,7 +59,7 @@ class ServerReward(Source):
         if self._running:
             self._running.cancel()
 
-    async def _score_all(self, batch: Batch) -> list[Score]:
+    async def _score_all(self, batch: RewardBatch) -> list[Score]:
         turns = asyncio.Semaphore(self._config.workers or _REQUESTS_AT_A_TIME)
         async with httpx.AsyncClient(timeout=None) as client:
             tasks = [asyncio.create_task(self._score(client, turns, part)) for part in _parts(batch, self._batch_size)]
@@ -74,7 +74,7 @@ class ServerReward(Source):
                 await asyncio.gather(*tasks, return_exceptions=True)
         return await self._score_all(batch)
 
-    async def _score(self, client: httpx.AsyncClient, turns: asyncio.Semaphore, batch: Batch) -> list[Score]:
+    async def _score(self, client: httpx.AsyncClient, turns: asyncio.Semaphore, batch: RewardBatch) -> list[Score]:
         async with turns:
             outcome = await self._ask(client, openrlhf_lists(batch))
         rows = [prompt.row for prompt in batch.prompts]
@@ -118,7 +118,7 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _parts(batch: Batch, size: int) -> Iterator[Batch]:
+def _parts(batch: RewardBatch, size: int) -> Iterator[RewardBatch]:
     """Of at most `size` samples. A prompt's samples stay together where they fit."""
     parts: list[list[int]] = [[]]
     for _, members in itertools.groupby(range(len(batch.samples)), key=lambda index: id(batch.prompts[index])):
@@ -128,7 +128,7 @@ def _parts(batch: Batch, size: int) -> Iterator[Batch]:
             if len(parts[-1]) + len(piece) > size:
                 parts.append([])
             parts[-1] += piece
-    return (Batch([batch.prompts[i] for i in part], [batch.samples[i] for i in part]) for part in parts)
+    return (RewardBatch([batch.prompts[i] for i in part], [batch.samples[i] for i in part]) for part in parts)
 
 
 def _retry_after(response: httpx.Response) -> float:

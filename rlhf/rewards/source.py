@@ -15,17 +15,16 @@ from rlhf.errors import UserError
 from rlhf.local_imports import code_used_by
 from rlhf.rewards import conventions, graders
 from rlhf.rewards.calls import Call, Function, Outcome
-from rlhf.rewards.conventions import Batch
+from rlhf.rewards.conventions import RewardBatch
 from rlhf.rewards.final_answer import reasoning_opened_by
 from rlhf.rewards.scores import Score, failed_scores, score_of_sample, scores_of_batch
 from rlhf.rewards.workers import InProcess, Workers
-from rlhf.types import Sample
 
 _MOST_WORKERS = 8
 _LIST_AS_TEXT = re.compile(r"\[['\"].*['\"]\]")
 
 
-class Source:
+class RewardSource:
     name: str
     identity: str  # what a resumed run must find unchanged
     uses = ""  # and the same for what it depends on: local modules, or a tokenizer
@@ -35,27 +34,27 @@ class Source:
     def check(self, rows: Sequence[Row]) -> None:
         """Sees every row before it is scored."""
 
-    def try_on(self, batch: Batch) -> None:
+    def try_on(self, batch: RewardBatch) -> None:
         self(batch)
 
-    def start(self, batch: Batch) -> None:
+    def start(self, batch: RewardBatch) -> None:
         """May begin on one group in the background. The call that has its samples then takes up the results."""
 
-    def __call__(self, batch: Batch) -> list[Score]:
+    def __call__(self, batch: RewardBatch) -> list[Score]:
         raise NotImplementedError
 
     def close(self) -> None:
         pass
 
 
-class FunctionReward(Source):
+class FunctionReward(RewardSource):
     def __init__(self, function: str | Function, config: RewardConfig) -> None:
         self._config, self._columns, self.runs_aside = config, dict[str, None](), config.isolate
         cores = max((os.cpu_count() or 1) // local_world_size(), 1)
         count, timeout = config.workers or min(cores, _MOST_WORKERS), config.timeout
         self._runner = Workers(function, timeout, count) if config.isolate else InProcess(function, timeout)
         self._function = self._runner.description
-        self._started: dict[Sample, Future[Outcome]] = {}
+        self._started: dict[int, Future[Outcome]] = {}
         self.name = config.name or self._function.name
         self.identity = self._function.identity
         self.uses = code_used_by(function)
@@ -71,25 +70,26 @@ class FunctionReward(Source):
     def check(self, rows: Sequence[Row]) -> None:
         self._columns |= dict.fromkeys(name for row in rows for name in row.columns)
 
-    def _calls(self, batch: Batch) -> list[Call]:
+    def _calls(self, batch: RewardBatch) -> list[Call]:
         return conventions.calls_for(self._convention, self._function, batch, list(self._columns), self._config.kwargs)
 
-    def start(self, batch: Batch) -> None:
+    def start(self, batch: RewardBatch) -> None:
         """Not for a function of a batch, which may compare its samples, nor an async one, which runs all at once."""
         if self._is_per_sample and isinstance(self._runner, Workers) and not self._function.is_async:
-            self._started |= zip(batch.samples, map(self._runner.start, self._calls(batch)), strict=True)
+            indices = [sample.index for sample in batch.samples]
+            self._started |= zip(indices, map(self._runner.start, self._calls(batch)), strict=True)
 
-    def _outcomes(self, batch: Batch) -> list[Outcome]:
+    def _outcomes(self, batch: RewardBatch) -> list[Outcome]:
         calls, started = self._calls(batch), self._started
         self._started = {}
         if not started:
             return self._runner.run(calls)
         assert isinstance(self._runner, Workers)
         pairs = zip(batch.samples, calls, strict=True)
-        futures = [started.get(sample) or self._runner.start(call) for sample, call in pairs]
+        futures = [started.get(sample.index) or self._runner.start(call) for sample, call in pairs]
         return [future.result() for future in futures]
 
-    def __call__(self, batch: Batch) -> list[Score]:
+    def __call__(self, batch: RewardBatch) -> list[Score]:
         outcomes, rows = self._outcomes(batch), [prompt.row for prompt in batch.prompts]
         on_error = self._config.on_error
         if not self._is_per_sample:
@@ -143,12 +143,16 @@ class GraderReward(FunctionReward):
             )
         self._has_warned = True
 
-    def _calls(self, batch: Batch) -> list[Call]:
+    def _calls(self, batch: RewardBatch) -> list[Call]:
         calls = []
         for prompt, sample in batch.pairs:
             # A template may end the prompt inside the reasoning, which the response then has to close.
             opening = reasoning_opened_by(prompt.text) if self.needs_answers else ""
-            offered = {"response": opening + sample.final_text, "tokens": sample.actions, "answer": prompt.answer}
+            offered = {
+                "response": opening + sample.final_text,
+                "tokens": sample.trajectory.action_count,
+                "answer": prompt.answer,
+            }
             offered |= {"source": prompt.source, "columns": prompt.columns}
             offered |= {"pattern": self._config.pattern, "free_tokens": self._config.free_tokens}
             calls.append(Call((), {name: offered[name] for name in self._function.names}))

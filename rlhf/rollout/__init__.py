@@ -1,1 +1,1 @@
-"""From prompts to scored groups. Private."""
+"""Where batches come from: sampling from the policy, episodes, and scoring them. Private."""

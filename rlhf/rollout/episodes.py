@@ -15,12 +15,12 @@ from rlhf.data.chats import as_chat, is_messages, plain_messages
 from rlhf.data.prompts import encode
 from rlhf.data.tables import folded
 from rlhf.data.text import check_characters
+from rlhf.engines.text import decode_after, response_text, sample_of, visible_text
 from rlhf.environment import Step, ToolEnvironment, called
 from rlhf.errors import UserError
-from rlhf.infer.engine import decode_after, response_text, sample_of, visible_text
 from rlhf.local_imports import code_used_by
 from rlhf.seeds import derive_seed
-from rlhf.types import MAX_REWARD, Messages, Prompt, Request, Sample, Trajectory
+from rlhf.types import MAX_REWARD, Messages, Prompt, Request, Sample, Tokenizer, Trajectory
 from rlhf.user_code import identity, import_named, where
 
 # It yields what it waits for, and is sent the outcome.
@@ -32,12 +32,14 @@ _TOOLS_IN_WORDS = (
 )
 
 
-def single_turn(tokenizer: Any, _: Prompt, request: Request) -> Episode:
+def single_turn(tokenizer: Tokenizer, _: Prompt, request: Request) -> Episode:
     return sample_of(tokenizer, (yield request), 0, request.sampling.stop)
 
 
 class Episodes:
-    def __init__(self, config: Config, tokenizer: Any, factory: Callable[[], Any] | None, prompt_tokens: int) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, factory: Callable[[], Any] | None, prompt_tokens: int
+    ) -> None:
         self._config, self._tokenizer, self._prompt_tokens = config.env, tokenizer, prompt_tokens
         self._template_kwargs, self._has_seen_a_chat = config.data.chat_template_kwargs, False
         if config.env.tools and not factory:
@@ -78,7 +80,7 @@ class Episodes:
             sampling = replace(request.sampling, max_tokens=min(room, self._config.turn_tokens or room))
             seed = derive_seed(request.seed, turn)
             action = yield Request(start + whole.response_ids, sampling, seed, request.logprobs)
-            whole = _extended(whole, action.response_ids, action.logprobs, True, finish=action.finish)
+            whole = _with_action(whole, action)
             text = response_text(self._tokenizer, action, stop=())  # a stop string is often the end of a call
             turns.append({"role": "assistant", "content": text})
             step = _checked(prompt, (yield self._start(prompt, environment.step, text)))
@@ -90,7 +92,7 @@ class Episodes:
             if turn + 1 == self._config.max_turns or len(whole.response_ids) + len(ids) >= request.sampling.max_tokens:
                 whole = replace(whole, finish="length")  # an observation that nothing follows is left out
                 break
-            whole, turns = _extended(whole, ids, [], False), turns + messages
+            whole, turns = _with_observation(whole, ids), turns + messages
         text, raw = (
             self._text(whole, request.sampling.eos_ids),
             decode_after(self._tokenizer, start, whole.response_ids),
@@ -157,13 +159,19 @@ class Episodes:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-def _extended(
-    whole: Trajectory, ids: list[int], logprobs: list[float], are_actions: bool, **changes: Any
-) -> Trajectory:
-    mask = whole.action_mask + [are_actions] * len(ids)
-    return replace(
-        whole, response_ids=whole.response_ids + ids, action_mask=mask, logprobs=whole.logprobs + logprobs, **changes
+def _with_action(whole: Trajectory, action: Trajectory) -> Trajectory:
+    return Trajectory(
+        prompt_ids=whole.prompt_ids,
+        response_ids=whole.response_ids + action.response_ids,
+        action_mask=whole.action_mask + action.action_mask,
+        logprobs=whole.logprobs + action.logprobs,
+        finish=action.finish,
+        versions=whole.versions + action.versions,
     )
+
+
+def _with_observation(whole: Trajectory, ids: list[int]) -> Trajectory:
+    return replace(whole, response_ids=whole.response_ids + ids, action_mask=whole.action_mask + [False] * len(ids))
 
 
 def _checked(prompt: Prompt, given: Any) -> Step:

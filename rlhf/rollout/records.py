@@ -1,17 +1,22 @@
 """Scored groups as plain records, and the metrics that follow from those."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rlhf.dist.groups import gather, of_first_rank
+from rlhf.dist.ranks import Ranks
 from rlhf.types import MAX_REWARD, Group, Metrics
 
 Record = dict[str, Any]
 
 
-def gather_records(groups: Sequence[Group]) -> list[Record]:
-    """On rank 0, which logs them, one for each sample of any rank, in the step's order. The others get none."""
+def gather_records(
+    groups: Sequence[Group], ranks: Ranks, notes: Mapping[int, Mapping[str, float]] | None = None
+) -> list[Record]:
+    """On rank 0, which logs them, one for each sample of any rank, in the step's order. The others get none.
+
+    `notes` adds fields, by the samples' indices.
+    """
     records = []
     for group in groups:
         for sample in group.samples:
@@ -22,22 +27,19 @@ def gather_records(groups: Sequence[Group]) -> list[Record]:
                 "reward": sample.reward,
                 "rewards": sample.rewards,
                 "finish": sample.trajectory.finish,
-                "tokens": sample.actions,
+                "tokens": sample.trajectory.action_count,
             }
             optional = {"source": group.prompt.source, "extras": sample.extras, "turns": sample.turns}
             record |= {key: value for key, value in (optional | {"failed": sample.failed}).items() if value}
-            if sample.advantages is not None:
-                record["advantage"] = sample.advantages.mean().item()
-            if sample.old_logprobs is not None and sample.reference_logprobs is not None:
-                record["kl"] = (sample.old_logprobs - sample.reference_logprobs).sum().item()
+            record |= (notes or {}).get(sample.index, {})
             records.append((sample.index, record))
-    numbered = (pair for of_rank in gather(records) for pair in of_rank)
+    numbered = (pair for of_rank in ranks.gather(records) for pair in of_rank)
     return [record for _, record in sorted(numbered, key=lambda pair: pair[0])]
 
 
-def summarize_for_all_ranks(records: Sequence[Record]) -> Metrics:
+def broadcast_summary(records: Sequence[Record], ranks: Ranks) -> Metrics:
     """Every rank calls this with what `gather_records` gave it, and gets the same metrics."""
-    return of_first_rank(_summarize(records) if records else {})
+    return ranks.broadcast_object(_summarize(records) if records else {})
 
 
 def _summarize(records: Sequence[Record]) -> Metrics:

@@ -1,1 +1,0 @@
-"""Pure tensor functions: advantages, losses, KL, schedules. Private."""

@@ -1,0 +1,158 @@
+"""The `rlhf` command, which the scripts in launch/ also call."""
+
+import argparse
+import atexit
+import io
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rlhf.cli.process import job_process, join_ranks, leave_closed_pipe, print_traceback
+from rlhf.config.keys import describe_keys
+from rlhf.config.load import load_config
+from rlhf.config.schema import ClusterConfig, Config
+from rlhf.console import say
+from rlhf.errors import UserError, nearest
+from rlhf.launcher import die_with_launcher, tune_process
+
+USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key=value ...]
+       rlhf plan [CONFIG.yaml ...] [key=value ...] [--gpus N] [--gpu-memory GB] [--host-memory GB]
+       rlhf report RUN [RUN ...] [--output FILE.html]
+       rlhf check
+       rlhf --version
+       torchrun [--nproc-per-node N] -m rlhf COMMAND ...
+
+  ppo, grpo   train; the same command again resumes
+  generate    add responses to each row of data.input
+  score       add rewards to each row's responses
+  evaluate    measure a model, or each checkpoint of a run
+  plan        show the memory that a run needs, and the settings that fit
+  report      write report.html for a run, live or ended, or compare several
+  check       test sleep, wake, offload, sync and resume on this hardware
+
+Later files override earlier ones, and key=value overrides them all. A run needs model.path,
+data.train, and reward.fn or reward.model. With no arguments, ppo runs the demo."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if not words or {"-h", "--help"} & set(words):
+        _print(f"{USAGE}\n\nKeys, with their defaults:\n{describe_keys()}")
+        return
+    if words == ["--version"]:
+        _print(f"rlhf-hybrid {metadata.version('rlhf-hybrid')}")
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a path's or an answer's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.excepthook = print_traceback
+    die_with_launcher()
+    tune_process()
+    with job_process():
+        command, rest = words[0], words[1:]
+        if command not in _COMMANDS:
+            raise UserError(
+                f"Unknown command '{command}'.{nearest(command, _COMMANDS)} There are {', '.join(_COMMANDS)}."
+            )
+        _COMMANDS[command](command, rest)
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        leave_closed_pipe()
+
+
+def _config(words: Sequence[str], defaults: dict[str, Any]) -> Config:
+    overrides = [word for word in words if word.startswith("-") or ("=" in word and not os.path.isfile(word))]
+    if flag := next((word for word in overrides if "=" not in word), None):
+        raise UserError(f"'{flag}' has no value. Write it as {flag.lstrip('-')}=VALUE.")
+    return load_config([defaults, *(word for word in words if word not in overrides)], overrides)
+
+
+def _train(command: str, words: list[str]) -> None:
+    if command == "ppo" and not words:
+        say("Demo: PPO teaches distilgpt2 to continue film reviews so that a sentiment classifier finds them positive.")
+        say("Its answers are cut off on purpose, to keep it short, so expect a warning about that.")
+        words = [str(Path(__file__).with_name("demo.yaml"))]
+    config = _config(words, {"algo": {"name": command}})
+    if config.ray.workers:
+        from rlhf.cli.ray_train import train_on_ray
+
+        train_on_ray(config)
+        return
+    join_ranks(config.cluster)
+    from rlhf.run.trainer import Trainer
+
+    trainer = Trainer(config)
+    atexit.register(lambda: trainer)  # kept to the end: collecting a sleeping vLLM would wake it first
+    trainer.fit()
+
+
+def _batch_job(command: str, words: list[str]) -> None:
+    config = _config(words, {})
+    if not config.ray.workers:
+        join_ranks(config.cluster)
+    getattr(import_module(f"rlhf.jobs.{command}"), command)(config)
+
+
+class _Flags(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+
+def _positive(kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not 0 < kind(text) < float("inf"):
+            raise ValueError
+        return kind(text)
+
+    return number
+
+
+def _plan(_: str, words: list[str]) -> None:
+    parser = _Flags(allow_abbrev=False)
+    parser.add_argument("--gpus", type=_positive(int))
+    parser.add_argument("--gpu-memory", type=_positive(float))
+    parser.add_argument("--host-memory", type=_positive(float))
+    flags, rest = parser.parse_known_args(words)
+    config = _config(rest, {})
+    from rlhf.cli.plan import plan_for, show_plan
+
+    show_plan(*plan_for(config, **vars(flags)))
+
+
+def _report(_: str, words: list[str]) -> None:
+    parser = _Flags(allow_abbrev=False)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("--output", type=Path)
+    given = parser.parse_intermixed_args(words)
+    path = given.output or (given.runs[0] if len(given.runs) == 1 else Path()) / "report.html"
+    if path.suffix != ".html":
+        raise UserError(f"--output must end in .html, and is '{path}'.")
+    from rlhf.track.report import write_report
+
+    write_report(given.runs, path)
+    say(f"Report: {path}")
+
+
+def _check(_: str, words: list[str]) -> None:
+    if words:
+        raise UserError("check takes no arguments. To test several GPUs: torchrun --nproc-per-node N -m rlhf check")
+    join_ranks(ClusterConfig())
+    from rlhf.cli.check import run_checks
+
+    run_checks()
+
+
+_COMMANDS = {
+    "ppo": _train,
+    "grpo": _train,
+    **dict.fromkeys(("generate", "score", "evaluate"), _batch_job),
+    "plan": _plan,
+    "report": _report,
+    "check": _check,
+}

@@ -1,0 +1,120 @@
+"""The only file that touches DeepSpeed's internals. tests/test_compat.py names any that an upgrade has removed.
+
+The functions on tensors also take ones that ZeRO-3 has not sharded, and then do nothing.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.dist import groups
+from rlhf.torch_compat import forward_hooks_silenced
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
+
+@contextmanager
+def started_deepspeed() -> Iterator[ModuleType]:
+    """The library, joined to our process group."""
+    import deepspeed
+
+    # On CPU it would spend 40 s and a C++ compiler on an all-reduce that only its own launcher turns on.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    with groups.launcher_environment():
+        deepspeed.init_distributed()
+        yield deepspeed
+
+
+def is_sharded(item: Tensor | nn.Module) -> bool:
+    return hasattr(item, "ds_id")
+
+
+def full_numel(tensor: Tensor) -> int:
+    return getattr(tensor, "ds_numel", tensor.numel())
+
+
+def full_shape(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def padded_shard(tensor: Tensor) -> Tensor | None:
+    """The tensor in which ZeRO-3 keeps this rank's part of a parameter."""
+    return getattr(tensor, "ds_tensor", None)
+
+
+def own_shard(tensor: Tensor) -> Tensor:
+    """The part that this rank holds, without the padding. An unsharded tensor is returned whole."""
+    shard = padded_shard(tensor)
+    if shard is None:
+        return tensor.detach()
+    return shard.detach()[: max(full_numel(tensor) - groups.rank() * len(shard), 0)]
+
+
+@contextmanager
+def gathered(tensors: Iterable[Tensor], write: bool = False) -> Iterator[None]:
+    """Every rank must call this with the same tensors. With `write`, rank 0's changes are kept."""
+    sharded = list({id(tensor): tensor for tensor in tensors if is_sharded(tensor)}.values())
+    if not sharded:
+        yield
+        return
+    from deepspeed.runtime.zero import GatheredParameters
+
+    with GatheredParameters(sharded, modifier_rank=0 if write else None):
+        yield
+
+
+@contextmanager
+def gathered_model(model: nn.Module) -> Iterator[None]:
+    """Gathers once and silences ZeRO-3's hooks, so that ranks may run different numbers of forward passes."""
+    with ExitStack() as undo:
+        undo.enter_context(gathered(model.parameters()))
+        for module in filter(is_sharded, model.modules()):
+            undo.enter_context(forward_hooks_silenced(module, _is_deepspeeds))
+        yield
+
+
+def _is_deepspeeds(hook: object) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("deepspeed.")
+
+
+class MasterSlice(NamedTuple):
+    """The part of one parameter that this rank's optimizer updates."""
+
+    name: str
+    start: int  # in the flattened parameter
+    size: int
+    master: Tensor  # what Adam updates: the parameter, its float32 copy, or ZeRO's flat partition
+    offset: int  # in `master`
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This slice of `master`, or of one of Adam's moments for it."""
+        return tensor.detach().view(-1)[self.offset : self.offset + self.size]
+
+
+def master_slices(
+    engine: "DeepSpeedEngine", adam: torch.optim.AdamW, trained: Iterable[tuple[str, nn.Parameter]]
+) -> Iterator[MasterSlice]:
+    """Each ZeRO stage keeps its float32 master weights in a way of its own."""
+    zero, stage = engine.optimizer, engine.zero_optimization_stage()
+    copies = {  # ZeRO-0 in bfloat16
+        id(low): high
+        for lows, highs in zip(getattr(zero, "fp16_groups", ()), getattr(zero, "fp32_groups", ()), strict=False)
+        for low, high in zip(lows, highs, strict=True)
+    }
+    for name, parameter in trained:
+        if stage == 0:
+            yield MasterSlice(name, 0, parameter.numel(), copies.get(id(parameter), parameter), 0)
+        elif stage == 3:
+            group, offset, padded = zero.grad_position[zero.get_param_id(parameter)]
+            start = groups.rank() * padded
+            if (size := min(padded, full_numel(parameter) - start)) > 0:
+                yield MasterSlice(name, start, size, zero.fp32_partitioned_groups_flat[group], offset)
+        elif (mapping := parameter._hp_mapping) is not None:  # type: ignore[attr-defined]
+            (master,) = adam.param_groups[mapping.param_group_index]["params"]
+            own = mapping.lp_fragment_address
+            yield MasterSlice(name, int(own.start), int(own.numel), master, int(mapping.hp_fragment_address.start))

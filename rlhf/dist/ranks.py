@@ -1,0 +1,127 @@
+"""A set of ranks that communicate. It is always passed in, so a function that takes none talks to no other rank."""
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as td
+from torch import Tensor
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every method is a collective, which all of the ranks must call in the same order.
+
+    Tensors go by the device's own backend. Python objects and control messages always go by gloo, from host memory:
+    over NCCL each would wait for all the work that is queued on the GPU.
+    """
+
+    rank: int = 0  # of this process, counted within the set
+    size: int = 1
+    tensor_group: td.ProcessGroup | None = None  # None is torch's default group
+    message_group: td.ProcessGroup | None = None
+
+    def all_reduce(self, tensor: Tensor, op: td.ReduceOp.RedOpType = td.ReduceOp.SUM) -> Tensor:
+        if self.size > 1:
+            td.all_reduce(tensor, op, group=self.tensor_group)
+        return tensor
+
+    def broadcast(self, tensor: Tensor, src: int = 0) -> Tensor:
+        if self.size > 1:
+            td.broadcast(tensor, group=self.tensor_group, group_src=src)
+        return tensor
+
+    def broadcast_object(self, item: T) -> T:
+        """The first rank's `item`."""
+        items = [item]
+        if self.size > 1:
+            td.broadcast_object_list(items, group=self.message_group, group_src=0)
+        return items[0]
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's `item` on the first rank, and an empty list on the others."""
+        if self.size == 1:
+            return [item]
+        items = [item] * self.size if self.rank == 0 else None
+        td.gather_object(item, items, group=self.message_group, group_dst=0)
+        return items or []
+
+    def all_gather(self, item: T) -> list[T]:
+        """Every rank's `item`, in rank order. Its cost on each rank grows with the ranks, so a step avoids it."""
+        items = [item] * self.size
+        if self.size > 1:
+            td.all_gather_object(items, item, group=self.message_group)
+        return items
+
+    def scatter(self, items: Sequence[T]) -> T:
+        """Item r of the first rank's `items`, on rank r."""
+        if self.size == 1:
+            return items[0]
+        received: list[T | None] = [None]
+        td.scatter_object_list(received, list(items) if self.rank == 0 else None, None, self.message_group, 0)
+        return received[0]  # type: ignore[return-value]
+
+    def all_to_all(self, outgoing: Sequence[T]) -> list[T]:
+        """Sends item r to rank r, and returns what each rank sent here."""
+        if self.size == 1:
+            return list(outgoing)
+        parts = [pickle.dumps(item) for item in outgoing]
+        sizes = torch.tensor([len(part) for part in parts], device="cpu")
+        incoming_sizes = torch.empty_like(sizes)
+        td.all_to_all_single(incoming_sizes, sizes, group=self.message_group)
+        sent = torch.frombuffer(bytearray(b"".join(parts)), dtype=torch.uint8)
+        incoming = sent.new_empty(int(incoming_sizes.sum()))
+        td.all_to_all_single(incoming, sent, incoming_sizes.tolist(), sizes.tolist(), group=self.message_group)
+        return [pickle.loads(part.numpy().tobytes()) for part in incoming.split(incoming_sizes.tolist())]
+
+    def all_reduce_any(self, flag: bool) -> bool:
+        """Whether `flag` is true on any rank. It is cheap enough to ask between two tokens."""
+        if self.size == 1:
+            return flag
+        count = torch.tensor(int(flag), device="cpu")
+        td.all_reduce(count, group=self.message_group)
+        return bool(count)
+
+    def barrier(self) -> None:
+        self.all_reduce_any(False)
+
+    def all_reduce_objects(self, item: T, reduce: Callable[[list[T]], R]) -> R:
+        """`reduce` of every rank's `item`. The first rank works it out, so the others receive only the result."""
+        items = self.gather(item)
+        return self.broadcast_object([reduce(items)] if items else [])[0]
+
+    def all_reduce_first(self, item: T | None) -> T | None:
+        """The `item` of the lowest rank that has one, such as an error. It is cheap while no rank has any."""
+        if not self.all_reduce_any(bool(item)):
+            return None
+        return self.all_reduce_objects(item, lambda items: next(filter(None, items)))
+
+    def all_reduce_sums(self, numbers: Mapping[str, float]) -> dict[str, float]:
+        """Sums by name. A rank may lack a name."""
+        return self.all_reduce_objects(dict(numbers), _sum_by_name)
+
+    def all_reduce_mean_and_variance(self, vectors: Sequence[Tensor]) -> tuple[float, float]:
+        """Of the entries of every rank's vectors, which are in host memory. Only sums travel."""
+        values = torch.cat([torch.empty(0), *vectors]).double()
+        sums = self.all_reduce_sums({"count": len(values), "total": values.sum().item()})
+        if not sums["count"]:
+            return torch.nan, torch.nan
+        mean = sums["total"] / sums["count"]
+        squares = self.all_reduce_sums({"squares": (values - mean).square().sum().item()})["squares"]
+        return mean, squares / sums["count"]
+
+
+ALONE = Ranks()
+
+
+def _sum_by_name(by_rank: list[dict[str, float]]) -> dict[str, float]:
+    sums: dict[str, float] = {}
+    for numbers in by_rank:
+        for name, number in numbers.items():
+            sums[name] = sums.get(name, 0.0) + number
+    return sums

@@ -1,0 +1,1 @@
+"""The generation engines, each of which loads and verifies its own weights. Private."""

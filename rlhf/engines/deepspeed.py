@@ -1,0 +1,41 @@
+"""The hf engine on a model that DeepSpeed's `init_inference` has sharded. For batch jobs."""
+
+import torch
+import torch.distributed as td
+from peft import PeftModel
+
+from rlhf.config.schema import EngineConfig, RolloutConfig
+from rlhf.console import say
+from rlhf.dist import groups
+from rlhf.dist.deepspeed_compat import started_deepspeed
+from rlhf.dist.ranks import Ranks
+from rlhf.engines.hf import HfEngine
+from rlhf.errors import UserError, one_line
+from rlhf.types import Model, Tokenizer
+
+
+class DeepSpeedEngine(HfEngine):
+    name = "deepspeed"
+
+    def __init__(self, model: Model, tokenizer: Tokenizer, config: EngineConfig, replica: Ranks) -> None:
+        super().__init__(model, tokenizer, config)
+        user_options = config.deepspeed if isinstance(config, RolloutConfig) else {}
+        self._options: dict[str, object] = {"replace_with_kernel_inject": False} | user_options
+        self._options["tensor_parallel"] = {"tp_size": replica.size, "tp_group": replica.tensor_group or td.group.WORLD}
+        injects_kernels = self._options["replace_with_kernel_inject"]
+        if injects_kernels and groups.device().type != "cuda":
+            raise UserError("rollout.deepspeed.replace_with_kernel_inject needs a CUDA device.")
+        self.keeps_cache = not injects_kernels  # the kernels' own cache cannot drop or repeat rows
+
+    def _on_device(self, model: Model) -> Model:
+        """DeepSpeed moves only this rank's shard of each layer to the device."""
+        if isinstance(model, PeftModel):
+            say("DeepSpeed cannot shard an adapter, so it is merged into the weights.")
+            model = model.merge_and_unload()
+        with started_deepspeed() as deepspeed, torch.no_grad():
+            try:
+                return deepspeed.init_inference(model, **({"dtype": model.dtype} | self._options)).module
+            except (ValueError, AssertionError, NotImplementedError) as error:
+                raise UserError(
+                    f"DeepSpeed cannot run this model with these rollout.deepspeed options: {one_line(error)}"
+                ) from None

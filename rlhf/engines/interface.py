@@ -1,0 +1,65 @@
+"""What every generation engine offers."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from rlhf.types import Layout, PolicyWeights, Request, Trajectory
+
+Finished = list[tuple[Hashable, Trajectory]]  # each with the key that its request was submitted under
+Offload = Callable[[], AbstractContextManager[object]]  # keeps something in host memory for the length of a block
+
+
+class ScoreRequest(NamedTuple):
+    ids: list[int]
+    start: int = 1  # the first token whose log-probability is wanted
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    """What a training run or a batch job knows in advance of how it will use its engine."""
+
+    length: int = 0  # of the longest prompt with its response
+    tempered_logprobs: bool = True  # whether log-probabilities are wanted after the temperature is applied
+    layout: Layout | None = None
+    samples: int = 0  # that one replica generates at a time; 0 is unknown
+    may_stay_awake: bool = False  # its weights and cache fit on the device beside the training pass
+    compiles_on_cpu: bool = False  # the run is long enough to repay it
+    is_alone: bool = False  # on the device, so it never sleeps, and needs no more than `length`
+    path: str | None = None  # from which it reads the weights itself
+
+
+class Engine(Protocol):
+    """One replica of the policy. It starts asleep, and generates between `load` and `sleep`.
+
+    Under tensor parallelism, all the ranks of a replica must make the same calls in the same order.
+    """
+
+    name: str
+    copies_weights: bool  # false if it generates from the very tensors that it is given
+    max_length: int | None
+    max_logprob_gap: float  # the most that rounding can explain, between its log-probabilities and the loaded model's
+    is_closed: bool
+
+    def load(self, weights: PolicyWeights, offload_model: Offload = nullcontext) -> None:
+        """Wake, take these weights, and verify that they arrived. Raises `SyncError` if they did not.
+
+        An engine that has its own copy enters `offload_model` before it allocates its cache, and leaves it in `sleep`.
+        """
+
+    def submit(self, key: Hashable, request: Request) -> None: ...
+
+    def advance(self) -> Finished:
+        """Work for about one token, and return the requests that have ended."""
+
+    def abort(self) -> None:
+        """Drop every request that has not ended."""
+
+    def score(self, texts: Sequence[ScoreRequest]) -> list[list[float]]:
+        """The log-probabilities of given tokens, at temperature 1."""
+
+    def sleep(self) -> None:
+        """Give the device's memory back, until the next `load`."""
+
+    def close(self) -> None: ...

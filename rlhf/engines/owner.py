@@ -1,0 +1,62 @@
+"""The life cycle of an engine, which training and the batch jobs share."""
+
+from contextlib import nullcontext
+
+from rlhf.config.schema import EngineConfig
+from rlhf.dist import groups
+from rlhf.dist.ranks import ALONE, Ranks
+from rlhf.engines.interface import Engine, EnginePlan, Offload
+from rlhf.engines.select import check_engine_settings, start_engine_on_all_ranks
+from rlhf.errors import UserError
+from rlhf.types import Model, PolicyWeights, Tokenizer
+
+
+class EngineOwner:
+    """Starts one engine, loads it, closes it when a load fails, and starts another when it is next needed.
+
+    vLLM is wholly awake as it starts and as it closes, so `make_room` is entered at both times.
+    """
+
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, make_room: Offload = nullcontext) -> None:
+        self.config, self.plan = config, EnginePlan()
+        self.replica = ALONE  # the ranks that share the engine
+        self._tokenizer, self._make_room = tokenizer, make_room
+        self._engine: Engine | None = None
+
+    @property
+    def engine_name(self) -> str | None:
+        return self._engine.name if self._engine else None
+
+    @property
+    def is_running(self) -> bool:
+        return self._engine is not None and not self._engine.is_closed
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None or self._engine.is_closed:
+            raise UserError("This engine was closed, after a failed sync or for another. Enter the guard again.")
+        return self._engine
+
+    def start_on_all_ranks(self, model: Model, ranks: Ranks, offloads_model: bool = False) -> Engine:
+        """Does nothing if the engine is running. All of `ranks` choose the same kind of engine."""
+        if not self.is_running:
+            check_engine_settings(self.config)
+            self.replica = groups.split_into_replicas(ranks, self.config.tensor_parallel)
+            with self._make_room():
+                self._engine = start_engine_on_all_ranks(
+                    model, self._tokenizer, self.config, self.plan, offloads_model, ranks, self.replica
+                )
+        return self.engine
+
+    def load(self, weights: PolicyWeights, offload_model: Offload = nullcontext) -> None:
+        engine = self.engine
+        try:
+            engine.load(weights, offload_model)
+        except BaseException:
+            self.close()  # what the engine holds is now unknown, and a reload that was cut short leaves it broken
+            raise
+
+    def close(self) -> None:
+        if self.is_running:
+            with self._make_room():
+                self.engine.close()

@@ -1,0 +1,127 @@
+"""Choosing and starting an engine, and saying which."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
+from rlhf.config.schema import EngineConfig
+from rlhf.console import say
+from rlhf.dist import groups, peers
+from rlhf.dist.ranks import Ranks
+from rlhf.engines.deepspeed import DeepSpeedEngine
+from rlhf.engines.hf import HfEngine
+from rlhf.engines.interface import Engine, EnginePlan
+from rlhf.engines.vllm import VllmEngine
+from rlhf.engines.vllm_compat import architecture, built_for_device, import_vllm, is_native
+from rlhf.engines.vllm_options import check_user_options, vllm_arguments
+from rlhf.errors import UserError, one_line
+from rlhf.models.lora import has_experts
+from rlhf.models.weights import lora_layers
+from rlhf.redact import redacted
+from rlhf.types import Model, Tokenizer
+
+
+def check_engine_settings(config: EngineConfig) -> None:
+    """What can be known before a model loads."""
+    groups.check_tensor_parallel(config.tensor_parallel)
+    if config.engine == "hf" and config.tensor_parallel > 1:
+        raise UserError("rollout.tensor_parallel above 1 needs vLLM, but rollout.engine is hf.")
+    if config.vllm and config.engine == "deepspeed":
+        raise UserError(f"rollout.vllm has options, but rollout.engine is {config.engine}.")
+    if (needs := _needs_vllm(config)) and not find_spec("vllm"):
+        raise UserError(f"{needs}, but vLLM is not installed. Install it, or set rollout.engine=hf.")
+    if needs and config.vllm:
+        check_user_options(config.vllm)
+
+
+def start_engine_on_all_ranks(
+    model: Model,
+    tokenizer: Tokenizer,
+    config: EngineConfig,
+    plan: EnginePlan,
+    offloads_model: bool,
+    ranks: Ranks,
+    replica: Ranks,
+) -> Engine:
+    if config.engine == "deepspeed" and not plan.is_alone:
+        raise UserError("The deepspeed engine is for batch jobs. Use vllm or hf.")
+    if config.engine == "deepspeed":
+        say("Engine: deepspeed, as asked.")
+        return DeepSpeedEngine(model, tokenizer, config, replica)
+    if config.engine == "hf":
+        say("Engine: hf, as asked.")
+        return HfEngine(model, tokenizer, config)
+
+    def start_vllm(plan: EnginePlan) -> VllmEngine:
+        VllmEngine.close_conflicting(config.tensor_parallel, has_experts(model))
+        arguments = vllm_arguments(model, config, plan, offloads_model, ranks)
+        return VllmEngine(model, tokenizer, config, arguments, plan.tempered_logprobs, ranks, replica)
+
+    compiles = plan.compiles_on_cpu and "enforce_eager" not in config.vllm
+    if compiles:
+        say("Compiling vLLM's model for this long run. It takes minutes; rollout.vllm.enforce_eager=true skips it.")
+    engine, obstacle = _try_vllm_on_all_ranks(model, partial(start_vllm, plan), ranks)
+    if compiles and obstacle:
+        say(f"Trying vLLM uncompiled, since compiled, {obstacle}")
+        uncompiled = replace(plan, compiles_on_cpu=False)
+        engine, obstacle = _try_vllm_on_all_ranks(model, partial(start_vllm, uncompiled), ranks)
+    if engine:
+        why = "as asked" if config.engine == "vllm" else "since it is installed and can run the model"
+        route = "as a runtime adapter" if engine.adapter_rank else "merged into the weights"
+        say(f"Engine: vllm, {why}." + (f" LoRA reaches it {route}." if lora_layers(model) else ""))
+        return engine
+    if demand := _needs_vllm(config):
+        raise UserError(f"{demand}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
+    say(f"Engine: hf, since {obstacle}")
+    return HfEngine(model, tokenizer, config)
+
+
+def _try_vllm_on_all_ranks(
+    model: Model, start: Callable[[], VllmEngine], ranks: Ranks
+) -> tuple[VllmEngine | None, str | None]:
+    """An engine on every rank, or on every rank the reason that there is none. A failure leaves no memory held."""
+    engine, has_failed = None, False
+    try:
+        obstacle = _vllm_obstacle(model)
+        if obstacle is None:
+            engine = start()
+    except UserError:
+        raise
+    except Exception as error:  # a model or device that vLLM cannot run fails in many ways
+        print(redacted(traceback.format_exc()), file=sys.stderr)
+        obstacle, has_failed = f"vLLM did not start: {one_line(error)}", True
+    with peers.waiting_with(obstacle, seconds=45):  # the others may be stuck in vLLM's own collectives
+        obstacle = ranks.all_reduce_first(obstacle)
+    if obstacle is None:
+        return engine, None
+    if engine:
+        engine.close()
+    elif has_failed:
+        with suppress(ImportError):  # then it never held anything
+            VllmEngine.free_closed()
+    return None, obstacle
+
+
+def _needs_vllm(config: EngineConfig) -> str | None:
+    if config.engine != "auto":
+        return "rollout.engine is vllm" if config.engine == "vllm" else None
+    if config.tensor_parallel > 1:
+        return "rollout.tensor_parallel needs vLLM"
+    return "rollout.vllm has options for vLLM" if config.vllm else None
+
+
+def _vllm_obstacle(model: Model) -> str | None:
+    if not find_spec("vllm"):
+        return "vLLM is not installed."
+    vllm = import_vllm()
+    if built_for_device() != groups.device().type:
+        return f"the installed vLLM is not a build for this device ({groups.device().type})."
+    if architecture(model) not in vllm.ModelRegistry.get_supported_archs():
+        return f"vLLM does not implement {architecture(model)}."
+    if not is_native(architecture(model)):
+        return f"vLLM runs {architecture(model)} only by rewriting transformers' own class, which would break it here."
+    return None

@@ -1,1 +1,0 @@
-"""The generation engines. Private."""

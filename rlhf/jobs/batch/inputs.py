@@ -1,0 +1,139 @@
+"""What a batch job checks, and knows of its input, before any model loads."""
+
+import hashlib
+import json
+import zlib
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.config.keys import values_of
+from rlhf.config.schema import Config
+from rlhf.config.secrets import comparable
+from rlhf.console import counting
+from rlhf.data.columns import Row
+from rlhf.data.folders import chosen_sources
+from rlhf.data.prompt_set import batches, shape_of, warn_of_unused_columns
+from rlhf.data.prompts import fitted_prompts
+from rlhf.dist import groups
+from rlhf.dist.ranks import Ranks
+from rlhf.dist.stop import raise_on_all_ranks
+from rlhf.engines.select import check_engine_settings
+from rlhf.errors import UserError
+from rlhf.jobs.batch.chunks import Item, items_of
+from rlhf.models.load import (
+    context_length,
+    load_model_config,
+    load_policy_tokenizer,
+    model_identity,
+    tokenizer_identity,
+)
+from rlhf.types import Prompt, Tokenizer
+
+_HOW_IT_RUNS = (
+    *("rollout.engine", "rollout.tensor_parallel", "rollout.vllm", "rollout.deepspeed", "rollout.offload"),
+    *("rollout.prompts", "rollout.max_logprob_gap", "task.chunk", "task.sweep", "model.trust_remote_code"),
+    *("data.input", "data.eval"),
+)
+
+
+@dataclass
+class Input:
+    identity: str = ""
+    checksums: Sequence[int] = ()  # of each row
+    names: set[str] = field(default_factory=set)  # of the columns
+    types_beyond_json: set[str] = field(default_factory=set)  # such as bytes and datetime
+
+    @property
+    def rows(self) -> int:
+        return len(self.checksums)
+
+
+def with_chosen_split(config: Config, preferred: Sequence[str]) -> Config:
+    """The config, with a split named for each folder of data.input."""
+    if not config.data.input:
+        raise UserError("data.input is required: the file of rows to work on.")
+    if config.env.path or config.env.tools:
+        raise UserError("Environments are for training, and its data.eval. The batch jobs take one turn.")
+    sources = chosen_sources("data.input", config.data.input, preferred)
+    return config.model_copy(update={"data": config.data.model_copy(update={"input": sources})})
+
+
+def ranks_of_job(config: Config) -> Ranks:
+    """Those of torchrun. A job on Ray is run by this process alone, which starts its own workers."""
+    return groups.initialize(config.cluster) if groups.world_size() > 1 and not config.ray.workers else groups.world()
+
+
+def scan_input_across_ranks(config: Config, check: Callable[[list[Item]], None], ranks: Ranks) -> Input:
+    """Rank 0 reads every row once, so that a broken one is found now and not hours in."""
+    found = Input()
+    with raise_on_all_ranks(ranks):
+        if ranks.rank == 0:
+            found = _scan(config, check)
+    return ranks.broadcast_object(found)
+
+
+def _scan(config: Config, check: Callable[[list[Item]], None]) -> Input:
+    checksums, digest = array("I"), hashlib.blake2b(digest_size=6)
+    found = Input(checksums=checksums)
+
+    def as_text(value: Any) -> str:
+        found.types_beyond_json.add(type(value).__name__)
+        return str(value)
+
+    encoder = json.JSONEncoder(default=as_text)
+    with counting("Reading data.input") as advance:
+        for items in batches(items_of(config)):
+            check(items)
+            for item in items:
+                text = encoder.encode(item.row).encode()
+                digest.update(text)
+                checksums.append(zlib.crc32(text))
+                found.names.update(item.row)
+            advance(len(items))
+    found.identity = f"{found.rows} rows ({digest.hexdigest()})"
+    return found
+
+
+def job_identity(
+    name: str, config: Config, rows: Input, sections: Sequence[str], tokenizer: Tokenizer
+) -> dict[str, Any]:
+    values = {k: v for k, v in values_of(config).items() if k.startswith(tuple(sections)) and k not in _HOW_IT_RUNS}
+    weights = {key: model_identity(values[key]) for key in ("model.path", "model.adapter") if values.get(key)}
+    facts = {"the job": name, "data.input": rows.identity, "the tokenizer": tokenizer and tokenizer_identity(tokenizer)}
+    return comparable(facts | values | weights, config)
+
+
+class Prompter:
+    """The tokenizer of a job's model, and the lengths that follow from its context and the limits."""
+
+    def __init__(self, config: Config, path: str, new_tokens: int, tokenizer_paths: Sequence[str] = ()) -> None:
+        if not path:
+            raise UserError("model.path is required.")
+        model = load_model_config("model.path", path, config.model.trust_remote_code)
+        if not config.ray.workers:
+            check_engine_settings(config.rollout)
+        self.tokenizer, self._data = load_policy_tokenizer(config, (*tokenizer_paths, path)), config.data
+        self._shapes: set[Hashable] = set()
+        wanted = config.data.max_prompt_tokens + new_tokens
+        limits = (context_length(model), config.rollout.vllm.get("max_model_len"), wanted)
+        self.max_length: int = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
+        self.prompt_tokens = self.max_length - new_tokens
+        if self.prompt_tokens < 1:
+            raise UserError(
+                f"max_tokens={new_tokens} leaves no room for a prompt in the model's context of {self.max_length}."
+            )
+
+    def prompt(self, row: Row, limit: int | None = None) -> Prompt | None:
+        """None for one that `data.overlong` drops."""
+        return self.prompts([row], limit)[0]
+
+    def prompts(self, rows: Sequence[Row], limit: int | None = None) -> list[Prompt | None]:
+        return fitted_prompts(rows, self.tokenizer, self._data, limit or self.prompt_tokens)[0]
+
+    def warn_of_unused_columns(self, rows: Sequence[Row]) -> None:
+        """Once for each shape of row."""
+        new = {shape: row for row in reversed(rows) if (shape := shape_of(row)) not in self._shapes}
+        self._shapes.update(new)
+        warn_of_unused_columns(new.values(), self.tokenizer, self._data)

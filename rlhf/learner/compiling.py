@@ -1,0 +1,72 @@
+"""Turning torch.compile on for a network, if it works here and gives what the plain pass gives."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rlhf.console import say
+from rlhf.dist import groups
+from rlhf.dist.deepspeed_compat import gathered
+from rlhf.dist.ranks import Ranks
+from rlhf.errors import one_line
+from rlhf.learner import layers
+from rlhf.learner.network import Network, trial_trajectories
+from rlhf.models.lora import base_model, has_experts
+
+_MOST_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.2}  # relative; fused bfloat16 kernels round at other places
+
+
+def compile_pass_across_ranks(
+    network: Network, role: str, max_length: int, temperature: float, is_sharded: bool, ranks: Ranks
+) -> None:
+    """It compiles now, so that a missing compiler shows before the first step."""
+    # ZeRO-3 swaps weights from hooks inside a layer. Experts and padded rows have shapes that would not settle.
+    with_layers = network.shares_prompts and not is_sharded and not has_experts(network.model)
+    if not with_layers and network.head is None:
+        return
+    say(f"Compiling the {role}'s {'pass' if with_layers else 'head'}, which is slow the first time (train.compile).")
+    trial = partial(_whole_pass, network, max_length) if with_layers else partial(_head_alone, network)
+    with gathered(network.head.parameters() if network.head else ()):
+        fault = _compare(network, partial(trial, temperature), with_layers)
+    if fault := ranks.all_reduce_first(fault):
+        network.compiles_head = network.compiles_layers = False
+        say(f"The {role}'s pass runs uncompiled, since {fault}")
+
+
+def _compare(network: Network, trial: Callable[[], list[Tensor]], with_layers: bool) -> str | None:
+    expected = trial()
+    network.compiles_head, network.compiles_layers = True, with_layers
+    try:
+        with layers.any_length_compiles_once():
+            actual = trial()
+    except Exception as error:  # torch.compile fails in many ways, most often for lack of a C++ compiler
+        return f"torch.compile failed: {one_line(error):.300}"
+    for ours, plain in zip(actual, expected, strict=True):
+        difference = (ours.float() - plain.float()).norm() / plain.float().norm().clamp(min=1e-20)
+        if not difference <= _MOST_ERROR[base_model(network.model).dtype]:
+            return f"compiled, its outputs or gradients differ from the plain pass's by {difference:.1e} of their size."
+    return None
+
+
+def _whole_pass(network: Network, max_length: int, temperature: float) -> list[Tensor]:
+    """The outputs, and the first layer's gradient, which has come through all the others. It leaves no `.grad`."""
+    trajectories = trial_trajectories(base_model(network.model).config.get_text_config(), max_length)
+    with network.values_showing_hidden_states():
+        outputs = network(network.pack(trajectories, groups.device()), temperature)
+    result = outputs.logprobs if network.has_logits else outputs.values
+    trained = ([p for p in layer.parameters() if p.requires_grad] for layer in layers.decoder_layers(network.model))
+    if not (first := next(filter(None, trained), None)):
+        return [result]
+    gradients = torch.autograd.grad(result.sum(), first, materialize_grads=True)
+    return [result, torch.cat([gradient.flatten() for gradient in gradients])]
+
+
+def _head_alone(network: Network, temperature: float) -> list[Tensor]:
+    assert network.head is not None
+    head, generator = network.head, torch.Generator().manual_seed(0)
+    hidden = torch.randn(9, head.weight.shape[1], generator=generator).to(head.weight).requires_grad_()
+    targets = torch.arange(9, device=hidden.device)
+    logprobs = head.forward(hidden, targets, temperature, network.compiles_head)[0]  # past ZeRO-3's hooks
+    return [logprobs, *torch.autograd.grad(logprobs.sum(), hidden)]

@@ -1,0 +1,226 @@
+"""The one learner, on DeepSpeed: forward, backward and step."""
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from rlhf.config.schema import TrainConfig
+from rlhf.console import warn
+from rlhf.dist import groups
+from rlhf.dist.deepspeed_compat import full_numel
+from rlhf.dist.ranks import ALONE, Ranks
+from rlhf.dist.stop import StopRequest
+from rlhf.dist.threads import all_threads
+from rlhf.errors import UserError
+from rlhf.learner.compiling import compile_pass_across_ranks
+from rlhf.learner.interface import Loss, Outputs, Role, Update
+from rlhf.learner.layers import any_length_compiles_once
+from rlhf.learner.network import Network
+from rlhf.learner.packing import Pack, split_into_micro_batches
+from rlhf.learner.schedule import Schedule, updates_per_step
+from rlhf.learner.zero import deepspeed_config, start_deepspeed
+from rlhf.models.finite import first_not_finite
+from rlhf.models.load import to_device
+from rlhf.types import Layout, PolicyWeights, Trajectory
+
+MAX_SKIPS_IN_A_ROW = 3
+_FILLER = Trajectory([0, 0], [0], [True], [0.0], "length")
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    """What the networks of a run have in common."""
+
+    train: TrainConfig
+    layout: Layout
+    dtype: torch.dtype
+    max_length: int
+    temperature: float
+    compiles: bool
+    ranks: Ranks  # that train together
+    stop: StopRequest
+
+    @property
+    def sharded_over(self) -> Ranks:
+        """The ranks that each hold a part of every weight."""
+        return self.ranks if self.layout.zero_stage == 3 else ALONE
+
+    def deepspeed_config(self, trained_parameters: int = 0) -> dict[str, Any]:
+        return deepspeed_config(self.train, self.layout, self.dtype, trained_parameters)
+
+
+class _MicroBatch(NamedTuple):
+    pack: Pack
+    rows: slice | None  # its place among the trajectories, or None for a filler
+    is_last: bool
+
+
+class PackedScorer:
+    """Runs a network over trajectories, a token budget at a time."""
+
+    def __init__(
+        self, network: Network, role: str, settings: LearnerSettings, adam: torch.optim.AdamW | None = None
+    ) -> None:
+        self.network, self._settings = to_device(network), settings
+        self.zero_stage = settings.layout.zero_stage
+        self.engine: Any = network  # DeepSpeed's wrapper around the network, where one is needed
+        is_sharded = self.zero_stage == 3
+        if adam or is_sharded:
+            trained = sum(full_numel(parameter) for parameter in network.parameters() if parameter.requires_grad)
+            has_user_keys = bool(settings.train.deepspeed)
+            self.engine = start_deepspeed(network, adam, settings.deepspeed_config(trained), has_user_keys)
+        max_length, ranks = settings.max_length, settings.ranks
+        network.choose_packing_across_ranks(role, max_length, ranks, self.engine)
+        if settings.compiles:
+            compile_pass_across_ranks(network, role, max_length, settings.temperature, is_sharded, ranks)
+
+    def __del__(self) -> None:
+        """DeepSpeed's hooks and globals would keep the weights and the optimizer for the life of the process."""
+        if not sys.is_finalizing() and hasattr(getattr(self, "engine", None), "destroy"):
+            self.engine.destroy()
+
+    @torch.no_grad()
+    def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
+        parts = []
+        with self._compiling():
+            for pack, rows, _ in self._micro_batches_across_ranks(trajectories):
+                outputs = self.engine(pack, temperature)
+                if rows is not None:
+                    parts.append(outputs)
+        return _joined(parts).split(trajectories)  # only now, since a copy to the host waits for the device
+
+    def _compiling(self) -> AbstractContextManager[None]:
+        return any_length_compiles_once() if self.network.compiles_head else nullcontext()
+
+    def _micro_batches_across_ranks(self, trajectories: Sequence[Trajectory]) -> Iterator[_MicroBatch]:
+        """ZeRO needs as many passes on every rank, so a rank that has fewer runs fillers."""
+        self.network.eval()  # dropout would make the trainer disagree with the engine
+        settings, start = self._settings, 0
+        own = split_into_micro_batches(trajectories, settings.layout.micro_batch_tokens, self.network.shares_prompts)
+        count = max(settings.ranks.all_reduce_objects(len(own), max), 1)
+        for index in range(count):
+            settings.stop.check_across_ranks(settings.ranks)
+            is_last = index == count - 1
+            if index < len(own):
+                rows = slice(start, start + len(own[index]))
+                yield _MicroBatch(self.network.pack(own[index], groups.device()), rows, is_last)
+                start = rows.stop
+            else:
+                yield _MicroBatch(self.network.pack([_FILLER], groups.device()), None, is_last)
+
+
+class DeepSpeedLearner(PackedScorer):
+    def __init__(
+        self, network: Network, role: Role, settings: LearnerSettings, schedule: Schedule, value_schedule: Schedule
+    ) -> None:
+        """`value_schedule` is for the value head alone."""
+        self.role = role
+        self.skips_in_a_row = 0
+        self.edits = 0  # how often the weights were changed other than by `step`
+        self._schedules = [schedule]
+        modules = [network.model]
+        if network.value_head is not None:
+            self._schedules.append(value_schedule)
+            modules.append(network.value_head)
+        parameter_groups = [
+            {"params": [parameter for parameter in module.parameters() if parameter.requires_grad], "lr": each.peak_lr}
+            for module, each in zip(modules, self._schedules, strict=True)
+        ]
+        train = settings.train
+        self.adam = torch.optim.AdamW(parameter_groups, betas=train.betas, weight_decay=train.weight_decay, fused=True)
+        network.recomputes = settings.layout.gradient_checkpointing
+        super().__init__(network, role, settings, self.adam)
+        if self.zero_stage == 0 and settings.ranks.size == 1:  # DeepSpeed would copy each gradient out and back
+            self.engine.enable_backward_allreduce = False
+
+    def trained_parameters(self) -> list[tuple[str, torch.nn.Parameter]]:
+        return [(name, parameter) for name, parameter in self.network.named_parameters() if parameter.requires_grad]
+
+    def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss) -> Outputs:
+        """The host never waits for the device here."""
+        parts = []
+        with self._compiling():
+            for pack, rows, is_last in self._micro_batches_across_ranks(trajectories):
+                self.engine.set_gradient_accumulation_boundary(is_last)
+                outputs = self.engine(pack, self._settings.temperature)
+                # Every rank must reach the same parameters in its backward pass, whatever its loss uses.
+                total = 0 * (outputs.logprobs.sum() + outputs.values.sum())
+                if rows is not None:
+                    total = total + loss(rows, outputs) * self._settings.ranks.size  # DeepSpeed averages over ranks
+                    parts.append(Outputs(*(field.detach() for field in outputs)))
+                # A non-finite loss can have a finite gradient. Spoil it, so that every rank skips the update.
+                self.engine.backward(total * torch.where(total.isfinite(), 1.0, torch.nan), scale_wrt_gas=False)
+        return _joined(parts)
+
+    def step(self, update: int) -> Update:
+        self._settings.stop.mid_update = True
+        for group, schedule in zip(self.engine.optimizer.param_groups, self._schedules, strict=False):
+            group["lr"] = schedule.lr(update)
+        grad_norm = self._step_with_zero() if self.zero_stage else self._step_without_zero()
+
+        per_step = updates_per_step(self._settings.train)
+        step = update // per_step + 1
+        self._count_skips(grad_norm, step)
+        if (update + 1) % per_step == 0:  # the step's last, after which the weights are sent or saved
+            self._check_finite_across_ranks(step)
+        return Update(self.role, grad_norm, self._schedules[0].lr(update))
+
+    def weights(self, version: int | None) -> PolicyWeights:
+        return PolicyWeights(self.network.model, version, self.edits)
+
+    def _step_with_zero(self) -> float:
+        """ZeRO clips the gradient, and skips one that is not finite, by itself."""
+        with all_threads() if self._settings.layout.offload_optimizer else nullcontext():
+            self.engine.step()
+        return float(self.engine.get_global_grad_norm())
+
+    def _step_without_zero(self) -> float:
+        for _, parameter in self.trained_parameters():
+            if parameter.grad is None:  # it is unused, but a checkpoint needs its moments
+                parameter.grad = torch.zeros_like(parameter)
+        limit = self._settings.train.max_grad_norm or math.inf
+        grad_norm = float(torch.nn.utils.clip_grad_norm_(self.network.parameters(), limit))
+        if math.isfinite(grad_norm):
+            self.engine.step()
+        else:
+            self.engine.zero_grad()
+        return grad_norm
+
+    def _count_skips(self, grad_norm: float, step: int) -> None:
+        self.skips_in_a_row = 0 if math.isfinite(grad_norm) else self.skips_in_a_row + 1
+        if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise UserError(
+                f"The {self.role}'s loss or gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row, up to "
+                f"step {step}. None was applied. Check the size of the rewards, and try a lower learning rate."
+            )
+        if self.skips_in_a_row:
+            warn(f"step {step}: the {self.role}'s loss or gradient is not finite, so this update was skipped.")
+
+    def _check_finite_across_ranks(self, step: int) -> None:
+        if name := self._settings.ranks.all_reduce_first(first_not_finite(self.trained_parameters())):
+            raise UserError(
+                f"The update of step {step} left the {self.role}'s weights not finite, in {name}, so they were not "
+                "saved. Lower train.lr or critic.lr."
+            )
+
+
+@dataclass(frozen=True)
+class AdapterOff:
+    """The reference model of a LoRA run: the policy with its adapter switched off, so no second model is held."""
+
+    policy: DeepSpeedLearner
+
+    def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
+        with self.policy.network.model.disable_adapter():
+            return self.policy.score(trajectories, temperature)
+
+
+def _joined(parts: Sequence[Outputs]) -> Outputs:
+    if not parts:
+        return Outputs(*torch.empty(len(Outputs._fields), 0))
+    return Outputs(*(torch.cat(field) for field in zip(*parts, strict=True)))

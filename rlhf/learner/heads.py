@@ -1,0 +1,185 @@
+"""From hidden states to log-probabilities and values."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rlhf.learner.layers import compiled_function
+from rlhf.models.float32_head import float32_logits, float32_product
+
+CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
+BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}  # for the passes over them; on CPU, what stays in the cache
+_TERM_ELEMENTS = 1 << 25
+
+
+def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """In float32: the targets' log-probabilities and the entropy at `temperature`, then the former at 1."""
+    logits = logits.float()
+    logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    chosen = logprobs.gather(1, targets[:, None])[:, 0]
+    p = logprobs.exp()
+    entropy = -(torch.einsum("tv,tv->t", p, logprobs) if logprobs.requires_grad else p.mul_(logprobs).sum(-1))
+    with torch.no_grad():
+        raw = chosen.clone() if temperature == 1 else logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(-1)
+    return chosen, entropy, raw
+
+
+class _Softmax(NamedTuple):
+    """What lies between the head's product and the softmax."""
+
+    temperature: float
+    scale: float
+    cap: float | None
+
+
+class ChunkedHead(nn.Module):
+    """`token_statistics` of the model's own head, a chunk of the logits at a time.
+
+    It shares the head's parameters as a module of its own, so that ZeRO-3 gathers them once for all chunks.
+    """
+
+    def __init__(self, head: nn.Linear, config: Any, in_float32: bool = False) -> None:
+        super().__init__()
+        self.weight, self.bias = head.weight, head.bias
+        self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        self.cap = getattr(config, "final_logit_softcapping", None)
+        self._product = float32_logits if in_float32 else linear
+
+    def forward(
+        self, hidden: Tensor, targets: Tensor, temperature: float, compiled: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        softmax = _Softmax(temperature, self.scale, self.cap)
+        return _Chunked.apply(hidden, self.weight, self.bias, targets, self._product, softmax, compiled)
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        product: Callable[[Tensor, Tensor, Tensor | None], Tensor],
+        softmax: _Softmax,
+        compiled: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        parts = []
+        for rows in _chunks(hidden, weight):
+            logits = product(hidden[rows], weight, bias)
+            if _runs_compiled(compiled, logits):
+                parts.append(compiled_function(_statistics)(logits, softmax, *_copies([targets[rows]])))
+            else:
+                parts += [_statistics(logits[block], softmax, targets[rows][block]) for block in _blocks(logits)]
+        logprobs, entropy, raw = map(torch.cat, zip(*parts, strict=True))
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy, logits)  # the last chunk's, to save a product
+        ctx.settings = product, softmax, compiled
+        ctx.mark_non_differentiable(raw)
+        ctx.set_materialize_grads(False)
+        return logprobs, entropy, raw
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, entropy, last_logits = ctx.saved_tensors
+        grad = torch.zeros_like(entropy) if grad is None else grad
+        product, softmax, compiled = ctx.settings
+        chunks, grad_hidden = _chunks(hidden, weight), torch.empty_like(hidden)
+        grad_weight = grad_bias = None
+        for rows in chunks:
+            logits = last_logits if rows == chunks[-1] else product(hidden[rows], weight, bias)
+            per_row = [None if each is None else each[rows] for each in (targets, entropy, grad, grad_entropy)]
+            if _runs_compiled(compiled, logits):
+                logits = compiled_function(_gradient)(logits, softmax, *_copies(per_row))
+            else:
+                for block in _blocks(logits):  # each is overwritten by its gradient
+                    of_block: list[Any] = [None if each is None else each[block] for each in per_row]
+                    logits[block] = _gradient(logits[block], softmax, *of_block)
+            grad_logits = logits.to(weight.dtype)
+            grad_hidden[rows] = grad_logits @ weight
+            # The chunks add up in float32: in bfloat16 each would be rounded to 8 bits of the sum so far.
+            if ctx.needs_input_grad[1]:
+                grad_weight = _add_product(grad_weight, grad_logits.T, hidden[rows])
+            if ctx.needs_input_grad[2]:
+                grad_bias = grad_logits.sum(0, dtype=torch.float32) + (0 if grad_bias is None else grad_bias)
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None  # autograd rounds each once, to its dtype
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    product = float32_product if left.is_cuda else torch.mm  # a CPU is quick only in the inputs' own dtype
+    if total is None:
+        return product(left, right)
+    if left.dtype == torch.float32:
+        return total.addmm_(left, right)
+    total = total.float()
+    for rows in _chunks_of(len(total), _TERM_ELEMENTS // total.shape[1]):  # so that no second sum is held
+        total[rows] += product(left[rows], right)
+    return total
+
+
+def _statistics(logits: Tensor, softmax: _Softmax, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return token_statistics(_scaled_and_capped(logits, softmax), targets, softmax.temperature)
+
+
+def _gradient(
+    logits: Tensor, softmax: _Softmax, targets: Tensor, entropy: Tensor, of_logprob: Tensor, of_entropy: Tensor | None
+) -> Tensor:
+    """d log p(target) / d logits = one_hot(target) - p, and d entropy / d logits = -p (log p + entropy)."""
+    capped, factor = _scaled_and_capped(logits, softmax), softmax.scale / softmax.temperature
+    p = (capped if softmax.temperature == 1 else capped / softmax.temperature).softmax(-1)
+    of_logprob, by_entropy = factor * of_logprob[:, None], None
+    if of_entropy is not None:
+        by_entropy = torch.xlogy(p, p).addcmul_(p, entropy[:, None]).mul_(-factor * of_entropy[:, None])
+    if torch.compiler.is_compiling():  # a scatter would end the fused kernel
+        is_target = torch.arange(p.shape[1], device=p.device) == targets[:, None]
+        gradient = (is_target.float() - p) * of_logprob
+    else:
+        gradient = p.mul_(-of_logprob).scatter_add_(1, targets[:, None], of_logprob)
+    if by_entropy is not None:
+        gradient += by_entropy
+    if softmax.cap:
+        gradient *= 1 - (capped / softmax.cap) ** 2
+    return gradient.to(logits.dtype)
+
+
+def _scaled_and_capped(logits: Tensor, softmax: _Softmax) -> Tensor:
+    logits = logits.float() if softmax.scale == 1 else logits.float() * softmax.scale
+    return (logits / softmax.cap).tanh_().mul_(softmax.cap) if softmax.cap else logits
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    """The short one comes first, since the last one's logits are kept for the backward pass."""
+    return _chunks_of(len(hidden), CHUNK_LOGITS[hidden.device.type] // len(weight))
+
+
+def _chunks_of(rows: int, size: int) -> list[slice]:
+    size = max(size, 1)
+    return [slice(max(end - size, 0), end) for end in range(rows, 0, -size)][::-1]
+
+
+def _blocks(logits: Tensor) -> list[slice]:
+    """They bound the float32 copies of the logits. A compiled function makes none, and takes the chunk whole."""
+    size = max(BLOCK_LOGITS[logits.device.type] // logits.shape[1], 1)
+    return [slice(start, start + size) for start in range(0, len(logits), size)]
+
+
+def _runs_compiled(compiled: bool, logits: Tensor) -> bool:
+    return compiled and len(logits) > 1  # a single row would be compiled anew
+
+
+def _copies(tensors: list[Tensor | None]) -> list[Tensor | None]:
+    """A view's offset would be compiled in."""
+    return [None if each is None else each.clone() for each in tensors]
+
+
+class ValueHead(nn.Module):
+    """Starts at zero, and answers in float32 whatever the trunk's precision."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(1, width)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return (hidden.float() @ self.weight.float().T + self.bias.float())[:, 0]

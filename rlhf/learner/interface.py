@@ -1,0 +1,56 @@
+"""What a model in training offers."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from rlhf.types import PolicyWeights, Trajectory
+
+Role = Literal["policy", "critic"]
+
+
+class Outputs(NamedTuple):
+    """Each has the shape (actions,), trajectory after trajectory. A part that the network lacks is all zeros."""
+
+    logprobs: Tensor  # of each action, at the sampling temperature
+    entropy: Tensor
+    raw_logprobs: Tensor  # at temperature 1
+    values: Tensor
+
+    def split(self, trajectories: Sequence[Trajectory]) -> "list[Outputs]":
+        """One for each of the trajectories that these are the outputs of."""
+        lengths = [trajectory.action_count for trajectory in trajectories]
+        return [Outputs(*fields) for fields in zip(*(field.cpu().split(lengths) for field in self), strict=True)]
+
+
+# From a micro-batch's place among the trajectories, and its outputs: its share of the loss over all ranks.
+Loss = Callable[[slice, Outputs], Tensor]
+
+
+class Update(NamedTuple):
+    """What one step of the optimizer did."""
+
+    role: Role
+    grad_norm: float  # before clipping. If it is not finite, the update was skipped.
+    lr: float
+
+
+class Scorer(Protocol):
+    """A model that can be run without gradients. Like a learner's, its method is a collective."""
+
+    def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
+        """The outputs for each trajectory, in host memory."""
+
+
+class Learner(Scorer, Protocol):
+    """A model with its optimizer. All training ranks call each method together, each with its own trajectories."""
+
+    def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss) -> Outputs:
+        """Adds up the gradient of `loss`, a micro-batch at a time. Returns the outputs, detached and on the device."""
+
+    def step(self, update: int) -> Update:
+        """Applies the gradient. `update` counts from 0 over the whole run, and sets the learning rate."""
+
+    def weights(self, version: int | None) -> PolicyWeights:
+        """The model as it is now, for an engine to load."""

@@ -1,0 +1,33 @@
+"""The learning rate over a run."""
+
+import math
+from dataclasses import dataclass
+
+from rlhf.config.schema import TrainConfig
+
+
+@dataclass(frozen=True)
+class Schedule:
+    train: TrainConfig
+    peak_lr: float
+    idle_steps: int = 0  # in which the rate is 0. The warm-up and the decay start after them.
+
+    def lr(self, update: int) -> float:
+        train, per_step = self.train, updates_per_step(self.train)
+        since_start = update - self.idle_steps * per_step
+        if since_start < 0:
+            return 0.0
+        updates = (train.steps - self.idle_steps) * per_step
+        return self.peak_lr * lr_factor(train.schedule, since_start, updates, train.warmup * per_step)
+
+
+def updates_per_step(train: TrainConfig) -> int:
+    return train.epochs * train.minibatches
+
+
+def lr_factor(schedule: str, update: int, updates: int, warmup: int) -> float:
+    """For `update` counted from 0. A decay would reach 0 just after the last update, so that none is wasted."""
+    if update < warmup:
+        return (update + 1) / warmup
+    progress = (update - warmup) / max(updates - warmup, 1)
+    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]

@@ -1,0 +1,119 @@
+"""A learner's float32 weights and Adam moments on disk, by parameter name, so that any layout can read them.
+
+Each rank writes the parts that it owns, under the keys `NAME@START`, where START counts elements of the flattened
+parameter. Nothing is gathered, and nothing is pickled.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rlhf.dist import groups
+from rlhf.dist.deepspeed_compat import MasterSlice, full_numel, gathered, master_slices, own_shard
+from rlhf.errors import UserError
+from rlhf.learner.deepspeed import DeepSpeedLearner
+from rlhf.seeds import derive_seed
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_CHUNK, _GOLDEN_RATIO = 1 << 22, 2654435761  # as a fraction of 2**32, whose multiples spread evenly
+
+
+def updates_done(learner: DeepSpeedLearner) -> int:
+    return max((int(state["step"]) for state in learner.adam.state.values() if "step" in state), default=0)
+
+
+@torch.no_grad()
+def spread_masters(learner: DeepSpeedLearner, seed: int) -> None:
+    """Move each float32 master weight to a random place among the values that round to its bfloat16 weight.
+
+    From the middle, where loading leaves them all, no weight would change until its updates added up to half a
+    bfloat16 step. From random places the share that changes is such that, on average, each update arrives whole.
+    """
+    for part in _own_parts(learner):
+        first = part.start + derive_seed(seed, part.name) % 2**24  # by position, so the same in any layout
+        for chunk in part.of(part.master).split(_CHUNK):
+            places = torch.arange(first, first + len(chunk), device=chunk.device)
+            low_bits = (places * _GOLDEN_RATIO % 2**32 >> 16).clamp_(min=1).int() - 2**15
+            chunk.view(torch.int32).add_(low_bits * (chunk != 0))
+            first += len(chunk)
+
+
+@torch.no_grad()
+def adopt_edits(learner: DeepSpeedLearner) -> None:
+    """Copy weights that the user has changed to the master weights, from which the next update would restore them."""
+    learner.edits += 1
+    parameters = dict(learner.trained_parameters())
+    for part in _own_parts(learner):
+        start, master = 0 if learner.zero_stage == 3 else part.start, part.of(part.master)
+        live = own_shard(parameters[part.name]).reshape(-1)[start : start + part.size]
+        for own, edited in zip(master.split(_CHUNK), live.split(_CHUNK), strict=True):
+            edited = edited.to(own.device)
+            own.copy_(torch.where(own.to(edited.dtype) == edited, own, edited))
+
+
+def save_state(learner: DeepSpeedLearner, folder: Path, role: str) -> None:
+    if learner.zero_stage == 0 and groups.rank() > 0:  # every rank holds the same
+        return
+    parts = list(_own_parts(learner))
+    for kind in ("weights", *(_MOMENTS if updates_done(learner) else ())):
+        tensors = {
+            f"{p.name}@{p.start}": p.of(p.master if kind == "weights" else learner.adam.state[p.master][kind]).cpu()
+            for p in parts
+        }
+        save_file(tensors, folder / f"{role}.{kind}.{groups.rank()}.safetensors")
+
+
+@torch.no_grad()
+def load_state(learner: DeepSpeedLearner, folder: Path, role: str, updates: int) -> None:
+    parts = list(_own_parts(learner))
+    with _Saved(folder, role, "weights") as saved:
+        for name, parameter in learner.trained_parameters():
+            whole = saved.read(name, 0, full_numel(parameter), is_whole=True)
+            with gathered([parameter], write=True):
+                parameter.data.copy_(whole.view_as(parameter))
+        for part in parts:
+            part.of(part.master).copy_(saved.read(part.name, part.start, part.size))
+    for kind in _MOMENTS if updates else ():
+        with _Saved(folder, role, kind) as saved:
+            for part in parts:
+                state = learner.adam.state[part.master]
+                state["step"] = torch.tensor(float(updates), device=part.master.device)
+                if kind not in state:
+                    state[kind] = torch.zeros_like(part.master)
+                part.of(state[kind]).copy_(saved.read(part.name, part.start, part.size))
+
+
+def _own_parts(learner: DeepSpeedLearner) -> Iterator[MasterSlice]:
+    return master_slices(learner.engine, learner.adam, learner.trained_parameters())
+
+
+class _Saved(ExitStack):
+    """One kind of tensor, from the files of all the ranks that wrote it."""
+
+    def __init__(self, folder: Path, role: str, kind: str) -> None:
+        super().__init__()
+        self._where = f"The {role}'s {kind} in '{folder}'"
+        self._parts: dict[str, dict[int, Any]] = defaultdict(dict)
+        for path in folder.glob(f"{role}.{kind}.*.safetensors"):
+            file = self.enter_context(safe_open(path, "pt"))
+            for key in file.keys():  # noqa: SIM118
+                name, _, start = key.rpartition("@")
+                self._parts[name][int(start)] = file.get_slice(key)
+
+    def read(self, name: str, start: int, size: int, is_whole: bool = False) -> Tensor:
+        spans = [(first, first + part.get_shape()[0], part) for first, part in sorted(self._parts[name].items())]
+        found = [
+            part[max(start - first, 0) : min(start + size, end) - first]
+            for first, end, part in spans
+            if first < start + size and end > start
+        ]
+        if sum(map(len, found)) != size or (is_whole and spans[-1][1] != size):
+            raise UserError(f"{self._where} do not fit this run: {name} is missing or has another size.")
+        return torch.cat(found)

@@ -1,0 +1,86 @@
+"""Advantage estimators."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from rlhf.types import is_flat
+
+# From the rewards of one prompt's samples, of which None is unscored, to their advantages.
+GroupAdvantage = Callable[[Sequence[float | None]], list[float]]
+
+
+def over_scored(rewards: Sequence[float | None], estimate: Callable[[list[float]], list[float]]) -> list[float]:
+    """A flat group gives exactly 0. An unscored sample gets 0 and stays out of the baseline."""
+    if is_flat(rewards):
+        return [0.0] * len(rewards)
+    values = iter(estimate([reward for reward in rewards if reward is not None]))
+    return [0.0 if reward is None else next(values) for reward in rewards]
+
+
+def _centered(rewards: list[float], scale: float = 1.0) -> list[float]:
+    mean = statistics.fmean(rewards)
+    return [(reward - mean) * scale for reward in rewards]
+
+
+def group_advantages(rewards: Sequence[float | None], eps: float = 1e-6) -> list[float]:
+    """GRPO: (reward - mean) / (sample std + eps)."""
+    return over_scored(rewards, lambda scored: _centered(scored, 1 / (statistics.stdev(scored) + eps)))
+
+
+def centered(rewards: Sequence[float | None]) -> list[float]:
+    """Dr. GRPO: reward - mean."""
+    return over_scored(rewards, _centered)
+
+
+def leave_one_out(rewards: Sequence[float | None]) -> list[float]:
+    """RLOO: reward - the mean of the others."""
+    return over_scored(rewards, lambda scored: _centered(scored, len(scored) / (len(scored) - 1)))
+
+
+OF_GROUPS: dict[str, GroupAdvantage] = {
+    "group": group_advantages,
+    "centered": centered,
+    "leave_one_out": leave_one_out,
+}
+
+
+def overlong(tokens: int, max_tokens: int, share: float) -> float:
+    """DAPO: from 0 where the last `share` of the limit begins, to -1 at the limit."""
+    return min((max_tokens - tokens) / (share * max_tokens) - 1, 0.0)
+
+
+def token_rewards(score: float, kl: Tensor, kl_coef: float) -> Tensor:
+    """PPO: a KL penalty on every action, and the score on the last."""
+    rewards = -kl_coef * kl
+    rewards[-1] += score
+    return rewards
+
+
+def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """Generalized advantage estimation (Schulman et al. 2016): the advantages and returns of one trajectory.
+
+    All are of shape (actions,). Nothing follows the last action, even in a response that was cut off.
+    """
+    next_values = torch.cat([values[1:], values.new_zeros(1)])
+    deltas = (rewards + gamma * next_values - values).tolist()
+    backwards, advantage = [], 0.0
+    for delta in reversed(deltas):
+        advantage = delta + gamma * lam * advantage
+        backwards.append(advantage)
+    advantages = values.new_tensor(backwards[::-1])
+    return advantages, advantages + values
+
+
+def whitened(advantages: Tensor, mean: float, variance: float, eps: float = 1e-8) -> Tensor:
+    """`mean` and `variance` are those of the whole step's advantages."""
+    return (advantages - mean) / math.sqrt(variance + eps)
+
+
+def adapted_kl_coef(kl_coef: float, kl: float, target: float, samples: int, horizon: int) -> float:
+    """The proportional controller of Ziegler et al. 2019. A batch over the horizon counts as the horizon."""
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return kl_coef * (1 + error * min(samples / horizon, 1))

@@ -1,0 +1,116 @@
+"""Samples with their advantages. This is the one place where advantages are made."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlhf.config.schema import Config
+from rlhf.dist.ranks import Ranks
+from rlhf.dist.stop import raise_on_all_ranks
+from rlhf.objectives import advantages, losses
+from rlhf.objectives.advantages import GroupAdvantage
+from rlhf.types import Group, Metrics, Sample
+
+
+class OldPolicy(NamedTuple):
+    """The trainer's view of some actions before the step's first update. Each tensor has the shape (actions,)."""
+
+    logprobs: Tensor
+    sampler_log_ratio: Tensor  # the trainer's log-probabilities less the engine's, which sampled the actions
+
+
+class Scores(NamedTuple):
+    """What the models say of one sample before the step's first update. Each tensor has the shape (actions,)."""
+
+    old: OldPolicy | None = None  # None in a step of one update, whose own forward pass gives it
+    reference_logprobs: Tensor | None = None  # None without a KL term
+    values: Tensor | None = None  # None without a critic
+
+
+@dataclass(frozen=True)
+class Experience:
+    """One sample, ready to train on."""
+
+    sample: Sample
+    scores: Scores
+    advantages: Tensor  # (actions,)
+    returns: Tensor | None = None  # (actions,): the critic's targets
+    is_skipped: bool = False  # it has no gradient, so it is not run. It still counts in the loss's denominator.
+
+
+@dataclass(frozen=True)
+class AdvantageEstimator:
+    config: Config
+    of_group: GroupAdvantage | None  # None where each token has its own, as in PPO and REINFORCE++
+    ranks: Ranks
+
+    def estimate_across_ranks(
+        self, groups: Sequence[Group], scores: Mapping[int, Scores], kl_coef: float
+    ) -> tuple[list[list[Experience]], Metrics]:
+        """`scores` is by the samples' indices, and may be empty where the rewards alone give the advantages."""
+        if self.of_group is None:
+            by_token = [
+                [self._by_token(sample, scores[sample.index], kl_coef) for sample in group.samples] for group in groups
+            ]
+            return self._whiten_across_ranks(by_token)
+        with raise_on_all_ranks(self.ranks):  # the user's own function may fail on one rank's rewards
+            by_group = [self._by_group(group, self.of_group, scores, kl_coef) for group in groups]
+        return by_group, {}
+
+    def _by_group(
+        self, group: Group, of_group: GroupAdvantage, scores: Mapping[int, Scores], kl_coef: float
+    ) -> list[Experience]:
+        """GRPO and its kin: a response's reward against the others of its prompt, the same for each of its tokens."""
+        own_scores = [scores.get(sample.index, Scores()) for sample in group.samples]
+        rewards: list[float | None] = []
+        for sample, own in zip(group.samples, own_scores, strict=True):
+            reward = self._shaped_reward(sample)
+            rewards.append(None if reward is None else reward - kl_coef * self._kl(sample, own).sum().item())
+        return [
+            Experience(sample, own, torch.full((sample.trajectory.action_count,), advantage))
+            for sample, own, advantage in zip(group.samples, own_scores, of_group(rewards), strict=True)
+        ]
+
+    def _by_token(self, sample: Sample, scores: Scores, kl_coef: float) -> Experience:
+        """PPO: GAE over the tokens' rewards. With no critic it gives the discounted returns, as in REINFORCE++."""
+        algo = self.config.algo
+        rewards = advantages.token_rewards(self._shaped_reward(sample) or 0.0, self._kl(sample, scores), kl_coef)
+        if scores.values is None:
+            return Experience(sample, scores, *advantages.gae(rewards, torch.zeros_like(rewards), algo.gamma, lam=1))
+        return Experience(sample, scores, *advantages.gae(rewards, scores.values, algo.gamma, algo.lam))
+
+    def _whiten_across_ranks(self, groups: list[list[Experience]]) -> tuple[list[list[Experience]], Metrics]:
+        """An unscored sample stays out of the mean and the variance, and gets advantage 0."""
+        scored = [each for group in groups for each in group if each.sample.reward is not None]
+        mean, variance = self.ranks.all_reduce_mean_and_variance([each.advantages for each in scored])
+
+        def whitened(each: Experience) -> Experience:
+            if each.sample.reward is None:
+                return replace(each, advantages=torch.zeros_like(each.advantages))
+            return replace(each, advantages=advantages.whitened(each.advantages, mean, variance))
+
+        metrics = {}
+        if self.config.algo.advantage == "gae":  # before whitening, an advantage is the critic's error on a return
+            returns = [each.returns for each in scored if each.returns is not None]
+            _, of_returns = self.ranks.all_reduce_mean_and_variance(returns)
+            metrics["value/explained_variance"] = 1 - variance / of_returns if of_returns else math.nan
+        return [[whitened(each) for each in group] for group in groups], metrics
+
+    def _shaped_reward(self, sample: Sample) -> float | None:
+        """With DAPO's penalty for a response that nears the length limit."""
+        algo = self.config.algo
+        if sample.reward is None or not algo.overlong_share:
+            return sample.reward
+        length, limit = len(sample.trajectory.response_ids), self.config.rollout.max_tokens
+        return sample.reward + algo.overlong_penalty * advantages.overlong(length, limit, algo.overlong_share)
+
+    def _kl(self, sample: Sample, scores: Scores) -> Tensor:
+        """The KL to the reference at each action, where it is a part of the reward, and else zeros."""
+        algo = self.config.algo
+        if algo.kl_in != "reward" or scores.old is None or scores.reference_logprobs is None:
+            return torch.zeros(sample.trajectory.action_count)
+        return losses.KL_ESTIMATORS[algo.kl_estimator](scores.old.logprobs, scores.reference_logprobs)

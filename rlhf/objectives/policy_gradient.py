@@ -1,0 +1,244 @@
+"""PPO, GRPO and every other preset: from a step's scored groups to the minibatches that are trained on.
+
+In the order of the PPO paper's algorithm: score the samples under the old policy, estimate the advantages, then
+optimize the surrogate for some epochs of minibatches. `ppo_loss.py` has the surrogate.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rlhf.config.schema import Config
+from rlhf.dist.balance import rebalance_across_ranks
+from rlhf.dist.ranks import Ranks
+from rlhf.learner.interface import Outputs, Scorer
+from rlhf.learner.schedule import updates_per_step
+from rlhf.objectives.advantages import GroupAdvantage, adapted_kl_coef
+from rlhf.objectives.experience import AdvantageEstimator, Experience, OldPolicy, Scores
+from rlhf.objectives.gap_check import check_gap_across_ranks
+from rlhf.objectives.interface import StepReport
+from rlhf.objectives.losses import PolicyLoss
+from rlhf.objectives.ppo_loss import PpoLoss, PpoMinibatch, Totals
+from rlhf.rollout.records import broadcast_summary, gather_records
+from rlhf.seeds import permutation
+from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_flat
+
+T = TypeVar("T")
+ALWAYS_CHECKED = 4  # of each rank's samples go through the trainer even with nothing to learn, to measure the gap
+# Adam ignores the scale of a detached head's loss. A small one keeps it from setting off the policy's clipping.
+DETACHED_VALUE_COEF = 1e-3
+
+
+@dataclass
+class _Step:
+    """What is known of the step in progress, for its report."""
+
+    batch: Batch
+    groups: list[tuple[Prompt, list[Experience]]] = field(default_factory=list)  # that this rank trains on
+    old: dict[int, OldPolicy] = field(default_factory=dict)  # by the samples' indices
+    tokens: float = 0  # the actions of all its updates, over all ranks
+    metrics: Metrics = field(default_factory=dict)
+
+
+class PolicyGradient:
+    _step: _Step
+
+    def __init__(
+        self,
+        config: Config,
+        group_advantage: GroupAdvantage | None,
+        surrogate: PolicyLoss,
+        engine_applies_temperature: bool,
+        policy: Scorer,
+        critic: Scorer | None,
+        reference: Scorer | None,
+        ranks: Ranks,
+    ) -> None:
+        """With `algo.advantage=gae` and no `critic`, the values come from a head on the policy."""
+        algo = config.algo
+        self._config, self._ranks = config, ranks
+        self._policy, self._critic, self._reference = policy, critic, reference
+        self._estimator = AdvantageEstimator(config, group_advantage, ranks)
+        self._loss = PpoLoss(config, surrogate, engine_applies_temperature)
+        self._kl_coef = algo.kl_coef
+
+        has_kl_in_reward = bool(algo.kl_coef) and algo.kl_in == "reward"
+        self._has_value_head = algo.advantage == "gae" and critic is None
+        self._advantages_need_scores = group_advantage is None or has_kl_in_reward
+        # In a step of one update, whose advantages do not need them, the training pass gives the old log-probabilities.
+        self._scores_old_policy = algo.advantage == "gae" or has_kl_in_reward or updates_per_step(config.train) > 1
+
+    def prepare(self, batch: Batch) -> list[PpoMinibatch]:
+        self._step = step = _Step(batch)
+        if self._reference:
+            step.metrics["kl/coef"] = self._kl_coef
+        if self._advantages_need_scores:
+            groups = self._rebalance_across_ranks(batch.groups, batch.groups, skipped=())
+            scores = self._score_across_ranks([sample for group in groups for sample in group.samples])
+            step.groups = self._with_advantages(groups, scores)
+        else:
+            # The advantages come first here, so that a sample which has none is neither scored nor balanced.
+            estimated = self._with_advantages(batch.groups, scores={})
+            skipped = self._without_gradient([each for _, group in estimated for each in group])
+            marked = [
+                (prompt, [replace(each, is_skipped=each.sample.index in skipped) for each in group])
+                for prompt, group in estimated
+            ]
+            step.groups = self._with_scores(self._rebalance_across_ranks(marked, batch.groups, skipped))
+        return list(self._minibatches_across_ranks())
+
+    def loss(self, minibatch: PpoMinibatch, rows: slice, outputs: Outputs) -> Tensor:
+        return self._loss(minibatch, rows, outputs)
+
+    def check_before_update(self, minibatch: PpoMinibatch, outputs: Outputs) -> None:
+        if not self._scores_old_policy:  # or else `prepare` has made this check
+            samples = [each.sample for each in minibatch.experience]
+            self._check_old_policy_across_ranks(samples, outputs.split(minibatch.trajectories))
+
+    def finish_step(self) -> StepReport:
+        step, config = self._step, self._config
+        groups = [Group(prompt, [each.sample for each in group]) for prompt, group in step.groups]
+        notes = {each.sample.index: self._notes_on(each) for _, group in step.groups for each in group}
+        records = gather_records(groups, self._ranks, notes)
+        metrics = broadcast_summary(records, self._ranks) | step.batch.metrics | step.metrics
+        if config.rollout.samples > 1:
+            metrics["reward/flat_groups"] = _all_reduce_flat_share(groups, self._ranks)
+        metrics |= self._loss.all_reduce_metrics(updates_per_step(config.train), step.tokens, self._ranks)
+
+        algo, kl = config.algo, metrics.get("kl/ref", math.nan)
+        if algo.kl_target and math.isfinite(kl):
+            samples = config.rollout.prompts * config.rollout.samples
+            self._kl_coef = adapted_kl_coef(self._kl_coef, kl, algo.kl_target, samples, algo.kl_horizon)
+        return StepReport(metrics, records)
+
+    def state(self) -> dict[str, float]:
+        return {"kl_coef": self._kl_coef}
+
+    def load_state(self, state: dict[str, float]) -> None:
+        if self._config.algo.kl_target and state["kl_coef"]:  # a fixed one is the config's, which a fork may change
+            self._kl_coef = state["kl_coef"]
+
+    # Scores and advantages
+
+    def _score_across_ranks(self, samples: Sequence[Sample]) -> dict[int, Scores]:
+        """By the samples' indices."""
+        trajectories, temperature = [sample.trajectory for sample in samples], self._config.rollout.temperature
+        reference_logprobs: Sequence[Tensor | None] = [None] * len(samples)
+        values: Sequence[Tensor | None] = [None] * len(samples)
+        if self._reference:
+            reference_logprobs = [outputs.logprobs for outputs in self._reference.score(trajectories, temperature)]
+        if self._scores_old_policy:
+            of_policy = self._policy.score(trajectories, temperature)
+            self._check_old_policy_across_ranks(samples, of_policy)
+            if self._has_value_head:
+                values = [outputs.values for outputs in of_policy]
+        if self._critic:
+            values = [outputs.values for outputs in self._critic.score(trajectories, temperature)]
+        return {
+            sample.index: Scores(self._step.old.get(sample.index), reference_logprobs[number], values[number])
+            for number, sample in enumerate(samples)
+        }
+
+    def _check_old_policy_across_ranks(self, samples: Sequence[Sample], of_policy: Sequence[Outputs]) -> None:
+        step = self._step
+        for sample, outputs in zip(samples, of_policy, strict=True):
+            step.old[sample.index] = self._loss.as_old_policy([sample.trajectory], outputs)
+        seen = [(sample, step.old[sample.index]) for sample in samples]
+        step.metrics |= check_gap_across_ranks(seen, step.batch, self._config, self._ranks)
+
+    def _with_advantages(
+        self, groups: Sequence[Group], scores: Mapping[int, Scores]
+    ) -> list[tuple[Prompt, list[Experience]]]:
+        experience, metrics = self._estimator.estimate_across_ranks(groups, scores, self._kl_coef)
+        self._step.metrics |= metrics
+        return [(group.prompt, own) for group, own in zip(groups, experience, strict=True)]
+
+    def _with_scores(self, groups: list[tuple[Prompt, list[Experience]]]) -> list[tuple[Prompt, list[Experience]]]:
+        scores = self._score_across_ranks([each.sample for _, group in groups for each in group if not each.is_skipped])
+        return [
+            (prompt, [replace(each, scores=scores.get(each.sample.index, each.scores)) for each in group])
+            for prompt, group in groups
+        ]
+
+    def _without_gradient(self, experience: Sequence[Experience]) -> set[int]:
+        """The indices of the samples that need not run. It is asked on the rank that sampled them."""
+        if self._reference or self._config.algo.entropy_coef:  # these terms give every sample a gradient
+            return set()
+        idle = [
+            each.sample.index
+            for each in experience
+            if each.sample.index >= ALWAYS_CHECKED and (self._loss.is_masked(each.sample) or not each.advantages.any())
+        ]
+        kept_for_the_check = max(ALWAYS_CHECKED - (len(experience) - len(idle)), 0)
+        return set(idle[kept_for_the_check:])
+
+    def _notes_on(self, each: Experience) -> dict[str, float]:
+        """For the sample's record."""
+        notes = {"advantage": each.advantages.mean().item()}
+        if each.scores.reference_logprobs is not None:
+            notes["kl"] = (self._step.old[each.sample.index].logprobs - each.scores.reference_logprobs).sum().item()
+        return notes
+
+    # Ranks and minibatches
+
+    def _rebalance_across_ranks(self, items: Sequence[T], groups: Sequence[Group], skipped: Collection[int]) -> list[T]:
+        """Moves `items`, one for each group, so that the ranks have like numbers of tokens in each minibatch."""
+        minibatch_of = {index: number for number, part in enumerate(self._split_indices(epoch=0)) for index in part}
+        first_indices = [group.samples[0].index for group in groups]
+        tokens = [_tokens_to_run(group, skipped) for group in groups]
+        rounds = [minibatch_of[index] for index in first_indices]
+        own = rebalance_across_ranks(list(zip(first_indices, items, strict=True)), tokens, rounds, self._ranks)
+        return [item for _, item in sorted(own, key=lambda pair: pair[0])]
+
+    def _split_indices(self, epoch: int) -> list[list[int]]:
+        """The samples of each minibatch, the same on any ranks. Groups are shuffled whole, to keep prompts shared."""
+        rollout = self._config.rollout
+        slots = permutation(rollout.prompts, self._config.seed, "minibatches", self._step.batch.step, epoch)
+        order = torch.tensor([slot * rollout.samples + number for slot in slots for number in range(rollout.samples)])
+        return [part.tolist() for part in order.tensor_split(self._config.train.minibatches)]
+
+    def _minibatches_across_ranks(self) -> Iterator[PpoMinibatch]:
+        config, step = self._config, self._step
+        own = {each.sample.index: each for _, group in step.groups for each in group}
+        is_warming_up = step.batch.step <= config.critic.warmup
+        value_coef = DETACHED_VALUE_COEF if config.critic.detach else config.algo.value_coef
+        update = (step.batch.step - 1) * updates_per_step(config.train)
+        for epoch in range(config.train.epochs):
+            for indices in self._split_indices(epoch):
+                experience = [own[index] for index in indices if index in own]
+                totals = self._all_reduce_totals([each.sample for each in experience])
+                step.tokens += totals.tokens
+                trained = [each for each in experience if not each.is_skipped]
+                minibatch = PpoMinibatch("policy", update, trained, totals, self._kl_coef)
+                if self._has_value_head:
+                    yield replace(minibatch, policy_coef=0.0 if is_warming_up else 1.0, value_coef=value_coef)
+                elif not is_warming_up:
+                    yield minibatch
+                if self._critic:
+                    yield replace(minibatch, role="critic")
+                update += 1
+
+    def _all_reduce_totals(self, samples: Sequence[Sample]) -> Totals:
+        own = {
+            "samples": len(samples),
+            "tokens": sum(sample.trajectory.action_count for sample in samples),
+            "unmasked_tokens": sum(each.trajectory.action_count for each in samples if not self._loss.is_masked(each)),
+        }
+        return Totals(**self._ranks.all_reduce_sums(own))
+
+
+def _tokens_to_run(group: Group, skipped: Collection[int]) -> int:
+    responses = sum(len(sample.trajectory.response_ids) for sample in group.samples if sample.index not in skipped)
+    return len(group.prompt.ids) + responses if responses else 0
+
+
+def _all_reduce_flat_share(groups: Sequence[Group], ranks: Ranks) -> float:
+    """Among the groups that have rewards to compare."""
+    scored = [[sample.reward for sample in group.samples if sample.reward is not None] for group in groups]
+    compared = [rewards for rewards in scored if len(rewards) > 1]
+    sums = ranks.all_reduce_sums({"flat": sum(map(is_flat, compared)), "groups": len(compared)})
+    return sums["flat"] / sums["groups"] if sums["groups"] else math.nan

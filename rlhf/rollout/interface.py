@@ -1,0 +1,19 @@
+"""What a source of training data offers to the loop."""
+
+from typing import Protocol
+
+from rlhf.track.clock import Clock
+from rlhf.types import Batch, Group, PolicyWeights
+
+
+class Source(Protocol):
+    """All training ranks call each method together, and each gets its own share."""
+
+    def publish(self, weights: PolicyWeights) -> None:
+        """From now on, sample from these weights."""
+
+    def next_batch(self, step: int, clock: Clock) -> Batch:
+        """The scored groups of a step, counted from 1. `clock` is told where the time goes."""
+
+    def held_out(self, steps_done: int) -> dict[str, list[Group]]:
+        """The scored groups of each named set of data.eval."""

@@ -1,0 +1,47 @@
+"""The user's callbacks, which may end the run, generate, or change the weights."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from rlhf.console import user_prints
+from rlhf.dist.deepspeed_compat import own_shard
+from rlhf.dist.ranks import Ranks
+from rlhf.dist.stop import raise_on_all_ranks
+from rlhf.errors import UserError
+from rlhf.models.checksum import checksum
+from rlhf.types import Metrics, Model
+from rlhf.user_code import where
+
+if TYPE_CHECKING:
+    from rlhf.run.trainer import Trainer
+
+
+class Outcome(NamedTuple):
+    ends_run: bool = False
+    edited_weights: bool = False
+
+
+class Callbacks:
+    def __init__(self, callbacks: Sequence[object]) -> None:
+        if odd := [each for each in callbacks if not (hasattr(each, "on_step") or hasattr(each, "on_evaluation"))]:
+            raise UserError(f"A callback needs a method on_step or on_evaluation, and {odd[0]!r:.60} has neither.")
+        self._callbacks = list(callbacks)
+
+    def call_on_all_ranks(self, event: str, trainer: "Trainer", metrics: Metrics, ranks: Ranks) -> Outcome:
+        """Every rank gets the same outcome."""
+        methods = [getattr(callback, event) for callback in self._callbacks if hasattr(callback, event)]
+        if not methods:
+            return Outcome()
+        before = _checksums(trainer.model)
+        with raise_on_all_ranks(ranks), user_prints():
+            try:
+                answers = [method(trainer, {"step": trainer.step, **metrics}) for method in methods]
+            except Exception as error:
+                raise UserError(f"A callback's {event} raised {where(error)}") from error
+        return Outcome(ranks.all_reduce_any(any(answers)), ranks.all_reduce_any(_checksums(trainer.model) != before))
+
+
+def _checksums(model: Model) -> list[int]:
+    """An edit through `.data` leaves no other trace."""
+    shards = map(own_shard, (*model.parameters(), *model.buffers()))
+    return [checksum(shard) for shard in shards if shard.numel()]

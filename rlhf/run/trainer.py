@@ -1,0 +1,252 @@
+"""Trainer: the life of a run around its steps, which is resuming, evaluating, saving and stopping."""
+
+import signal
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from rlhf.config.schema import Config
+from rlhf.config.secrets import remember_secrets
+from rlhf.console import noise_to, say
+from rlhf.dist import groups
+from rlhf.dist.rng import preserved_rng, rng_state, set_rng_state
+from rlhf.dist.stop import TIME_LIMIT, Stopped, StopRequest, raise_on_all_ranks
+from rlhf.dist.threads import one_thread_on_gpu
+from rlhf.errors import UserError
+from rlhf.hybrid.guard_state import GuardState
+from rlhf.hybrid.state import HasTrainingState, TrainingState
+from rlhf.launcher import HeapTrimmer
+from rlhf.learner.state import adopt_edits
+from rlhf.models.export import gather_for_export, write_on_all_ranks
+from rlhf.rollout.colocated import eval_sampling
+from rlhf.rollout.records import Record
+from rlhf.run import checkpoint, evaluation
+from rlhf.run.callbacks import Callbacks
+from rlhf.run.experiment import Experiment
+from rlhf.run.inputs import read_inputs_across_ranks
+from rlhf.run.parts import build_parts_on_all_ranks
+from rlhf.run.resume import latest_step, take_folder_across_ranks
+from rlhf.run.step import train_step
+from rlhf.track.clock import Clock, peak_memory_gb
+from rlhf.track.tracker import Tracker
+from rlhf.types import Metrics, Model
+
+RewardFunction = Callable[..., Any]
+_UNSCORED_STEPS, _UNSCORED_PROMPTS = 3, 8  # so many in a row, of both, end a run
+
+
+class Trainer(HasTrainingState):
+    """Trains as `config` says. `reward` is a function, or a list of them, to use in place of the config's.
+
+    `environment` makes an `Environment` for each episode. A callback has `on_step(trainer, metrics)` or
+    `on_evaluation(trainer, metrics)`, is called on every rank, and ends the run by returning True.
+    If `output` holds this experiment, the trainer is built as it stood at the latest checkpoint.
+    Public attributes: `config`, `model`, `tokenizer`, `output` (the run's folder) and `step` (the last one done).
+    Its methods are `fit` and `close`, which all ranks call together. Its other members may change between releases.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        reward: RewardFunction | Sequence[RewardFunction] | None = None,
+        *,
+        environment: Callable[[], Any] | None = None,
+        callbacks: Sequence[object] = (),
+    ) -> None:
+        if not isinstance(config, Config):
+            raise UserError(f"Trainer takes what load_config returns, not a {type(config).__name__}.")
+        if config.ray.workers and config.ray.workers != groups.world_size():
+            raise UserError("ray.workers is for the commands. A Trainer runs in the processes that make it.")
+        remember_secrets(config.model_dump(mode="json"), config.variables)
+        stop, self._callbacks = StopRequest(config.train.max_minutes), Callbacks(callbacks)
+        self._ranks = ranks = groups.initialize(config.cluster)
+        inputs = read_inputs_across_ranks(config, _listed(reward), environment, ranks)
+        as_it_applies = config.model_copy(update={"reward": inputs.rewards.configs})
+        self._folder, self._start = take_folder_across_ranks(as_it_applies, Experiment(config, inputs), ranks)
+        self.config = config.model_copy(update={"output": str(self._folder.path)})
+        self.output, self.tokenizer, self.step = self._folder.path, inputs.tokenizer, 0
+        # True only while `fit` runs our own code. At other times the user may change the weights unseen.
+        self._sees_every_change = False
+        self._has_fitted = False
+
+        resumed = self._start.progress
+        with noise_to(self._folder.log), preserved_rng():
+            self.parts = build_parts_on_all_ranks(self, self.config, inputs, self._folder, resumed, stop, ranks)
+            self.model = self.parts.predictor.model
+            if self._start.checkpoint and resumed:
+                checkpoint.load_learners_on_all_ranks(self._start.checkpoint, resumed, self.parts.models, ranks)
+                self.parts.objective.load_state(resumed.algorithm)
+                self.step = resumed.step
+                say(f"Resuming from {self._start.checkpoint}")
+        self._saved_step = self.step
+
+    def fit(self) -> Metrics:
+        """Train up to step `train.steps` and write `final/`. Returns the last step's metrics.
+
+        SIGTERM, Ctrl-C and `train.max_minutes` save the last whole step. The first two then raise as they usually do.
+        """
+        if GuardState.of(self.model).enabled_predictor:
+            raise UserError("fit cannot run inside infer_guard.")
+        if self._has_fitted:  # an interrupted step may have left half a gradient behind
+            raise UserError("fit can be called once. A new Trainer with the same output goes on from the checkpoint.")
+        self._has_fitted = True
+        try:
+            self._reclaim_folder()
+            with noise_to(self._folder.log), self.parts.stop.listening(), one_thread_on_gpu():
+                with Tracker(self.config, self._folder, self._start.wandb_id) as tracker:
+                    self._fit_until_stopped(tracker)
+                return self._ranks.broadcast_object(tracker.latest)
+        finally:
+            self._sees_every_change = False
+            self._folder.unlock()
+
+    def close(self) -> None:
+        """Free the generation engines and the run's folder. The model and the process group stay."""
+        for predictor in GuardState.of(self.model).predictors.values():
+            predictor.close()
+        self.parts.task.rewards.close()
+        self._folder.unlock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def training_state(self) -> TrainingState:
+        """What `infer_guard` is to send to the engine, and what it may offload."""
+        models = self.parts.models
+        weights = models.policy.weights(version=self.step if self._sees_every_change else None)
+        optimizers = [learner.engine.optimizer for learner in models.learners.values()]
+        others: list[Model] = list(models.beside_the_policy)
+        scores_inside_guard = self._sees_every_change and self.config.algo.refills
+        if not scores_inside_guard:
+            others += [classifier.model for classifier in self.parts.task.rewards.classifiers]
+        return TrainingState(weights, self.tokenizer, optimizers, others, self.config.data.chat_template_kwargs)
+
+    def _loop(self, tracker: Tracker) -> None:
+        parts, steps, save_every = self.parts, self.config.train.steps, self.config.checkpoint.every
+        heap, is_last = HeapTrimmer(), False
+        if self._evaluation_is_due() and not self._ranks.broadcast_object(tracker.has_evaluated(self.step)):
+            is_last = self._evaluate(tracker) and self.step > 0
+        while self.step < steps and not is_last:
+            parts.stop.check_across_ranks(self._ranks)
+            metrics, records = train_step(self.step + 1, parts.source, parts.objective, parts.models.learners)
+            metrics["memory/peak_gb"] = self._ranks.all_reduce_objects(peak_memory_gb(), max)
+            heap.after_step()
+            self.step += 1
+            self._rng = rng_state()
+            parts.stop.mid_update = False
+
+            tracker.log_step(self.step, metrics, records)
+            if "reward/max" not in metrics:
+                self._stop_if_nothing_is_scored(tracker, records)
+            is_last = self._call_callbacks("on_step", metrics) or self.step == steps
+            if is_last or (save_every and self.step % save_every == 0):  # first, so that no evaluation can lose it
+                self._save()
+            if self._evaluation_is_due() or (is_last and parts.task.held_out):
+                is_last |= self._evaluate(tracker)
+        self._save()
+        write_on_all_ranks(self._ranks, self.output / "final", gather_for_export(self.model, self.tokenizer))
+        tracker.finished = True
+
+    def _fit_until_stopped(self, tracker: Tracker) -> None:
+        if resumed := self._start.progress:
+            set_rng_state(resumed.rng[self._ranks.rank % len(resumed.rng)])
+        self._rng = rng_state()  # as it was after the last whole step
+        self._sees_every_change = True
+        self._adopt_edited_weights()
+        if self.step < self.config.train.steps:
+            checkpoint.check_saving_across_ranks(self._folder, self.parts.models, self.tokenizer, self._ranks)
+        try:
+            self._loop(tracker)
+        except (Stopped, UserError) as error:
+            if isinstance(error, UserError) and not error.is_raised_on_all_ranks:
+                raise  # the other ranks may be elsewhere, and a save needs them all
+            if not self.parts.stop.mid_update:
+                self._save()
+                tracker.show_stopped(self.step, by_mistake=isinstance(error, UserError))
+            if isinstance(error, UserError):
+                raise
+            if error.reason == signal.SIGINT:
+                raise KeyboardInterrupt from None
+            if error.reason != TIME_LIMIT:
+                raise SystemExit(128 + error.reason) from None
+
+    def _reclaim_folder(self) -> None:
+        with raise_on_all_ranks(self._ranks):
+            if self._ranks.rank == 0:
+                self._folder.lock()
+                is_ours = self._folder.description()["experiment"] == self._start.description["experiment"]
+                if not is_ours or latest_step(self._folder) not in (0, self.step):
+                    raise UserError(f"output: another run has used '{self.output}' since this Trainer was made.")
+                self._folder.rewind(self.step)
+
+    def _adopt_edited_weights(self) -> None:
+        """After the user's code has had them. The next sync then sends every weight, and is probed."""
+        policy = self.parts.models.policy
+        adopt_edits(policy)
+        self.parts.source.publish(policy.weights(version=self.step))
+
+    def _stop_if_nothing_is_scored(self, tracker: Tracker, records: list[Record]) -> None:
+        with raise_on_all_ranks(self._ranks):
+            unscored, total = tracker.steps_without_reward()
+            is_long = unscored >= _UNSCORED_STEPS and unscored * self.config.rollout.prompts >= _UNSCORED_PROMPTS
+            if records and (is_long or (unscored == total and self.step == self.config.train.steps)):
+                failed = sorted({name for record in records for name in record.get("failed", ())})
+                cause = f"'{failed[0]}' keeps failing" if failed else "every reward was None or NaN"
+                span = f"{unscored} steps in a row" if unscored > 1 else "the only step"
+                raise UserError(
+                    f"No sample got a reward in {span}, so there is nothing to learn from: {cause}. "
+                    f"See {self.output}/rollouts/step-{self.step}.jsonl"
+                )
+
+    def _call_callbacks(self, event: str, metrics: Metrics) -> bool:
+        """Returns whether one of them asks to end the run."""
+        self._sees_every_change = False  # so that a guard in a callback sends the weights as they are then
+        outcome = self._callbacks.call_on_all_ranks(event, self, metrics, self._ranks)
+        self._sees_every_change = True
+        if outcome.edited_weights:
+            self._adopt_edited_weights()
+        return outcome.ends_run
+
+    def _evaluation_is_due(self) -> bool:
+        every = self.config.eval.every
+        is_at_an_end = self.step in (0, self.config.train.steps)
+        return bool(self.parts.task.held_out and (is_at_an_end or (every and self.step % every == 0)))
+
+    def _evaluate(self, tracker: Tracker) -> bool:
+        """Returns whether a callback asks to end the run."""
+        tracker.show_evaluating()
+        parts, clock = self.parts, Clock()
+        sets = parts.source.held_out(self.step)
+        may_differ_from_reference = self.step > 0 or self.config.reference.path is not None
+        reference = parts.models.reference if may_differ_from_reference else None
+        temperature = eval_sampling(self.config, parts.sampling).temperature or 1.0
+        metrics, records = evaluation.summarize_across_ranks(
+            sets, parts.models.policy, reference, temperature, self._ranks
+        )
+        if self._ranks.broadcast_object(tracker.is_best(metrics["eval/reward"])):
+            self._save(prune=False)  # before the figure is logged: a kill between the two repeats the evaluation
+        tracker.log_evaluation(self.step, metrics | clock.metrics("eval"), records)
+        self._prune()
+        return self._call_callbacks("on_evaluation", metrics)
+
+    def _save(self, prune: bool = True) -> None:
+        if self.step == self._saved_step:
+            return
+        parts = self.parts
+        state = checkpoint.RunState(self.step, parts.objective.state(), self._rng, parts.layout, self._start.wandb_id)
+        checkpoint.save_checkpoint_on_all_ranks(self._folder, parts.models, self.tokenizer, state, self._ranks)
+        self._saved_step = self.step
+        if prune:
+            self._prune()
+
+    def _prune(self) -> None:
+        if self._ranks.rank == 0:
+            checkpoint.prune(self._folder, self.config.checkpoint)
+
+
+def _listed(reward: RewardFunction | Sequence[RewardFunction] | None) -> list[Any]:
+    if reward is None:
+        return []
+    return list(reward) if isinstance(reward, list | tuple) else [reward]

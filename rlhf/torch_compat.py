@@ -1,0 +1,47 @@
+"""The only file that touches torch's private names. tests/test_compat.py names any that an upgrade has removed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from importlib import import_module
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import distributed_c10d
+
+# Unlike the public function, these give and take the log-sum-exp, by which two parts of one attention are mixed.
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def set_every_group_timeout(timeout: timedelta) -> None:
+    """A new group does not inherit the world's timeout, and DeepSpeed and vLLM make theirs with torch's defaults."""
+    distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = timeout
+    for group in list(distributed_c10d._world.pg_map):
+        distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def own_saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers that a module saves, without those of its children."""
+    buffers = {name: each for name, each in module._buffers.items() if name not in module._non_persistent_buffers_set}
+    tensors = dict(module._parameters.items()) | buffers
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+@contextmanager
+def forward_hooks_silenced(module: nn.Module, is_silenced: Callable[[object], bool]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in hooks.items():
+                if is_silenced(hook):
+                    undo.callback(hooks.__setitem__, key, hook)
+                    hooks[key] = lambda *_: None
+        yield
+
+
+@contextmanager
+def compiling_for_any_size(recompile_limit: int) -> Iterator[None]:
+    """By default sizes that happen to be equal in the first pass are assumed to stay so, and compile again if not."""
+    symbolic_shapes = import_module("torch.fx.experimental._config")
+    with symbolic_shapes.patch(use_duck_shape=False), torch._dynamo.config.patch(recompile_limit=recompile_limit):
+        yield
