@@ -60,15 +60,17 @@ def generate(folder: Path) -> None:
     def ours(name: object, count: int = len(prompts)) -> None:
         source = written(folder / f"in-{name}.jsonl", ({"prompt": prompt} for prompt in prompts[:count]))
         job.generate(load_config(None, [*settings, f"data.input={source}", f"output={folder}/out-{name}.jsonl"]))
-        worker()._model._engine.reset_prefix_cache()
+        worker()._model.engine.reset_prefix_cache()
 
     ours("warm-up", 1)
     import vllm
 
-    llm = worker()._model._engine.llm  # the same engine, so the same options
+    from rlhf.engines.vllm_compat import without_needless_compiling
+
+    llm = worker()._model.engine.llm  # the same engine, so the same options
 
     def bare(_: int) -> None:
-        with worker()._model._engine._running():
+        with without_needless_compiling(llm):
             llm.generate(prompts, vllm.SamplingParams(n=4, max_tokens=64), use_tqdm=False)
         llm.reset_prefix_cache()
 

@@ -17,7 +17,8 @@ from rlhf.launcher import tune_process
 tune_process()
 
 from rlhf import Trainer, infer_guard, load_config  # noqa: E402
-from rlhf.rollout.collect import collect  # noqa: E402
+from rlhf.dist.ranks import ALONE  # noqa: E402
+from rlhf.rollout.collect import RolloutSettings, collect_across_ranks  # noqa: E402
 
 PROMPTS, EXTRA, ROUNDS = 8, 2, 3
 COUNTRIES = ("France", "Japan", "Italy", "Egypt", "Spain", "Canada", "Peru")
@@ -40,18 +41,18 @@ with tempfile.TemporaryDirectory() as folder:
         "rollout.engine=vllm",
     ]
     trainer = Trainer(load_config(None, settings + sys.argv[1:]))
+    rollout = RolloutSettings(trainer.config.rollout.samples, trainer.parts.sampling, True, None, trainer.parts.stop)
     times = {0: [], EXTRA: []}
     lengths = {0: [], EXTRA: []}
     for number in range(ROUNDS):
-        prompts = trainer._inputs.train[number * (PROMPTS + EXTRA) :]
+        prompts = trainer.parts.task.train[number * (PROMPTS + EXTRA) :]
         for extra in times:
-            with infer_guard(trainer):
+            with infer_guard(trainer) as predictor:
                 start, wanted = time.perf_counter(), dict(enumerate(prompts[:PROMPTS]))
-                groups = collect(
-                    trainer._switch, wanted, trainer._sampler._recipe, number, prompts[PROMPTS : PROMPTS + extra]
-                )
+                spare = prompts[PROMPTS : PROMPTS + extra]
+                groups = collect_across_ranks(predictor, ALONE, wanted, rollout, number, spare)
                 times[extra].append(time.perf_counter() - start)
-            lengths[extra] += [sample.actions for group in groups for sample in group.samples]
+            lengths[extra] += [sample.trajectory.action_count for group in groups for sample in group.samples]
 for extra, seconds in times.items():
     print(
         f"RESULT extra_prompts={extra}: {', '.join(f'{s:.1f}' for s in seconds)} s; mean length "

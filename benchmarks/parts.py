@@ -19,17 +19,19 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 from random_models import SHAPES, random_model  # noqa: E402
 
+from rlhf.config.schema import EngineConfig  # noqa: E402
 from rlhf.dist import groups  # noqa: E402
 from rlhf.dist.offload import Offloader, weight_tensors  # noqa: E402
-from rlhf.engines.interface import run_requests  # noqa: E402
+from rlhf.dist.ranks import ALONE  # noqa: E402
 from rlhf.engines.hf import HfEngine  # noqa: E402
-from rlhf.models.load import resolve_dtype  # noqa: E402
+from rlhf.engines.requests import run_requests
 from rlhf.learner import attention  # noqa: E402
-from rlhf.learner.compiling import compile_pass  # noqa: E402
+from rlhf.learner.compiling import compile_pass_across_ranks  # noqa: E402
 from rlhf.learner.layers import any_length_compiles_once  # noqa: E402
 from rlhf.learner.network import Network  # noqa: E402
-from rlhf.learner.packing import Segments, cut, padded_pack, shared_pack  # noqa: E402
-from rlhf.types import Request, Sample, Sampling, Trajectory  # noqa: E402
+from rlhf.learner.packing import Segments, padded_pack, shared_pack, split_into_micro_batches  # noqa: E402
+from rlhf.models.load import resolve_dtype  # noqa: E402
+from rlhf.types import Request, Sampling, Trajectory  # noqa: E402
 
 ON_GPU, DEVICE, DTYPE = torch.cuda.is_available(), groups.device(), resolve_dtype("auto")
 # TFLOP/s of dense bfloat16 products, from NVIDIA's data sheets. The first that is in the card's name counts.
@@ -80,30 +82,26 @@ def dense_attention(
     return output.transpose(1, 2), None
 
 
-def random_samples() -> list[Sample]:
+def random_trajectories() -> list[Trajectory]:
     prompts = [tokens(PROMPT) for _ in range(GROUPS)]
-    return [
-        Sample(Trajectory(p, tokens(RESPONSE), [True] * RESPONSE, [], "length"), 0)
-        for p in prompts
-        for _ in range(SAMPLES)
-    ]
+    return [Trajectory(p, tokens(RESPONSE), [True] * RESPONSE, [], "length") for p in prompts for _ in range(SAMPLES)]
 
 
 def matrix_flops(model: transformers.PreTrainedModel) -> int:
-    """Of a forward and backward pass over `random_samples`. Attention and recomputed logits are not counted."""
+    """Of a forward and backward pass over `random_trajectories`. Attention and recomputed logits are not counted."""
     head = model.get_output_embeddings().weight.numel()
     layers = sum(p.numel() for name, p in model.named_parameters() if ".layers." in name)
     return 6 * GROUPS * ((PROMPT + SAMPLES * (RESPONSE - 1)) * layers + SAMPLES * RESPONSE * head)
 
 
 def compiled(model: transformers.PreTrainedModel) -> None:
-    samples, network, rate = random_samples(), Network(model), matrix_rate()
-    network.choose_layout("policy", 64)
+    samples, network, rate = random_trajectories(), Network(model), matrix_rate()
+    network.choose_packing_across_ranks("policy", 64, ALONE)
     peak = next((p for name, p in PEAKS.items() if ON_GPU and name in torch.cuda.get_device_name()), None)
 
     def one_pass() -> None:
         with any_length_compiles_once():
-            for batch in cut(samples, BUDGET, shared=True):
+            for batch in split_into_micro_batches(samples, BUDGET, shares_prompts=True):
                 network(shared_pack(batch, DEVICE), 1.0).logprobs.sum().backward()
 
     def show(name: str) -> None:
@@ -116,7 +114,7 @@ def compiled(model: transformers.PreTrainedModel) -> None:
 
     show("uncompiled")
     start = time.perf_counter()
-    compile_pass(network, "policy", 64, temperature=1.0, is_sharded=False)
+    compile_pass_across_ranks(network, "policy", 64, temperature=1.0, is_sharded=False, ranks=ALONE)
     if not network.compiles_layers:
         raise SystemExit(1)
     print(f"  compiling: {time.perf_counter() - start:.0f} s")
@@ -125,14 +123,14 @@ def compiled(model: transformers.PreTrainedModel) -> None:
 
 
 def training(model: transformers.PreTrainedModel) -> None:
-    samples, network = random_samples(), Network(model)
-    network.choose_layout("policy", 64)
+    samples, network = random_trajectories(), Network(model)
+    network.choose_packing_across_ranks("policy", 64, ALONE)
     assert network.shares_prompts
     transformers.AttentionInterface.register("dense", dense_attention)
 
     def one_pass(shared: bool = True, kind: str = attention.NAME, chunked: bool = True, backward: bool = True) -> float:
         def work() -> None:
-            for batch in cut(samples, BUDGET if shared else BUDGET // (1 + 3 * ON_GPU), shared):
+            for batch in split_into_micro_batches(samples, BUDGET if shared else BUDGET // (1 + 3 * ON_GPU), shared):
                 with torch.set_grad_enabled(backward):
                     loss = network((shared_pack if shared else padded_pack)(batch, DEVICE), 1.0).logprobs.sum()
                 if backward:
@@ -182,7 +180,7 @@ def generation(model: transformers.PreTrainedModel) -> None:
     ]
     ids = torch.tensor(prompts, device=DEVICE)
     options = {"max_new_tokens": 64, "eos_token_id": list(ends), "pad_token_id": 0}
-    ours = seconds(lambda: run_requests(HfEngine(model, None), requests))
+    ours = seconds(lambda: run_requests(HfEngine(model, None, EngineConfig()), requests))
     plain = seconds(
         lambda: model.generate(
             ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, num_return_sequences=8, **options

@@ -21,6 +21,7 @@ from rlhf import Trainer, infer_guard, load_config  # noqa: E402
 from rlhf.data.builtin import builtin_rows  # noqa: E402
 from rlhf.dist.groups import device  # noqa: E402
 from rlhf.dist.stop import TIME_LIMIT  # noqa: E402
+from rlhf.engines.vllm_compat import import_vllm, without_needless_compiling  # noqa: E402
 from rlhf.engines.vllm_options import CACHE_BLOCK_TOKENS, import_vllm  # noqa: E402
 from rlhf.models.load import resolve_dtype  # noqa: E402
 from rlhf.models.toy import toy_reward  # noqa: E402
@@ -67,7 +68,7 @@ def matrix_rate() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def training_flops(trainer: Trainer, groups: list) -> float:
+def training_flops(trainer: Trainer, trajectories: list) -> float:
     """The matrix work that a step's training needs, with each prompt run once. Attention is left out."""
     head = trainer.model.get_output_embeddings().weight.numel()
     layers = [
@@ -75,9 +76,9 @@ def training_flops(trainer: Trainer, groups: list) -> float:
         for name, p in trainer.model.named_parameters()
         if p.ndim == 2 and "embed" not in name and "lm_head" not in name
     ]
-    trained = [[s for s in group.samples if trainer._algorithm._is_needed(s)] for group in groups]
-    actions = sum(sample.actions for samples in trained for sample in samples)
-    tokens = actions + sum(len(samples[0].trajectory.prompt_ids) - len(samples) for samples in trained if samples)
+    actions = sum(trajectory.action_count for trajectory in trajectories)
+    prompts = {tuple(trajectory.prompt_ids) for trajectory in trajectories}
+    tokens = actions - len(trajectories) + sum(map(len, prompts))
     forward = 2 * (tokens * sum(p.numel() for p in layers) + actions * head)
     passes = (
         (2 if trainer.config.model.lora.rank else 3)
@@ -107,20 +108,25 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
     output, started = job.get("folder", output), time.perf_counter()
     words.append(f"output={output}")
     trainer, flops = Trainer(load_config(settings, words), reward=reward), []
-    learn, reward.tokens, reward.means = trainer._algorithm.learn, [], []  # without the trial at the start
+    prepare, reward.tokens, reward.means = trainer.parts.objective.prepare, [], []  # without the trial at the start
     start_up, prompts = time.perf_counter() - started, []
 
-    def watched(groups: list, step: int) -> dict:
-        metrics = learn(groups, step)
-        flops.append(training_flops(trainer, groups))
-        prompts[:] = [group.prompt.ids for group in groups]
-        if reward.has_won or (step == job["steps"] and not job["race"]):
-            trainer._stop.reason = TIME_LIMIT
-        return metrics
+    def watched(batch: object) -> list:
+        minibatches = prepare(batch)
+        trained = {each.sample.index: each.sample.trajectory for part in minibatches for each in part.experience}
+        flops.append(training_flops(trainer, list(trained.values())))
+        prompts[:] = [group.prompt.ids for group in batch.groups]
+        return minibatches
 
-    trainer._algorithm.learn, trainer._save = watched, lambda: None  # TRL saves no checkpoint either
+    def finish_and_perhaps_stop(finish: object = trainer.parts.objective.finish_step) -> object:
+        if reward.has_won or (len(flops) == job["steps"] and not job["race"]):
+            trainer.parts.stop.reason = TIME_LIMIT
+        return finish()
+
+    trainer.parts.objective.prepare, trainer.parts.objective.finish_step = watched, finish_and_perhaps_stop
+    trainer._save = lambda: None  # TRL saves no checkpoint either
     if job["side"] == "plain":  # padded rows, each with its own prompt, and the model's own head
-        trainer._models.policy.network.shares_prompts = False
+        trainer.parts.models.policy.network.shares_prompts = False
     with DevicePeak() as device_peak:
         trainer.fit()
     peak, rate = peak_memory_gb(), matrix_rate()
@@ -137,9 +143,9 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
         "peak_gb": peak,
         "device_peak_gb": device_peak.gb or peak,
         "planned_gb": max(sum(parts.values()) for parts in phases),
-        "cache_bytes": trainer._layout.cache_bytes,
+        "cache_bytes": trainer.parts.layout.cache_bytes,
         "start_up": start_up,
-        "engine_is_eager": trainer._switch.engine.llm.llm_engine.model_config.enforce_eager,
+        "engine_is_eager": trainer.parts.predictor.engine.llm.llm_engine.model_config.enforce_eager,
         "bare_tokens_a_second": bare_generate(trainer, prompts) if job.get("with_bare_generate") else None,
     }
 
@@ -169,12 +175,12 @@ def bare_generate(trainer: Trainer, prompts: list[list[int]]) -> float:
     rollout, rates = trainer.config.rollout, []
     parameters = import_vllm().SamplingParams(n=rollout.samples, max_tokens=rollout.max_tokens)
     requests = [{"prompt_token_ids": ids} for ids in prompts]
-    with infer_guard(trainer), trainer._switch.engine._running():
-        engine = trainer._switch.engine
+    engine = trainer.parts.predictor.engine
+    with infer_guard(trainer), without_needless_compiling(engine.llm):
         for _ in range(2):
             engine.reset_prefix_cache()
             start = time.perf_counter()
-            outputs = engine.llm.generate(requests, parameters, lora_request=engine._adapter, use_tqdm=False)
+            outputs = engine.llm.generate(requests, parameters, lora_request=engine.adapter, use_tqdm=False)
             seconds = time.perf_counter() - start
             rates.append(sum(len(sample.token_ids) for output in outputs for sample in output.outputs) / seconds)
     return max(rates)

@@ -15,7 +15,7 @@ from pathlib import Path
 from rlhf import load_config
 from rlhf.dist import groups
 from rlhf.launcher import tune_process
-from rlhf.run.inputs import read_inputs
+from rlhf.run.inputs import read_inputs_across_ranks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -41,16 +41,16 @@ def cpu_seconds() -> float:
 
 def main(count: str = "1000000", *overrides: str) -> None:
     tune_process()
-    groups.initialize()
+    world = groups.initialize()
     with tempfile.TemporaryDirectory() as own:
-        folder = Path(groups.of_first_rank(own))
+        folder = Path(world.broadcast_object(own))
         if groups.rank() == 0:
             write_files(folder, int(count))
         for name in ("strings.jsonl", "strings.csv", "chats.jsonl", "chats.parquet"):
-            groups.barrier()
+            world.barrier()
             words = [f"model.path={MODEL}", f"data.train={folder / name}", "reward.fn=gsm8k", *overrides]
             began, used = time.monotonic(), cpu_seconds()
-            prompts = len(read_inputs(load_config(None, words), [], None).train)
+            prompts = len(read_inputs_across_ranks(load_config(None, words), [], None, world).train)
             seconds, used = time.monotonic() - began, cpu_seconds() - used
             print(f"rank {groups.rank()}, {name}: {prompts:,} prompts in {seconds:.1f} s, with {used:.1f} s of CPU")
 

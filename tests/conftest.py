@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from rlhf import Trainer, load_config
 from rlhf.engines import vllm_options
-from rlhf.engines.vllm_options import import_vllm
+from rlhf.engines.vllm_compat import import_vllm
 
 # Tiny models gain nothing from threads, and one thread gives the same rounding on any number of cores.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -13,17 +13,17 @@ from torch.distributed import distributed_c10d
 
 import rlhf
 from rlhf.dist.deepspeed_compat import full_numel
-from rlhf.engines.vllm_options import import_vllm
-from rlhf.track import report
+from rlhf.engines.vllm_compat import import_vllm
 from rlhf.run import models
+from rlhf.track import report
 
 
 def reached():
     return int(rlhf.dist.all_reduce(torch.ones(1, device=rlhf.dist.groups.device())))
 
 
-def load_model(*args, original=models.load_model):
-    model = original(*args)
+def load_model(*args, original=models.load_model, **options):
+    model = original(*args, **options)
     held = sum(getattr(p, "ds_tensor", p).numel() for p in model.parameters())
     seen["loaded shares"].append(held / sum(map(full_numel, model.parameters())))
     return model
@@ -43,15 +43,21 @@ for words in json.loads(Path(sys.argv[1]).read_text()):
     seen = {"rewarded": 0, "bytes received": 0, "loaded shares": [], "trained tokens": []}
     with rlhf.Trainer(rlhf.load_config(None, [*words, "reward.isolate=false"]), reward=tiny.varied) as trainer:
 
-        def learn(groups, step, original=trainer._algorithm.learn, algorithm=trainer._algorithm, seen=seen):
-            seen["trained tokens"].append([algorithm._tokens(group) for group in groups])
-            return original(groups, step)
+        def prepare(batch, original=trainer.parts.objective.prepare, seen=seen, size=trainer.config.rollout.samples):
+            minibatches = original(batch)
+            trained = {each.sample.index: each.sample.trajectory for part in minibatches for each in part.experience}
+            groups = {}
+            for index, trajectory in trained.items():
+                slot = index // size
+                groups[slot] = groups.get(slot, len(trajectory.prompt_ids)) + len(trajectory.response_ids)
+            seen["trained tokens"].append(list(groups.values()))
+            return minibatches
 
-        def score(groups, *rest, original=trainer._inputs.rewards.score, seen=seen):
+        def score(groups, *rest, original=trainer.parts.task.rewards.score, seen=seen):
             seen["rewarded"] += sum(len(group.samples) for group in groups)
             return original(groups, *rest)
 
-        trainer._algorithm.learn, trainer._inputs.rewards.score = learn, score
+        trainer.parts.objective.prepare, trainer.parts.task.rewards.score = prepare, score
         seen["bytes received"] = 0
         trainer.fit()
         connections = psutil.Process().net_connections()

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.objectives import advantages, losses, schedules
+from rlhf.learner.schedule import lr_factor
+from rlhf.objectives import advantages, losses
 
 t = torch.tensor
 
@@ -73,12 +74,12 @@ def test_importance_weights_are_capped():
 
 @given(st.sampled_from(["constant", "linear", "cosine"]), st.integers(1, 60), st.integers(0, 10))
 def test_a_schedule_never_rises_after_warm_up_and_wastes_no_update(schedule, decay, warmup):
-    factors = [schedules.lr_factor(schedule, update, warmup + decay, warmup) for update in range(warmup + decay)]
+    factors = [lr_factor(schedule, update, warmup + decay, warmup) for update in range(warmup + decay)]
     assert max(factors) == 1 and min(factors) > 0
     assert all(a >= b for a, b in itertools.pairwise(factors[warmup:]))
     assert schedule == "constant" or factors[-1] <= 1 / decay + 1e-9
 
 
 def test_the_kl_controller():
-    adapted = [schedules.adapted_kl_coef(0.1, kl, target=5, samples=50, horizon=100) for kl in (0, 5, 5.5, 50)]
+    adapted = [advantages.adapted_kl_coef(0.1, kl, target=5, samples=50, horizon=100) for kl in (0, 5, 5.5, 50)]
     assert adapted == pytest.approx([0.09, 0.1, 0.105, 0.11])

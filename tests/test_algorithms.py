@@ -11,13 +11,16 @@ import tiny
 import torch
 import transformers
 from processes import ROOT
-from test_update import assert_same_gradient, watch
+from test_update import assert_same_gradient
+from watching import record_batches, record_gradients
 
 from rlhf import UserError, load_config
-from rlhf.engines.owner import Switch
-from rlhf.learner.network import Outputs
-from rlhf.learner.packing import shared_pack
-from rlhf.objectives.user_functions import Objective, policy_loss
+from rlhf.engines.owner import EngineOwner
+from rlhf.learner.interface import Outputs
+from rlhf.objectives.experience import Experience, OldPolicy, Scores
+from rlhf.objectives.ppo_loss import PpoLoss, PpoMinibatch, Totals
+from rlhf.objectives.user_functions import policy_loss
+from rlhf.types import Sample
 
 MAX_TOKENS, BETA = 10, 0.2
 
@@ -117,9 +120,13 @@ def test_a_preset_has_its_papers_loss_and_gradient_on_and_off_policy(make_traine
     trainer = make_trainer(
         *settings, "train.steps=1", "train.epochs=2", "train.micro_batch_tokens=30", "rollout.temperature=0.8"
     )
-    (steps, gradients), weights, step = watch(trainer), [], trainer._models.policy.step
-    trainer._models.policy.step = lambda factors: (
-        weights.append(copy.deepcopy(trainer.model.state_dict())) or step(factors)
+    (steps, gradients), weights, step = (
+        (record_batches(trainer), record_gradients(trainer)),
+        [],
+        trainer.parts.models.policy.step,
+    )
+    trainer.parts.models.policy.step = lambda update: (
+        weights.append(copy.deepcopy(trainer.model.state_dict())) or step(update)
     )
     metrics = trainer.fit()
 
@@ -140,7 +147,7 @@ def test_a_preset_has_its_papers_loss_and_gradient_on_and_off_policy(make_traine
             SimpleNamespace(
                 samples=[seen(s.trajectory) for s in g.samples], rewards=np.array([s.reward for s in g.samples])
             )
-            for g in steps[0]
+            for g in steps[0].groups
         ]
         losses.append(-objective(batch))
         losses[-1].backward()
@@ -172,27 +179,38 @@ def test_a_loss_equals_trls_on_the_same_batch(tmp_path, ours, theirs):
     import trl
 
     torch.manual_seed(0)
-    samples, config = tiny.random_samples(0), load_config(None, [*ours.split(), f"rollout.max_tokens={MAX_TOKENS}"])
-    for sample in samples:
-        sample.old_logprobs, sample.reference_logprobs, sample.mismatch = -torch.rand(3, sample.actions)
-        sample.advantages, sample.mismatch = torch.randn(1).expand(sample.actions), 2 * sample.mismatch + 1
-    pack, objective = shared_pack(samples, torch.device("cpu")), Objective(config, policy_loss(config.algo.loss))
-    logprobs = (pack.gather("old_logprobs") + torch.randn(len(pack.targets))).requires_grad_()
-    objective.begin(samples)
-    loss = objective.policy(pack, Outputs(logprobs, *torch.zeros(3, len(logprobs))), config.algo.kl_coef)
+    samples, config = (
+        tiny.random_trajectories(0),
+        load_config(None, [*ours.split(), f"rollout.max_tokens={MAX_TOKENS}"]),
+    )
+    experience = []
+    for trajectory in samples:
+        old_logprobs, reference_logprobs, noise = -torch.rand(3, trajectory.action_count)
+        scores = Scores(OldPolicy(old_logprobs, 2 * noise + 1), reference_logprobs)
+        experience.append(Experience(Sample(trajectory, 0), scores, torch.randn(1).expand(trajectory.action_count)))
+    old_logprobs, sampler_log_ratio = map(torch.cat, zip(*(each.scores.old for each in experience), strict=True))
+    logprobs = (old_logprobs + torch.randn(len(old_logprobs))).requires_grad_()
+    minibatch = PpoMinibatch("policy", 0, experience, Totals(len(samples), *[len(logprobs)] * 2), config.algo.kl_coef)
+    ppo_loss = PpoLoss(config, policy_loss(config.algo.loss), engine_applies_temperature=True)
+    loss = ppo_loss(minibatch, slice(None), Outputs(logprobs, *torch.zeros(3, len(logprobs))))
 
     def padded(flat):
-        return torch.nn.utils.rnn.pad_sequence(flat.split([sample.actions for sample in samples]), batch_first=True)
+        return torch.nn.utils.rnn.pad_sequence(
+            flat.split([sample.action_count for sample in samples]), batch_first=True
+        )
 
-    mask, old = padded(torch.ones_like(logprobs)), padded(pack.gather("old_logprobs"))
+    mask, old = padded(torch.ones_like(logprobs)), padded(old_logprobs)
     inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask)
     inputs |= {
-        "advantages": padded(pack.gather("advantages"))[:, 0],
+        "advantages": padded(torch.cat([each.advantages for each in experience]))[:, 0],
         "num_items_in_batch": mask.sum(),
         "old_logps": old.sum(1),
     }
-    inputs |= {"old_per_token_logps": old, "ref_per_token_logps": padded(pack.gather("reference_logprobs"))}
-    inputs["sampling_per_token_logps"] = old - padded(pack.gather("mismatch"))
+    inputs |= {
+        "old_per_token_logps": old,
+        "ref_per_token_logps": padded(torch.cat([each.scores.reference_logprobs for each in experience])),
+    }
+    inputs["sampling_per_token_logps"] = old - padded(sampler_log_ratio)
     common = {"use_cpu": True, "bf16": False, "max_completion_length": MAX_TOKENS, "report_to": []}
     grpo = {
         "vllm_importance_sampling_mode": "token_truncate",
@@ -251,7 +269,7 @@ def test_dynamic_sampling_refills_flat_groups_a_bounded_number_of_times(make_tra
 def test_dynamic_sampling_switches_once_a_step(make_trainer, model_folder, monkeypatch):
     switches, draws = [], []
 
-    def counted(self, *args, usual=Switch.generating):
+    def counted(self, *args, usual=EngineOwner.load):
         switches.append(trainer.step)
         return usual(self, *args)
 
@@ -259,7 +277,7 @@ def test_dynamic_sampling_switches_once_a_step(make_trainer, model_folder, monke
         draws.append(random.random())
         return [1] * len(completions)
 
-    monkeypatch.setattr(Switch, "generating", counted)
+    monkeypatch.setattr(EngineOwner, "load", counted)
     settings = ("algo.name=dapo", "rollout.engine=vllm", "rollout.offload=true")
     trainer = make_trainer(*settings, reward=flat)
     assert trainer.fit()["rollout/refilled"] == 9 and switches == [0, 1]

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf import UserError, load_config
+from rlhf.cli.main import main
 from rlhf.config.keys import leaf_keys
 from rlhf.data.columns import load_rows
-from rlhf.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 MINIMAL = {"model": {"path": "m"}, "data": {"train": "d.jsonl"}}

@@ -11,13 +11,14 @@ from test_resume import outcome
 from torch._dynamo.utils import counters
 
 from rlhf import load_config
+from rlhf.dist.ranks import ALONE
+from rlhf.learner import heads, layers
+from rlhf.learner.compiling import compile_pass_across_ranks
+from rlhf.learner.network import Network
+from rlhf.learner.packing import shared_pack
 from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
 from rlhf.plan.estimate import Machine
 from rlhf.plan.shapes import workload_of
-from rlhf.learner import heads, layers
-from rlhf.learner.compiling import compile_pass
-from rlhf.learner.network import Network
-from rlhf.learner.packing import shared_pack
 
 
 @pytest.fixture(autouse=True)
@@ -35,14 +36,14 @@ def backend(request, monkeypatch):
 def test_any_pack_has_the_plain_gradient_and_none_compiles_again(backend):
     model = tiny.model("qwen3")
     plain, network = copy.deepcopy(model), Network(model)
-    network.choose_layout("policy", 64)
+    network.choose_packing_across_ranks("policy", 64, ALONE)
     before = counters["stats"]["unique_graphs"]
-    compile_pass(network, "policy", 64, 0.7, is_sharded=False)
+    compile_pass_across_ranks(network, "policy", 64, 0.7, is_sharded=False, ranks=ALONE)
     graphs = counters["stats"]["unique_graphs"]
     assert network.compiles_layers and graphs > before and all(p.grad is None for p in model.parameters())
     for seed, group_sizes in enumerate([(3, 1, 4), (2,), (1, 1, 1, 1, 1), (8,) * 6]):
-        samples = tiny.random_samples(seed, group_sizes, gaps=True)
-        expected = torch.cat([tiny.plain_logprobs(plain, sample.trajectory, 0.7) for sample in samples])
+        samples = tiny.random_trajectories(seed, group_sizes, gaps=True)
+        expected = torch.cat([tiny.plain_logprobs(plain, sample, 0.7) for sample in samples])
         with layers.any_length_compiles_once():
             logprobs = network(shared_pack(samples, tiny.DEVICE), 0.7).logprobs.cpu()
             ((logprobs + expected) @ torch.randn(len(expected))).backward()
@@ -61,7 +62,7 @@ def test_a_compiled_run_resumes_on_the_same_bits(make_trainer):
             "algo.name=grpo", "train.compile=true", "rollout.temperature=0.7", *settings, model="qwen3"
         )
         trainer.fit()
-        assert trainer._models.policy.network.compiles_layers
+        assert trainer.parts.models.policy.network.compiles_layers
         return trainer.output
 
     assert outcome(fit("train.steps=4", f"output={fit()}")) == outcome(fit("train.steps=4"))
@@ -129,9 +130,7 @@ def test_auto_compiles_only_a_run_that_is_long_enough(tmp_path, kind):
 @pytest.mark.parametrize("has_compiler", [False, True])
 def test_vllm_compiled_on_a_cpu_follows_the_weights(settings_for, tmp_path, has_compiler):
     """In a process of its own, since vLLM's compiler changes torch's settings for good."""
-    program = (
-        "import sys, rlhf.run.trainer as t, rlhf.cli.main as cli; t.should_compile_cpu_engine = lambda *_: True"
-    )
+    program = "import sys, rlhf.run.parts as t, rlhf.cli.main as cli; t.should_compile_cpu_engine = lambda *_: True"
     words = settings_for("rollout.engine=vllm", "reward.fn=rewards:varied", "train.steps=3", f"output={tmp_path}/run")
     variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     if not has_compiler:

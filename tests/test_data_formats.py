@@ -311,6 +311,6 @@ def test_the_last_rows_gold_answer_is_checked(make_trainer, tmp_path, forks_earl
 def test_one_folder_serves_for_training_and_evaluation(make_trainer, tmp_path, capsys):
     (tmp_path / "d").mkdir()
     fill(tmp_path / "d", ["train.jsonl", "test.jsonl"])
-    inputs = make_trainer(f"data.train={tmp_path}/d", f"data.eval={tmp_path}/d")._inputs
+    inputs = make_trainer(f"data.train={tmp_path}/d", f"data.eval={tmp_path}/d").parts.task
     assert ([p.text for p in inputs.train], [p.text for p in inputs.eval[""]]) == (["train.jsonl"], ["test.jsonl"])
     assert "leaving out test.jsonl" in capsys.readouterr().out

@@ -10,15 +10,17 @@ import tiny
 import torch
 import transformers
 from torch.overrides import TorchFunctionMode
+from watching import record_results
 
 from rlhf import infer_guard
 from rlhf.dist.offload import weight_tensors
-from rlhf.models.float32_head import use_float32_head
+from rlhf.dist.ranks import ALONE
 from rlhf.learner import heads
-from rlhf.learner.compiling import compile_pass
+from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.layers import any_length_compiles_once
 from rlhf.learner.network import Network
 from rlhf.learner.packing import shared_pack
+from rlhf.models.float32_head import use_float32_head
 
 pytestmark = pytest.mark.gpu
 
@@ -41,12 +43,12 @@ def test_the_bfloat16_pass_has_the_gradient_of_a_plain_float32_one(variant, monk
     plain = copy.deepcopy(model.bfloat16()).float()
     if variant == "float32 head":
         use_float32_head(model)
-    network, samples = Network(model), tiny.random_samples(1, gaps=True)
-    network.choose_layout("policy", 64)
+    network, samples = Network(model), tiny.random_trajectories(1, gaps=True)
+    network.choose_packing_across_ranks("policy", 64, ALONE)
     if variant == "compiled":
-        compile_pass(network, "policy", 64, 0.7, is_sharded=False)
+        compile_pass_across_ranks(network, "policy", 64, 0.7, is_sharded=False, ranks=ALONE)
     assert network.shares_prompts and network.compiles_layers == (variant == "compiled")
-    expected = torch.cat([tiny.plain_logprobs(plain, sample.trajectory, 0.7) for sample in samples])
+    expected = torch.cat([tiny.plain_logprobs(plain, sample, 0.7) for sample in samples])
     advantages = torch.randn(len(expected))
     with any_length_compiles_once():
         logprobs = network(shared_pack(samples, tiny.DEVICE), 0.7).logprobs.cpu()
@@ -80,15 +82,12 @@ def test_a_float32_head_brings_engine_and_trainer_closer(make_trainer, tmp_path,
     for in_float32 in (False, True):
         settings = (f"rollout.engine={engine}", "model.dtype=bfloat16", f"model.float32_head={in_float32}")
         trainer = make_trainer(*settings, f"model.path={tmp_path}/shifted", "train.steps=1", "train.lr=0")
-        groups, learn = [], trainer._algorithm.learn
-        trainer._algorithm.learn = lambda batch, step, seen=groups, learn=learn: (
-            seen.extend(batch) or learn(batch, step)
-        )
+        minibatches = record_results(trainer.parts.objective, "prepare")
         trainer.fit()
-        samples = [sample for group in groups for sample in group.samples]
-        expected = torch.cat([tiny.plain_logprobs(exact, sample.trajectory) for sample in samples])
-        of_engine = torch.tensor([logprob for sample in samples for logprob in sample.trajectory.logprobs])
-        of_trainer = torch.cat([sample.old_logprobs for sample in samples])
+        experience = minibatches[0][0].experience
+        expected = torch.cat([tiny.plain_logprobs(exact, each.sample.trajectory) for each in experience])
+        of_engine = torch.tensor([logprob for each in experience for logprob in each.sample.trajectory.logprobs])
+        of_trainer = torch.cat([each.scores.old.logprobs for each in experience])
         errors[in_float32] = torch.stack([(each - expected).abs().mean() for each in (of_engine, of_trainer)])
     assert (errors[True] < errors[False] / 3).all()
 
@@ -117,26 +116,27 @@ def no_waiting():
 def test_the_host_never_waits_for_the_device_inside_the_pass(make_trainer, algorithm):
     settings = ("model.dtype=bfloat16", "algo.kl_coef=0.1", "train.micro_batch_tokens=40", "train.zero_stage=0")
     trainer = make_trainer(f"algo.name={algorithm}", *settings)
-    policy, passes = trainer._models.policy, []
+    policy, passes = trainer.parts.models.policy, []
 
-    def watched(*args, accumulate=policy.accumulate):
+    def watched(*args, usual=policy.forward_backward):
         with no_waiting():
-            passes.append(accumulate(*args))
+            passes.append(usual(*args))
+        return passes[-1]
 
-    policy.accumulate = watched
+    policy.forward_backward = watched
     assert trainer.fit()["policy/grad_norm"] > 0 and len(passes) == 2
 
 
 def test_looking_for_a_stop_between_tokens_reads_no_tensor(make_trainer):
-    stop = make_trainer()._stop
+    stop = make_trainer().parts.stop
     with stop.listening(), no_waiting():
-        assert stop.check() is None
+        assert stop.check_across_ranks(ALONE) is None
         with pytest.raises(AssertionError if not tiny.ON_GPU else (AssertionError, RuntimeError)):
             bool(torch.ones((), device=tiny.DEVICE))
 
 
 def all_bytes(trainer):
-    state = trainer._training_state()
+    state = trainer.training_state()
     tensors = [t for model in (state.model, *state.other_models) for t in weight_tensors(model)]
     tensors += state.optimizer_state_and_gradients()
     return [t.detach().to("cpu", copy=True).numpy().tobytes() for t in tensors if not t.is_meta]
@@ -183,6 +183,6 @@ def test_offload_leaves_nothing_behind(make_trainer, model_folder, stage, lora):
     before = all_bytes(trainer)
     with infer_guard(trainer, offload_model=True, eval_model=other) as predictor:
         assert used() - empty < 0.05 * (full - empty)
-    hosts = [piece for spare in predictor._switch._offloader._spare.values() for host in spare for piece in host]
+    hosts = [piece for spare in predictor._offloader._spare.values() for host in spare for piece in host]
     assert hosts and all(piece.is_pinned() == tiny.ON_GPU for piece in hosts)
     assert all_bytes(trainer) == before

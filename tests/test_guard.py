@@ -14,8 +14,8 @@ import torch
 import transformers
 
 from rlhf import InferEvalModel, Predictor, Trainer, UserError, infer_guard, load_config
+from rlhf.dist.deepspeed_compat import gathered_model
 from rlhf.dist.offload import Offloader, optimizer_tensors, weight_tensors
-from rlhf.dist.deepspeed_compat import unsharded
 from rlhf.engines import select
 
 ENGINES = ["vllm", "hf"]
@@ -42,7 +42,7 @@ def loop(request):
 
 
 def all_tensors(trainer):
-    state = trainer._training_state()
+    state = trainer.training_state()
     weights = [tensor for model in (state.model, *state.other_models) for tensor in weight_tensors(model)]
     return weights + state.optimizer_state_and_gradients()
 
@@ -99,7 +99,7 @@ def test_offloading_and_stray_guards_do_not_change_training(make_trainer, settin
     busy = None
     busy = make_trainer(*common, "rollout.offload=true", reward=interrupting)
     busy.fit()
-    with unsharded(quiet.model), unsharded(busy.model):
+    with gathered_model(quiet.model), gathered_model(busy.model):
         torch.testing.assert_close(busy.model.state_dict(), quiet.model.state_dict(), rtol=0, atol=0)
 
 
@@ -124,8 +124,8 @@ def test_a_forward_pass_on_offloaded_weights_is_a_clear_error(make_trainer):
 def test_sleep_wake_and_offload_come_in_order(make_trainer, monkeypatch):
     """On CPU vLLM's sleep frees nothing, so zeroing its weights stands in for level 2."""
     trainer, calls = make_trainer("rollout.engine=vllm", "rollout.offload=true"), []
-    engine = trainer._switch.engine
-    engine._sleeps = True
+    engine = trainer.parts.predictor.engine
+    engine.sleeps = True
     engine.sleep()
 
     def record(owner, name):
@@ -135,18 +135,18 @@ def test_sleep_wake_and_offload_come_in_order(make_trainer, monkeypatch):
 
         monkeypatch.setattr(owner, name, recorded)
 
-    for owner, name in [(engine.llm, "wake_up"), (engine, "load_weights"), (engine, "submit"), (engine.llm, "sleep")]:
+    for owner, name in [(engine.llm, "wake_up"), (engine, "send_weights"), (engine, "submit"), (engine.llm, "sleep")]:
         record(owner, name)
     assert trainer.fit()["sync/logprob_gap"] < 1e-4
-    each_step = [("wake_up", ["weights"], "here"), ("load_weights", "here"), ("wake_up", ["kv_cache"], "away")]
+    each_step = [("wake_up", ["weights"], "here"), ("send_weights", "here"), ("wake_up", ["kv_cache"], "away")]
     assert [call for call, _ in itertools.groupby(calls)] == 2 * [*each_step, ("submit", "away"), ("sleep", 2, "away")]
 
 
 def test_only_the_training_loop_skips_a_sync(make_trainer, monkeypatch):
     trainer = make_trainer("rollout.engine=vllm", "data.eval=builtin:reviews-eval", "eval.every=1")
-    engine, loads = trainer._switch.engine, []
-    load = engine.load_weights
-    monkeypatch.setattr(engine, "load_weights", lambda weights: loads.append(trainer.step) or load(weights))
+    engine, loads = trainer.parts.predictor.engine, []
+    load = engine.send_weights
+    monkeypatch.setattr(engine, "send_weights", lambda weights: loads.append(trainer.step) or load(weights))
     trainer.fit()
     assert loads == [0, 1, 2]  # five guards, three versions
     tiny.perturb(trainer.model, 0.1)
@@ -306,7 +306,7 @@ def test_two_trainers_in_one_process_and_a_dropped_one_is_freed(settings_for):
         trainer = Trainer(load_config(None, settings_for("rollout.engine=vllm", model=model)), reward=tiny.varied)
         gc.collect()
         assert trainer.fit()["sync/logprob_gap"] < 1e-4
-        engines.append(weakref.ref(trainer._switch.engine))
+        engines.append(weakref.ref(trainer.parts.predictor.engine))
     assert engines[0]() is None
     trainer.close()
     assert torch.distributed.is_initialized()
@@ -360,7 +360,7 @@ def test_host_buffers_are_reused_and_views_stay_joined():
 def test_a_trainer_that_is_let_go_frees_its_weights_and_optimizer(settings_for, stage):
     with Trainer(load_config(None, settings_for(f"train.zero_stage={stage}", "reward.fn=length"))) as trainer:
         trainer.fit()
-    held = [weakref.ref(trainer._models.policy.adam), weakref.ref(next(trainer.model.parameters()))]
+    held = [weakref.ref(trainer.parts.models.policy.adam), weakref.ref(next(trainer.model.parameters()))]
     del trainer
     gc.collect()
     gc.collect()

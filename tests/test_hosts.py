@@ -68,7 +68,7 @@ with job_process():
     join_ranks(ClusterConfig(timeout=600, peer_timeout=6))
     if groups.rank() == 1:
         ctypes.PyDLL(None).sleep(8)  # holds the interpreter, as a long write does
-    groups.barrier()
+    groups.world().barrier()
     print("a busy rank was waited for", flush=True)
     groups.initialize(ClusterConfig(timeout=2))
     of_a_library = torch.distributed.new_group(backend="gloo")  # with no timeout, as DeepSpeed and vLLM make theirs
@@ -78,7 +78,7 @@ with job_process():
         torch.distributed.barrier(of_a_library)
     except RuntimeError as error:
         print("a library's group:", error, flush=True)
-    groups.barrier()
+    groups.world().barrier()
 """
 
 

@@ -17,10 +17,10 @@ from pyarrow import parquet
 from test_guard import greedy
 
 from rlhf import UserError, load_config
+from rlhf.cli.main import main
 from rlhf.jobs.batch import served
 from rlhf.jobs.evals.likelihood import continuation
 from rlhf.jobs.evals.summary import summarize
-from rlhf.cli.main import main
 from rlhf.jobs.evaluate import evaluate
 from rlhf.jobs.generate import generate, parsed
 from rlhf.jobs.score import score

@@ -8,8 +8,8 @@ import os
 import pytest
 import torch
 
-from rlhf.dist import driver, groups, threads
 from rlhf.cli.main import main
+from rlhf.dist import driver, groups, threads
 from rlhf.plan.cgroup import cgroup_memory_limit
 
 

@@ -10,13 +10,13 @@ import transformers
 from processes import run
 
 from rlhf import UserError, infer_guard, load_config
-from rlhf.dist.deepspeed_compat import full_numel
 from rlhf.cli.main import main
 from rlhf.cli.plan import plan_for
+from rlhf.dist.deepspeed_compat import full_numel
 from rlhf.models import weights
 from rlhf.plan.estimate import Machine
 from rlhf.plan.shapes import workload_of
-from rlhf.run import trainer as trainer_module
+from rlhf.run import parts
 from rlhf.types import OFFLOADABLE
 
 
@@ -79,11 +79,11 @@ def test_the_planner_counts_the_parameters_that_a_run_has(make_trainer, model, l
 def test_a_run_that_will_not_fit_is_warned_and_takes_the_smallest_layout(
     make_trainer, model_folder, monkeypatch, capsys
 ):
-    monkeypatch.setattr(trainer_module, "machine_across_ranks", lambda: Machine("cpu", 1, 1e8, 1e8))
+    monkeypatch.setattr(parts, "machine_across_ranks", lambda ranks: Machine("cpu", 1, 1e8, 1e8))
     trainer = make_trainer(
         "train.micro_batch_tokens=500", f"model.path={model_folder(num_hidden_layers=8)}", "rollout.samples=32"
     )
-    assert "not expected to fit" in capsys.readouterr().out and trainer._layout.gradient_checkpointing
+    assert "not expected to fit" in capsys.readouterr().out and trainer.parts.layout.gradient_checkpointing
 
 
 @pytest.mark.parametrize("lora", [0, 4])
@@ -109,7 +109,7 @@ def test_a_users_deepspeed_config_is_merged_in(make_trainer, tmp_path):
     theirs = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "train_batch_size": "auto"}
     (tmp_path / "ds.json").write_text(json.dumps(theirs | {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}))
     trainer = make_trainer(f"train.deepspeed={tmp_path}/ds.json", "algo.kl_coef=0.1")
-    engine = trainer._models.policy.engine
+    engine = trainer.parts.models.policy.engine
     assert (engine.zero_optimization_stage(), engine.zero_prefetch_bucket_size(), engine.zero_cpu_offload()) == (
         3,
         1234,
@@ -140,7 +140,7 @@ def test_a_sync_holds_one_bucket_and_with_lora_moves_the_adapter_alone(make_trai
     for lora in (0, 4):
         settings = ("train.zero_stage=3", f"model.lora.rank={lora}", "train.steps=3", *tiny.RUNTIME_ADAPTER)
         trainer = make_trainer("rollout.engine=vllm", *settings)
-        engine, loads, gathered = trainer._switch.engine, [], []
+        engine, loads, gathered = trainer.parts.predictor.engine, [], []
 
         def watched(bucket, original=weights.gathered, gathered=gathered):
             bucket = list(bucket)
@@ -152,7 +152,7 @@ def test_a_sync_holds_one_bucket_and_with_lora_moves_the_adapter_alone(make_trai
             patch.setattr(
                 engine,
                 "load_weights",
-                lambda w, t=trainer, load=engine.load_weights, n=loads: n.append(t.step) or load(w),
+                lambda w, t=trainer, load=engine.send_weights, n=loads: n.append(t.step) or load(w),
             )
             trainer.fit()
         assert max(gathered) <= 5000 + max(map(full_numel, trainer.model.parameters()))

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import ROOT
 from safetensors.torch import save_file
+from watching import record_batches
 
 from rlhf import UserError
 from rlhf.models.lora import load_adapter
@@ -45,7 +46,7 @@ def test_more_architectures_train_with_the_engine_agreeing(make_trainer, model_f
     for engine in ("auto" if name == "gpt_neox" else "vllm", "hf"):
         trainer = make_trainer(*settings, f"rollout.engine={engine}")
         metrics = trainer.fit()
-        assert trainer._models.policy.network.shares_prompts and metrics["policy/grad_norm"] > 0
+        assert trainer.parts.models.policy.network.shares_prompts and metrics["policy/grad_norm"] > 0
         assert metrics["sync/logprob_gap"] < 1e-4
 
 
@@ -126,12 +127,9 @@ def test_an_empty_adapter_and_one_on_a_tied_head_are_refused(tmp_path, make_trai
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
 def test_ids_past_the_tokenizer_two_ends_and_a_stop_string_are_trained_as_sampled(make_trainer, engine):
     trainer = make_trainer(f"rollout.engine={engine}", "rollout.samples=32", "rollout.stop=[e,t,o]", "train.steps=1")
-    seen = []
-    learn = trainer._algorithm.learn
-    trainer._algorithm.learn = lambda groups, step: (
-        seen.extend(s for g in groups for s in g.samples) or learn(groups, step)
-    )
+    batches = record_batches(trainer)
     assert trainer.fit()["sync/logprob_gap"] < 1e-4  # which a text that was encoded again could not meet
+    seen = [sample for group in batches[0].groups for sample in group.samples]
     assert any(max(sample.trajectory.response_ids) >= len(trainer.tokenizer) for sample in seen)
     assert len({s.trajectory.response_ids[-1] for s in seen if s.trajectory.finish == "eos"}) > 1
     stopped = [sample for sample in seen if sample.trajectory.finish == "stop"]

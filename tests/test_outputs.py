@@ -95,13 +95,13 @@ def test_a_finished_parquet_file_and_an_evaluation_are_checked_too(do, tmp_path)
 
 @pytest.mark.parametrize("rows", [ANSWERED[:3], ANSWERED[::-1]], ids=["shorter", "reordered"])
 def test_an_input_that_changes_while_the_job_runs_stops_it(do, tmp_path, monkeypatch, rows):
-    def then_changed(*arguments, usual=score_job.scan_input):
+    def then_changed(*arguments, usual=score_job.scan_input_across_ranks):
         found = usual(*arguments)
         tiny.write_lines(tmp_path / "in-out.jsonl", rows)
         return found
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while the job ran"):
-        patch.setattr(score_job, "scan_input", then_changed)
+        patch.setattr(score_job, "scan_input_across_ranks", then_changed)
         do(score, "out.jsonl", LENGTH, rows=ANSWERED)
     assert [row["prompt"] for row in do(score, "out.jsonl", LENGTH, rows=ANSWERED)] == [r["prompt"] for r in ANSWERED]
 

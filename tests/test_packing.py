@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
+from rlhf.dist.ranks import ALONE
 from rlhf.learner import attention, attention_cpu, heads
 from rlhf.learner.network import Network
-from rlhf.learner.packing import Segment, Segments, cut, padded_pack, shared_pack
+from rlhf.learner.packing import Segment, Segments, padded_pack, shared_pack, split_into_micro_batches
 
 CPU = torch.device("cpu")
 MODELS = {
@@ -38,61 +39,58 @@ def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).eval()
         tiny.perturb(model)
-    plain, network, samples = copy.deepcopy(model), Network(model), tiny.random_samples(1, gaps=True)
-    network.choose_layout("policy", 64)
+    plain, network, samples = copy.deepcopy(model), Network(model), tiny.random_trajectories(1, gaps=True)
+    network.choose_packing_across_ranks("policy", 64, ALONE)
     assert network.shares_prompts
+    advantages = {id(sample): torch.randn(sample.action_count) for sample in samples}
     for sample in samples:
-        sample.advantages = torch.randn(sample.actions)
-        (tiny.plain_logprobs(plain, sample.trajectory, 0.7) * sample.advantages).sum().backward()
-    batches = cut(samples, budget, shared=True)
-    assert any(len({tuple(s.trajectory.prompt_ids) for s in (a[-1], b[0])}) == 1 for a, b in pairwise(batches)) == (
-        budget < 1000
-    )
+        (tiny.plain_logprobs(plain, sample, 0.7) * advantages[id(sample)]).sum().backward()
+    batches = split_into_micro_batches(samples, budget, shares_prompts=True)
+    assert any(len({tuple(s.prompt_ids) for s in (a[-1], b[0])}) == 1 for a, b in pairwise(batches)) == (budget < 1000)
     for batch in batches:
-        pack = shared_pack(batch, tiny.DEVICE)
-        (network(pack, 0.7).logprobs * pack.gather("advantages")).sum().backward()
+        logprobs = network(shared_pack(batch, tiny.DEVICE), 0.7).logprobs.cpu()
+        (logprobs @ torch.cat([advantages[id(sample)] for sample in batch])).backward()
     ours, theirs = ({n: p.grad for n, p in m.named_parameters() if p.requires_grad} for m in (model, plain))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=5e-5)
 
 
 @pytest.mark.parametrize("layout", [shared_pack, padded_pack])
 def test_entropy_and_values_equal_plain_ones(layout):
-    model, head, samples = tiny.model(), heads.ValueHead(64).to(tiny.DEVICE), tiny.random_samples(2)
+    model, head, samples = tiny.model(), heads.ValueHead(64).to(tiny.DEVICE), tiny.random_trajectories(2)
     tiny.perturb(head, 1.0)
     network = Network(model, head)
-    network.choose_layout("policy", 64)
+    network.choose_packing_across_ranks("policy", 64, ALONE)
     pack = layout(samples, tiny.DEVICE)
-    for sample, _, entropy, raw, values in zip(samples, *map(pack.split, network(pack, 0.7)), strict=True):
-        t = sample.trajectory
+    for t, (_, entropy, raw, values) in zip(samples, network(pack, 0.7).split(samples), strict=True):
         output = model(tiny.ids([t.prompt_ids + t.response_ids]), output_hidden_states=True)
         before_action = slice(len(t.prompt_ids) - 1, -1)
         expected = torch.distributions.Categorical(logits=output.logits[0, before_action] / 0.7).entropy()
-        torch.testing.assert_close(entropy, expected)
+        torch.testing.assert_close(entropy, expected.cpu())
         torch.testing.assert_close(raw.cpu(), tiny.plain_logprobs(model, t))
         expected = output.hidden_states[-1][0, before_action] @ head.weight[0] + head.bias
-        torch.testing.assert_close(values, expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(values, expected.cpu(), rtol=1e-4, atol=1e-4)
 
 
 def test_a_model_that_cannot_share_prompts_takes_the_plain_pass_and_says_so(capsys):
     model = tiny.model("lfm2", layer_types=["conv", "full_attention"])  # its convolution would cross samples
-    network, samples = Network(model), tiny.random_samples(3)
-    network.choose_layout("policy", 64)
+    network, samples = Network(model), tiny.random_trajectories(3)
+    network.choose_packing_across_ranks("policy", 64, ALONE)
     assert not network.shares_prompts and "padded pass" in capsys.readouterr().out
-    expected = torch.cat([tiny.plain_logprobs(model, sample.trajectory) for sample in samples])
+    expected = torch.cat([tiny.plain_logprobs(model, sample) for sample in samples])
     torch.testing.assert_close(network(network.pack(samples, tiny.DEVICE), 1.0).logprobs.cpu(), expected)
 
 
 @given(st.integers(), st.lists(st.integers(1, 5), min_size=1, max_size=5), st.integers(1, 80), st.booleans())
 def test_packs_hold_every_sample_once_within_the_budget(seed, group_sizes, budget, shared):
-    samples = tiny.random_samples(seed, group_sizes, gaps=True)
-    batches = cut(samples, budget, shared)
+    samples = tiny.random_trajectories(seed, group_sizes, gaps=True)
+    batches = split_into_micro_batches(samples, budget, shared)
     assert [sample for batch in batches for sample in batch] == samples
     for batch in batches:
         pack = (shared_pack if shared else padded_pack)(batch, CPU)
         assert pack.input_ids.numel() <= budget or len(batch) == 1
         expected = [
             (t.response_ids[i], (t.prompt_ids + t.response_ids)[len(t.prompt_ids) + i - 1], len(t.prompt_ids) + i - 1)
-            for t in (sample.trajectory for sample in batch)
+            for t in batch
             for i in range(len(t.response_ids))
             if t.action_mask[i]
         ]
@@ -102,8 +100,12 @@ def test_packs_hold_every_sample_once_within_the_budget(seed, group_sizes, budge
 
 @given(st.integers(), st.integers(20, 80))
 def test_a_group_within_the_budget_is_not_cut(seed, budget):
-    samples = tiny.random_samples(seed, [3] * 4)
-    homes = [number for number, batch in enumerate(cut(samples, budget, shared=True)) for _ in batch]
+    samples = tiny.random_trajectories(seed, [3] * 4)
+    homes = [
+        number
+        for number, batch in enumerate(split_into_micro_batches(samples, budget, shares_prompts=True))
+        for _ in batch
+    ]
     for start in range(0, 12, 3):
         fits = shared_pack(samples[start : start + 3], CPU).input_ids.numel() <= budget
         assert (homes[start] == homes[start + 2]) == fits
@@ -128,7 +130,7 @@ def test_the_bfloat16_kernel_is_exact_when_given_float32(monkeypatch):
     """bfloat16's own rounding would hide a small fault at the edge of a block."""
     monkeypatch.setattr(attention_cpu, "BLOCK_TOKENS", 4)
     torch.manual_seed(0)
-    pack = shared_pack(tiny.random_samples(1), CPU)
+    pack = shared_pack(tiny.random_trajectories(1), CPU)
     inputs = [torch.randn(1, heads, pack.input_ids.numel(), 8, requires_grad=True) for heads in (4, 2, 2)]
     ours = attention_cpu.BlockAttention.apply(*inputs, pack.segments, 0.3)
     plain = attention._one_by_one(*inputs, pack.segments, 0.3, None, None)
@@ -138,9 +140,9 @@ def test_the_bfloat16_kernel_is_exact_when_given_float32(monkeypatch):
 
 
 def test_a_groups_prompt_is_run_once():
-    samples = tiny.random_samples(0, [8])
-    fed = sum(len(sample.trajectory.response_ids) - 1 for sample in samples)
-    assert shared_pack(samples, CPU).input_ids.numel() == len(samples[0].trajectory.prompt_ids) + fed
+    samples = tiny.random_trajectories(0, [8])
+    fed = sum(len(sample.response_ids) - 1 for sample in samples)
+    assert shared_pack(samples, CPU).input_ids.numel() == len(samples[0].prompt_ids) + fed
 
 
 @pytest.mark.parametrize("window", [None, 4])
@@ -160,7 +162,7 @@ def test_the_gpu_kernel_is_given_the_right_keys(monkeypatch, window):
         return torch.cat(outputs)
 
     monkeypatch.setattr(attention, "varlen_attn", documented)
-    pack = shared_pack(tiny.random_samples(4), CPU)
+    pack = shared_pack(tiny.random_trajectories(4), CPU)
     tensors = [torch.randn(1, heads, pack.input_ids.numel(), 8) for heads in (4, 2, 2)]
     expected = attention.segment_attention(None, *tensors, None, pack.segments, scaling=0.3, sliding_window=window)[0]
     torch.testing.assert_close(attention.in_one_call(*tensors, pack.segments, 0.3, window), expected)
@@ -181,7 +183,7 @@ LEAKY = {
 def test_a_model_that_packing_would_change_is_found_in_bfloat16(name, capsys):
     options, cause = LEAKY[name]
     network = Network(tiny.model(name, initializer_range=0.002, **options).bfloat16())
-    network.choose_layout("policy", 64)
+    network.choose_packing_across_ranks("policy", 64, ALONE)
     assert not network.shares_prompts and cause in capsys.readouterr().out
 
 
@@ -189,5 +191,5 @@ def test_a_model_that_packing_would_change_is_found_in_bfloat16(name, capsys):
 def test_a_model_that_packs_exactly_passes_in_bfloat16(name):
     kind, options = MODELS.get(name, ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2}))
     network = Network(tiny.model(kind, **options).bfloat16())
-    network.choose_layout("policy", 64)
+    network.choose_packing_across_ranks("policy", 64, ALONE)
     assert network.shares_prompts

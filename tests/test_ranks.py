@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import ROOT, finish, ranks, run, start, two_nodes, wait_for
 
+from rlhf.cli import check
+from rlhf.cli.main import main
 from rlhf.dist import offload
 from rlhf.dist.balance import balanced_ranks
-from rlhf.jobs import check
-from rlhf.cli.main import main
 
 COMMON = ("algo.kl_coef=0.1", "train.micro_batch_tokens=40")  # with 3 prompts, which neither 2 nor 4 ranks divide
 ALONE = ("rollout.tensor_parallel=1", "train.zero_stage=0", "train.micro_batch_tokens=2048", "rollout.offload=false")

@@ -1,12 +1,14 @@
 """Checkpoints, stops and resumes, in one process."""
 
 import json
+import math
 import os
 import random
 import resource
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -82,11 +84,11 @@ def test_a_signal_in_any_phase_saves_the_last_whole_step(make_trainer, engine):
     )
     expected = outcome(fit(make_trainer(*settings, reward=noisy)))
     phases = {  # what is interrupted once step 1 is done, and the step that is then saved
-        "generation": (lambda t: (t._switch.engine, "advance"), False, 1),
-        "reward": (lambda t: (t._inputs.rewards, "score"), False, 1),
-        "backward pass": (lambda t: (t._models.policy.engine, "backward"), False, 1),
-        "update": (lambda t: (t._models.policy, "step"), False, 2),
-        "evaluation": (lambda t: (t._switch.engine, "advance"), True, 1),
+        "generation": (lambda t: (t.parts.predictor.engine, "advance"), False, 1),
+        "reward": (lambda t: (t.parts.task.rewards, "score"), False, 1),
+        "backward pass": (lambda t: (t.parts.models.policy.engine, "backward"), False, 1),
+        "update": (lambda t: (t.parts.models.policy, "step"), False, 2),
+        "evaluation": (lambda t: (t.parts.predictor.engine, "advance"), True, 1),
     }
     for number, (phase, (find, in_evaluation, saved)) in enumerate(
         list(phases.items())[: 1 if engine == "vllm" else None]
@@ -113,17 +115,19 @@ def test_a_signal_in_any_phase_saves_the_last_whole_step(make_trainer, engine):
         )
 
 
-def test_the_time_limit_abandons_a_training_pass(make_trainer, capsys):
+def test_the_time_limit_abandons_a_training_pass(make_trainer, capsys, monkeypatch):
     settings = ("train.steps=3", "train.micro_batch_tokens=20", "train.zero_stage=2")
     trainer = make_trainer(*settings, "train.max_minutes=60")
-    backward = trainer._models.policy.engine.backward
+    backward = trainer.parts.models.policy.engine.backward
 
     def slow(*args, **options):
-        trainer._stop._deadline -= 3600 * trainer.step
+        if trainer.step:
+            monkeypatch.setattr("rlhf.dist.stop.time", SimpleNamespace(monotonic=lambda: math.inf))
         return backward(*args, **options)
 
-    trainer._models.policy.engine.backward = slow
+    trainer.parts.models.policy.engine.backward = slow
     assert trainer.fit()["step"] == 1 and "Stopped after step 1" in capsys.readouterr().out
+    monkeypatch.undo()
     assert outcome(fit(make_trainer(*settings, f"output={trainer.output}"))) == outcome(fit(make_trainer(*settings)))
 
 

@@ -18,7 +18,7 @@ from rlhf import UserError
 from rlhf.config.schema import DataConfig, RewardConfig
 from rlhf.data.columns import Row, load_rows
 from rlhf.rewards.combined import Rewards
-from rlhf.rollout.records import gather_records, summarize_for_all_ranks
+from rlhf.rollout.records import broadcast_summary, gather_records
 from rlhf.types import Group, Prompt, Sample, Trajectory
 
 CHAT = [{"role": "user", "content": "19 + 4?"}]
@@ -38,7 +38,7 @@ def scored(*sources, content="19 + 4 =", texts=TEXTS, answer="23", columns=None,
     samples = [Sample(Trajectory([0], [i], [True], [], "eos"), i, text, f"{text}</s>") for i, text in enumerate(texts)]
     group = Group(Prompt(row.place, content, "19 + 4 =", [0], row.columns, answer, row.source), samples)
     try:
-        rewards.score([group], "state")
+        (group,) = rewards.score([group], "state")
     finally:
         rewards.close()
     return group
@@ -167,7 +167,7 @@ def test_the_other_graders(source, answer, texts, expected):
 def test_a_data_source_picks_its_grader():
     group = scored(texts=["#### 23", "23"], columns={"data_source": "openai/gsm8k"})
     assert (
-        summarize_for_all_ranks(gather_records([group]))["reward/source/openai/gsm8k"]
+        broadcast_summary(gather_records([group], ALONE), ALONE)["reward/source/openai/gsm8k"]
         == 0.5
         == group.samples[0].reward / 2
     )
@@ -207,9 +207,9 @@ def test_verl_and_openrlhf_functions_are_called_as_they_expect():
     assert [sample.reward for sample in group.samples] == score(batched, columns=columns) == [1, 0, 0, 1]
     assert calls[0] == ("toy", "23", "23", {"index": 3}, 2)
     assert (
-        summarize_for_all_ranks(gather_records([group]))["reward/compute_score/acc"] == 0.5
+        broadcast_summary(gather_records([group], ALONE), ALONE)["reward/compute_score/acc"] == 0.5
     )  # of the two rows that have it
-    metrics = summarize_for_all_ranks(gather_records([scored(reward_func)]))
+    metrics = broadcast_summary(gather_records([scored(reward_func)], ALONE), ALONE)
     assert [metrics[f"reward/{name}"] for name in ("mean", "reward_func/scores", "reward_func/seen")] == [0.25, 1, 4]
 
 
@@ -376,6 +376,7 @@ def test_every_reward_is_tried_before_a_model_loads(make_trainer, monkeypatch):
 
 NOTES_ITS_CALLS = """
 import pathlib, random
+from rlhf.dist.ranks import ALONE
 
 def compute_score(solution_str, **_):
     with open({log!r}, "a") as log:
@@ -390,7 +391,7 @@ def test_a_group_is_scored_while_others_generate_and_gets_the_same_rewards(make_
     settings = (f"reward.fn={tmp_path}/notes.py", "reward.isolate=true", "rollout.max_tokens=60", "train.steps=1")
     trainer, scored_meanwhile = make_trainer(*settings, "algo.name=grpo", reward=None), []
     log.write_text("")
-    advance, ended = trainer._switch.engine.advance, []
+    advance, ended = trainer.parts.predictor.engine.advance, []
 
     def waits_before_the_last():
         ended.extend(finished := advance())
@@ -401,7 +402,7 @@ def test_a_group_is_scored_while_others_generate_and_gets_the_same_rewards(make_
             scored_meanwhile.append(len(log.read_text()))
         return finished
 
-    monkeypatch.setattr(trainer._switch.engine, "advance", waits_before_the_last)
+    monkeypatch.setattr(trainer.parts.predictor.engine, "advance", waits_before_the_last)
     trainer.fit()
     assert 0 < scored_meanwhile[0] < 12 == len(log.read_text())
     monkeypatch.setattr("rlhf.rewards.source.FunctionReward.start", lambda *_: None)

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from rlhf import Trainer, UserError, load_config
-from rlhf.dist.deepspeed_compat import unsharded
+from rlhf.dist.deepspeed_compat import gathered_model
 
 IDS = tiny.ids([[0, 40, 50, 60, 70]])
 PROMISED_METRICS = {
@@ -83,7 +83,7 @@ def test_final_opens_with_plain_transformers_or_peft(make_trainer, model, lora, 
     assert [path.name for path in final.glob("*.safetensors")] == [f"{'adapter_' * bool(lora)}model.safetensors"]
     opened = (peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM).from_pretrained(final)
     opened.to(tiny.DEVICE)
-    with unsharded(trainer.model), torch.no_grad():
+    with gathered_model(trainer.model), torch.no_grad():
         torch.testing.assert_close(opened(IDS).logits, trainer.model(IDS).logits)
         assert (opened(IDS).logits - tiny.model(model)(IDS).logits).abs().max() > 0.01
     assert transformers.AutoTokenizer.from_pretrained(final).encode("ab") == tiny.tokenizer().encode("ab")

@@ -7,9 +7,9 @@ import tiny
 import torch
 
 from rlhf import UserError
-from rlhf.objectives import losses
 from rlhf.dist.deepspeed_compat import gathered
-from rlhf.objectives.experience import group_advantage
+from rlhf.objectives import losses
+from rlhf.objectives.user_functions import group_advantage
 
 
 def test_the_policys_warm_up_starts_when_it_does(make_trainer):

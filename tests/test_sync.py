@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf import SyncError, infer_guard
+from rlhf.engines.vllm import VllmEngine
 from rlhf.engines.vllm_sync import WeightSync
 from rlhf.models.checksum import checksum
-from rlhf.engines.vllm import VllmEngine
 from rlhf.models.weights import adapter_weights, model_weights
 from rlhf.types import Request, Sampling
 
@@ -24,7 +24,7 @@ def engine_gap(trainer, sampling, temperature, **options):
     """The largest difference on any token, against the model's plain forward pass."""
     with infer_guard(trainer, **options) as predictor:
         requests = [Request(trainer.tokenizer.encode(p), sampling, i, True) for i, p in enumerate(tiny.PROMPTS)]
-        trajectories = predictor._switch.generate(requests)
+        trajectories = predictor.generate_across_replica(requests)
     with torch.no_grad():
         gaps = [tiny.plain_logprobs(trainer.model, t, temperature) - torch.tensor(t.logprobs) for t in trajectories]
     return torch.cat(gaps).abs().max().item()
@@ -37,22 +37,22 @@ def engine_gap(trainer, sampling, temperature, **options):
 def test_engine_and_trainer_agree_after_updates(make_trainer, engine, model, lora, sampling):
     algorithm = "algo.name=grpo" if bool(lora) == bool(sampling) else "algo.name=ppo"
     trainer = make_trainer(f"rollout.engine={engine}", algorithm, "train.steps=3", *lora, *sampling, model=model)
-    fixed = tiny.random_samples(0)[0].trajectory
+    fixed = tiny.random_trajectories(0)[0]
     before = tiny.plain_logprobs(trainer.model, fixed).detach()
     trainer.fit()
-    assert trainer._switch.engine.name == engine
+    assert trainer.parts.predictor.engine.name == engine
     assert (tiny.plain_logprobs(trainer.model, fixed) - before).abs().max() > 0.01  # stale weights would show
     assert all(step["sync/logprob_gap"] < 1e-4 for step in tiny.read_lines(trainer.output / "metrics.jsonl"))
-    assert engine_gap(trainer, trainer._sampling, 1.0) < 1e-4
+    assert engine_gap(trainer, trainer.parts.sampling, 1.0) < 1e-4
     if engine == "vllm" and lora:
-        assert bool(trainer._switch.engine.adapter_rank) == (model != "gpt2" and not tiny.ON_GPU)
+        assert bool(trainer.parts.predictor.engine.adapter_rank) == (model != "gpt2" and not tiny.ON_GPU)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
 def test_temperature_alone_is_compared_at_that_temperature(make_trainer, engine):
     trainer = make_trainer(f"rollout.engine={engine}", "rollout.temperature=0.7")
     assert trainer.fit()["sync/logprob_gap"] < 1e-4
-    assert engine_gap(trainer, trainer._sampling, 0.7) < 1e-4
+    assert engine_gap(trainer, trainer.parts.sampling, 0.7) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def drop_from_reload(monkeypatch, engine, dropped):
 def test_leaving_out_any_one_tensor_is_caught(name, monkeypatch):
     model = tiny.model(name)
     with infer_guard(SimpleNamespace(model=model, tokenizer=tiny.tokenizer()), engine="vllm") as predictor:
-        engine, sync = predictor._switch.engine, predictor._switch._sync
+        engine, sync = predictor.engine, predictor.engine.sync
         assert [weight.name for weight in model_weights(model, merge=True)] == list(model.state_dict())
         for dropped in model.state_dict():
             drop_from_reload(monkeypatch, engine, dropped)
@@ -105,14 +105,14 @@ def test_the_fingerprint_alone_catches_any_one_stale_tensor(name, monkeypatch):
     """Every name arrives, but one tensor has its old values."""
     model = tiny.model(name)
     with infer_guard(SimpleNamespace(model=model, tokenizer=tiny.tokenizer()), engine="vllm") as predictor:
-        engine, sync = predictor._switch.engine, predictor._switch._sync
-        load = engine.load_weights
+        engine, sync = predictor.engine, predictor.engine.sync
+        load = engine.send_weights
         for stale, parameter in model.named_parameters():
             old = parameter.detach().clone()
             parameter.data += 1e-6
             with monkeypatch.context() as patch, pytest.raises(SyncError, match=f"fingerprint.*{stale}"):
                 patch.setattr(
-                    engine, "load_weights", lambda w, s=stale, o=old: load((n, o if n == s else t) for n, t in w)
+                    engine, "send_weights", lambda w, s=stale, o=old: load((n, o if n == s else t) for n, t in w)
                 )
                 sync.push(model)
             sync.push(model)
@@ -122,20 +122,20 @@ def test_the_fingerprint_alone_catches_any_one_stale_tensor(name, monkeypatch):
 def test_leaving_out_any_one_adapter_tensor_is_caught(make_trainer, monkeypatch):
     trainer = make_trainer("rollout.engine=vllm", *LORA, *tiny.RUNTIME_ADAPTER)
     with infer_guard(trainer):
-        engine, sync = trainer._switch.engine, trainer._switch._sync
-        load, names = engine.load_adapter, [weight.name for weight in adapter_weights(trainer.model)]
+        engine, sync = trainer.parts.predictor.engine, trainer.parts.predictor.engine.sync
+        load, names = engine.send_adapter, [weight.name for weight in adapter_weights(trainer.model)]
         assert len(names) == 28
         for dropped in names:
             tiny.perturb(trainer.model)
             with monkeypatch.context() as patch, pytest.raises(SyncError):
-                patch.setattr(engine, "load_adapter", lambda w, d=dropped: load((n, t) for n, t in w if n != d))
+                patch.setattr(engine, "send_adapter", lambda w, d=dropped: load((n, t) for n, t in w if n != d))
                 sync.push(trainer.model, base_is_current=True)
             sync.push(trainer.model, base_is_current=True)
 
 
 def test_an_adapter_that_never_loads_is_caught(make_trainer, monkeypatch):
     trainer = make_trainer("rollout.engine=vllm", *LORA, *tiny.RUNTIME_ADAPTER)
-    monkeypatch.setattr(VllmEngine, "load_adapter", lambda self, weights: list(weights))
+    monkeypatch.setattr(VllmEngine, "send_adapter", lambda self, weights: list(weights))
     with pytest.raises(SyncError, match="did not arrive"):
         trainer.fit()
     assert trainer.step == 0
@@ -143,7 +143,7 @@ def test_an_adapter_that_never_loads_is_caught(make_trainer, monkeypatch):
 
 def test_an_adapter_that_loads_but_is_not_applied_is_caught(make_trainer, monkeypatch):
     trainer = make_trainer("rollout.engine=vllm", "rollout.max_logprob_gap=100", *LORA, *tiny.RUNTIME_ADAPTER)
-    llm = trainer._switch.engine.llm
+    llm = trainer.parts.predictor.engine.llm
     generate = llm.generate
     monkeypatch.setattr(llm, "generate", lambda *args, lora_request, **kwargs: generate(*args, **kwargs))
     with pytest.raises(SyncError, match="did not apply the LoRA adapter"):
@@ -154,7 +154,7 @@ def test_an_adapter_that_loads_but_is_not_applied_is_caught(make_trainer, monkey
 @pytest.mark.parametrize("fault", ["not called", "consumes and discards", "reloads the old weights"])
 def test_a_reload_that_does_nothing_at_step_5_in_bfloat16_is_caught(make_trainer, monkeypatch, fault):
     trainer = make_trainer("rollout.engine=vllm", "model.dtype=bfloat16", "train.lr=1e-6", "train.steps=8")
-    engine, last = trainer._switch.engine, []
+    engine, last = trainer.parts.predictor.engine, []
     rpc = engine.llm.collective_rpc
 
     def faulty(method, kwargs=None, **rest):
@@ -218,14 +218,14 @@ def test_the_gap_is_measured_when_every_group_is_flat(make_trainer, capsys):
 def test_a_kept_prefix_cache_is_caught(make_trainer, monkeypatch, tmp_path, claims_success):
     prompts = tiny.write_lines(tmp_path / "long.jsonl", [{"prompt": tiny.PROMPTS[-1]}])
     trainer = make_trainer("rollout.engine=vllm", f"data.train={prompts}", "train.lr=1e-7")
-    monkeypatch.setattr(trainer._switch.engine.llm, "reset_prefix_cache", lambda: claims_success)
+    monkeypatch.setattr(trainer.parts.predictor.engine.llm, "reset_prefix_cache", lambda: claims_success)
     with pytest.raises(SyncError, match="prefix cache"):
         trainer.fit()
 
 
 def test_a_failed_sync_leaves_a_usable_trainer(make_trainer, monkeypatch):
     trainer = make_trainer("rollout.engine=vllm")
-    drop_from_reload(monkeypatch, trainer._switch.engine, "model.norm.weight")
+    drop_from_reload(monkeypatch, trainer.parts.predictor.engine, "model.norm.weight")
     with pytest.raises(SyncError), infer_guard(trainer, offload_model=True):
         pass
     assert trainer.fit()["sync/logprob_gap"] < 1e-4

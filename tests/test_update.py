@@ -9,24 +9,11 @@ import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
+from watching import record_batches, record_gradients
 
 from rlhf import UserError
+from rlhf.dist.deepspeed_compat import gathered_model
 from rlhf.objectives import losses
-from rlhf.dist.deepspeed_compat import unsharded
-
-
-def watch(trainer):
-    """Collects each step's groups, and each update's gradient before clipping."""
-    steps, gradients, learn = [], [], trainer._algorithm.learn
-    trainer._algorithm.learn = lambda groups, step: steps.append(groups) or learn(groups, step)
-    for learner in filter(None, (trainer._models.policy, trainer._models.critic)):
-
-        def step(factors, learner=learner, original=learner.step):
-            gradients.append({n: p.grad.clone() for n, p in learner.network.named_parameters() if p.requires_grad})
-            return original(factors)
-
-        learner.step = step
-    return steps, gradients
 
 
 def assert_same_gradient(actual, model, prefix="model.", atol=2e-6):
@@ -46,11 +33,11 @@ def test_grpo_step(make_trainer, model_folder, kl_coef, budget):
     reference = [f"algo.kl_coef={kl_coef}", f"reference.path={model_folder(seed=1)}"] if kl_coef else []
     settings = ("algo.name=grpo", "train.steps=1", "rollout.temperature=0.7", f"train.micro_batch_tokens={budget}")
     trainer = make_trainer(*settings, *reference, reward=one_flat_group_and_one_unscored)
-    steps, gradients = watch(trainer)
+    steps, gradients = (record_batches(trainer), record_gradients(trainer))
     metrics = trainer.fit()
 
     policy, frozen, terms, kls = tiny.model(), tiny.model(seed=1), [], []
-    for group in steps[0]:
+    for group in steps[0].groups:
         scored = np.array([sample.reward for sample in group.samples if sample.reward is not None])
         for sample in group.samples:
             advantage = 0 if sample.reward is None else (sample.reward - scored.mean()) / (scored.std(ddof=1) + 1e-6)
@@ -79,18 +66,18 @@ def test_ppo_step_with_a_critic_over_two_epochs(make_trainer, model_folder, budg
         *("train.steps=1", "train.epochs=2", f"train.micro_batch_tokens={budget}", f"critic.path={scorer}"),
         *("algo.kl_coef=0.1", f"reference.path={model_folder(seed=1)}", "algo.gamma=0.9", "algo.lam=0.8"),
     )
-    (steps, gradients), weights = watch(trainer), []
-    step = trainer._models.critic.step
+    (steps, gradients), weights = (record_batches(trainer), record_gradients(trainer)), []
+    step = trainer.parts.models.critic.step
 
-    def keep_weights(factors):
-        norm = step(factors)
-        weights.append([copy.deepcopy(m.state_dict()) for m in (trainer.model, trainer._models.critic.network)])
+    def keep_weights(update):
+        norm = step(update)
+        weights.append([copy.deepcopy(m.state_dict()) for m in (trainer.model, trainer.parts.models.critic.network)])
         return norm
 
-    trainer._models.critic.step = keep_weights
+    trainer.parts.models.critic.step = keep_weights
     metrics = trainer.fit()
 
-    policy, frozen, samples = tiny.model(), tiny.model(seed=1), [s for group in steps[0] for s in group.samples]
+    policy, frozen, samples = tiny.model(), tiny.model(seed=1), [s for group in steps[0].groups for s in group.samples]
     critic, bias = transformers.AutoModelForSequenceClassification.from_pretrained(scorer).to(tiny.DEVICE), 0
 
     def values_of(t):
@@ -135,7 +122,7 @@ def test_ppo_step_with_a_critic_over_two_epochs(make_trainer, model_folder, budg
 def test_importance_weights_scale_the_gradient(make_trainer, monkeypatch):
     def norm(shift):
         trainer = make_trainer("algo.name=grpo", "train.steps=1", "rollout.max_logprob_gap=10")
-        advance = trainer._switch.engine.advance
+        advance = trainer.parts.predictor.engine.advance
 
         def shifted():
             finished = advance()
@@ -143,7 +130,7 @@ def test_importance_weights_scale_the_gradient(make_trainer, monkeypatch):
                 trajectory.logprobs[:] = [logprob - shift for logprob in trajectory.logprobs]
             return finished
 
-        monkeypatch.setattr(trainer._switch.engine, "advance", shifted)
+        monkeypatch.setattr(trainer.parts.predictor.engine, "advance", shifted)
         return trainer.fit()["policy/grad_norm"]
 
     assert [norm(math.log(1.5)), norm(math.log(5))] == pytest.approx([1.5 * norm(0), 2 * norm(0)], rel=1e-4)
@@ -163,23 +150,21 @@ def test_every_zero_stage_gives_the_same_steps(make_trainer, algorithm):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("stage", range(4))
 def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(make_trainer, monkeypatch, stage, dtype, fault):
-    trainer = make_trainer("algo.name=grpo", "train.steps=3", f"train.zero_stage={stage}", f"model.dtype={dtype}")
-    policy_loss, weights, learn = losses.token_clip, [], trainer._algorithm.learn
-
     def spoiled(logprobs, *rest):
-        loss, clipped = policy_loss(logprobs, *rest)
+        loss, clipped = losses.token_clip(logprobs, *rest)
         if trainer.step != 1:
             return loss, clipped
         return loss + (math.inf if fault == "loss" else (logprobs - logprobs.detach()).sqrt()), clipped
 
-    def watched(groups, step):
-        metrics = learn(groups, step)
-        with unsharded(trainer.model):
-            weights.append(torch.cat([p.detach().flatten() for p in trainer.model.parameters()]))
-        return metrics
+    class KeepsWeights:
+        def on_step(self, trainer, metrics):
+            with gathered_model(trainer.model):
+                weights.append(torch.cat([p.detach().flatten() for p in trainer.model.parameters()]))
 
-    monkeypatch.setattr(trainer._algorithm._objective, "_loss", spoiled)
-    trainer._algorithm.learn = watched
+    weights = []
+    monkeypatch.setitem(losses.POLICY_LOSSES, "clip", spoiled)
+    settings = ("algo.name=grpo", "train.steps=3", f"train.zero_stage={stage}", f"model.dtype={dtype}")
+    trainer = make_trainer(*settings, callbacks=[KeepsWeights()])
     trainer.fit()
     assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[1], weights[2])
     assert weights[2].isfinite().all()
@@ -199,7 +184,7 @@ def test_only_the_critic_trains_in_its_warm_up(make_trainer, model_folder, criti
     trainer = make_trainer("critic.warmup=2", "critic.lr=1e-2", settings.get(critic, "critic.detach=false"))
     trainer.fit()
     torch.testing.assert_close(trainer.model.state_dict(), tiny.model().state_dict(), rtol=0, atol=0)
-    assert (trainer._models.critic or trainer._models.policy).network.value_head.weight.any()
+    assert (trainer.parts.models.critic or trainer.parts.models.policy).network.value_head.weight.any()
 
 
 def test_the_schedule_and_the_kl_coefficient_move(make_trainer):
@@ -211,7 +196,7 @@ def test_the_schedule_and_the_kl_coefficient_move(make_trainer):
     rows = tiny.read_lines(trainer.output / "metrics.jsonl")
     expected = [1e-3, *(1e-3 * (1 + math.cos(math.pi * update / 12)) / 2 for update in (3, 7, 11))]
     assert [row["policy/lr"] for row in rows] == pytest.approx(expected)
-    assert trainer._models.policy.engine.get_lr()[0] == pytest.approx(expected[-1])
+    assert trainer.parts.models.policy.engine.get_lr()[0] == pytest.approx(expected[-1])
     assert [row["kl/coef"] for row in rows] == pytest.approx([0.1, 0.09, 0.081, 0.0729])
 
 

@@ -12,17 +12,18 @@ import torch
 
 from rlhf import Predictor
 from rlhf.config.schema import EngineConfig
+from rlhf.dist.ranks import ALONE
 from rlhf.engines import select, vllm_options
 from rlhf.engines.interface import EnginePlan
-from rlhf.engines.vllm_options import gpu_arguments
 from rlhf.engines.vllm_compat import allow_sleep_on_a_shared_gpu
+from rlhf.engines.vllm_options import gpu_arguments
 from rlhf.types import Layout
 
 
 def test_a_second_start_has_the_same_compile_cache_key(make_trainer):
     def key(**options):
         trainer = make_trainer("rollout.engine=vllm", **options)
-        return trainer._switch.engine.llm.llm_engine.vllm_config.compute_hash()
+        return trainer.parts.predictor.engine.llm.llm_engine.vllm_config.compute_hash()
 
     assert key() == key() != key(model="llama-tied")
 
@@ -84,7 +85,7 @@ def on_one_gpu(monkeypatch):
 
     def options(needs, **settings):
         config = EngineConfig(**settings)
-        ours = gpu_arguments(config, needs, offloads=True)
+        ours = gpu_arguments(config, needs, offloads=True, ranks=ALONE)
         return vllm_options.import_vllm().EngineArgs(**vllm_options.with_user_options(ours, config.vllm))
 
     return options
@@ -92,7 +93,9 @@ def on_one_gpu(monkeypatch):
 
 def test_a_planned_engine_asks_for_its_cache_alone_and_runs_all_samples_at_once(on_one_gpu):
     layout = Layout(2, 4096, cache_bytes=int(8e9))
-    sleeping, awake = (on_one_gpu(EnginePlan(layout=layout, samples=512, may_stay_awake=stays)) for stays in (False, True))
+    sleeping, awake = (
+        on_one_gpu(EnginePlan(layout=layout, samples=512, may_stay_awake=stays)) for stays in (False, True)
+    )
     assert (sleeping.kv_cache_memory_bytes, sleeping.gpu_memory_utilization, sleeping.max_num_seqs) == (8e9, 0.1, 512)
     assert sleeping.enable_sleep_mode and not awake.enable_sleep_mode and not awake.disable_custom_all_reduce
 

@@ -9,7 +9,7 @@ from rewards import varied as varied
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from rlhf.dist.groups import device
-from rlhf.types import Sample, Trajectory
+from rlhf.types import Trajectory
 
 DEVICE = device()
 ON_GPU = DEVICE.type == "cuda"
@@ -77,8 +77,8 @@ def plain_logprobs(model, trajectory, temperature=1.0):
     return chosen.cpu()[torch.tensor(trajectory.action_mask)]
 
 
-def random_samples(seed, group_sizes=(3, 1, 4), gaps=False):
-    generator, samples = random.Random(seed), []
+def random_trajectories(seed, group_sizes=(3, 1, 4), gaps=False):
+    generator, trajectories = random.Random(seed), []
 
     def tokens(most):
         return [generator.randrange(VOCABULARY) for _ in range(generator.randint(1, most))]
@@ -88,8 +88,8 @@ def random_samples(seed, group_sizes=(3, 1, 4), gaps=False):
         for _ in range(size):
             response = tokens(9)
             mask = [True] + [not gaps or generator.random() < 0.7 for _ in response[1:]]
-            samples.append(Sample(Trajectory(prompt, response, mask, [], "length"), len(samples)))
-    return samples
+            trajectories.append(Trajectory(prompt, response, mask, [], "length"))
+    return trajectories
 
 
 def read_lines(path):
