@@ -24,7 +24,7 @@ from rlhf.dist import groups  # noqa: E402
 from rlhf.dist.offload import Offloader, weight_tensors  # noqa: E402
 from rlhf.dist.ranks import ALONE  # noqa: E402
 from rlhf.engines.hf import HfEngine  # noqa: E402
-from rlhf.engines.requests import run_requests
+from rlhf.engines.requests import run_requests  # noqa: E402
 from rlhf.learner import attention  # noqa: E402
 from rlhf.learner.compiling import compile_pass_across_ranks  # noqa: E402
 from rlhf.learner.layers import any_length_compiles_once  # noqa: E402

@@ -22,7 +22,7 @@ from rlhf.data.builtin import builtin_rows  # noqa: E402
 from rlhf.dist.groups import device  # noqa: E402
 from rlhf.dist.stop import TIME_LIMIT  # noqa: E402
 from rlhf.engines.vllm_compat import import_vllm, without_needless_compiling  # noqa: E402
-from rlhf.engines.vllm_options import CACHE_BLOCK_TOKENS, import_vllm  # noqa: E402
+from rlhf.engines.vllm_options import CACHE_BLOCK_TOKENS  # noqa: E402
 from rlhf.models.load import resolve_dtype  # noqa: E402
 from rlhf.models.toy import toy_reward  # noqa: E402
 from rlhf.rewards.graders import last_number  # noqa: E402

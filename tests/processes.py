@@ -15,7 +15,7 @@ def start(*command, cwd=ROOT, inside=(), variables=()):
     return subprocess.Popen(
         [*inside, sys.executable, *map(str, command)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | dict(variables),
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | dict(variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

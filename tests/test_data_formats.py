@@ -312,5 +312,5 @@ def test_one_folder_serves_for_training_and_evaluation(make_trainer, tmp_path, c
     (tmp_path / "d").mkdir()
     fill(tmp_path / "d", ["train.jsonl", "test.jsonl"])
     inputs = make_trainer(f"data.train={tmp_path}/d", f"data.eval={tmp_path}/d").parts.task
-    assert ([p.text for p in inputs.train], [p.text for p in inputs.eval[""]]) == (["train.jsonl"], ["test.jsonl"])
+    assert ([p.text for p in inputs.train], [p.text for p in inputs.held_out[""]]) == (["train.jsonl"], ["test.jsonl"])
     assert "leaving out test.jsonl" in capsys.readouterr().out

@@ -8,7 +8,8 @@ import pytest
 import tiny
 import torch
 from processes import ROOT
-from test_update import assert_same_gradient, watch
+from test_update import assert_same_gradient
+from watching import record_batches, record_gradients
 
 from rlhf import Environment, Step, ToolEnvironment, UserError, load_config
 from rlhf.rollout.episodes import Episodes
@@ -31,9 +32,9 @@ def test_ppo_trains_on_every_turns_actions_and_steps_over_observations(make_trai
     trainer = make_trainer(
         *TURNS, f"rollout.engine={engine}", "train.steps=1", "algo.gamma=0.9", reward=None, environment=Counting
     )
-    steps, gradients = watch(trainer)
+    steps, gradients = record_batches(trainer), record_gradients(trainer)
     metrics = trainer.fit()
-    samples, policy, advantages = [sample for group in steps[0] for sample in group.samples], tiny.model(), []
+    samples, policy, advantages = [sample for group in steps[0].groups for sample in group.samples], tiny.model(), []
     turns = [sum(turn["role"] == "assistant" for turn in sample.turns) for sample in samples]
     assert set(turns) >= {1, 3} and metrics["response/turns_mean"] == pytest.approx(sum(turns) / 12)
     logprobs = torch.cat([tiny.plain_logprobs(policy, sample.trajectory) for sample in samples])
@@ -48,7 +49,7 @@ def test_ppo_trains_on_every_turns_actions_and_steps_over_observations(make_trai
         )
         assert sample.reward == pytest.approx(sum(len(turn["content"]) for turn in sample.turns[::2]) / 10)
         advantages += [
-            sample.reward * (0.9 * 0.95) ** later for later in reversed(range(sample.actions))
+            sample.reward * (0.9 * 0.95) ** later for later in reversed(range(t.action_count))
         ]  # the values start at 0
     advantages = torch.tensor(advantages)
     (-(advantages - advantages.mean()) / advantages.std(correction=0) * logprobs).mean().backward()

@@ -151,7 +151,7 @@ def test_a_sync_holds_one_bucket_and_with_lora_moves_the_adapter_alone(make_trai
             patch.setattr(weights, "gathered", watched)
             patch.setattr(
                 engine,
-                "load_weights",
+                "send_weights",
                 lambda w, t=trainer, load=engine.send_weights, n=loads: n.append(t.step) or load(w),
             )
             trainer.fit()

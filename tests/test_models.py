@@ -87,7 +87,7 @@ def test_a_raw_adapter_gives_pefts_logits(tmp_path, name):
         ),
         (lambda t: dict(list(t.items())[1:]), "with no partner"),
         (lambda t: {key: value[:, :3] for key, value in t.items()}, "where the model takes"),
-        (lambda t: {"x": tiny.Sample}, "not a file of plain tensors"),
+        (lambda t: {"x": tiny.Trajectory}, "not a file of plain tensors"),
         (lambda t: {}, "holds no tensors"),
     ],
 )

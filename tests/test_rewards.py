@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from rlhf import UserError
 from rlhf.config.schema import DataConfig, RewardConfig
 from rlhf.data.columns import Row, load_rows
+from rlhf.dist.ranks import ALONE
 from rlhf.rewards.combined import Rewards
 from rlhf.rollout.records import broadcast_summary, gather_records
 from rlhf.types import Group, Prompt, Sample, Trajectory

@@ -163,7 +163,7 @@ def _with_action(whole: Trajectory, action: Trajectory) -> Trajectory:
     return Trajectory(
         prompt_ids=whole.prompt_ids,
         response_ids=whole.response_ids + action.response_ids,
-        action_mask=whole.action_mask + action.action_mask,
+        action_mask=whole.action_mask + [True] * len(action.response_ids),
         logprobs=whole.logprobs + action.logprobs,
         finish=action.finish,
         versions=whole.versions + action.versions,
