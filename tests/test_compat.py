@@ -1,0 +1,85 @@
+"""The private names of other libraries that the *_compat.py files rely on. After an upgrade, a failure names one."""
+
+import ast
+import inspect
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import rlhf
+
+ZERO = "deepspeed.runtime.zero"
+VLLM_LAYERS = "vllm.model_executor.layers"
+
+# MODULE:ATTRIBUTE must exist.
+ATTRIBUTES = [
+    "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
+    "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
+    "torch._dynamo:config.recompile_limit",
+    "torch.fx.experimental._config:use_duck_shape",
+    "torch.distributed.distributed_c10d:_set_pg_timeout",
+    "torch.distributed.distributed_c10d:_world.pg_map",
+    "torch.distributed.distributed_c10d:default_pg_timeout",
+    "torch.distributed.distributed_c10d:default_pg_nccl_timeout",
+    "transformers:GenerationConfig._get_default_generation_params",
+    "transformers:GenerationMixin._prepare_generation_config",
+    "transformers:PretrainedConfig._attn_implementation",
+    "transformers:PreTrainedTokenizerFast._encode_plus",
+    "deepspeed.ops:__compatible_ops__",
+    f"{ZERO}:GatheredParameters",
+    f"{ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3.get_param_id",
+    "vllm.distributed:destroy_model_parallel",
+    "vllm.distributed.device_communicators.cpu_communicator:_CPUSHMDistributed.make_group_name",
+    "vllm.model_executor.models:ModelRegistry.models",
+    "vllm.model_executor.models:supports_lora",
+    "vllm.v1.executor.abstract:Executor.shutdown",
+    "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._bookkeeping_sync",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner.reload_weights",
+]
+# These are set on instances or are words of a message, so they are looked for in the module's source.
+WORDS = [
+    *(f"torch.nn.modules.module:{name}" for name in ("_non_persistent_buffers_set", "_forward_pre_hooks")),
+    "transformers.generation.configuration_utils:_from_model_config",
+    *(f"{ZERO}.partition_parameters:{name}" for name in ("ds_id", "ds_numel", "ds_shape", "ds_tensor")),
+    *(f"{ZERO}.stage3:{name}" for name in ("grad_position", "fp32_partitioned_groups_flat")),
+    "deepspeed.utils.mixed_precision_linkage:_hp_mapping",
+    *(f"deepspeed.utils.tensor_fragment:{name}" for name in ("lp_fragment_address", "hp_fragment_address")),
+    "deepspeed.runtime.fp16.unfused_optimizer:fp32_groups",
+    "vllm.v1.engine.core:batch_queue",
+    "vllm.v1.engine.core_client:_finalizer",
+    "vllm.v1.worker.gpu_model_runner:discard_request_mask",
+    "vllm.v1.worker.gpu_worker:Memory usage increased after sleeping",
+    "vllm.lora.layers.base_linear:lora_a_stacked",
+    "vllm.lora.punica_wrapper.punica_cpu:add_lora_linear",
+    f"{VLLM_LAYERS}.layernorm:variance_size_override",
+    f"{VLLM_LAYERS}.utils:cpu_linear",
+]
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_the_library_still_has(name):
+    module, _, path = name.partition(":")
+    *owners, last = path.split(".")
+    assert hasattr(reduce(getattr, owners, import_module(module)), last)
+
+
+@pytest.mark.parametrize("name", WORDS)
+def test_the_librarys_source_still_says(name):
+    module, _, word = name.partition(":")
+    assert word in inspect.getsource(import_module(module))
+
+
+def test_only_the_compat_files_import_from_inside_vllm_or_deepspeed():
+    """ruff's rule SLF001 does the same for private members."""
+    public = ("vllm.lora.request",)
+    found = [
+        f"{path.name}: {node.module}"
+        for path in Path(rlhf.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(("vllm.", "deepspeed."))
+        if node.module not in public and not path.name.endswith("_compat.py")
+    ]
+    assert found == []
