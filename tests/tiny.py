@@ -5,7 +5,7 @@ import random
 
 import torch
 import transformers
-from rewards import varied as varied
+from varied_reward import varied as varied
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from rlhf.dist.groups import device

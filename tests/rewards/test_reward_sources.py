@@ -83,7 +83,7 @@ def test_sources_are_weighted_and_none_is_left_out(tmp_path):
         (lambda completions: 1.0, "for 4 completions"),
         (lambda completions: ["1"] * 4, r"returned '1' for d\.jsonl:7"),
         (lambda completions: [float("inf")] * 4, "not a finite number"),
-        (lambda completions: 1 / 0, r"d\.jsonl:7.*ZeroDivisionError.*test_rewards\.py:\d+"),
+        (lambda completions: 1 / 0, r"d\.jsonl:7.*ZeroDivisionError.*test_reward_sources\.py:\d+"),
         (lambda completions, golds: [], "needs the argument 'golds'.*Did you mean 'gold'"),
         ({"fn": "gsm8"}, "Did you mean 'gsm8k'"),
         ({"fn": "json:lods"}, "Did you mean 'loads'"),

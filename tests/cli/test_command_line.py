@@ -9,13 +9,13 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from processes import ROOT
 
 from rlhf import UserError, load_config
 from rlhf.cli.main import main
 from rlhf.config.keys import leaf_keys
 from rlhf.data.columns import load_rows
 
-ROOT = Path(__file__).parent.parent
 MINIMAL = {"model": {"path": "m"}, "data": {"train": "d.jsonl"}}
 
 

@@ -131,7 +131,7 @@ def test_auto_compiles_only_a_run_that_is_long_enough(tmp_path, kind):
 def test_vllm_compiled_on_a_cpu_follows_the_weights(settings_for, tmp_path, has_compiler):
     """In a process of its own, since vLLM's compiler changes torch's settings for good."""
     program = "import sys, rlhf.run.parts as t, rlhf.cli.main as cli; t.should_compile_cpu_engine = lambda *_: True"
-    words = settings_for("rollout.engine=vllm", "reward.fn=rewards:varied", "train.steps=3", f"output={tmp_path}/run")
+    words = settings_for("rollout.engine=vllm", "reward.fn=varied_reward:varied", "train.steps=3", f"output={tmp_path}/run")
     variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     if not has_compiler:
         variables |= {"CXX": "/no/such/g++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}

@@ -188,7 +188,7 @@ def test_sigterm_to_torchrun_saves_and_no_rank_outlives_a_kill(settings_for, tmp
     command = (
         *ranks(2),
         "launch/grpo.py",
-        *settings_for("reward.fn=rewards:varied", "train.steps=9999", "checkpoint.every=0", f"output={output}"),
+        *settings_for("reward.fn=varied_reward:varied", "train.steps=9999", "checkpoint.every=0", f"output={output}"),
     )
     launcher = start(*command)
     wait_for((output / "rollouts/step-3.jsonl").exists, launcher)
@@ -210,7 +210,7 @@ def test_sigterm_to_torchrun_saves_and_no_rank_outlives_a_kill(settings_for, tmp
 
 @pytest.mark.ranks(2)
 def test_two_ray_workers_train_together_and_stop_on_a_signal(settings_for, make_trainer, tmp_path):
-    settings = settings_for(*COMMON, "reward.fn=rewards:varied", "ray.workers=2", "train.steps=9999", "output=on-ray")
+    settings = settings_for(*COMMON, "reward.fn=varied_reward:varied", "ray.workers=2", "train.steps=9999", "output=on-ray")
     driver = start(ROOT / "launch/grpo.py", *settings, cwd=tmp_path)
     wait_for((tmp_path / "on-ray/rollouts/step-2.jsonl").exists, driver)
     family = psutil.Process(driver.pid).children(recursive=True)

@@ -246,11 +246,11 @@ def test_other_formats(make_trainer):
 
 @pytest.fixture
 def in_copy_of(tmp_path, monkeypatch):
-    """The folders in tests/data are as they were written, and must never be made again. They share one model."""
+    """The folders in tests/fixtures are as they were written, and must never be made again. They share one model."""
 
     def enter(name):
-        shutil.copytree(ROOT / "tests/data/format-2", tmp_path, ignore=lambda *_: ["run"], dirs_exist_ok=True)
-        shutil.copytree(ROOT / "tests/data" / name, tmp_path, dirs_exist_ok=True)
+        shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path, ignore=lambda *_: ["run"], dirs_exist_ok=True)
+        shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path, dirs_exist_ok=True)
         monkeypatch.chdir(tmp_path)
 
     return enter

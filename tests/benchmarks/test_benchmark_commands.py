@@ -12,7 +12,7 @@ from processes import ROOT
 @pytest.fixture
 def bench(monkeypatch, tmp_path, capsys):
     """Runs it and returns what it said. Each measurement's process is replaced by one step of 1 s, or 3 s for TRL."""
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.chdir(tmp_path)
     import speed
 

@@ -16,7 +16,7 @@ from processes import ROOT, ranks, run
 
 
 def test_the_launcher_under_torchrun_on_vllm(settings_for, tmp_path):
-    settings = settings_for("reward.fn=rewards:varied", "rollout.engine=vllm", "data.eval=builtin:reviews-eval")
+    settings = settings_for("reward.fn=varied_reward:varied", "rollout.engine=vllm", "data.eval=builtin:reviews-eval")
     printed = run(*ranks(1), "launch/ppo.py", *settings, f"output={tmp_path}/launched")
     assert printed.count("Engine: vllm") == printed.count("Held-out reward") == 1
     assert (tmp_path / "launched/final/model.safetensors").exists()
