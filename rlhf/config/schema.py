@@ -1,4 +1,8 @@
-"""Every key, with its default and meaning."""
+"""Every key, with its default and its help line.
+
+A key's docstring is shown by `rlhf --help` and in docs/configuration.md, so it must make sense with nothing around it.
+A validator's message ends without a full stop, which `load.py` adds.
+"""
 
 import re
 from collections.abc import Iterator
@@ -12,17 +16,33 @@ from rlhf.redact import HIDDEN
 
 FREE_FORM = ("kwargs", "chat_template_kwargs", "vllm", "deepspeed")  # mappings whose keys are the user's own
 MAY_HOLD_SECRETS = (*FREE_FORM, "url", "address")
+_FLOAT32_MAX = 3.4e38
 
 
-def _not_bool(value: Any) -> Any:
-    if isinstance(value, bool):  # YAML reads `on` and `no` so, and Python would take them for 1 and 0
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):  # YAML reads `on` and `no` as booleans, which would pass for 1 and 0
         raise PydanticCustomError("bool_as_number", "Input should be a number")
     return value
 
 
-def _resume_word(value: Any) -> Any:
+def _resume_word(value: object) -> object:
+    """Accepts the usual ways to say yes and no. Any other value is the path of a checkpoint."""
     words = {"true": "auto", "auto": "auto", "false": "never", "never": "never", "off": "never", "no": "never"}
     return words.get(str(value).lower(), value)
+
+
+def _as_strings(value: object) -> object:
+    if value is None:
+        return ()
+    return [value] if isinstance(value, str) else value
+
+
+def _as_reward_list(value: object) -> object:
+    return [value] if isinstance(value, dict) else value
+
+
+def _wandb_mode(value: object) -> object:
+    return "disabled" if value in (False, "off") else value  # YAML reads `off` as false
 
 
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_bool)]
@@ -33,10 +53,7 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
 AtLeastOne = Annotated[Integer, Field(ge=1)]
 Count = Annotated[Integer, Field(ge=0)]
-Strings = Annotated[
-    tuple[str, ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else () if value is None else value),
-]
+Strings = Annotated[tuple[str, ...], BeforeValidator(_as_strings)]
 Auto = Literal["auto"]
 EngineName = Literal["auto", "vllm", "hf", "deepspeed"]
 
@@ -46,121 +63,146 @@ class Section(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
-    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
-        """A config is often printed, and these keys may hold credentials."""
+    def __repr_args__(self) -> Iterator[tuple[str | None, object]]:
+        """Hides the keys that may hold credentials, since a config is often printed."""
         for name, value in super().__repr_args__():
-            yield name, HIDDEN if value and name in MAY_HOLD_SECRETS else value
+            is_hidden = value and name in MAY_HOLD_SECRETS
+            yield name, HIDDEN if is_hidden else value
 
 
 class LoraConfig(Section):
     rank: Count = 0
-    """0 trains all weights"""
+    """Rank of a new LoRA adapter, which is trained in place of the model's weights. With 0, all weights are trained."""
     alpha: Positive | None = None
-    """null is twice the rank; a raw model.adapter needs it"""
+    """LoRA's alpha, which scales the adapter's update by alpha / rank. The default is twice the rank. It is required
+    when model.adapter is a file of tensors."""
     targets: Strings = ("all-linear",)
-    """module names, or all-linear"""
+    """Names of the modules that get a LoRA adapter. The name all-linear stands for every linear layer but the output
+    head."""
 
 
 class ModelConfig(Section):
     path: str = ""
-    """hub id or folder; for evaluate also a run's folder"""
+    """Hub id or folder of the policy model. For the evaluate command, it may also be a training run's folder."""
     tokenizer: str | None = None
-    """null takes the model's"""
+    """Hub id or folder of the policy's tokenizer. The default is the tokenizer saved with model.adapter, or else with
+    model.path."""
     trust_remote_code: bool = False
-    """lets the policy, critic, reference and reward models run their own code"""
+    """Allow the policy, critic, reference and reward models to run the code that comes with them."""
     dtype: Literal["auto", "bfloat16", "float32", "float16"] = "auto"
-    """auto is bfloat16 where the hardware has it; float16 is for batch jobs"""
+    """Precision of the models: bfloat16, float32, or float16, which is for batch jobs only. With auto, it is bfloat16
+    where the hardware supports that, and float32 elsewhere."""
     float32_head: bool = False
-    """Compute the logits in float32 in a 16-bit model, in the trainer and the engine alike."""
+    """Compute a 16-bit model's logits in float32, in both the trainer and the generation engine."""
     adapter: str | None = None
-    """a PEFT LoRA folder, or a .pt or .safetensors file; in training, it is what is trained"""
+    """A saved LoRA adapter to put on the model, as a PEFT folder or as a .pt or .safetensors file. In training, only
+    this adapter is trained."""
     lora: LoraConfig = LoraConfig()
 
     @model_validator(mode="after")
-    def _one_adapter(self) -> Self:
+    def _check_adapter(self) -> Self:
         if self.adapter and self.lora.rank:
-            raise ValueError("model.adapter brings its own rank: set it or model.lora.rank, not both")
+            raise ValueError(
+                "model.adapter and model.lora.rank are both set, but a saved adapter already has a rank. "
+                "Remove model.lora.rank to use the saved adapter, or model.adapter to train a new one"
+            )
         return self
 
 
 class CriticConfig(Section):
     path: str | None = None
-    """PPO: the critic's own model; null puts a value head on the policy"""
+    """Hub id or folder of a separate critic model for PPO. By default, the critic is a value head on the policy."""
     lr: Positive | None = None
-    """null is 1 / width for a value head, and train.lr for a model"""
+    """Learning rate of PPO's critic. The default is 1 / hidden size for a value head, and train.lr for a separate
+    model."""
     warmup: Count = 0
-    """steps in which only the critic trains"""
+    """Steps at the start of a PPO run in which only the critic is trained."""
     detach: bool = True
-    """false lets a value head's loss train the policy's trunk too"""
+    """Keep the gradient of PPO's value head out of the policy. With false, the value loss also trains the layers that
+    the two share."""
 
 
 class ReferenceConfig(Section):
     path: str | None = None
-    """null is the policy as it was at step 0"""
+    """Hub id or folder of the reference model for the KL penalty. The default is the policy as it was before
+    training."""
 
 
 class DataConfig(Section):
     train: Strings = ()
-    """a file, folder or hub id, or a list of them; for evaluate, the few-shot examples"""
+    """Training prompts, as a file, a folder or a hub id, or a list of them. The evaluate command takes its few-shot
+    examples from here."""
     input: Strings = ()
-    """the same, for generate, score and evaluate"""
+    """Input rows for the generate, score and evaluate commands, as a file, a folder or a hub id, or a list of them."""
     keep: Strings | None = None
-    """generate and score: the columns to write again; null is all"""
+    """Input columns that the generate and score commands copy to their output. By default, all are copied."""
     eval: Strings | dict[str, Strings] | None = None
-    """held-out prompts: the same, or a mapping of named sets"""
+    """Held-out prompts that are evaluated during training, as a file, a folder or a hub id, or a list of them. A
+    mapping from names to such values gives several sets."""
     prompt_key: str | None = None
-    """null finds the usual column"""
+    """Column that holds the prompt. By default, common names such as prompt and question are tried."""
     answer_key: str | None = None
-    """the column that built-in graders check against; null finds the usual one"""
+    """Column that holds the gold answer for the built-in graders. By default, common names such as answer are tried."""
     chat: bool = False
-    """true wraps each string as a user message"""
+    """Wrap each plain-text prompt as a user message, so that the chat template is applied to it."""
     chat_template: str | None = None
-    """a Jinja template or its file; null takes the tokenizer's"""
+    """A Jinja chat template, or the path of a file that holds one. The default is the tokenizer's template."""
     chat_template_kwargs: dict[str, Any] = {}
-    """passed to the template"""
+    """Extra variables to pass to the chat template."""
     max_prompt_tokens: AtLeastOne = 1024
-    """lowered if the model's context would not hold the response too"""
+    """Maximum length of a prompt, in tokens. The limit is lowered if the model's context would not also hold the
+    response."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
-    """drop | truncate (keeps the end) | error"""
+    """What to do with a prompt that is longer than data.max_prompt_tokens: drop leaves it out, truncate keeps its end,
+    and error stops the job."""
     shuffle: bool = True
-    """a new order for each pass over the prompts"""
+    """Shuffle the training prompts anew for each pass over them."""
 
 
 class RewardConfig(Section):
     fn: str | None = None
-    """exact, gsm8k, gsm8k_strict, last_number, math, format, length, auto; file.py[:name] or package.module:name"""
+    """A reward function of your own, as file.py, file.py:name or package.module:name, or a built-in grader. The graders
+    are exact, gsm8k, gsm8k_strict, last_number, math, format, length, and auto, which chooses by each row's data
+    source."""
     model: str | None = None
-    """a sequence classifier"""
+    """Hub id or folder of a reward model, which must be a sequence classifier."""
     url: Annotated[str, Field(pattern=r"^https?://[^\s/]+")] | None = None
-    """a server that answers as OpenRLHF's do"""
+    """Address of a reward server that follows OpenRLHF's protocol."""
     input: Literal["auto", "chat", "text", "response"] = "auto"
-    """what the classifier reads: chat | text | response; auto is chat where it has a template"""
+    """What the reward model reads: chat (the conversation, in that model's chat template), text (the prompt and the
+    response) or response (the response alone). With auto, it is chat if the model has a chat template, and text if
+    not."""
     label: str | None = None
-    """with several labels, the one whose probability is the reward"""
+    """The label whose probability is the reward, for a reward model that has several labels."""
     weight: Number = 1.0
-    """reward may be a list of sources; the reward is their weighted sum"""
+    """Weight of this reward source. When reward is a list of sources, a sample's reward is their weighted sum."""
     name: str | None = None
-    """in the metrics; null takes the function's or model's"""
+    """Name of this reward source in the metrics. The default is the name of the function or the model."""
     convention: Literal["auto", "trl", "verl", "verl_batch", "openrlhf"] = "auto"
-    """how the function is called; auto goes by its signature"""
+    """Calling convention of the reward function: trl, verl, verl_batch or openrlhf. With auto, it is inferred from the
+    function's signature."""
     kwargs: dict[str, Any] = {}
-    """more keyword arguments for the function"""
+    """Extra keyword arguments to pass to the reward function."""
     timeout: Positive = 60.0
-    """seconds a call"""
+    """Seconds allowed for one call of the reward function, or for one request to the reward server."""
     retries: Count = 4
-    """of a request to the server"""
+    """Times that a failed request to the reward server is sent again."""
     batch_size: AtLeastOne = 16
-    """The most samples in one request to the server."""
+    """Maximum number of samples in one request to the reward server."""
     on_error: Literal["stop", "skip"] = "stop"
-    """when a call fails or times out: stop | skip (unscored, and counted)"""
+    """What to do when a reward call fails or times out: stop ends the job, and skip leaves the call's samples unscored
+    and counts them."""
     isolate: bool = True
-    """false runs a function in the trainer's process, where it can keep state and cannot be stopped"""
+    """Run the reward function in worker processes. With false, it runs in the trainer's process, where it can keep
+    state but cannot be stopped at reward.timeout."""
     workers: AtLeastOne | None = None
-    """On each rank: a per-sample function's processes (null is its cores, up to 8), or requests at a time (4)."""
+    """Reward calls that each rank runs at once. For a per-sample function, the default is one process for each of the
+    rank's cores, up to 8. For a server, the default is 4 requests."""
     pattern: str | None = None
-    """fn=format: a regular expression that the whole response must match"""
+    """A regular expression that the whole response must match, for reward.fn=format."""
     free_tokens: Count = 0
-    """fn=length: each token past these costs 1, times the weight"""
+    """Response tokens that cost nothing under reward.fn=length. Each further token lowers the reward by
+    reward.weight."""
 
     @property
     def has_source(self) -> bool:
@@ -170,13 +212,25 @@ class RewardConfig(Section):
         return self.model_copy(update=dict.fromkeys(("fn", "model", "url", "pattern")))
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if sum(map(bool, (self.fn, self.model, self.url))) > 1:
-            raise ValueError("a source takes one of reward.fn, reward.model and reward.url; list several sources")
-        if (self.fn == "format") != (self.pattern is not None):
-            raise ValueError("reward.fn=format and reward.pattern go together")
+    def _check_source(self) -> Self:
+        sources = [source for source in (self.fn, self.model, self.url) if source]
+        if len(sources) > 1:
+            raise ValueError(
+                "A reward source takes only one of reward.fn, reward.model and reward.url. "
+                "To use several sources, make reward a list"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_pattern(self) -> Self:
+        if self.pattern is None:
+            if self.fn == "format":
+                raise ValueError("reward.fn=format has nothing to match. Set reward.pattern to a regular expression")
+            return self
+        if self.fn != "format":
+            raise ValueError("reward.pattern is used only by the format grader. Set reward.fn=format, or remove it")
         try:
-            re.compile(self.pattern or "")
+            re.compile(self.pattern)
         except re.error as error:
             raise ValueError(f"reward.pattern is not a regular expression: {error}") from None
         return self
@@ -184,236 +238,278 @@ class RewardConfig(Section):
 
 class SamplingConfig(Section):
     max_tokens: AtLeastOne = 256
-    """new tokens in a response"""
+    """Maximum length of a response, in tokens."""
     temperature: NonNegative = 1.0
-    """the trainer's log-probabilities use it too"""
+    """Sampling temperature, at which the trainer also computes its log-probabilities. Training needs a value above 0;
+    in a batch job, 0 is greedy decoding."""
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
-    """1 keeps every token"""
+    """Sample only from the likeliest tokens whose probabilities add up to this value. With 1, every token is kept."""
     top_k: Annotated[Integer, Field(ge=-1)] = 0
-    """0 keeps every token"""
+    """Sample only from this many of the likeliest tokens. With 0 or -1, every token is kept."""
     repetition_penalty: Positive = 1.0
-    """1 is none"""
+    """Penalty on sampling a token that is already in the prompt or the response. With 1, there is no penalty."""
     stop: Strings = ()
-    """strings that end a response"""
+    """Strings that end a response when they are generated."""
 
     @model_validator(mode="after")
-    def _no_empty_stop(self) -> Self:
+    def _check_stop_strings(self) -> Self:
         if "" in self.stop:
-            raise ValueError("a stop string is empty")
+            raise ValueError("A stop string is empty, and would match every response. Remove it from rollout.stop")
         return self
 
 
 class EngineConfig(Section):
     engine: EngineName = "auto"
-    """auto | vllm | hf; deepspeed for batch jobs"""
+    """The generation engine: vllm, hf (transformers), or deepspeed, which is for batch jobs only. With auto, it is vllm
+    where vLLM can run the model, and hf elsewhere."""
     tensor_parallel: AtLeastOne = 1
-    """ranks that share one vLLM replica"""
+    """Ranks that share one copy of the model in vLLM, by tensor parallelism."""
     offload: Auto | bool = "auto"
-    """move training state to the host while generating; auto leaves in place whatever fits"""
+    """Move the training state to host memory while the engine generates: true, false or auto. With auto, whatever fits
+    stays on the device."""
     max_logprob_gap: Auto | Positive = "auto"
-    """the run stops past this; auto is 0.005 in float32, 0.15 in 16 bits (0.4 for GPT-2), 0.5 quantized"""
+    """Largest mean difference between the engine's and the trainer's log-probabilities before the run stops. With auto,
+    it is 0.005 in float32, 0.15 in 16 bits (0.4 for GPT-2), and 0.5 for a quantized engine."""
     vllm: dict[str, Any] = {}
-    """passed to vllm.LLM"""
+    """Extra keyword arguments to pass to vllm.LLM."""
 
 
 class RolloutConfig(SamplingConfig, EngineConfig):
     prompts: AtLeastOne = 32
-    """a step, over all ranks"""
+    """Prompts sampled in each step, summed over all ranks."""
     samples: AtLeastOne = 1
-    """a prompt; an algorithm that compares them defaults to 8"""
+    """Responses sampled for each prompt. The default is 8 for an algorithm that compares a prompt's responses, such as
+    GRPO."""
     extra_prompts: Count = 0
-    """groups started beyond rollout.prompts; the rollout ends when that many are done"""
+    """Prompts started in each step on top of rollout.prompts, so that the slowest need not be waited for. Only the
+    first rollout.prompts to finish are kept, which favours short responses."""
     deepspeed: dict[str, Any] = {}
-    """engine=deepspeed: passed to init_inference"""
+    """Extra keyword arguments to pass to deepspeed.init_inference, for rollout.engine=deepspeed."""
 
 
 class EnvConfig(Section):
     path: str | None = None
-    """an Environment class, as file.py:name or package.module:name"""
+    """An Environment class that answers the policy between its turns, as file.py:name or package.module:name."""
     kwargs: dict[str, Any] = {}
-    """for its constructor"""
+    """Keyword arguments to pass to the constructor of the environment."""
     tools: Strings = ()
-    """in place of env.path: functions, each as file.py:name, that the policy may call"""
+    """Functions that the policy may call as tools, each as file.py:name or package.module:name. They take the place of
+    env.path."""
     max_turns: AtLeastOne = 4
-    """of the policy; rollout.max_tokens bounds the whole episode"""
+    """Maximum number of turns that the policy takes in an episode. All turns and observations together must also fit in
+    rollout.max_tokens."""
     turn_tokens: AtLeastOne | None = None
-    """the most in one turn"""
+    """Maximum length of one turn of the policy, in tokens. By default, a turn may use all that is left of
+    rollout.max_tokens."""
     timeout: Positive = 60.0
-    """seconds for a tool, or for the environment's reset or step"""
+    """Seconds allowed for one call of a tool, or of the environment's reset or step method."""
 
 
 class AlgoConfig(Section):
     name: Literal["ppo", "grpo", "dr_grpo", "dapo", "rloo", "reinforce_pp", "gspo", "cispo"] = "ppo"
-    """ppo | grpo | dr_grpo | dapo | rloo | reinforce_pp | gspo | cispo: a preset for the keys below"""
+    """The algorithm, which sets the defaults of the other algo keys: ppo, grpo, dr_grpo, dapo, rloo, reinforce_pp, gspo
+    or cispo."""
     advantage: str = "gae"
-    """gae (with a critic) | returns | group | centered | leave_one_out | file.py:name"""
+    """The advantage estimator: gae (PPO, with a critic), returns (REINFORCE++), group (GRPO), centered (Dr. GRPO),
+    leave_one_out (RLOO), or your own function as file.py:name."""
     loss: str = "clip"
-    """clip | sequence_clip | gspo | cispo | file.py:name"""
+    """The policy loss: clip (PPO's clipped surrogate), sequence_clip (the same, with one ratio for a whole response),
+    gspo, cispo, or your own function as file.py:name."""
     aggregation: Literal["token", "sequence", "constant"] = "token"
-    """token (a mean over tokens) | sequence (of each sample's mean) | constant (by samples x max_tokens)"""
+    """How the tokens' losses are averaged: token takes the mean over all tokens, sequence takes the mean of each
+    sample's mean, and constant divides their sum by samples x rollout.max_tokens."""
     kl_coef: NonNegative = 0.0
-    """weight of the KL to the reference; at 0 no reference is built"""
+    """Weight of the KL penalty between the policy and the reference model. With 0, no reference model is loaded."""
     kl_in: Literal["reward", "loss"] = "reward"
-    """reward | loss"""
+    """Where the KL penalty is applied: reward subtracts it from the reward, and loss adds it to the loss."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k1"
-    """k1 | k2 | k3"""
+    """Estimator of the KL penalty at each token. With d = log policy - log reference, k1 is d, k2 is d^2 / 2, and k3 is
+    exp(-d) - 1 + d."""
     kl_target: Positive | None = None
-    """nats a response; when set, kl_coef adapts towards it"""
+    """Target KL to the reference model, in nats per response. When it is set, algo.kl_coef adapts after each step to
+    approach it."""
     kl_horizon: AtLeastOne = 10000
-    """samples over which kl_coef adapts"""
+    """Samples over which algo.kl_coef changes by at most 20% as it adapts to algo.kl_target."""
     clip: Positive = 0.2
-    """the ratio to the old policy is clipped to 1 +- this"""
+    """PPO's epsilon: the probability ratio of the new policy to the old is clipped to the range from 1 - epsilon to 1 +
+    epsilon."""
     clip_high: Positive | None = None
-    """in place of algo.clip above 1"""
+    """A separate epsilon for the upper bound of the probability ratio, as in DAPO. The default is algo.clip."""
     dual_clip: Annotated[Number, Field(gt=1)] | None = 3.0
-    """bounds the ratio where the advantage is negative"""
+    """Upper bound on the probability ratio where the advantage is negative, as in dual-clip PPO. With null, there is no
+    such bound."""
     importance_cap: Annotated[Number, Field(ge=1)] | None = 2.0
-    """cap on the weights that correct for the engine's mismatch; null turns them off"""
+    """Cap on the importance weights that correct for the difference between the trainer's and the engine's
+    probabilities. With null, no correction is made."""
     correction: Literal["token", "sequence"] = "token"
-    """token | sequence: what each such weight is for"""
+    """Whether the importance weights that correct for the engine's probabilities are computed for each token (token) or
+    for each whole response (sequence)."""
     entropy_coef: Number = 0.0
-    """weight of the entropy bonus"""
+    """Weight of the entropy bonus in the loss."""
     refills: Count = 0
-    """dynamic sampling: how often a flat group is replaced by a new prompt's"""
+    """Rounds of DAPO's dynamic sampling allowed in each step. Each round replaces the prompts whose responses all got
+    the same reward with new prompts."""
     overlong_share: Share = 0.0
-    """the last part of rollout.max_tokens, over which a penalty rises from 0"""
+    """Fraction of rollout.max_tokens, at its end, over which DAPO's length penalty rises from 0 to
+    algo.overlong_penalty. With 0, there is no length penalty."""
     overlong_penalty: NonNegative = 1.0
-    """at rollout.max_tokens"""
+    """Amount subtracted from the reward of a response that reaches rollout.max_tokens, when algo.overlong_share is
+    above 0."""
     mask_truncated: bool = False
-    """leave responses that were cut off out of the loss"""
+    """Leave responses that were cut off at the length limit out of the loss."""
     gamma: Share = 1.0
-    """PPO: discount"""
+    """Discount factor from one token to the next, for algo.advantage=gae and algo.advantage=returns."""
     lam: Share = 0.95
-    """PPO: GAE lambda"""
+    """The lambda of generalized advantage estimation, for algo.advantage=gae."""
     value_clip: Positive | None = 0.2
-    """PPO: how far a value may move from the old one"""
+    """Distance from the critic's old prediction at which PPO's value loss clips the new one. With null, the value loss
+    is not clipped."""
     value_coef: Positive = 0.5
-    """PPO with critic.detach=false: weight of the value loss beside the policy's"""
+    """Weight of PPO's value loss beside the policy loss, for a value head with critic.detach=false."""
 
 
 class TrainConfig(Section):
     steps: AtLeastOne = 100
-    """each is one rollout and its updates"""
+    """Steps to train for. Each step samples one batch of responses, and makes train.epochs x train.minibatches updates
+    on it."""
     max_minutes: Positive | None = None
-    """then save and stop; the same command goes on"""
+    """Minutes after which the run saves a checkpoint and stops. Running the same command again resumes it."""
     lr: NonNegative = 1e-6
-    """AdamW's; LoRA defaults to 1e-5"""
+    """Peak learning rate of the policy. With LoRA, the default is 1e-5."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """constant | linear | cosine"""
+    """How the learning rate changes after the warm-up: constant holds it, and linear and cosine decay it towards 0 at
+    train.steps."""
     warmup: Count = 0
-    """steps over which the learning rate rises"""
+    """Steps over which the learning rate rises linearly to its peak."""
     weight_decay: NonNegative = 0.0
-    """AdamW's"""
+    """Weight decay of the AdamW optimizer."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's"""
+    """Decay rates of the AdamW optimizer's first and second moments."""
     max_grad_norm: NonNegative = 1.0
-    """0 turns clipping off"""
+    """Norm to which the gradient is clipped. With 0, it is not clipped."""
     epochs: AtLeastOne = 1
-    """passes over a step's samples"""
+    """Passes over each step's samples."""
     minibatches: AtLeastOne = 1
-    """updates a pass"""
+    """Minibatches into which each step's samples are split. Each gives one optimizer update in each epoch."""
     zero_stage: Literal["auto", 0, 1, 2, 3] = "auto"
-    """this and the next three are set by the memory planner when auto"""
+    """DeepSpeed's ZeRO stage: 0, 1, 2 or 3. With auto, the memory planner chooses it."""
     micro_batch_tokens: Auto | AtLeastOne = "auto"
-    """tokens in one forward pass"""
+    """Tokens in one forward pass on one rank, which changes memory use and speed but not the gradient. With auto, the
+    memory planner chooses the number."""
     gradient_checkpointing: Auto | bool = "auto"
-    """compute activations again in the backward pass"""
+    """Save memory by computing activations again in the backward pass: true, false or auto. With auto, the memory
+    planner decides."""
     offload_optimizer: Auto | bool = "auto"
-    """keep the optimizer in host memory, and update there"""
+    """Keep the optimizer's state in host memory, and run its updates there: true, false or auto. With auto, the memory
+    planner decides."""
     compile: Auto | bool = "auto"
-    """Run the training pass through torch.compile: true, false, or auto, which does if the run is long enough."""
+    """Run the training pass through torch.compile: true, false or auto. With auto, it is compiled if the run is long
+    enough to repay the time that compiling takes."""
     deepspeed: dict[str, Any] | str = {}
-    """a DeepSpeed config, or its JSON file, merged over ours"""
+    """A DeepSpeed config, or the path of its JSON file, to merge over the config that rlhf builds."""
 
 
 class CheckpointConfig(Section):
     every: Count = 50
-    """steps; there is also one at the end, on a stop, and at each best evaluation"""
+    """Steps between checkpoints, or 0 for no periodic ones. A checkpoint is also saved at the end, when the run is
+    stopped, and at each new best evaluation."""
     keep: AtLeastOne = 2
-    """the newest ones, which stay whole, as does the best"""
+    """Number of the newest checkpoints that are kept whole, so that a run can resume from them. The best checkpoint is
+    also kept whole."""
     older: Literal["weights", "delete"] = "weights"
-    """weights (they lose only their resume state) | delete"""
+    """What happens to checkpoints beyond checkpoint.keep: weights keeps their weights and removes their resume state,
+    and delete removes them entirely."""
 
 
 class RayConfig(Section):
     workers: Count = 0
-    """above 0, the job runs on that many Ray workers"""
+    """Ray workers to run the job on. With 0, Ray is not used."""
     address: str | None = None
-    """of a Ray cluster; null starts a local Ray"""
+    """Address of the Ray cluster to join. By default, Ray is started on this machine."""
 
 
 class ClusterConfig(Section):
     timeout: Annotated[Number, Field(ge=1, le=30 * 86400)] = 86400.0
-    """Seconds that a rank waits for a busy one, in every process group: from 1 to 2,592,000 (30 days)."""
+    """Seconds that a rank waits for a busy rank before the job fails, in every process group. It may be from 1 to
+    2,592,000 (30 days)."""
     peer_timeout: Annotated[Number, Field(ge=6, le=86400)] = 30.0
-    """Seconds for which another host may be out of reach before the job stops: from 6 to 86,400."""
+    """Seconds for which another host may be out of reach before the job stops. It may be from 6 to 86,400."""
 
 
 class EvalConfig(Section):
     every: Count = 0
-    """steps between evaluations; there is always one before and one after training"""
+    """Steps between evaluations on data.eval, or 0 for no periodic ones. The held-out prompts are always evaluated
+    before and after training."""
     samples: AtLeastOne = 1
-    """a prompt"""
+    """Responses sampled for each held-out prompt."""
     temperature: NonNegative | None = None
-    """0 is greedy; null is rollout.temperature"""
+    """Sampling temperature for the held-out prompts, where 0 is greedy decoding. The default is rollout.temperature."""
     max_tokens: AtLeastOne | None = None
-    """null is rollout.max_tokens"""
+    """Maximum length of a response to a held-out prompt, in tokens. The default is rollout.max_tokens."""
 
 
 class GenerateConfig(Section):
     strip_think: bool = False
-    """cut everything through </think>; the whole text stays in raw_responses"""
+    """Remove everything up to and including the last </think> from each response that the generate command writes. The
+    whole text is kept in the column raw_responses."""
     parse: Literal["json", "python"] | None = None
-    """json | python: add each response as a value, under parsed"""
+    """Parse each response of the generate command as json or as a python literal, and write the values to the column
+    parsed."""
 
 
 class ScoreConfig(Section):
     write: Literal["scores", "best", "pairs"] = "scores"
-    """scores | best (of each row's responses) | pairs (chosen and rejected)"""
+    """What the score command writes for each row: scores adds the reward of every response, best also picks the best
+    response, and pairs picks a chosen and a rejected response."""
 
 
 class TaskConfig(Section):
     kind: Literal["generate", "choice", "loss", "perplexity"] = "generate"
-    """evaluate: generate | choice | loss | perplexity"""
+    """What the evaluate command measures: generate (the rewards of sampled responses), choice (multiple-choice
+    accuracy, by likelihood), loss (on the gold answers) or perplexity (of whole texts)."""
     shots: Count = 0
-    """examples before each prompt, as many as fit"""
+    """Few-shot examples that the evaluate command puts before each prompt. Fewer are used where they would not fit."""
     sweep: str = "all"
-    """of a run's checkpoints: all | latest | best | a glob"""
+    """Which checkpoints the evaluate command measures when model.path is a run's folder: all, latest, best, or those
+    whose names match a glob."""
     category_key: str | None = None
-    """the column to split the results by; null finds the usual one"""
+    """Column by which the evaluate command breaks its results down. By default, common names such as category and
+    subject are tried."""
     chunk: AtLeastOne | None = None
-    """rows that a replica of any batch job does between writes; null is 256 samples' worth, or 8192 on a GPU"""
+    """Rows that each copy of the engine processes between writes, in the generate, score and evaluate commands. The
+    default is enough rows for 256 samples on a CPU, or 8192 on a GPU."""
 
 
 class WandbConfig(Section):
-    # YAML reads `off` as false.
-    mode: Annotated[
-        Literal["auto", "online", "offline", "disabled"],
-        BeforeValidator(lambda mode: "disabled" if mode in (False, "off") else mode),
-    ] = "auto"
-    """auto (online when logged in, else offline) | online | offline | disabled"""
+    mode: Annotated[Literal["auto", "online", "offline", "disabled"], BeforeValidator(_wandb_mode)] = "auto"
+    """How to log to Weights & Biases: online, offline or disabled. With auto, WANDB_MODE decides if it is set;
+    otherwise logging is online if you are logged in, and offline if not."""
     project: str = "rlhf"
+    """The Weights & Biases project to log to."""
     entity: str | None = None
+    """The Weights & Biases user or team that owns the project. The default is your account's default entity."""
     name: str | None = None
-    """null is the name of the run's folder"""
+    """Name of the run in Weights & Biases. The default is the name of the run's folder."""
     group: str | None = None
+    """The Weights & Biases group to put the run in."""
     tags: Strings = ()
+    """Tags to give the run in Weights & Biases."""
 
 
 class Config(Section):
     output: str | None = None
-    """a folder, or a file for generate and score; in training, null is runs/ALGO[-N]"""
+    """Where the results go: a folder for training and for the evaluate command, or a file for generate and score. In
+    training, the default is runs/ALGO or runs/ALGO-N, where ALGO is algo.name."""
     resume: Annotated[str, BeforeValidator(_resume_word)] = "auto"
-    """auto | never | a checkpoint to fork from"""
+    """How training treats an earlier run: auto resumes from the latest checkpoint in the output folder, and never
+    refuses to resume. The path of a checkpoint starts a new run from that checkpoint."""
     seed: Count = 0
-    """of the data order, sampling and new weights"""
+    """Seed of the order of the prompts, of sampling, and of newly initialized weights."""
     model: ModelConfig = ModelConfig()
     critic: CriticConfig = CriticConfig()
     reference: ReferenceConfig = ReferenceConfig()
     data: DataConfig = DataConfig()
-    reward: Annotated[
-        tuple[RewardConfig, ...], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
-    ] = ()
+    reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_reward_list)] = ()
     rollout: RolloutConfig = RolloutConfig()
     env: EnvConfig = EnvConfig()
     algo: AlgoConfig = AlgoConfig()
@@ -430,47 +526,93 @@ class Config(Section):
 
     @property
     def variables(self) -> dict[str, str]:
-        """The environment variables that this config's values came from. For the package's own use."""
+        """The environment variables that this config's values came from. This is not a public interface."""
         return self._variables
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        rollout, algo, train = self.rollout, self.algo, self.train
-        compares = algo.advantage not in PER_TOKEN_ADVANTAGES or algo.refills
-        mistakes = {
-            f"{algo.name} compares the samples of a prompt, so rollout.samples must be 2 or more": (
-                compares and rollout.samples < 2
-            ),
-            "only algo.advantage=gae, as in PPO, has a critic: remove the critic keys": (
-                algo.advantage != "gae" and self.critic != CriticConfig()
-            ),
-            "algo.kl_estimator=k1 has no gradient on average, so algo.kl_in=loss needs k2 or k3": (
-                algo.kl_in == "loss" and algo.kl_estimator == "k1"
-            ),
-            "train.lr and critic.lr must fit in float32, or the first update leaves weights that are not finite": (
-                max(train.lr, self.critic.lr or 0) > 3.4e38
-            ),
-            "set env.path or env.tools, not both": self.env.path and self.env.tools,
-            "rollout.deepspeed is unused unless rollout.engine is deepspeed": (
-                rollout.deepspeed and rollout.engine != "deepspeed"
-            ),
-            "model.float32_head needs rollout.engine=vllm or hf, since DeepSpeed's engine replaces the head": (
-                self.model.float32_head and rollout.engine == "deepspeed"
-            ),
-            "algo.kl_target needs algo.kl_coef above 0 to start from": algo.kl_target and not algo.kl_coef,
-            "reference.path is unused while algo.kl_coef is 0": self.reference.path and not algo.kl_coef,
-            "train.offload_optimizer needs train.zero_stage 1 or above": (
-                train.offload_optimizer is True and train.zero_stage == 0
-            ),
-            "eval.every needs held-out prompts. Set data.eval, or eval.every=0": self.eval.every and not self.data.eval,
-            "eval.samples above 1 would repeat one answer at eval.temperature 0": (
-                self.eval.samples > 1 and self.eval.temperature == 0
-            ),
-            "train.minibatches is more than a step's samples (rollout.prompts x rollout.samples)": (
-                train.minibatches > rollout.prompts * rollout.samples
-            ),
-        }
-        for message, made in mistakes.items():
-            if made:
-                raise ValueError(message)
+    def _check_group_size(self) -> Self:
+        compares_samples = self.algo.advantage not in PER_TOKEN_ADVANTAGES or self.algo.refills > 0
+        if compares_samples and self.rollout.samples < 2:
+            raise ValueError(f"{self.algo.name} compares the samples of a prompt, so rollout.samples must be 2 or more")
+        return self
+
+    @model_validator(mode="after")
+    def _check_critic(self) -> Self:
+        if self.algo.advantage != "gae" and self.critic != CriticConfig():
+            raise ValueError(
+                f"The critic keys are set, but algo.advantage={self.algo.advantage} has no critic. "
+                "Remove the critic keys, or set algo.advantage=gae, as in PPO"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_kl(self) -> Self:
+        algo = self.algo
+        if algo.kl_in == "loss" and algo.kl_estimator == "k1":
+            raise ValueError(
+                "algo.kl_estimator=k1 has no gradient on average, so it cannot serve algo.kl_in=loss. "
+                "Set algo.kl_estimator to k2 or k3"
+            )
+        if algo.kl_target and not algo.kl_coef:
+            raise ValueError(
+                "algo.kl_target adapts algo.kl_coef by scaling it, but that is 0. Set algo.kl_coef above 0"
+            )
+        if self.reference.path and not algo.kl_coef:
+            raise ValueError(
+                "reference.path is unused while algo.kl_coef is 0. Set algo.kl_coef above 0, or remove reference.path"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_optimizer(self) -> Self:
+        if max(self.train.lr, self.critic.lr or 0) > _FLOAT32_MAX:
+            raise ValueError(
+                "train.lr and critic.lr must fit in float32, or the first update leaves weights that are not finite"
+            )
+        if self.train.offload_optimizer is True and self.train.zero_stage == 0:
+            raise ValueError(
+                "train.offload_optimizer needs train.zero_stage 1 or above, since stage 0 cannot offload. "
+                "Raise train.zero_stage, or set train.offload_optimizer=false"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_environment(self) -> Self:
+        if self.env.path and self.env.tools:
+            raise ValueError("A run has only one environment, so set env.path or env.tools, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        engine = self.rollout.engine
+        if self.rollout.deepspeed and engine != "deepspeed":
+            raise ValueError(
+                f"rollout.deepspeed is unused while rollout.engine is {engine}. "
+                "Set rollout.engine=deepspeed, or remove rollout.deepspeed"
+            )
+        if self.model.float32_head and engine == "deepspeed":
+            raise ValueError(
+                "model.float32_head needs rollout.engine=vllm or hf, since DeepSpeed's engine replaces the head"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_evaluation(self) -> Self:
+        if self.eval.every and not self.data.eval:
+            raise ValueError("eval.every needs held-out prompts. Set data.eval, or eval.every=0")
+        if self.eval.samples > 1 and self.eval.temperature == 0:
+            raise ValueError(
+                "eval.samples above 1 would repeat one answer at eval.temperature 0. "
+                "Set eval.samples=1, or raise eval.temperature"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_minibatches(self) -> Self:
+        samples = self.rollout.prompts * self.rollout.samples
+        if self.train.minibatches > samples:
+            raise ValueError(
+                "train.minibatches is more than a step's samples (rollout.prompts x rollout.samples), "
+                f"so a minibatch would be empty. Set train.minibatches to {samples} or less"
+            )
         return self
