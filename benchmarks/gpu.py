@@ -111,8 +111,9 @@ def check(part: Part) -> None:
 
 
 def tests(part: Part) -> None:
+    files = sorted(ROOT.glob("tests/*/test_gpu_*.py"))
     try:
-        part.python("-m", "pytest", ROOT / "tests/test_gpu.py", "-m", "gpu", "-rfEs", "-p", "no:cacheprovider")
+        part.python("-m", "pytest", *files, "-m", "gpu", "-rfEs", "-p", "no:cacheprovider")
     finally:
         part.findings += part.printed("FAILED", "ERROR", "SKIPPED", *"123456789")  # pytest's count comes last
 

@@ -1,13 +1,21 @@
 import functools
 import gc
+import http.server
 import itertools
+import json
 import os
+import shutil
+import threading
+import time
 from importlib.util import find_spec
 
 import pytest
 import tiny
 import torch
 from hypothesis import settings
+from job_rows import ROWS
+from processes import ROOT
+from pyarrow import parquet
 
 from rlhf import Trainer, load_config
 from rlhf.engines import vllm_options
@@ -119,3 +127,83 @@ def make_trainer(settings_for):
     yield make
     for trainer in made:
         trainer.close()
+
+
+@pytest.fixture
+def job_settings(model_folder, tmp_path):
+    """key=value words for a small batch job, whose input is `rows`."""
+
+    def made(output, *more, rows=ROWS):
+        source = tiny.write_lines(tmp_path / f"in-{output.partition('.')[0]}.jsonl", rows)
+        common = (
+            "model.dtype=float32",
+            "rollout.engine=hf",
+            "rollout.temperature=0",
+            "rollout.max_tokens=8",
+            "wandb.mode=disabled",
+        )
+        return [
+            f"model.path={model_folder()}",
+            f"data.input={source}",
+            f"output={tmp_path / output}",
+            "task.chunk=2",
+            *common,
+            *more,
+        ]
+
+    return made
+
+
+@pytest.fixture
+def run_job(job_settings, tmp_path):
+    """Runs a batch job, and returns the rows that it wrote."""
+
+    def done(job, output, *more, **options):
+        job(load_config(None, job_settings(output, *more, **options)))
+        path = tmp_path / output
+        if path.suffix == ".parquet":
+            return parquet.read_table(path).to_pylist()
+        return tiny.read_lines(path / "results.jsonl" if path.is_dir() else path)
+
+    return done
+
+
+@pytest.fixture
+def in_copy_of(tmp_path, monkeypatch):
+    """The folders in tests/fixtures are as they were written, and must never be made again. They share one model."""
+
+    def enter(name):
+        shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path, ignore=lambda *_: ["run"], dirs_exist_ok=True)
+        shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path, dirs_exist_ok=True)
+        monkeypatch.chdir(tmp_path)
+
+    return enter
+
+
+@pytest.fixture
+def reward_server():
+    """Gives its reward config, a list for the replies that it is to send, and the requests that it got."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(request := json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            reply = script.pop(0)
+            reply = reply(request) if callable(reply) else reply
+            self.send_response(reply if isinstance(reply, int) else 200)
+            if reply == 429:
+                self.send_header("Retry-After", "1.5")
+            self.end_headers()
+            if reply == "drip":
+                for _ in range(20):
+                    self.wfile.write(b" ")
+                    time.sleep(0.1)
+            self.wfile.write(str(reply).encode())
+
+        def log_message(self, *_):
+            pass
+
+    script, requests = [], []
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, args=[0.01]).start()
+        yield {"url": f"http://127.0.0.1:{running.server_port}/reward", "timeout": 0.5}, script, requests
+        running.shutdown()

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_ranks.py: many runs in one set of ranks, since starting them takes most of the time."""
+"""Run under torchrun by dist/test_ranks.py: many runs in one set of ranks, since starting them takes most of the time."""
 
 import contextlib
 import gc

@@ -5,8 +5,8 @@ import random
 
 import torch
 import transformers
-from varied_reward import varied as varied
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from varied_reward import varied as varied
 
 from rlhf.dist.groups import device
 from rlhf.types import Trajectory
@@ -99,3 +99,13 @@ def read_lines(path):
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def greedy(model, tokenizer, prompts=PROMPTS, tokens=8, **options):
+    texts = []
+    for prompt in prompts:
+        ids = torch.tensor([tokenizer.encode(prompt)], device=model.device)
+        new = model.generate(ids, max_new_tokens=tokens, do_sample=False, **options)[0, ids.shape[1] :].tolist()
+        ended = new[-1] in model.generation_config.eos_token_id
+        texts.append(tokenizer.decode(new[:-1] if ended else new, skip_special_tokens=True))
+    return texts

@@ -1,5 +1,11 @@
 """Looking at a run through the four interfaces."""
 
+from contextlib import contextmanager
+
+import tiny
+import torch
+from torch.overrides import TorchFunctionMode
+
 
 def record_results(owner, method):
     """A list that gets what each later call of the method returns."""
@@ -28,3 +34,23 @@ def record_gradients(trainer):
 
         learner.step = step
     return gradients
+
+
+@contextmanager
+def no_waiting():
+    """A GPU reports its own waits. On a CPU, a read of a computed value stands for one."""
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            is_read = function.__name__ in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__")
+            assert not (is_read and args[0].device == tiny.DEVICE), f"{function.__name__} would wait for the device"
+            return function(*args, **(kwargs or {}))
+
+    if tiny.ON_GPU:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with Watch():
+            yield
+    finally:
+        if tiny.ON_GPU:
+            torch.cuda.set_sync_debug_mode("default")

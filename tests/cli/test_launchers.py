@@ -1,11 +1,6 @@
-"""The launchers, the examples and the README, as users run them."""
+"""The launchers and the examples, as users run them."""
 
-import ast
 import os
-import re
-import runpy
-import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -36,53 +31,33 @@ def test_the_own_loop_example(model_folder):
     assert "Engine: vllm" in printed and printed.count("round ") == 3
 
 
-def readme_blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+@pytest.mark.wide
+@pytest.mark.cpu_only("both nodes would take the first GPU")
+def test_the_slurm_example_starts_a_job_on_each_node(settings_for, tmp_path):
+    """Slurm's two commands are stand-ins. torchrun and the job are real."""
+    stand_ins = {"scontrol": "echo localhost; sleep 0.2; echo other", "srun": 'shift; "$@" & "$@" && wait $!'}
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_NNODES": "2", "SLURM_GPUS_PER_NODE": "1", "SLURM_JOB_ID": "7"}
+    slurm |= {"PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}", "PET_LOCAL_ADDR": "127.0.0.1"}
+    words = settings_for("reward.fn=length", f"output={tmp_path}/run")
+    subprocess.run(["bash", ROOT / "examples/slurm.sh", *words], env=os.environ | slurm, check=True, timeout=400)
+    assert len(list(tmp_path.glob("run/checkpoint-2/resume/policy.weights.*"))) == 2
 
 
-@pytest.fixture
-def clone(tmp_path, model_folder):
-    """A folder like a checkout, where the README's model is a tiny one under the same name."""
-    for name in ("launch", "configs", "examples"):
-        (tmp_path / name).symlink_to(ROOT / name)
-    shutil.copytree(model_folder(max_position_embeddings=2048), tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
-    (tmp_path / ".venv/bin").mkdir(parents=True)
-    (tmp_path / ".venv/bin/activate").write_text(f'PATH="{Path(sys.executable).parent}:$PATH"')
-    return tmp_path
-
-
-def test_the_readmes_commands(clone):
-    with socket.socket() as free:  # for torchrun, whose usual port may be taken
-        free.bind(("127.0.0.1", 0))
-        settings = {"PET_MASTER_PORT": str(free.getsockname()[1]), "WANDB_MODE": "offline"}
-    command = ["bash", "-ec", readme_blocks("sh")[1]]
-    ran = subprocess.run(command, cwd=clone, env=os.environ | settings, capture_output=True, text=True, check=False)
-    assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert ran.stdout.count("Engine: vllm") == 2 and len(tiny.read_lines(clone / "runs/capitals/metrics.jsonl")) == 3
-    assert [len(row["responses"]) for row in tiny.read_lines(clone / "runs/answers.jsonl")] == [1] * 6
-
-
-def test_the_readmes_python(clone, monkeypatch, capsys):
-    monkeypatch.chdir(clone)
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    (clone / "readme.py").write_text(readme_blocks("python")[0])
-    runpy.run_path("readme.py", run_name="__main__")["trainer"].close()
-    assert len(ast.literal_eval(capsys.readouterr().out.splitlines()[-1])) == 1
-    assert tiny.read_lines(clone / "runs/grpo/metrics.jsonl")[1]["reward/brevity"] < 0
-
-
-def test_the_page_of_keys_is_current():
-    assert run("scripts/configuration.py") == (ROOT / "docs/configuration.md").read_text()
-
-
-def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            path = page.parent / target if target else page
-            assert path.exists(), (page.name, target)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
-                    page.name,
-                    anchor,
-                )
+def test_holes_in_the_heap_are_given_back():
+    program = """
+import psutil, torch
+from rlhf.launcher import HeapTrimmer, tune_process
+tune_process()
+trimmer, size = HeapTrimmer(), lambda: psutil.Process().memory_info().rss
+for _ in range(3):
+    trimmer.after_step()
+before = size()
+torch.ones(50_000_000)
+assert size() > before + 150e6
+trimmer.after_step()
+assert size() < before + 20e6
+"""
+    run("-c", program)

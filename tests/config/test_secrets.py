@@ -6,7 +6,6 @@ import json
 import pytest
 import tiny
 from processes import finish, start
-from test_rewards import server as server
 
 from rlhf import UserError, load_config
 from rlhf.config.secrets import as_yaml, comparable
@@ -58,8 +57,8 @@ def assert_nowhere(folder, printed):
     return written
 
 
-def test_a_run_writes_and_prints_no_secret(settings_for, server, tmp_path):
-    source, script, _ = server
+def test_a_run_writes_and_prints_no_secret(settings_for, reward_server, tmp_path):
+    source, script, _ = reward_server
     script += ['{"rewards": [1, 0]}'] * 2 + [401]
     words = settings_for(*planted(tmp_path, source["url"], "PLANTED"), "rollout.prompts=1", "rollout.samples=2")
     words += [f"output={tmp_path}/run", "wandb.mode=offline", "train.deepspeed.comet.api_key=PLANTED-comet"]
@@ -71,8 +70,8 @@ def test_a_run_writes_and_prints_no_secret(settings_for, server, tmp_path):
     assert all(name in names for name in ("report.html", "config.yaml", "run.json", ".wandb", "step-1.jsonl"))
 
 
-def test_only_the_credentials_may_change(make_trainer, server, tmp_path, monkeypatch, capfd):
-    source, script, _ = server
+def test_only_the_credentials_may_change(make_trainer, reward_server, tmp_path, monkeypatch, capfd):
+    source, script, _ = reward_server
     script += ['{"rewards": [1, 0]}'] * 20
     small = ("rollout.prompts=1", "rollout.samples=2", f"output={tmp_path}/run")
 
@@ -122,8 +121,8 @@ def test_a_written_config_asks_for_what_was_left_out_and_keeps_references(tmp_pa
         load_config(tmp_path / "b.yaml")
 
 
-def test_a_batch_job_writes_no_secret(server, tmp_path, capfd):
-    source, script, _ = server
+def test_a_batch_job_writes_no_secret(reward_server, tmp_path, capfd):
+    source, script, _ = reward_server
     script += ['{"rewards": [1]}'] * 4
     rows = tiny.write_lines(tmp_path / "in.jsonl", [{"prompt": "a", "response": "b"}])
     words = [f"data.input={rows}", f"output={tmp_path}/out/a.jsonl"]

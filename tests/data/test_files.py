@@ -1,18 +1,19 @@
-import csv
-import json
+"""Every kind of data file, whole and broken."""
 
+import bz2
+import csv
+import gzip
+import json
+import lzma
+
+import pyarrow
 import pytest
-import tiny
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
+from reading import contents, load
 
 from rlhf import UserError
-from rlhf.config.schema import DataConfig
-from rlhf.data.builtin import builtin_rows
-from rlhf.data.columns import load_rows
-from rlhf.data.prompt_set import build_prompts
-from rlhf.data.prompts import encode, prompts_for_step
 
 ROWS = [{"prompt": "Café, 1 + 6?", "answer": "007"}, {"prompt": "Twelve hundred?", "answer": "1,200"}]
 FILES = {
@@ -36,11 +37,6 @@ FILES = {
     ),
     "a.tsv": "prompt\tanswer\nCafé, 1 + 6?\t007\nTwelve hundred?\t1,200\n",
 }
-
-
-def load(*paths, needs_answer=True, **settings):
-    config = DataConfig(train=[str(path) for path in paths], **settings)
-    return load_rows(config.train, config, needs_answer)
 
 
 def as_dicts(rows):
@@ -93,82 +89,11 @@ def test_a_broken_file_is_named(tmp_path, name, content, message):
         load(tmp_path / name)
 
 
-def test_there_is_one_bos_and_a_prefill_is_continued():
-    tokenizer, chat = tiny.tokenizer(), [{"role": "user", "content": "hi"}]
-    for content, text in [
-        ("hi", "<s>hi"),
-        ("<s>hi", "<s>hi"),
-        (chat, "<s>[user]hi</s>[assistant]"),
-        ([*chat, {"role": "assistant", "content": "<think>"}], "<s>[user]hi</s>[assistant]<think>"),
-    ]:
-        assert tokenizer.decode(encode(tokenizer, content, "row")[1]) == text
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        (None, r"no template\. Set data\.chat_template"),
-        ("{{ raise_exception('No system role') }}", "No system role"),
-        ("{{ messages[-1].content }}", "drops the 'system' message"),
-    ],
-)
-def test_a_template_that_cannot_take_the_prompt_is_named(template, message):
-    with pytest.raises(UserError, match=message):
-        encode(
-            tiny.tokenizer(template), [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "hi"}], ""
-        )
-
-
-def test_overlong_prompts(tmp_path, capsys):
-    rows = load(tiny.write_lines(tmp_path / "a.jsonl", [{"prompt": "12"}, {"prompt": "123456"}]), needs_answer=False)
-
-    def texts(overlong):
-        return [p.text for p in build_prompts(rows, tiny.tokenizer(), DataConfig(train="x", overlong=overlong), 4, "d")]
-
-    assert texts("drop") == ["12"] and "dropped 1 of 2" in capsys.readouterr().out
-    assert texts("truncate") == ["12", "<s>456"]
-    with pytest.raises(UserError, match=r"a\.jsonl:2: the prompt has 7 tokens"):
-        texts("error")
-
-
-@given(st.integers(1, 9), st.integers(1, 12), st.integers(0, 99))
-def test_every_prompt_is_taken_once_in_each_pass(size, count, seed):
-    taken = [p for step in range(1, size + 1) for p in prompts_for_step(range(size), step, count, seed)]
-    assert all(sorted(taken[start : start + size]) == list(range(size)) for start in range(0, len(taken), size))
-
-
-def test_the_built_in_sums_are_right_and_held_out():
-    def terms(row):
-        return tuple(sorted(map(int, row["prompt"][0]["content"].removeprefix("What is ").rstrip("?").split("+"))))
-
-    train, held_out = builtin_rows("builtin:addition"), builtin_rows("builtin:addition-eval")
-    assert all(str(sum(terms(row))) == row["answer"] for row in train + held_out)
-    assert len(held_out) == 200 and not set(map(terms, train)) & set(map(terms, held_out))
-
-
-def test_a_template_may_rewrite_a_message():
-    tokenizer = tiny.tokenizer("{% for m in messages %}{{ m.content | upper }}{% endfor %}")
-    assert encode(tokenizer, [{"role": "user", "content": "hi"}], "")[0] == "HI"
-
-
 def test_files_with_different_columns_and_types_load_as_plain_values(tmp_path):
     Dataset.from_list([{"prompt": "a", "answer": 7, "tests": [[1, 2], [3]]}]).to_parquet(tmp_path / "1.parquet")
     Dataset.from_list([{"question": "b", "answer": "7"}]).to_parquet(tmp_path / "2.parquet")
     first, second = load(tmp_path)
     assert (first.answer, second.answer, first.columns["tests"]) == (7, "7", [[1, 2], [3]])
-
-
-def test_a_preference_row_may_have_its_prompt_inside(tmp_path):
-    user = {"role": "user", "content": "Sky?"}
-    replies = [{"role": "assistant", "content": c} for c in ("blue", "black")]
-    rows = [
-        {"chosen": "The sky is blue.", "rejected": "The sky is black."},
-        {"chosen": [user, replies[0]], "rejected": [user, replies[1]]},
-    ]
-    assert [row.content for row in load(tiny.write_lines(tmp_path / "a.jsonl", rows), needs_answer=False)] == [
-        "The sky is",
-        [user],
-    ]
 
 
 CELLS = st.text("ab01,;\t|\"'\n é中", min_size=1).filter(lambda cell: cell.strip() and cell == cell.lstrip(" "))
@@ -194,3 +119,42 @@ def test_any_text_survives_json_lines(tmp_path_factory, texts, as_ascii):
     path = tmp_path_factory.getbasetemp() / "any.jsonl"
     path.write_bytes("\r\n".join(json.dumps({"prompt": text}, ensure_ascii=as_ascii) for text in texts).encode())
     assert [row.content for row in load(path, needs_answer=False)] == texts
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+@pytest.mark.parametrize("ending", ["gz", "bz2", "xz", "zst"])
+def test_compressed_files(tmp_path, name, ending):
+    text = {"a.jsonl": '{"prompt": "é"}', "a.json": '[\n{"prompt": "é"}\n]', "a.csv": "prompt;n\né;1"}[name]
+    codecs = {"gz": gzip, "bz2": bz2, "xz": lzma}
+    packed = codecs[ending].compress(text.encode()) if ending in codecs else pyarrow.compress(text.encode(), "zstd")
+    (path := tmp_path / f"{name}.{ending}").write_bytes(packed)
+    assert contents(path) == ["é"]
+    path.write_bytes(bytes(packed)[:-9])
+    with pytest.raises(UserError, match="Cannot read"):
+        contents(path)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
+def test_bytes_that_are_not_text_are_named(tmp_path, name):
+    (tmp_path / name).write_bytes(gzip.compress(b'{"prompt": "x"}'))
+    with pytest.raises(UserError, match=f"compressed with gzip. Rename it to '{name}.gz'"):
+        contents(tmp_path / name)
+    (tmp_path / name).write_bytes('{"prompt": "x"}\n\n{"prompt": "café"}'.encode("cp1252"))
+    with pytest.raises(UserError, match=f"{name}:3: this is not UTF-8"):
+        contents(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("prompt;answer\na;1.5\nb;1.200\nc;2.400", "t.csv:3: graders take the '.' of 1.200 for a decimal point"),
+        ("prompt;answer\na;-1,250", "t.csv:2: graders take the ',' of -1,250 for a thousands separator"),
+        ("prompt,answer\na,1\nTotal,1\n,\n", "t.csv:3 looks like a row of totals"),
+        ("prompt,answer\nTotal,1.200\na,1", None),
+        ("prompt;answer;price\na;0.125;1.200", None),
+    ],
+)
+def test_what_a_spreadsheet_may_have_meant_otherwise_gets_one_warning(tmp_path, capsys, text, warning):
+    (tmp_path / "t.csv").write_text(text)
+    load(tmp_path / "t.csv")
+    assert [warning in line for line in capsys.readouterr().out.splitlines()] == ([True] if warning else [])

@@ -1,112 +1,28 @@
-"""Folders, compressed files, and the row formats that people have."""
+"""From rows to token ids: templates, tools, length limits and worker processes."""
 
-import bz2
 import functools
-import gzip
 import json
-import lzma
 import os
 
 import pyarrow
 import pytest
 import tiny
 import tokenizers
-from datasets import Dataset, DatasetDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
-from test_data import load
+from reading import USER, load, prompts_of
 from transformers import PreTrainedTokenizerFast
 
 from rlhf import UserError
 from rlhf.config.schema import DataConfig
 from rlhf.data import parallel
-from rlhf.data.choices import labelled_choices, right_choice
-from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
 from rlhf.data.prompt_set import build_prompts
-from rlhf.data.prompts import encode
+from rlhf.data.prompts import encode, prompts_for_step
 from rlhf.data.tokenize import encode_all
 
-USER = {"role": "user", "content": "Weather?"}
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"properties": {"city": {"type": "string"}}}}}]
 WITH_TOOLS = "{{ tools | tojson if tools }}{% for m in messages %}{{ m | tojson(sort_keys=True) }}{% endfor %}"
-
-
-def contents(*sources, **settings):
-    return [row.content for row in load(*sources, needs_answer=False, **settings)]
-
-
-def prompts_of(path, template=tiny.TEMPLATE, limit=1000, **settings):
-    rows = load(path, needs_answer=False)
-    return build_prompts(rows, tiny.tokenizer(template), DataConfig(**settings), limit, "data.train")
-
-
-def fill(folder, names):
-    for name in names:
-        (folder / name).parent.mkdir(exist_ok=True)
-        text = (name if name.endswith(".txt") else json.dumps({"prompt": name})).encode()
-        (folder / name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
-
-
-@pytest.mark.parametrize(
-    ("train", "held_out", "unread"),
-    [
-        (["more.jsonl.gz", "train.jsonl"], ["test.jsonl"], ["README.txt", "about.txt", "dataset_info.json"]),
-        (["Train_2.jsonl", "latest.jsonl"], ["gsm-DEV.jsonl"], ["test.jsonl", "~$train.csv"]),
-        (["data/train-00000-of-00001.jsonl"], ["data/test-00000-of-00001.jsonl"], ["LICENSE.txt"]),
-        (["train/a.jsonl", "train/b.jsonl"], ["validation/a.jsonl"], ["images/a.jsonl"]),
-        (["train.txt"], ["eval.txt"], ["notes.txt"]),
-    ],
-)
-def test_a_folder_is_read_by_split_and_its_files_are_listed(tmp_path, capsys, train, held_out, unread):
-    fill(tmp_path, train + held_out + unread)
-    assert contents(tmp_path) == contents(*chosen_sources("data.train", [str(tmp_path)], [TRAIN])) == train
-    assert f"reading {', '.join(train)} in" in capsys.readouterr().out
-    assert contents(*chosen_sources("data.eval", [str(tmp_path)], [VALIDATION, TEST])) == held_out
-    assert set(contents(f"{tmp_path}@all")) >= {*train, *held_out}
-
-
-def test_a_saved_dictionary_of_splits(tmp_path):
-    DatasetDict({name: Dataset.from_list([{"prompt": name}]) for name in ("train", "test")}).save_to_disk(tmp_path)
-    assert contents(tmp_path, f"{tmp_path}@test", tmp_path / "test") == ["train", "test", "test"]
-
-
-@pytest.mark.parametrize(
-    ("names", "split", "message"),
-    [
-        (["test.jsonl", "val.jsonl"], "", "and no train"),
-        (["train.jsonl"], "@test", "has no test split"),
-        (["train_test.jsonl"], "", "fits the splits test and train"),
-        (["README.txt"], "", "has no data files"),
-    ],
-)
-def test_a_folder_with_no_clear_split_is_refused(tmp_path, names, split, message):
-    fill(tmp_path, names)
-    with pytest.raises(UserError, match=message):
-        contents(f"{tmp_path}{split}")
-
-
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
-@pytest.mark.parametrize("ending", ["gz", "bz2", "xz", "zst"])
-def test_compressed_files(tmp_path, name, ending):
-    text = {"a.jsonl": '{"prompt": "é"}', "a.json": '[\n{"prompt": "é"}\n]', "a.csv": "prompt;n\né;1"}[name]
-    codecs = {"gz": gzip, "bz2": bz2, "xz": lzma}
-    packed = codecs[ending].compress(text.encode()) if ending in codecs else pyarrow.compress(text.encode(), "zstd")
-    (path := tmp_path / f"{name}.{ending}").write_bytes(packed)
-    assert contents(path) == ["é"]
-    path.write_bytes(bytes(packed)[:-9])
-    with pytest.raises(UserError, match="Cannot read"):
-        contents(path)
-
-
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
-def test_bytes_that_are_not_text_are_named(tmp_path, name):
-    (tmp_path / name).write_bytes(gzip.compress(b'{"prompt": "x"}'))
-    with pytest.raises(UserError, match=f"compressed with gzip. Rename it to '{name}.gz'"):
-        contents(tmp_path / name)
-    (tmp_path / name).write_bytes('{"prompt": "x"}\n\n{"prompt": "café"}'.encode("cp1252"))
-    with pytest.raises(UserError, match=f"{name}:3: this is not UTF-8"):
-        contents(tmp_path / name)
 
 
 def test_tools_reach_the_template_alike_from_every_kind_of_file(tmp_path, capsys):
@@ -132,69 +48,6 @@ def test_tools_reach_the_template_alike_from_every_kind_of_file(tmp_path, capsys
     assert not capsys.readouterr().out
     prompts_of(tmp_path / "c.jsonl")
     assert "c.jsonl:1: the chat template ignores the row's tools" in capsys.readouterr().out
-
-
-ARC = {"text": ["ice", "steam"], "label": ["A", "B"]}
-SHAREGPT = [{"from": "human", "value": "Weather?"}, {"from": "gpt", "value": "Wet."}]
-SORRY = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Pick a lock\n\nAssistant:"
-
-
-@pytest.mark.parametrize(
-    ("row", "settings", "content", "answer"),
-    [
-        ({"instruction": "Add.", "input": "1 2", "output": "3"}, {}, "Add.\n\n1 2", None),
-        ({"Instruction": "Add.", "Input": "1 2"}, {"prompt_key": "instruction"}, "Add.\n\n1 2", None),
-        ({"instruction": "Sing.", "input": "", "output": "La"}, {"answer_key": "output"}, "Sing.", "La"),
-        ({"instruction": "Weather?", "input": "", "system": "S"}, {}, [{"role": "system", "content": "S"}, USER], None),
-        ({"conversations": SHAREGPT}, {}, [USER], "Wet."),
-        ({"conversations": SHAREGPT[:1], "answer": "4"}, {}, [USER], "4"),
-        ({"question": "Hot?", "choices": ARC, "answerKey": "B"}, {}, "Hot?\nA. ice\nB. steam", "B"),
-        ({"question": "Hot?", "choices": ARC["text"], "answer": "steam"}, {}, "Hot?", "steam"),
-        ({"chosen": f"{SORRY} I am sorry, but no", "rejected": f"{SORRY} I am sorry, but yes"}, {}, SORRY, None),
-        (
-            {"chosen": "Human: a Assistant: so b", "rejected": "Human: a Assistant: so c"},
-            {},
-            "Human: a Assistant:",
-            None,
-        ),
-        ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "Weather?"}]}]}, {}, [USER], None),
-    ],
-)
-def test_common_formats_are_read_whole(tmp_path, row, settings, content, answer):
-    (read,) = load(tiny.write_lines(tmp_path / "a.jsonl", [row]), needs_answer=False, **settings)
-    assert (read.content, read.answer) == (content, answer)
-
-
-@pytest.mark.parametrize(
-    ("choices", "answer"),
-    [
-        (ARC, "B"),
-        (ARC | {"label": ["1", "2"]}, "2"),
-        ({"A": "ice", "B": "steam", "C": None}, "(b)"),
-        ([{"label": "A", "text": "ice"}, {"label": "B", "text": "steam"}], "B"),
-        *((["ice", "steam"], answer) for answer in ("B", 1, 1.0, "1", "steam")),
-        (["B", "A"], "A"),
-    ],
-)
-def test_the_right_choice_is_found(choices, answer):
-    assert right_choice(choices, labelled_choices(choices), answer) == 1
-
-
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]}, "type 'image'"),
-        ({"prompt": [{"role": "user", "content": [{"image_url": {"url": "a.png"}}]}]}, "type 'image_url'"),
-        ({"prompt": "<image> What is it?", "images": ["a.png"]}, "refers to <image>"),
-        ({"prompt": "cut \ud83d"}, "lone surrogate"),
-        ({"prompt": [{"role": "user", "content": "cut \ud83d"}]}, "lone surrogate"),
-        ({"prompt": [USER], "tools": '[{"name": '}, "tools column is not valid JSON"),
-        ({"conversations": [{"from": "narrator", "value": "?"}]}, "narrator"),
-    ],
-)
-def test_what_cannot_reach_the_model_is_refused_with_its_row(tmp_path, row, message):
-    with pytest.raises(UserError, match=f"a.jsonl:2: .*{message}"):
-        prompts_of(tiny.write_lines(tmp_path / "a.jsonl", [{"prompt": [USER]}, row]))
 
 
 def test_a_huge_row_is_never_tokenized_whole(tmp_path, monkeypatch):
@@ -245,22 +98,6 @@ def test_a_shared_prefix_that_is_tokenized_once_gives_the_same_ids(kind, prefix,
     assert encode_all(tokenizer, texts) == [tokenizer.encode(text, add_special_tokens=False) for text in texts]
 
 
-@pytest.mark.parametrize(
-    ("text", "warning"),
-    [
-        ("prompt;answer\na;1.5\nb;1.200\nc;2.400", "t.csv:3: graders take the '.' of 1.200 for a decimal point"),
-        ("prompt;answer\na;-1,250", "t.csv:2: graders take the ',' of -1,250 for a thousands separator"),
-        ("prompt,answer\na,1\nTotal,1\n,\n", "t.csv:3 looks like a row of totals"),
-        ("prompt,answer\nTotal,1.200\na,1", None),
-        ("prompt;answer;price\na;0.125;1.200", None),
-    ],
-)
-def test_what_a_spreadsheet_may_have_meant_otherwise_gets_one_warning(tmp_path, capsys, text, warning):
-    (tmp_path / "t.csv").write_text(text)
-    load(tmp_path / "t.csv")
-    assert [warning in line for line in capsys.readouterr().out.splitlines()] == ([True] if warning else [])
-
-
 def test_a_tokenizer_saved_with_truncation_and_padding_changes_no_prompt(tmp_path):
     rows, tokenizer = load(fill_with(tmp_path, ["a", "a much longer prompt"]), needs_answer=False), tiny.tokenizer()
     expected = [encode(tokenizer, row.content, "")[1] for row in rows]
@@ -308,9 +145,56 @@ def test_the_last_rows_gold_answer_is_checked(make_trainer, tmp_path, forks_earl
         make_trainer(f"data.train={tiny.write_lines(tmp_path / 'd.jsonl', rows)}", more, reward=None)
 
 
-def test_one_folder_serves_for_training_and_evaluation(make_trainer, tmp_path, capsys):
-    (tmp_path / "d").mkdir()
-    fill(tmp_path / "d", ["train.jsonl", "test.jsonl"])
-    inputs = make_trainer(f"data.train={tmp_path}/d", f"data.eval={tmp_path}/d").parts.task
-    assert ([p.text for p in inputs.train], [p.text for p in inputs.held_out[""]]) == (["train.jsonl"], ["test.jsonl"])
-    assert "leaving out test.jsonl" in capsys.readouterr().out
+def test_there_is_one_bos_and_a_prefill_is_continued():
+    tokenizer, chat = tiny.tokenizer(), [{"role": "user", "content": "hi"}]
+    for content, text in [
+        ("hi", "<s>hi"),
+        ("<s>hi", "<s>hi"),
+        (chat, "<s>[user]hi</s>[assistant]"),
+        ([*chat, {"role": "assistant", "content": "<think>"}], "<s>[user]hi</s>[assistant]<think>"),
+    ]:
+        assert tokenizer.decode(encode(tokenizer, content, "row")[1]) == text
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, r"no template\. Set data\.chat_template"),
+        ("{{ raise_exception('No system role') }}", "No system role"),
+        ("{{ messages[-1].content }}", "drops the 'system' message"),
+    ],
+)
+def test_a_template_that_cannot_take_the_prompt_is_named(template, message):
+    with pytest.raises(UserError, match=message):
+        encode(
+            tiny.tokenizer(template), [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "hi"}], ""
+        )
+
+
+def test_overlong_prompts(tmp_path, capsys):
+    rows = load(tiny.write_lines(tmp_path / "a.jsonl", [{"prompt": "12"}, {"prompt": "123456"}]), needs_answer=False)
+
+    def texts(overlong):
+        return [p.text for p in build_prompts(rows, tiny.tokenizer(), DataConfig(train="x", overlong=overlong), 4, "d")]
+
+    assert texts("drop") == ["12"] and "dropped 1 of 2" in capsys.readouterr().out
+    assert texts("truncate") == ["12", "<s>456"]
+    with pytest.raises(UserError, match=r"a\.jsonl:2: the prompt has 7 tokens"):
+        texts("error")
+
+
+@given(st.integers(1, 9), st.integers(1, 12), st.integers(0, 99))
+def test_every_prompt_is_taken_once_in_each_pass(size, count, seed):
+    taken = [p for step in range(1, size + 1) for p in prompts_for_step(range(size), step, count, seed)]
+    assert all(sorted(taken[start : start + size]) == list(range(size)) for start in range(0, len(taken), size))
+
+
+def test_a_template_may_rewrite_a_message():
+    tokenizer = tiny.tokenizer("{% for m in messages %}{{ m.content | upper }}{% endfor %}")
+    assert encode(tokenizer, [{"role": "user", "content": "hi"}], "")[0] == "HI"
+
+
+def test_a_template_that_is_not_jinja_is_blamed_and_not_the_row(make_trainer, tmp_path):
+    (tmp_path / "bad.jinja").write_text("{% for m in messages %}\n{{m.content}\n{% endfor %}")
+    with pytest.raises(UserError, match=r"^The chat template is not valid Jinja, in its line 2"):
+        make_trainer("data.chat=true", f"data.chat_template={tmp_path}/bad.jinja")

@@ -1,18 +1,16 @@
 """A job across hosts: a cut link, a slow rank, and a Ray cluster that was started elsewhere."""
 
-import os
 import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 import tiny
+from comparing import COMMON, assert_same_steps
 from hosts import can_make_hosts, two_hosts
-from processes import ROOT, finish, ranks, run, start, wait_for
-from test_ranks import COMMON, assert_same_steps
+from processes import finish, ranks, run, start, wait_for
 
 WAITS_AT_STEP_3 = """
 import pathlib, time
@@ -135,18 +133,3 @@ def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(set
         for process in (cluster, *filter(psutil.Process.is_running, family)):
             process.kill()
         subprocess.run(["rm", "-rf", logs])
-
-
-@pytest.mark.wide
-@pytest.mark.cpu_only("both nodes would take the first GPU")
-def test_the_slurm_example_starts_a_job_on_each_node(settings_for, tmp_path):
-    """Slurm's two commands are stand-ins. torchrun and the job are real."""
-    stand_ins = {"scontrol": "echo localhost; sleep 0.2; echo other", "srun": 'shift; "$@" & "$@" && wait $!'}
-    for name, script in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_NNODES": "2", "SLURM_GPUS_PER_NODE": "1", "SLURM_JOB_ID": "7"}
-    slurm |= {"PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}", "PET_LOCAL_ADDR": "127.0.0.1"}
-    words = settings_for("reward.fn=length", f"output={tmp_path}/run")
-    subprocess.run(["bash", ROOT / "examples/slurm.sh", *words], env=os.environ | slurm, check=True, timeout=400)
-    assert len(list(tmp_path.glob("run/checkpoint-2/resume/policy.weights.*"))) == 2

@@ -9,29 +9,15 @@ from pathlib import Path
 import psutil
 import pytest
 import tiny
+from comparing import COMMON, assert_same_steps
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import ROOT, finish, ranks, run, start, two_nodes, wait_for
 
-from rlhf.cli import check
-from rlhf.cli.main import main
-from rlhf.dist import offload
 from rlhf.dist.balance import balanced_ranks
 
-COMMON = ("algo.kl_coef=0.1", "train.micro_batch_tokens=40")  # with 3 prompts, which neither 2 nor 4 ranks divide
 ALONE = ("rollout.tensor_parallel=1", "train.zero_stage=0", "train.micro_batch_tokens=2048", "rollout.offload=false")
 ALONE += ("train.gradient_checkpointing=false", "train.offload_optimizer=false")
-
-
-def assert_same_steps(folder, expected):
-    def samples(each):
-        return [(row["row"], row["response"]) for row in tiny.read_lines(each / "rollouts/step-1.jsonl")]
-
-    assert samples(folder) == samples(expected), folder
-    for ours, theirs in zip(*(tiny.read_lines(each / "metrics.jsonl") for each in (folder, expected)), strict=True):
-        assert ours["sync/logprob_gap"] < 1e-4
-        for key in ("reward/mean", "policy/grad_norm", "value/grad_norm", "policy/entropy", "response/tokens_mean"):
-            assert ours.get(key, 0) == pytest.approx(theirs.get(key, 0), rel=1e-3), (folder, ours["step"], key)
 
 
 def run_layouts(count, layouts, tmp_path):
@@ -210,7 +196,9 @@ def test_sigterm_to_torchrun_saves_and_no_rank_outlives_a_kill(settings_for, tmp
 
 @pytest.mark.ranks(2)
 def test_two_ray_workers_train_together_and_stop_on_a_signal(settings_for, make_trainer, tmp_path):
-    settings = settings_for(*COMMON, "reward.fn=varied_reward:varied", "ray.workers=2", "train.steps=9999", "output=on-ray")
+    settings = settings_for(
+        *COMMON, "reward.fn=varied_reward:varied", "ray.workers=2", "train.steps=9999", "output=on-ray"
+    )
     driver = start(ROOT / "launch/grpo.py", *settings, cwd=tmp_path)
     wait_for((tmp_path / "on-ray/rollouts/step-2.jsonl").exists, driver)
     family = psutil.Process(driver.pid).children(recursive=True)
@@ -228,23 +216,3 @@ def test_two_ray_workers_train_together_and_stop_on_a_signal(settings_for, make_
     alone = make_trainer(*COMMON, "algo.name=grpo")
     alone.fit()
     assert_same_steps(tmp_path / "on-ray", alone.output)
-
-
-def test_the_self_test_passes_and_can_fail(tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(check, "_SWITCHES", 5)
-    monkeypatch.setattr(check, "_WARM_UP", 3)
-    main(["check"])
-    printed = capfd.readouterr().out
-    assert "vllm agrees" in printed and "FAILED" not in printed and not list(tmp_path.iterdir())
-    monkeypatch.setattr(check, "find_spec", lambda name: None)
-    monkeypatch.setattr(offload._OffloadedStorage, "release", lambda self: None)
-    with pytest.raises(SystemExit):
-        main(["check"])
-    assert "FAILED  offload leaves 100.0%" in capfd.readouterr().out
-
-
-@pytest.mark.ranks(2)
-def test_each_replica_is_checked_by_itself(settings_for):
-    printed = run(*ranks(2), "tests/stale_replica.py", *settings_for("algo.name=grpo", "reward.isolate=false"))
-    assert printed.count("at step 1 on replica 1") == 2

@@ -1,7 +1,9 @@
-"""Drawing tokens."""
+"""Drawing tokens, and where a response ends."""
 
+import pytest
 import tiny
 import torch
+from watching import record_batches
 
 from rlhf.engines.draw import draw
 
@@ -32,3 +34,15 @@ def test_on_vllm_samples_do_not_depend_on_how_prompts_are_chunked(make_trainer):
         assert trainer.fit()["sync/logprob_gap"] < 1e-4
         answers.append([row["response"] for row in tiny.read_lines(trainer.output / "rollouts/step-1.jsonl")])
     assert answers[0] == answers[1] and len(set(answers[0])) > 6
+
+
+@pytest.mark.parametrize("engine", ["vllm", "hf"])
+def test_ids_past_the_tokenizer_two_ends_and_a_stop_string_are_trained_as_sampled(make_trainer, engine):
+    trainer = make_trainer(f"rollout.engine={engine}", "rollout.samples=32", "rollout.stop=[e,t,o]", "train.steps=1")
+    batches = record_batches(trainer)
+    assert trainer.fit()["sync/logprob_gap"] < 1e-4  # which a text that was encoded again could not meet
+    seen = [sample for group in batches[0].groups for sample in group.samples]
+    assert any(max(sample.trajectory.response_ids) >= len(trainer.tokenizer) for sample in seen)
+    assert len({s.trajectory.response_ids[-1] for s in seen if s.trajectory.finish == "eos"}) > 1
+    stopped = [sample for sample in seen if sample.trajectory.finish == "stop"]
+    assert stopped and all(s.raw_text[-1] in "eto" and not set("eto") & set(s.text) for s in stopped)

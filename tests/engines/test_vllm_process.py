@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+from processes import finish, start
 
 from rlhf import Predictor
 from rlhf.config.schema import EngineConfig
@@ -107,3 +108,20 @@ def test_ranks_that_each_see_one_gpu_reduce_by_nccl_alone(on_one_gpu):
     from vllm.envs import environment_variables
 
     assert not any(environment_variables[f"VLLM_ALLREDUCE_USE_{name}"]() for name in ("SYMM_MEM", "FLASHINFER"))
+
+
+@pytest.mark.wide
+@pytest.mark.cpu_only("on a GPU vLLM always compiles")
+@pytest.mark.parametrize("has_compiler", [False, True])
+def test_vllm_compiled_on_a_cpu_follows_the_weights(settings_for, tmp_path, has_compiler):
+    """In a process of its own, since vLLM's compiler changes torch's settings for good."""
+    program = "import sys, rlhf.run.parts as t, rlhf.cli.main as cli; t.should_compile_cpu_engine = lambda *_: True"
+    words = settings_for(
+        "rollout.engine=vllm", "reward.fn=varied_reward:varied", "train.steps=3", f"output={tmp_path}/run"
+    )
+    variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    if not has_compiler:
+        variables |= {"CXX": "/no/such/g++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    printed = finish(start("-c", f"{program}; cli.main(sys.argv[1:])", "grpo", *words, variables=variables))
+    assert "Engine: vllm" in printed and ("Trying vLLM uncompiled" in printed) != has_compiler
+    assert all(step["sync/logprob_gap"] < 1e-4 for step in tiny.read_lines(tmp_path / "run/metrics.jsonl"))

@@ -6,13 +6,12 @@ import peft
 import pytest
 import tiny
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rlhf import SyncError, infer_guard
+from rlhf.dist.deepspeed_compat import full_numel
 from rlhf.engines.vllm import VllmEngine
 from rlhf.engines.vllm_sync import WeightSync
-from rlhf.models.checksum import checksum
+from rlhf.models import weights
 from rlhf.models.weights import adapter_weights, model_weights
 from rlhf.types import Request, Sampling
 
@@ -181,37 +180,11 @@ def test_tiny_bfloat16_updates_raise_no_false_alarm(make_trainer, lora):
     assert trainer.fit()["step"] == 12
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
-def test_the_gap_stops_the_run_before_the_update(make_trainer, monkeypatch, algorithm):
-    trainer = make_trainer("rollout.engine=vllm", f"algo.name={algorithm}", "train.steps=3")
-    push, after_first = WeightSync.push, {}
-
-    def only_the_first(self, *args, **kwargs):
-        after_first.update({name: tensor.clone() for name, tensor in trainer.model.state_dict().items()})
-        if trainer.step == 0:
-            push(self, *args, **kwargs)
-
-    monkeypatch.setattr(WeightSync, "push", only_the_first)
-    with pytest.raises(SyncError, match=r"at step 2.*rollout.max_logprob_gap"):
-        trainer.fit()
-    torch.testing.assert_close(trainer.model.state_dict(), after_first, rtol=0, atol=0)
-
-
 def test_the_probe_alone_catches_an_engine_left_on_junk(make_trainer, monkeypatch):
     trainer = make_trainer("rollout.engine=vllm")
     monkeypatch.setattr(WeightSync, "push", lambda *args, **kwargs: None)
     with pytest.raises(SyncError, match="after the sync"):
         trainer.fit()
-
-
-def test_the_gap_is_measured_when_every_group_is_flat(make_trainer, capsys):
-    trainer = make_trainer(
-        "rollout.engine=vllm", "algo.name=grpo", reward=lambda completions: [0.35] * len(completions)
-    )
-    metrics = trainer.fit()
-    assert (metrics["reward/flat_groups"], metrics["policy/grad_norm"]) == (1, 0)
-    assert 0 < metrics["sync/logprob_gap"] < 1e-4
-    assert "all got the same reward" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("claims_success", [False, True])
@@ -231,16 +204,6 @@ def test_a_failed_sync_leaves_a_usable_trainer(make_trainer, monkeypatch):
     assert trainer.fit()["sync/logprob_gap"] < 1e-4
 
 
-@given(st.integers(0, 499), st.integers(0, 499), st.sampled_from([torch.bfloat16, torch.float32]))
-def test_opposite_one_bit_changes_do_not_cancel_in_a_checksum(first, second, dtype):
-    tensor = torch.linspace(1, 2, 500).to(dtype)
-    changed = tensor.clone()
-    bits = changed.view(torch.int16 if dtype == torch.bfloat16 else torch.int32)
-    bits[first] += 1
-    bits[second] -= 1
-    assert (checksum(changed) == checksum(tensor)) == (first == second)
-
-
 def test_a_sync_that_is_skipped_stops_the_run(make_trainer):
     def leaves_the_predictor_on(completion_ids):
         if predictor:  # not yet in the trial
@@ -253,3 +216,27 @@ def test_a_sync_that_is_skipped_stops_the_run(make_trainer):
         predictor = made
     with pytest.raises(SyncError, match="step 2 came from stale weights"):
         trainer.fit()
+
+
+def test_a_sync_holds_one_bucket_and_with_lora_moves_the_adapter_alone(make_trainer, monkeypatch):
+    monkeypatch.setattr(weights, "BUCKET_ELEMENTS", 5000)
+    for lora in (0, 4):
+        settings = ("train.zero_stage=3", f"model.lora.rank={lora}", "train.steps=3", *tiny.RUNTIME_ADAPTER)
+        trainer = make_trainer("rollout.engine=vllm", *settings)
+        engine, loads, gathered = trainer.parts.predictor.engine, [], []
+
+        def watched(bucket, original=weights.gathered, gathered=gathered):
+            bucket = list(bucket)
+            gathered.append(sum(map(full_numel, bucket)))
+            return original(bucket)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(weights, "gathered", watched)
+            patch.setattr(
+                engine,
+                "send_weights",
+                lambda w, t=trainer, load=engine.send_weights, n=loads: n.append(t.step) or load(w),
+            )
+            trainer.fit()
+        assert max(gathered) <= 5000 + max(map(full_numel, trainer.model.parameters()))
+        assert set(loads) == ({0} if lora else {0, 1, 2})

@@ -1,10 +1,8 @@
 """infer_guard, Predictor and InferEvalModel, as a user calls them."""
 
 import copy
-import gc
 import itertools
 import random
-import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,23 +10,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from tiny import greedy
 
-from rlhf import InferEvalModel, Predictor, Trainer, UserError, infer_guard, load_config
+from rlhf import InferEvalModel, Predictor, UserError, infer_guard
 from rlhf.dist.deepspeed_compat import gathered_model
-from rlhf.dist.offload import Offloader, optimizer_tensors, weight_tensors
-from rlhf.engines import select
+from rlhf.dist.offload import weight_tensors
 
 ENGINES = ["vllm", "hf"]
-
-
-def greedy(model, tokenizer, prompts=tiny.PROMPTS, tokens=8, **options):
-    texts = []
-    for prompt in prompts:
-        ids = torch.tensor([tokenizer.encode(prompt)], device=model.device)
-        new = model.generate(ids, max_new_tokens=tokens, do_sample=False, **options)[0, ids.shape[1] :].tolist()
-        ended = new[-1] in model.generation_config.eos_token_id
-        texts.append(tokenizer.decode(new[:-1] if ended else new, skip_special_tokens=True))
-    return texts
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -298,20 +286,6 @@ def deepspeed_engine(model):
     return start_deepspeed(model, torch.optim.AdamW(model.parameters()), config)
 
 
-def test_two_trainers_in_one_process_and_a_dropped_one_is_freed(settings_for):
-    from rlhf import Trainer, load_config
-
-    engines = []
-    for model in ("llama", "gpt2"):
-        trainer = Trainer(load_config(None, settings_for("rollout.engine=vllm", model=model)), reward=tiny.varied)
-        gc.collect()
-        assert trainer.fit()["sync/logprob_gap"] < 1e-4
-        engines.append(weakref.ref(trainer.parts.predictor.engine))
-    assert engines[0]() is None
-    trainer.close()
-    assert torch.distributed.is_initialized()
-
-
 def test_a_predictor_alone_can_be_closed_and_enabled_again():
     model, tokenizer = tiny.model(), tiny.tokenizer()
     predictor = Predictor(model, tokenizer, engine="vllm")
@@ -320,48 +294,3 @@ def test_a_predictor_alone_can_be_closed_and_enabled_again():
         predictor.enable()
         assert predictor.predict(tiny.PROMPTS, max_tokens=8, temperature=0) == greedy(copy.deepcopy(model), tokenizer)
         predictor.close()
-
-
-def test_auto_says_which_engine_and_why_and_vllm_never_falls_back(capsys, monkeypatch):
-    def started(model, engine):
-        with infer_guard(SimpleNamespace(model=model, tokenizer=tiny.tokenizer()), engine=engine) as predictor:
-            assert len(predictor.predict(["x"], max_tokens=2)) == 1
-        predictor.close()
-        return capsys.readouterr().out
-
-    config = transformers.OpenAIGPTConfig(vocab_size=tiny.VOCABULARY, n_embd=32, n_layer=1, n_head=1)
-    assert "Engine: vllm, since it is installed" in started(tiny.model(), "auto")
-    assert "Engine: hf, since vLLM does not implement" in started(
-        transformers.OpenAIGPTLMHeadModel(config).to(tiny.DEVICE), "auto"
-    )
-    with pytest.raises(UserError, match="is vllm, but vLLM does not implement"):
-        started(transformers.OpenAIGPTLMHeadModel(config).to(tiny.DEVICE), "vllm")
-    if not tiny.ON_GPU:  # the CPU kernels lack this head size
-        assert "Engine: hf, since vLLM did not start" in started(tiny.model(head_dim=6), "auto")
-    monkeypatch.setattr(select, "find_spec", lambda name: None)
-    assert "Engine: hf, since vLLM is not installed" in started(tiny.model(), "auto")
-    with pytest.raises(UserError, match="is vllm, but vLLM is not installed"):
-        started(tiny.model(), "vllm")
-
-
-def test_host_buffers_are_reused_and_views_stay_joined():
-    flat, offloader, buffers = torch.arange(8.0, device=tiny.DEVICE), Offloader(), []
-    holder = SimpleNamespace(optimizer=None, parts=[flat[:4], {"rest": flat[4:]}])
-    for _ in range(2):
-        with offloader.offloaded(optimizer_tensors(holder)):
-            assert flat.untyped_storage().nbytes() == 0
-        buffers.append([host[0].data_ptr() for host in offloader._spare[32]])
-        flat += 1
-    assert buffers[0] == buffers[1] and len(buffers[0]) == 1
-    assert holder.parts[1]["rest"].tolist() == [6, 7, 8, 9]
-
-
-@pytest.mark.parametrize("stage", range(4))
-def test_a_trainer_that_is_let_go_frees_its_weights_and_optimizer(settings_for, stage):
-    with Trainer(load_config(None, settings_for(f"train.zero_stage={stage}", "reward.fn=length"))) as trainer:
-        trainer.fit()
-    held = [weakref.ref(trainer.parts.models.policy.adam), weakref.ref(next(trainer.model.parameters()))]
-    del trainer
-    gc.collect()
-    gc.collect()
-    assert [each() for each in held] == [None, None]

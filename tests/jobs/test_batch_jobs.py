@@ -12,9 +12,9 @@ import pytest
 import tiny
 import torch
 import transformers
+from job_rows import ANSWERED, ROWS
 from processes import ranks, run, start, wait_for
-from pyarrow import parquet
-from test_guard import greedy
+from tiny import greedy
 
 from rlhf import UserError, load_config
 from rlhf.cli.main import main
@@ -27,55 +27,6 @@ from rlhf.jobs.score import score
 
 ENGINES = ["vllm", "hf", "deepspeed"]
 CLASSIFIER = {"auto_class": transformers.AutoModelForSequenceClassification, "num_labels": 1}
-ROWS = [
-    {
-        "prompt": prompt,
-        "id": n,
-        "choices": ["yes", "no way", "x"],
-        "answer": n % 3,
-        "category": "ab"[n % 2],
-        "text": prompt * 3,
-    }
-    for n, prompt in enumerate([*tiny.PROMPTS, "Last"])
-]
-ANSWERED = [{"prompt": row["prompt"], "responses": ["a", "a longer one", "mid"][: n % 4]} for n, row in enumerate(ROWS)]
-
-
-@pytest.fixture
-def words(model_folder, tmp_path):
-    def made(output, *more, rows=ROWS):
-        source = tiny.write_lines(tmp_path / f"in-{output.partition('.')[0]}.jsonl", rows)
-        common = (
-            "model.dtype=float32",
-            "rollout.engine=hf",
-            "rollout.temperature=0",
-            "rollout.max_tokens=8",
-            "wandb.mode=disabled",
-        )
-        return [
-            f"model.path={model_folder()}",
-            f"data.input={source}",
-            f"output={tmp_path / output}",
-            "task.chunk=2",
-            *common,
-            *more,
-        ]
-
-    return made
-
-
-@pytest.fixture
-def do(words, tmp_path):
-    def done(job, output, *more, **options):
-        job(load_config(None, words(output, *more, **options)))
-        path = tmp_path / output
-        return (
-            tiny.read_lines(path / "results.jsonl" if path.is_dir() else path)
-            if path.suffix != ".parquet"
-            else parquet.read_table(path).to_pylist()
-        )
-
-    return done
 
 
 def plain_logprob(model, context, text):
@@ -118,18 +69,18 @@ def details_in(folder):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_every_engine_gives_what_plain_transformers_gives(do, tmp_path, engine, capfd):
-    assert_generated(do(generate, "out.jsonl", f"rollout.engine={engine}"))
-    (result,) = do(evaluate, "choice", f"rollout.engine={engine}", "task.kind=choice")
+def test_every_engine_gives_what_plain_transformers_gives(run_job, tmp_path, engine, capfd):
+    assert_generated(run_job(generate, "out.jsonl", f"rollout.engine={engine}"))
+    (result,) = run_job(evaluate, "choice", f"rollout.engine={engine}", "task.kind=choice")
     assert_choices(details_in(tmp_path / "choice"))
     assert {name: part["rows"] for name, part in result["categories"].items()} == {"a": 3, "b": 2}
     assert capfd.readouterr().out.count(f"Engine: {engine}") == 2
 
 
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
-def test_a_reward_model_scores_any_number_of_responses(do, model_folder, engine, capfd):
+def test_a_reward_model_scores_any_number_of_responses(run_job, model_folder, engine, capfd):
     assert_scored(
-        do(
+        run_job(
             score,
             "out.jsonl",
             f"rollout.engine={engine}",
@@ -142,21 +93,21 @@ def test_a_reward_model_scores_any_number_of_responses(do, model_folder, engine,
 
 
 @pytest.mark.ranks(2)
-def test_under_torchrun_with_replicas_and_with_tensor_parallelism(words, model_folder, tmp_path):
+def test_under_torchrun_with_replicas_and_with_tensor_parallelism(job_settings, model_folder, tmp_path):
     scoring = (f"reward.model={model_folder(**CLASSIFIER)}", "reward.input=text")
     layouts = {"hf": 1, "vllm": 2, "deepspeed": 2}
     jobs = [
-        ["generate", *words(f"{e}.jsonl", f"rollout.engine={e}", f"rollout.tensor_parallel={n}")]
+        ["generate", *job_settings(f"{e}.jsonl", f"rollout.engine={e}", f"rollout.tensor_parallel={n}")]
         for e, n in layouts.items()
     ]
     jobs += [
-        ["evaluate", *words(e, f"rollout.engine={e}", f"rollout.tensor_parallel={n}", "task.kind=choice")]
+        ["evaluate", *job_settings(e, f"rollout.engine={e}", f"rollout.tensor_parallel={n}", "task.kind=choice")]
         for e, n in layouts.items()
     ]
     jobs += [
         [
             "score",
-            *words(
+            *job_settings(
                 f"scored-{e}.jsonl",
                 f"rollout.engine={e}",
                 f"rollout.tensor_parallel={layouts[e]}",
@@ -182,14 +133,14 @@ def test_under_torchrun_with_replicas_and_with_tensor_parallelism(words, model_f
 
 @pytest.mark.ranks(2)
 @pytest.mark.wide
-def test_on_ray_a_killed_worker_and_a_killed_job_lose_and_repeat_no_row(words, do, tmp_path):
+def test_on_ray_a_killed_worker_and_a_killed_job_lose_and_repeat_no_row(job_settings, run_job, tmp_path):
     rows, output = [{"prompt": f"Row {number}"} for number in range(400)], tmp_path / "ray.jsonl"
     settings = ("rollout.temperature=1", "rollout.samples=2", "rollout.max_tokens=20")
 
     def written():
         return output.read_bytes().count(b"\n") if output.exists() else 0
 
-    driver = start("launch/generate.py", *words("ray.jsonl", *settings, "ray.workers=2", rows=rows))
+    driver = start("launch/generate.py", *job_settings("ray.jsonl", *settings, "ray.workers=2", rows=rows))
     wait_for(written, driver)
     family = psutil.Process(driver.pid).children(recursive=True)
     next(process for process in family if "_Replica" in " ".join(process.cmdline())).kill()
@@ -201,34 +152,36 @@ def test_on_ray_a_killed_worker_and_a_killed_job_lose_and_repeat_no_row(words, d
     assert written() < 400
     with output.open("a") as file:
         file.write('{"prompt": "cut sho')
-    assert do(generate, "ray.jsonl", *settings, rows=rows) == do(
+    assert run_job(generate, "ray.jsonl", *settings, rows=rows) == run_job(
         generate, "whole.jsonl", *settings, "task.chunk=100", rows=rows
     )
 
 
 @pytest.mark.ranks(2)
-def test_on_ray_with_a_placement_group_for_each_replica(words, tmp_path):
+def test_on_ray_with_a_placement_group_for_each_replica(job_settings, tmp_path):
     run(
         "launch/evaluate.py",
-        *words("ray", "task.kind=choice", "ray.workers=1", "rollout.engine=deepspeed", "rollout.tensor_parallel=2"),
+        *job_settings(
+            "ray", "task.kind=choice", "ray.workers=1", "rollout.engine=deepspeed", "rollout.tensor_parallel=2"
+        ),
     )
     assert_choices(details_in(tmp_path / "ray"))
 
 
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
-def test_a_raw_adapter_runs_unmerged_and_a_wrong_one_is_an_error(do, tmp_path, engine, capfd):
+def test_a_raw_adapter_runs_unmerged_and_a_wrong_one_is_an_error(run_job, tmp_path, engine, capfd):
     model = peft.get_peft_model(tiny.model(), peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear")).eval()
     tiny.perturb(model, 0.1)
     torch.save(peft.get_peft_model_state_dict(model), tmp_path / "a.pt")
     settings = (f"rollout.engine={engine}", f"model.adapter={tmp_path}/a.pt", "model.lora.alpha=12")
-    assert_generated(do(generate, "out.jsonl", *settings), model)
+    assert_generated(run_job(generate, "out.jsonl", *settings), model)
     assert ("as a runtime adapter" in capfd.readouterr().out) == (engine == "vllm" and not tiny.ON_GPU)
     torch.save({"other.lora_A.weight": torch.ones(2, 2)}, tmp_path / "a.pt")
     with pytest.raises(UserError, match="no place for other"):
-        do(generate, "wrong.jsonl", *settings)
+        run_job(generate, "wrong.jsonl", *settings)
 
 
-def test_samples_columns_parquet_and_long_prompts(do, capfd):
+def test_samples_columns_parquet_and_long_prompts(run_job, capfd):
     settings = (
         "rollout.temperature=1",
         "rollout.samples=3",
@@ -236,23 +189,25 @@ def test_samples_columns_parquet_and_long_prompts(do, capfd):
         "data.max_prompt_tokens=20",
         "generate.strip_think=true",
     )
-    rows = do(generate, "out.parquet", *settings)
+    rows = run_job(generate, "out.parquet", *settings)
     assert [(row["id"], len(set(row["responses"]))) for row in rows] == [(0, 3), (1, 3), (2, 3), (3, 0), (4, 3)]
     assert (
         set(rows[0]) == {"id", "responses", "raw_responses", "finish"}
         and "1 rows have no responses" in capfd.readouterr().out
     )
-    assert do(generate, "out.parquet", *settings) == rows == do(generate, "out.jsonl", *settings, "task.chunk=9")
+    assert (
+        run_job(generate, "out.parquet", *settings) == rows == run_job(generate, "out.jsonl", *settings, "task.chunk=9")
+    )
 
 
-def test_thinking_is_cut_and_answers_are_parsed(do, monkeypatch):
+def test_thinking_is_cut_and_answers_are_parsed(run_job, monkeypatch):
     text = '<think>{}</think>\n```json\n{"a": [1]}\n```'
     monkeypatch.setattr(
         served.ServedModel,
         "generate",
         lambda _, requests: [tiny.Trajectory([0], tiny.tokenizer().encode(text), [], [], "length")],
     )
-    (row,) = do(generate, "out.jsonl", "generate.strip_think=true", "generate.parse=json", rows=ROWS[:1])
+    (row,) = run_job(generate, "out.jsonl", "generate.strip_think=true", "generate.parse=json", rows=ROWS[:1])
     assert (row["raw_responses"], row["parsed"]) == ([text], [{"a": [1]}]) and row["responses"][0].startswith("```")
     assert [parsed(t, "python") for t in ("{'a': (1, {2})}", "__import__('os')", "[" * 9999, "1e999")] == [
         {"a": [1, [2]]},
@@ -280,11 +235,11 @@ def test_thinking_is_cut_and_answers_are_parsed(do, monkeypatch):
         ("evaluate", "output={tmp}/e task.kind=choice data.answer_key=id", "in-out.jsonl:4: the answer 3 is neither"),
     ],
 )
-def test_a_mistake_is_named_and_nothing_is_overwritten(words, do, tmp_path, capsys, job, more, message):
+def test_a_mistake_is_named_and_nothing_is_overwritten(job_settings, run_job, tmp_path, capsys, job, more, message):
     if "done" in more:
-        do(generate, "done.jsonl")
+        run_job(generate, "done.jsonl")
     tiny.write_lines(tmp_path / "mine.jsonl", ROWS)
-    arguments = words("out.jsonl", *more.format(tmp=tmp_path).split())
+    arguments = job_settings("out.jsonl", *more.format(tmp=tmp_path).split())
     before = {path: path.read_bytes() for path in tmp_path.glob("*.jsonl")}
     with pytest.raises(SystemExit) as stop:
         main([job, *arguments])
@@ -293,32 +248,36 @@ def test_a_mistake_is_named_and_nothing_is_overwritten(words, do, tmp_path, caps
 
 
 @pytest.mark.parametrize(("kind", "scores"), [("best", [-1]), ("pairs", [-1, -3])])
-def test_what_score_selects_can_be_scored_again(do, capfd, kind, scores):
+def test_what_score_selects_can_be_scored_again(run_job, capfd, kind, scores):
     rows = [{"Question": "q", "responses": ["ccc", "a"]}]
-    selected = do(score, "selected.jsonl", "reward.fn=length", f"score.write={kind}", rows=rows)
+    selected = run_job(score, "selected.jsonl", "reward.fn=length", f"score.write={kind}", rows=rows)
     assert "each row's best: -1.0000" in capfd.readouterr().out and not {"prompt", "rlhf_is_chat"} & set(selected[0])
-    assert do(score, "again.jsonl", "reward.fn=length", rows=selected)[0]["scores"] == scores
+    assert run_job(score, "again.jsonl", "reward.fn=length", rows=selected)[0]["scores"] == scores
 
 
-def test_pairs_the_best_and_lmflow(do, words, tmp_path, capfd):
+def test_pairs_the_best_and_lmflow(run_job, job_settings, tmp_path, capfd):
     length = "reward.fn=length"
     pairs = [
         {"prompt": "p", "chosen": "a", "rejected": "ccc"},
         {"chosen": "It is long", "rejected": "It is x"},
         {"prompt": "p", "chosen": "c", "rejected": "d"},
     ]
-    assert [row["scores"] for row in do(score, "pairs.jsonl", length, rows=pairs)] == [[-1, -3], [-5, -2], [-1, -1]]
+    assert [row["scores"] for row in run_job(score, "pairs.jsonl", length, rows=pairs)] == [
+        [-1, -3],
+        [-5, -2],
+        [-1, -1],
+    ]
     assert "Preference accuracy: 0.3333 over 3 pairs; 1 ties" in capfd.readouterr().out
     assert [
         row["response"]
-        for row in do(score, "best.jsonl", length, "reward.weight=-1", "score.write=best", rows=ANSWERED)
+        for row in run_job(score, "best.jsonl", length, "reward.weight=-1", "score.write=best", rows=ANSWERED)
     ] == ["a", *["a longer one"] * 2]
     assert [
-        (r["chosen"], r["rejected"]) for r in do(score, "made.parquet", length, "score.write=pairs", rows=ANSWERED)
+        (r["chosen"], r["rejected"]) for r in run_job(score, "made.parquet", length, "score.write=pairs", rows=ANSWERED)
     ] == [("a", "a longer one")] * 2
     instances = [{"input": "19 + 4?", "output": ["23", "2"]}, {"input": "?", "output": []}]
     (tmp_path / "lmflow.json").write_text(json.dumps({"type": "text_to_textlist", "instances": instances}))
-    score(load_config(None, words("scored.json", length, f"data.input={tmp_path}/lmflow.json")))
+    score(load_config(None, job_settings("scored.json", length, f"data.input={tmp_path}/lmflow.json")))
     instances[0]["output"] = [{"score": -2, "text": "23"}, {"score": -1, "text": "2"}]
     assert json.loads((tmp_path / "scored.json").read_text()) == {
         "type": "text_to_scored_textlist",
@@ -326,20 +285,20 @@ def test_pairs_the_best_and_lmflow(do, words, tmp_path, capfd):
     }
 
 
-def test_losses_perplexity_in_windows_and_few_shot(do, tmp_path):
+def test_losses_perplexity_in_windows_and_few_shot(run_job, tmp_path):
     model, rows = tiny.model(), [{"prompt": "Say: ", "target": ["one", "three"]}, {"prompt": "A", "target": "cat"}]
-    (result,) = do(evaluate, "loss", "task.kind=loss", rows=rows)
+    (result,) = run_job(evaluate, "loss", "task.kind=loss", rows=rows)
     expected = [
         [-plain_logprob(model, "Say:", t) / len(t) for t in (" one", " three")],
         [-plain_logprob(model, "A", " cat") / 4],
     ]
     assert result["loss"] == pytest.approx((sum(expected[0]) / 2 + expected[1][0]) / 2, abs=1e-5)
 
-    (result,) = do(evaluate, "whole", "task.kind=perplexity", rows=[{"text": "héllo"}, {"text": "to"}])
+    (result,) = run_job(evaluate, "whole", "task.kind=perplexity", rows=[{"text": "héllo"}, {"text": "to"}])
     assert result["byte_perplexity"] == pytest.approx(
         math.exp(-(plain_logprob(model, "", "héllo") + plain_logprob(model, "", "to")) / 8)
     )
-    (result,) = do(
+    (result,) = run_job(
         evaluate,
         "windows",
         "task.kind=perplexity",
@@ -352,7 +311,7 @@ def test_losses_perplexity_in_windows_and_few_shot(do, tmp_path):
     assert result["token_perplexity"] == pytest.approx(math.exp(-(plain_logprob(model, "", "0123") + last) / 6))
 
     rows = [{"prompt": prompt, "target": "t"} for prompt in ("p", "q", "rrrrrrrr")]
-    do(evaluate, "shots", "task.kind=loss", "task.shots=2", "data.max_prompt_tokens=10", rows=rows)
+    run_job(evaluate, "shots", "task.kind=loss", "task.shots=2", "data.max_prompt_tokens=10", rows=rows)
     contexts = ["q t\n\np", "p t\n\nq", "p t\n\nrrrrrrrr"]  # each has room for one example, which is never itself
     assert [d["loss_sum"][0] for d in tiny.read_lines(details_in(tmp_path / "shots"))] == pytest.approx(
         [-plain_logprob(model, c, " t") for c in contexts], abs=1e-4
@@ -367,7 +326,7 @@ def test_a_continuation_always_has_a_scored_token(context, text, scored):
     assert tiny.tokenizer().decode(ids[first:]) == scored
 
 
-def test_accuracy_pass_at_k_and_standard_errors(do):
+def test_accuracy_pass_at_k_and_standard_errors(run_job):
     result = summarize([{"scores": [1, 0, 0, 0]}, {"scores": [0, 0, 0, 0]}, {"scores": [1, 1, 0, 1]}])
     assert [result[key] for key in ("accuracy", "pass@2", "pass@4")] == pytest.approx([1 / 3, 0.5, 2 / 3])
     assert result["accuracy_stderr"] == pytest.approx(torch.tensor([0.25, 0, 0.75]).std().item() / 3**0.5)
@@ -378,10 +337,10 @@ def test_accuracy_pass_at_k_and_standard_errors(do):
         for n, (prompt, text) in enumerate(zip(tiny.PROMPTS, texts, strict=True))
         if text.strip()
     ]
-    assert do(evaluate, "graded", "reward.fn=exact", rows=rows)[0]["accuracy"] == pytest.approx(1 - 1 / len(rows))
+    assert run_job(evaluate, "graded", "reward.fn=exact", rows=rows)[0]["accuracy"] == pytest.approx(1 - 1 / len(rows))
 
 
-def test_a_colossal_eval_file_goes_in_and_comes_out(words, tmp_path):
+def test_a_colossal_eval_file_goes_in_and_comes_out(job_settings, tmp_path):
     sample = {"dataset": "toy", "instruction": "Pick.", "input": "Which? ", "output": ["earlier"], "target": "B"}
     asked = {
         "calculate_loss": True,
@@ -396,7 +355,7 @@ def test_a_colossal_eval_file_goes_in_and_comes_out(words, tmp_path):
         }
     }
     (tmp_path / "colossal.json").write_text(json.dumps(document))
-    evaluate(load_config(None, words("out", f"data.input={tmp_path}/colossal.json")))
+    evaluate(load_config(None, job_settings("out", f"data.input={tmp_path}/colossal.json")))
     written = json.loads(next((tmp_path / "out").glob("[!.]*.json")).read_text())["test"]
     (answered,) = written["Sums"]["data"]
     (whole,) = written["Texts"]["data"]
@@ -417,7 +376,7 @@ def test_a_colossal_eval_file_goes_in_and_comes_out(words, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
-def test_a_sweep_swaps_every_kind_of_checkpoint_into_one_engine(words, model_folder, tmp_path, capfd, engine):
+def test_a_sweep_swaps_every_kind_of_checkpoint_into_one_engine(job_settings, model_folder, tmp_path, capfd, engine):
     run_folder, models = tmp_path / "theirs", {step: tiny.model(seed=step) for step in (2, 9, 10)}
     models[2].save_pretrained(run_folder / "checkpoint-2", max_shard_size="100KB")
     tiny.tokenizer().save_pretrained(run_folder / "checkpoint-2")
@@ -435,7 +394,7 @@ def test_a_sweep_swaps_every_kind_of_checkpoint_into_one_engine(words, model_fol
     )
     settings = (f"model.path={run_folder}", "task.kind=choice", f"rollout.engine={engine}")
     with pytest.raises(SystemExit):
-        main(["evaluate", *words("swept", *settings)])
+        main(["evaluate", *job_settings("swept", *settings)])
     shown = capfd.readouterr()
     assert (
         "checkpoint-9 is skipped" in shown.out
@@ -447,14 +406,16 @@ def test_a_sweep_swaps_every_kind_of_checkpoint_into_one_engine(words, model_fol
         assert_choices(tmp_path / f"swept/checkpoint-{step}.jsonl", models[step])
     assert (tmp_path / "swept/results.png").stat().st_size > 1000
     for sweep, steps in {"best": [10], "latest": [100], "checkpoint-1*": [10, 100]}.items() if engine == "hf" else ():
-        evaluate(load_config(None, words("some", *settings, f"task.sweep={sweep}")))
+        evaluate(load_config(None, job_settings("some", *settings, f"task.sweep={sweep}")))
         assert [result["step"] for result in tiny.read_lines(tmp_path / "some/results.jsonl")] == steps
         shutil.rmtree(tmp_path / "some")
 
 
-def test_a_sweep_of_our_own_run_goes_on_as_the_run_does(make_trainer, do, tmp_path, capfd):
+def test_a_sweep_of_our_own_run_goes_on_as_the_run_does(make_trainer, run_job, tmp_path, capfd):
     for steps in (2, 3):
         make_trainer("checkpoint.every=1", "model.lora.rank=2", f"train.steps={steps}", f"output={tmp_path}/ours").fit()
-        results = do(evaluate, "swept", f"model.path={tmp_path}/ours", "task.kind=perplexity", "wandb.mode=offline")
+        results = run_job(
+            evaluate, "swept", f"model.path={tmp_path}/ours", "task.kind=perplexity", "wandb.mode=offline"
+        )
     assert len({result["byte_perplexity"] for result in results}) == 3 and "5/5 rows" in capfd.readouterr().out
     assert any(b"eval/byte_perplexity" in path.read_bytes() for path in tmp_path.glob("swept/wandb/*/*.wandb"))

@@ -3,14 +3,13 @@
 import datetime
 import decimal
 import math
+from pathlib import Path
 
 import pyarrow
 import pytest
 import tiny
+from job_rows import ANSWERED, ROWS
 from pyarrow import parquet
-from test_jobs import ANSWERED, ROWS
-from test_jobs import do as do
-from test_jobs import words as words
 
 from rlhf import UserError, load_config
 from rlhf.jobs import score as score_job
@@ -33,16 +32,20 @@ TYPED = pyarrow.table(
 )
 
 
-def test_columns_come_back_as_they_went_in(words, tmp_path, capfd):
+def test_columns_come_back_as_they_went_in(job_settings, tmp_path, capfd):
     parquet.write_table(TYPED, tmp_path / "typed.parquet")
     given = parquet.read_table(tmp_path / "typed.parquet")
-    generate(load_config(None, words("a.parquet", f"data.input={tmp_path}/typed.parquet")))
+    generate(load_config(None, job_settings("a.parquet", f"data.input={tmp_path}/typed.parquet")))
     assert parquet.read_table(tmp_path / "a.parquet").select(given.column_names).equals(given)
     parquet.write_table(given.append_column("responses", [[["x"], [], ["y", "zz"]]]), tmp_path / "answered.parquet")
-    score(load_config(None, words("b.parquet", f"data.input={tmp_path}/answered.parquet", LENGTH, "score.write=best")))
+    score(
+        load_config(
+            None, job_settings("b.parquet", f"data.input={tmp_path}/answered.parquet", LENGTH, "score.write=best")
+        )
+    )
     assert parquet.read_table(tmp_path / "b.parquet").select(given.column_names).equals(given.take([0, 2]))
     assert "written as text" not in capfd.readouterr().out
-    generate(load_config(None, words("c.jsonl", f"data.input={tmp_path}/typed.parquet")))
+    generate(load_config(None, job_settings("c.jsonl", f"data.input={tmp_path}/typed.parquet")))
     row = tiny.read_lines(tmp_path / "c.jsonl")[0]
     assert (row["blob"], row["price"], row["nested"], row["map"]) == ("/wA=", "1.50", {"day": "2020-01-02"}, {"k": 1})
     assert "bytes in base64" in capfd.readouterr().out
@@ -60,41 +63,41 @@ EDITS = {
 
 @pytest.mark.parametrize("has_checksums", [True, False])
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edited_output_is_refused_and_untouched(do, tmp_path, edit, has_checksums):
-    do(score, "out.jsonl", LENGTH, rows=ANSWERED)
+def test_an_edited_output_is_refused_and_untouched(run_job, tmp_path, edit, has_checksums):
+    run_job(score, "out.jsonl", LENGTH, rows=ANSWERED)
     path = tmp_path / "out.jsonl"
     path.write_bytes(content := b"".join(EDITS[edit](path.read_bytes().splitlines(keepends=True))))
     if not has_checksums:
         (tmp_path / ".out.jsonl.crc").unlink()
     with pytest.raises(UserError, match=r"is not as this job left it: line \d"):
-        do(score, "out.jsonl", LENGTH, rows=ANSWERED)
+        run_job(score, "out.jsonl", LENGTH, rows=ANSWERED)
     assert path.read_bytes() == content
 
 
 @pytest.mark.parametrize("lost", [1, 5, 70])
-def test_an_output_that_a_kill_cut_short_is_finished(do, tmp_path, lost):
-    do(score, "out.jsonl", LENGTH, rows=ANSWERED)
+def test_an_output_that_a_kill_cut_short_is_finished(run_job, tmp_path, lost):
+    run_job(score, "out.jsonl", LENGTH, rows=ANSWERED)
     whole = (tmp_path / "out.jsonl").read_bytes()
     (tmp_path / "out.jsonl").write_bytes(whole[:-lost])
     for _ in range(2):
-        do(score, "out.jsonl", LENGTH, rows=ANSWERED)
+        run_job(score, "out.jsonl", LENGTH, rows=ANSWERED)
         assert (tmp_path / "out.jsonl").read_bytes() == whole
 
 
-def test_a_finished_parquet_file_and_an_evaluation_are_checked_too(do, tmp_path):
-    do(score, "out.parquet", LENGTH, rows=ANSWERED)
+def test_a_finished_parquet_file_and_an_evaluation_are_checked_too(run_job, tmp_path):
+    run_job(score, "out.parquet", LENGTH, rows=ANSWERED)
     parquet.write_table(TYPED, tmp_path / "out.parquet")
     with pytest.raises(UserError, match="not the file that the job wrote"):
-        do(score, "out.parquet", LENGTH, rows=ANSWERED)
-    do(evaluate, "e", "task.kind=choice")
+        run_job(score, "out.parquet", LENGTH, rows=ANSWERED)
+    run_job(evaluate, "e", "task.kind=choice")
     details = next(path for path in (tmp_path / "e").glob("*.jsonl") if path.name != "results.jsonl")
     details.write_bytes(details.read_bytes().partition(b"\n")[2])
     with pytest.raises(UserError, match="line 1 is not"):
-        do(evaluate, "e", "task.kind=choice")
+        run_job(evaluate, "e", "task.kind=choice")
 
 
 @pytest.mark.parametrize("rows", [ANSWERED[:3], ANSWERED[::-1]], ids=["shorter", "reordered"])
-def test_an_input_that_changes_while_the_job_runs_stops_it(do, tmp_path, monkeypatch, rows):
+def test_an_input_that_changes_while_the_job_runs_stops_it(run_job, tmp_path, monkeypatch, rows):
     def then_changed(*arguments, usual=score_job.scan_input_across_ranks):
         found = usual(*arguments)
         tiny.write_lines(tmp_path / "in-out.jsonl", rows)
@@ -102,39 +105,53 @@ def test_an_input_that_changes_while_the_job_runs_stops_it(do, tmp_path, monkeyp
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while the job ran"):
         patch.setattr(score_job, "scan_input_across_ranks", then_changed)
-        do(score, "out.jsonl", LENGTH, rows=ANSWERED)
-    assert [row["prompt"] for row in do(score, "out.jsonl", LENGTH, rows=ANSWERED)] == [r["prompt"] for r in ANSWERED]
+        run_job(score, "out.jsonl", LENGTH, rows=ANSWERED)
+    assert [row["prompt"] for row in run_job(score, "out.jsonl", LENGTH, rows=ANSWERED)] == [
+        r["prompt"] for r in ANSWERED
+    ]
 
 
-def test_another_tokenizer_is_another_job(do, tmp_path):
+def test_another_tokenizer_is_another_job(run_job, tmp_path):
     tiny.tokenizer(merges=[("m", "i")]).save_pretrained(tmp_path / "other")
-    do(score, "out.jsonl", LENGTH, rows=ANSWERED)
+    run_job(score, "out.jsonl", LENGTH, rows=ANSWERED)
     with pytest.raises(UserError, match="the tokenizer was"):
-        do(score, "out.jsonl", LENGTH, f"model.tokenizer={tmp_path}/other", rows=ANSWERED)
+        run_job(score, "out.jsonl", LENGTH, f"model.tokenizer={tmp_path}/other", rows=ANSWERED)
 
 
-def test_a_column_that_the_job_writes_too_is_kept(do, capfd):
-    (row,) = do(score, "out.jsonl", LENGTH, rows=[{"prompt": "p", "responses": ["ab c"], "scores": [9]}])
+def test_a_column_that_the_job_writes_too_is_kept(run_job, capfd):
+    (row,) = run_job(score, "out.jsonl", LENGTH, rows=[{"prompt": "p", "responses": ["ab c"], "scores": [9]}])
     assert (row["scores"], row["previous_scores"]) == ([-3], [9])
     assert "'scores' already. It is kept as 'previous_scores'" in capfd.readouterr().out
 
 
-def test_each_response_says_why_it_ended(do, tmp_path, capfd):
-    rows = do(generate, "out.jsonl", "rollout.max_tokens=2", "rollout.temperature=1", "rollout.samples=20")
+def test_each_response_says_why_it_ended(run_job, tmp_path, capfd):
+    rows = run_job(generate, "out.jsonl", "rollout.max_tokens=2", "rollout.temperature=1", "rollout.samples=20")
     ends = [end for row in rows for end in row["finish"]]
     assert set(ends) == {"eos", "length"}
     assert f"{ends.count('length')} of 100 responses were cut off" in capfd.readouterr().out
-    (result,) = do(evaluate, "e", "rollout.max_tokens=2", "rollout.temperature=1", "rollout.samples=20", LENGTH)
+    (result,) = run_job(evaluate, "e", "rollout.max_tokens=2", "rollout.temperature=1", "rollout.samples=20", LENGTH)
     assert (result["cut_off"], result["responses"]) == (ends.count("length"), 100)
     assert "responses were cut off" in capfd.readouterr().out
-    do(score, "scored.jsonl", LENGTH, rows=rows)
+    run_job(score, "scored.jsonl", LENGTH, rows=rows)
     assert f"{ends.count('length')} of the responses had been cut off" in capfd.readouterr().out
 
 
-def test_arc_rows_are_evaluated_as_plain_choices_are(do):
+def test_arc_rows_are_evaluated_as_plain_choices_are(run_job):
     arc = [
         {"question": row["prompt"], "choices": {"text": row["choices"], "label": [*"ABC"]}, "answerKey": "ABC"[n % 3]}
         for n, row in enumerate(ROWS)
     ]
-    plain, labelled = do(evaluate, "a", "task.kind=choice")[0], do(evaluate, "b", "task.kind=choice", rows=arc)[0]
+    plain, labelled = (
+        run_job(evaluate, "a", "task.kind=choice")[0],
+        run_job(evaluate, "b", "task.kind=choice", rows=arc)[0],
+    )
     assert labelled["loss_over_choices"] == plain["loss_over_choices"]
+
+
+@pytest.mark.parametrize("name", ["format-2-reread", "format-3"])
+def test_a_batch_job_of_an_earlier_release_goes_on(in_copy_of, name):
+    in_copy_of(name)
+    words = ["data.input=answers.jsonl", "reward.fn=keyed.py", "reward.kwargs={api_key: another-key, scale: 2}"]
+    assert len(tiny.read_lines(Path("scored.jsonl"))) == 2
+    score(load_config(None, [*words, "output=scored.jsonl", "reward.isolate=false"]))
+    assert [row["scores"] for row in tiny.read_lines(Path("scored.jsonl"))] == [[2], [4], [6]]

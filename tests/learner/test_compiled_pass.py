@@ -1,24 +1,18 @@
-"""The compiled training pass: the plain one's gradients, compiled once, and only where that pays."""
+"""The compiled training pass has the plain one's gradients, and compiles once."""
 
 import copy
 
 import pytest
 import tiny
 import torch
-import transformers
-from processes import finish, start
-from test_resume import outcome
+from comparing import outcome
 from torch._dynamo.utils import counters
 
-from rlhf import load_config
 from rlhf.dist.ranks import ALONE
 from rlhf.learner import heads, layers
 from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.network import Network
 from rlhf.learner.packing import shared_pack
-from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
-from rlhf.plan.estimate import Machine
-from rlhf.plan.shapes import workload_of
 
 
 @pytest.fixture(autouse=True)
@@ -107,34 +101,3 @@ def test_a_compiler_that_gets_it_wrong_is_not_used(make_trainer, monkeypatch, ca
     metrics = make_trainer("train.compile=true").fit()
     assert "differ from the plain pass's" in capsys.readouterr().out
     assert metrics["policy/grad_norm"] == make_trainer().fit()["policy/grad_norm"]
-
-
-@pytest.mark.parametrize("kind", ["cpu", "cuda"])
-def test_auto_compiles_only_a_run_that_is_long_enough(tmp_path, kind):
-    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
-    transformers.Qwen2Config(**sizes, num_key_value_heads=2).save_pretrained(tmp_path)
-
-    def compiles(*words):
-        config = load_config(None, [f"model.path={tmp_path}", "algo.name=grpo", *words])
-        work, machine = workload_of(config, torch.bfloat16, 100), Machine(kind, 1, 80e9, 80e9)
-        return should_compile_pass(work, machine), should_compile_cpu_engine(work, machine)
-
-    short = ("train.steps=2", "rollout.prompts=2")
-    assert compiles("train.steps=1000") == (True, kind == "cpu")
-    assert compiles("train.steps=1000", "train.compile=false", "model.lora.rank=4") == (False, False)
-    assert compiles(*short) == (False, False) and compiles(*short, "train.compile=true") == (True, False)
-
-
-@pytest.mark.wide
-@pytest.mark.cpu_only("on a GPU vLLM always compiles")
-@pytest.mark.parametrize("has_compiler", [False, True])
-def test_vllm_compiled_on_a_cpu_follows_the_weights(settings_for, tmp_path, has_compiler):
-    """In a process of its own, since vLLM's compiler changes torch's settings for good."""
-    program = "import sys, rlhf.run.parts as t, rlhf.cli.main as cli; t.should_compile_cpu_engine = lambda *_: True"
-    words = settings_for("rollout.engine=vllm", "reward.fn=varied_reward:varied", "train.steps=3", f"output={tmp_path}/run")
-    variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
-    if not has_compiler:
-        variables |= {"CXX": "/no/such/g++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    printed = finish(start("-c", f"{program}; cli.main(sys.argv[1:])", "grpo", *words, variables=variables))
-    assert "Engine: vllm" in printed and ("Trying vLLM uncompiled" in printed) != has_compiler
-    assert all(step["sync/logprob_gap"] < 1e-4 for step in tiny.read_lines(tmp_path / "run/metrics.jsonl"))

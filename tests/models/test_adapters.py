@@ -1,63 +1,21 @@
-"""More architectures, adapters as users save them, and the examples in other tools' styles."""
+"""LoRA adapters, as users save them."""
 
 import peft
 import pytest
 import tiny
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import ROOT
 from safetensors.torch import save_file
-from watching import record_batches
+from tiny import greedy
 
 from rlhf import UserError
+from rlhf.jobs.generate import generate
 from rlhf.models.lora import load_adapter
 from rlhf.models.raw_adapter import layer_named
 
 IDS = tiny.ids([[0, 40, 50, 60, 70]])
-TWO_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
-MORE = {
-    "mistral": {"sliding_window": 16},
-    "gemma2": {
-        "sliding_window": 16,
-        "attn_logit_softcapping": 0.5,
-        "final_logit_softcapping": 2.0,
-        "tie_word_embeddings": True,
-        "query_pre_attn_scalar": 8,
-    },
-    "phi3": TWO_HEADS,
-    "gpt_neox": TWO_HEADS,
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
-}
-
-
-@pytest.mark.parametrize("lora", [0, 4], ids=["full", "lora"])
-@pytest.mark.parametrize("name", MORE)
-def test_more_architectures_train_with_the_engine_agreeing(make_trainer, model_folder, name, lora):
-    settings = (
-        f"model.path={model_folder(name, **MORE[name])}",
-        f"model.lora.rank={lora}",
-        "train.lr=3e-3",
-        "rollout.prompts=4",
-    )
-    if name == "gpt_neox":
-        with pytest.raises(UserError, match="only by rewriting transformers' own class"):
-            make_trainer(*settings, "rollout.engine=vllm")
-    for engine in ("auto" if name == "gpt_neox" else "vllm", "hf"):
-        trainer = make_trainer(*settings, f"rollout.engine={engine}")
-        metrics = trainer.fit()
-        assert trainer.parts.models.policy.network.shares_prompts and metrics["policy/grad_norm"] > 0
-        assert metrics["sync/logprob_gap"] < 1e-4
-
-
-@pytest.mark.parametrize("style", ["trl", "verl", "openrlhf"])
-def test_another_tools_files_train_with_only_their_paths(make_trainer, style):
-    folder = ROOT / "examples" / style
-    metrics = make_trainer(
-        f"data.train={folder}/prompts.jsonl", f"reward.fn={folder}/rewards.py", "reward.isolate=true", reward=None
-    ).fit()
-    own = {"trl": "names_the_capital", "verl": "compute_score/acc", "openrlhf": "reward_func/characters"}[style]
-    assert f"reward/{own}" in metrics and metrics["reward/unscored"] == 0
 
 
 def adapted(**options):
@@ -124,13 +82,43 @@ def test_an_empty_adapter_and_one_on_a_tied_head_are_refused(tmp_path, make_trai
         make_trainer("model.lora.rank=2", "model.lora.targets=lm_head", model="llama-tied")
 
 
-@pytest.mark.parametrize("engine", ["vllm", "hf"])
-def test_ids_past_the_tokenizer_two_ends_and_a_stop_string_are_trained_as_sampled(make_trainer, engine):
-    trainer = make_trainer(f"rollout.engine={engine}", "rollout.samples=32", "rollout.stop=[e,t,o]", "train.steps=1")
-    batches = record_batches(trainer)
-    assert trainer.fit()["sync/logprob_gap"] < 1e-4  # which a text that was encoded again could not meet
-    seen = [sample for group in batches[0].groups for sample in group.samples]
-    assert any(max(sample.trajectory.response_ids) >= len(trainer.tokenizer) for sample in seen)
-    assert len({s.trajectory.response_ids[-1] for s in seen if s.trajectory.finish == "eos"}) > 1
-    stopped = [sample for sample in seen if sample.trajectory.finish == "stop"]
-    assert stopped and all(s.raw_text[-1] in "eto" and not set("eto") & set(s.text) for s in stopped)
+def test_a_misspelt_lora_target_is_named(make_trainer):
+    with pytest.raises(UserError, match="Did you mean 'v_proj'"):
+        make_trainer("model.lora.rank=4", "model.lora.targets=[q_proj,v_prj]")
+
+
+IDS = tiny.ids([[0, 40, 50, 60, 70]])
+
+
+def test_training_from_an_adapter_starts_at_zero_kl(make_trainer, tmp_path):
+    adapted = peft.get_peft_model(tiny.model(), peft.LoraConfig(r=4, use_rslora=True, target_modules="all-linear"))
+    tiny.perturb(adapted)
+    adapted.save_pretrained(tmp_path / "adapter")
+    trainer = make_trainer(f"model.adapter={tmp_path}/adapter", "algo.kl_coef=0.1", "rollout.engine=vllm")
+    torch.testing.assert_close(trainer.model(IDS).logits, adapted.eval()(IDS).logits)
+    trainer.fit()
+    first, second = (row["kl/ref"] for row in tiny.read_lines(trainer.output / "metrics.jsonl"))
+    assert first == pytest.approx(0, abs=1e-5) != second
+    with pytest.raises(UserError, match="does not fit"):
+        make_trainer(f"model.adapter={tmp_path}/adapter", model="gpt2")
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [("llama", "rollout.engine=vllm"), ("llama-tied", "rollout.engine=hf"), ("llama", "train.zero_stage=3")],
+)
+def test_an_adapter_with_added_tokens_brings_its_tokenizer(model_folder, make_trainer, run_job, tmp_path, name, more):
+    tokenizer, base = tiny.tokenizer(), transformers.AutoModelForCausalLM.from_pretrained(model_folder(name))
+    tokenizer.add_tokens([*(f"<new {n}>" for n in range(20)), "upon"])
+    base.resize_token_embeddings(len(tokenizer))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"])).to(tiny.DEVICE).eval()
+    tiny.perturb(model, 0.1)
+    model.save_pretrained(tmp_path / "adapter")
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    settings = (f"model.path={model_folder(name)}", more)
+    trainer = make_trainer(*settings, f"model.adapter={tmp_path}/adapter", "train.lr=0", "train.steps=1")
+    trainer.fit()
+    assert len(tokenizer) - 1 in trainer.parts.task.train[0].ids
+    rows = [{"prompt": prompt} for prompt in tiny.PROMPTS]
+    answered = run_job(generate, "out.jsonl", *settings, f"model.adapter={trainer.output}/final", rows=rows)
+    assert [row["responses"][0] for row in answered] == greedy(model, tokenizer)

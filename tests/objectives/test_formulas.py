@@ -1,6 +1,5 @@
-"""Advantages, losses and schedules against values worked out by hand or from their definitions."""
+"""Advantages and losses against values worked out by hand or from their definitions."""
 
-import itertools
 import math
 
 import pytest
@@ -8,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.learner.schedule import lr_factor
 from rlhf.objectives import advantages, losses
+from rlhf.objectives.user_functions import group_advantage
 
 t = torch.tensor
 
@@ -72,14 +71,22 @@ def test_importance_weights_are_capped():
     assert losses.importance_weights(t([0.5, 1.0, 8.0]).log(), 2.0).tolist() == pytest.approx([0.5, 1, 2])
 
 
-@given(st.sampled_from(["constant", "linear", "cosine"]), st.integers(1, 60), st.integers(0, 10))
-def test_a_schedule_never_rises_after_warm_up_and_wastes_no_update(schedule, decay, warmup):
-    factors = [lr_factor(schedule, update, warmup + decay, warmup) for update in range(warmup + decay)]
-    assert max(factors) == 1 and min(factors) > 0
-    assert all(a >= b for a, b in itertools.pairwise(factors[warmup:]))
-    assert schedule == "constant" or factors[-1] <= 1 / decay + 1e-9
-
-
 def test_the_kl_controller():
     adapted = [advantages.adapted_kl_coef(0.1, kl, target=5, samples=50, horizon=100) for kl in (0, 5, 5.5, 50)]
     assert adapted == pytest.approx([0.09, 0.1, 0.105, 0.11])
+
+
+def test_a_custom_advantage_is_asked_about_flat_groups_too(tmp_path, make_trainer):
+    (tmp_path / "a.py").write_text("def raw(r):\n    return r\n\ndef scaled(r):\n    return (r - r.mean()) / r.std()\n")
+    assert group_advantage(f"{tmp_path}/a.py:raw")([1.0, None, 1.0]) == [1, 0, 1]
+    assert group_advantage(f"{tmp_path}/a.py:scaled")([1.0, 1.0]) == [0, 0]
+    settings = ("algo.name=grpo", f"algo.advantage={tmp_path}/a.py:raw", "train.steps=1")
+    assert make_trainer(*settings, reward=lambda completions: [1] * len(completions)).fit()["policy/grad_norm"] > 0
+
+
+@pytest.mark.parametrize(("name", "length_factor"), [("gspo", 1), ("sequence_clip", 3)])
+def test_each_tokens_weight_reaches_that_token(name, length_factor):
+    logprobs, weights = torch.tensor([-1.0, -2.0, -3.0], requires_grad=True), torch.tensor([0.5, 1.0, 2.0])
+    loss, _ = losses.POLICY_LOSSES[name](logprobs, logprobs.detach(), torch.ones(3), [3], losses.Clip(0.2, 0.2))
+    (loss * weights).sum().backward()
+    torch.testing.assert_close(logprobs.grad, -length_factor * weights)

@@ -8,17 +8,8 @@ import pytest
 import tiny
 import torch
 import transformers
-from safetensors.torch import load_file
+from comparing import assert_same_gradient
 from watching import record_batches, record_gradients
-
-from rlhf import UserError
-from rlhf.dist.deepspeed_compat import gathered_model
-from rlhf.objectives import losses
-
-
-def assert_same_gradient(actual, model, prefix="model.", atol=2e-6):
-    for name, parameter in model.named_parameters():
-        torch.testing.assert_close(actual[prefix + name], parameter.grad, rtol=1e-3, atol=atol)
 
 
 def one_flat_group_and_one_unscored(completion_ids):
@@ -136,48 +127,6 @@ def test_importance_weights_scale_the_gradient(make_trainer, monkeypatch):
     assert [norm(math.log(1.5)), norm(math.log(5))] == pytest.approx([1.5 * norm(0), 2 * norm(0)], rel=1e-4)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
-def test_every_zero_stage_gives_the_same_steps(make_trainer, algorithm):
-    results = []
-    for stage in range(4):
-        settings = (f"algo.name={algorithm}", "train.minibatches=2", "train.micro_batch_tokens=40")
-        metrics = make_trainer(*settings, f"train.zero_stage={stage}", model="llama-tied").fit()
-        results.append([metrics[key] for key in ("reward/mean", "policy/grad_norm", "policy/entropy")])
-    assert results[1:] == [pytest.approx(results[0], rel=1e-3)] * 3
-
-
-@pytest.mark.parametrize("fault", ["loss", "gradient"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("stage", range(4))
-def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(make_trainer, monkeypatch, stage, dtype, fault):
-    def spoiled(logprobs, *rest):
-        loss, clipped = losses.token_clip(logprobs, *rest)
-        if trainer.step != 1:
-            return loss, clipped
-        return loss + (math.inf if fault == "loss" else (logprobs - logprobs.detach()).sqrt()), clipped
-
-    class KeepsWeights:
-        def on_step(self, trainer, metrics):
-            with gathered_model(trainer.model):
-                weights.append(torch.cat([p.detach().flatten() for p in trainer.model.parameters()]))
-
-    weights = []
-    monkeypatch.setitem(losses.POLICY_LOSSES, "clip", spoiled)
-    settings = ("algo.name=grpo", "train.steps=3", f"train.zero_stage={stage}", f"model.dtype={dtype}")
-    trainer = make_trainer(*settings, callbacks=[KeepsWeights()])
-    trainer.fit()
-    assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[1], weights[2])
-    assert weights[2].isfinite().all()
-    assert [row["policy/skipped_updates"] for row in tiny.read_lines(trainer.output / "metrics.jsonl")] == [0, 1, 0]
-
-
-def test_a_run_that_only_skips_is_stopped(make_trainer):
-    trainer = make_trainer("train.steps=9", reward=lambda completions: [1e30 * i for i in range(len(completions))])
-    with pytest.raises(UserError, match="not finite in 3 updates"):
-        trainer.fit()
-    torch.testing.assert_close(trainer.model.state_dict(), tiny.model().state_dict(), rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("critic", ["own model", "value head", "value head on the live trunk"])
 def test_only_the_critic_trains_in_its_warm_up(make_trainer, model_folder, critic):
     settings = {"own model": f"critic.path={model_folder()}", "value head": "critic.detach=true"}
@@ -198,20 +147,3 @@ def test_the_schedule_and_the_kl_coefficient_move(make_trainer):
     assert [row["policy/lr"] for row in rows] == pytest.approx(expected)
     assert trainer.parts.models.policy.engine.get_lr()[0] == pytest.approx(expected[-1])
     assert [row["kl/coef"] for row in rows] == pytest.approx([0.1, 0.09, 0.081, 0.0729])
-
-
-@pytest.mark.parametrize("stage", range(4))
-def test_in_bfloat16_an_update_below_the_rounding_arrives_whole_on_average(make_trainer, model_folder, stage):
-    def change(*settings):
-        trainer = make_trainer("algo.name=grpo", "train.steps=1", f"train.zero_stage={stage}", *settings)
-        trainer.fit()
-        saved = load_file(trainer.output / "final/model.safetensors")
-        return torch.cat(
-            [(saved[name].float() - tensor.bfloat16().float()).flatten() for name, tensor in start.items()]
-        )
-
-    start = load_file(f"{model_folder()}/model.safetensors")
-    assert not change("model.dtype=bfloat16", "train.lr=0").any()
-    # Adam's first update moves a weight by the rate, which at 1e-2 is far above the rounding.
-    direction, small = (change("model.dtype=bfloat16", f"train.lr={lr}") / lr for lr in (1e-2, 2e-5))
-    assert small @ direction / (direction @ direction) == pytest.approx(1, abs=0.1)

@@ -1,7 +1,6 @@
 """Every preset against a plain rendering of its paper's formula, and against TRL where that has the same loss."""
 
 import copy
-import random
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -9,13 +8,11 @@ import numpy as np
 import pytest
 import tiny
 import torch
-import transformers
+from comparing import assert_same_gradient
 from processes import ROOT
-from test_update import assert_same_gradient
 from watching import record_batches, record_gradients
 
-from rlhf import UserError, load_config
-from rlhf.engines.owner import EngineOwner
+from rlhf import load_config
 from rlhf.learner.interface import Outputs
 from rlhf.objectives.experience import Experience, OldPolicy, Scores
 from rlhf.objectives.ppo_loss import PpoLoss, PpoMinibatch, Totals
@@ -243,91 +240,3 @@ def test_a_loss_equals_trls_on_the_same_batch(tmp_path, ours, theirs):
     torch.testing.assert_close(
         [loss, *torch.autograd.grad(loss, logprobs)], [expected, *torch.autograd.grad(expected, logprobs)]
     )
-
-
-def test_dynamic_sampling_refills_flat_groups_a_bounded_number_of_times(make_trainer):
-    calls = []
-
-    def flat_but_for_one(prompts, completion_ids):
-        calls.append(len(prompts))
-        return [
-            r if prompt == tiny.PROMPTS[0] else 2.0
-            for prompt, r in zip(prompts, tiny.varied(completion_ids), strict=True)
-        ]
-
-    trainer = make_trainer(
-        "algo.name=dapo", "algo.refills=30", "rollout.prompts=4", "train.steps=1", reward=flat_but_for_one
-    )
-    metrics = trainer.fit()
-    assert {row["prompt"] for row in tiny.read_lines(trainer.output / "rollouts/step-1.jsonl")} == {tiny.PROMPTS[0]}
-    assert calls[1:3] == [16, 12] and metrics["rollout/refilled"] == sum(calls[2:]) / 4
-    assert metrics["reward/flat_groups"] == 0 and metrics["reward/mean"] > 1.5  # of the first draw
-    metrics = make_trainer("algo.name=dapo", "train.steps=1", reward=lambda completions: [1] * len(completions)).fit()
-    assert (metrics["rollout/refilled"], metrics["reward/flat_groups"]) == (9, 1)
-
-
-def test_dynamic_sampling_switches_once_a_step(make_trainer, model_folder, monkeypatch):
-    switches, draws = [], []
-
-    def counted(self, *args, usual=EngineOwner.load):
-        switches.append(trainer.step)
-        return usual(self, *args)
-
-    def flat(completions):
-        draws.append(random.random())
-        return [1] * len(completions)
-
-    monkeypatch.setattr(EngineOwner, "load", counted)
-    settings = ("algo.name=dapo", "rollout.engine=vllm", "rollout.offload=true")
-    trainer = make_trainer(*settings, reward=flat)
-    assert trainer.fit()["rollout/refilled"] == 9 and switches == [0, 1]
-    assert len(set(draws[1:])) == 8  # leaving the guard did not rewind the reward's generator
-    scorer = model_folder(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1)
-    trainer = make_trainer(*settings, f"reward.model={scorer}", reward=None)
-    assert trainer.fit()["reward/unscored"] == 0
-
-
-@pytest.mark.parametrize("engine", ["vllm", "hf"])
-def test_long_tail_control_keeps_the_first_groups_to_finish(make_trainer, engine):
-    def lengths(*settings):
-        trainer = make_trainer(
-            f"rollout.engine={engine}", "algo.name=grpo", "rollout.samples=2", "rollout.max_tokens=60", *settings
-        )
-        assert trainer.fit()["sync/logprob_gap"] < 1e-4
-        return [row["tokens"] for row in tiny.read_lines(trainer.output / "rollouts/step-1.jsonl")]
-
-    whole, cut = lengths(), lengths("rollout.extra_prompts=9")
-    assert len(cut) == len(whole) == 6 and max(cut) < max(whole)
-
-
-def test_callbacks_see_steps_and_evaluations_and_may_end_the_run(make_trainer):
-    class Early:
-        def on_step(self, trainer, metrics):
-            seen.append(("step", trainer.step, "reward/mean" in metrics))
-            return metrics["step"] == 3
-
-        def on_evaluation(self, trainer, metrics):
-            seen.append(("evaluation", trainer.step, "eval/reward" in metrics))
-
-    seen = []
-    trainer = make_trainer(
-        "train.steps=9", "data.eval=builtin:reviews-eval", "eval.every=2", "eval.max_tokens=1", callbacks=[Early()]
-    )
-    assert (
-        trainer.fit()["step"] == 3
-        and (trainer.output / "final").is_dir()
-        and (trainer.output / "checkpoint-3").is_dir()
-    )
-    assert seen == [
-        (kind, step, True)
-        for kind, step in [
-            ("evaluation", 0),
-            ("step", 1),
-            ("step", 2),
-            ("evaluation", 2),
-            ("step", 3),
-            ("evaluation", 3),
-        ]
-    ]
-    with pytest.raises(UserError, match="on_step or on_evaluation"):
-        make_trainer(callbacks=[print])

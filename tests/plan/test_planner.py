@@ -1,19 +1,13 @@
-"""The planner, DeepSpeed's settings, and what the switch and the pass hold."""
+"""The memory planner, and its choice of what to compile."""
 
-import json
-
-import psutil
 import pytest
-import tiny
 import torch
 import transformers
-from processes import run
 
-from rlhf import UserError, infer_guard, load_config
+from rlhf import load_config
 from rlhf.cli.main import main
 from rlhf.cli.plan import plan_for
-from rlhf.dist.deepspeed_compat import full_numel
-from rlhf.models import weights
+from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
 from rlhf.plan.estimate import Machine
 from rlhf.plan.shapes import workload_of
 from rlhf.run import parts
@@ -86,101 +80,17 @@ def test_a_run_that_will_not_fit_is_warned_and_takes_the_smallest_layout(
     assert "not expected to fit" in capsys.readouterr().out and trainer.parts.layout.gradient_checkpointing
 
 
-@pytest.mark.parametrize("lora", [0, 4])
-@pytest.mark.parametrize("stage", [0, 3])
-def test_gradient_checkpointing_keeps_less_and_changes_nothing(make_trainer, stage, lora):
-    def step(recomputes):
-        settings = (
-            f"train.zero_stage={stage}",
-            f"model.lora.rank={lora}",
-            f"train.gradient_checkpointing={recomputes}",
-        )
-        trainer, kept = make_trainer(*settings), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
-            return trainer.fit()["policy/grad_norm"], sum(kept)
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_auto_compiles_only_a_run_that_is_long_enough(tmp_path, kind):
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
+    transformers.Qwen2Config(**sizes, num_key_value_heads=2).save_pretrained(tmp_path)
 
-    (norm, kept), (recomputed_norm, less) = step(False), step(True)
-    assert recomputed_norm == pytest.approx(norm, rel=1e-5) and less < kept / 2
+    def compiles(*words):
+        config = load_config(None, [f"model.path={tmp_path}", "algo.name=grpo", *words])
+        work, machine = workload_of(config, torch.bfloat16, 100), Machine(kind, 1, 80e9, 80e9)
+        return should_compile_pass(work, machine), should_compile_cpu_engine(work, machine)
 
-
-def test_a_users_deepspeed_config_is_merged_in(make_trainer, tmp_path):
-    zero = {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": 1234}
-    zero |= {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
-    theirs = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "train_batch_size": "auto"}
-    (tmp_path / "ds.json").write_text(json.dumps(theirs | {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}))
-    trainer = make_trainer(f"train.deepspeed={tmp_path}/ds.json", "algo.kl_coef=0.1")
-    engine = trainer.parts.models.policy.engine
-    assert (engine.zero_optimization_stage(), engine.zero_prefetch_bucket_size(), engine.zero_cpu_offload()) == (
-        3,
-        1234,
-        True,
-    )
-    expected = make_trainer("algo.kl_coef=0.1").fit()["policy/grad_norm"]
-    assert trainer.fit()["policy/grad_norm"] == pytest.approx(expected, rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ("train.deepspeed.optimizer.params.lr=0.1", "train.lr"),
-        ("train.deepspeed.gradient_accumulation_steps=4", "train.minibatches"),
-        ("train.deepspeed.bf16.enabled=true", "model.dtype"),
-        ("train.deepspeed.zero_optimization.stage=3 train.zero_stage=2", "train.zero_stage is 2"),
-        ("train.deepspeed.zero_optimization.overlap_com=true", "overlap_com"),
-        ("train.deepspeed=missing.json", "does not exist"),
-    ],
-)
-def test_a_deepspeed_setting_that_would_be_ignored_is_refused(make_trainer, words, message):
-    with pytest.raises(UserError, match=message):
-        make_trainer(*words.split())
-
-
-def test_a_sync_holds_one_bucket_and_with_lora_moves_the_adapter_alone(make_trainer, monkeypatch):
-    monkeypatch.setattr(weights, "BUCKET_ELEMENTS", 5000)
-    for lora in (0, 4):
-        settings = ("train.zero_stage=3", f"model.lora.rank={lora}", "train.steps=3", *tiny.RUNTIME_ADAPTER)
-        trainer = make_trainer("rollout.engine=vllm", *settings)
-        engine, loads, gathered = trainer.parts.predictor.engine, [], []
-
-        def watched(bucket, original=weights.gathered, gathered=gathered):
-            bucket = list(bucket)
-            gathered.append(sum(map(full_numel, bucket)))
-            return original(bucket)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(weights, "gathered", watched)
-            patch.setattr(
-                engine,
-                "send_weights",
-                lambda w, t=trainer, load=engine.send_weights, n=loads: n.append(t.step) or load(w),
-            )
-            trainer.fit()
-        assert max(gathered) <= 5000 + max(map(full_numel, trainer.model.parameters()))
-        assert set(loads) == ({0} if lora else {0, 1, 2})
-
-
-def test_host_memory_is_flat_over_300_switches(make_trainer):
-    trainer, sizes = make_trainer("rollout.engine=vllm", "train.zero_stage=2", "algo.kl_coef=0.1"), []
-    trainer.fit()
-    for _ in range(320):
-        with infer_guard(trainer, offload_model=True) as predictor:
-            predictor.predict(["x"], max_tokens=1)
-        sizes.append(psutil.Process().memory_info().rss)
-    assert sizes[-1] - sizes[20] < 0.03 * min(sizes[20], 1e9)  # what earlier tests left must not widen the margin
-
-
-def test_holes_in_the_heap_are_given_back():
-    program = """
-import psutil, torch
-from rlhf.launcher import HeapTrimmer, tune_process
-tune_process()
-trimmer, size = HeapTrimmer(), lambda: psutil.Process().memory_info().rss
-for _ in range(3):
-    trimmer.after_step()
-before = size()
-torch.ones(50_000_000)
-assert size() > before + 150e6
-trimmer.after_step()
-assert size() < before + 20e6
-"""
-    run("-c", program)
+    short = ("train.steps=2", "rollout.prompts=2")
+    assert compiles("train.steps=1000") == (True, kind == "cpu")
+    assert compiles("train.steps=1000", "train.compile=false", "model.lora.rank=4") == (False, False)
+    assert compiles(*short) == (False, False) and compiles(*short, "train.compile=true") == (True, False)

@@ -1,6 +1,7 @@
+"""Reward functions in each tool's convention, reward models and reward servers."""
+
 import asyncio
 import functools
-import http.server
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from processes import ROOT
 from safetensors.torch import load_file, save_file
 
 from rlhf import UserError
@@ -314,34 +316,8 @@ def test_a_closure_is_copied_to_a_worker_or_the_way_out_is_named():
         score(lambda completions: [lock.locked()] * 4, isolate=True)
 
 
-@pytest.fixture
-def server():
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append(request := json.loads(self.rfile.read(int(self.headers["content-length"]))))
-            reply = script.pop(0)
-            reply = reply(request) if callable(reply) else reply
-            self.send_response(reply if isinstance(reply, int) else 200)
-            if reply == 429:
-                self.send_header("Retry-After", "1.5")
-            self.end_headers()
-            for _ in range(20 * (reply == "drip")):
-                self.wfile.write(b" ")
-                time.sleep(0.1)
-            self.wfile.write(str(reply).encode())
-
-        def log_message(self, *_):
-            pass
-
-    script, requests = [], []
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        threading.Thread(target=running.serve_forever, args=[0.01]).start()
-        yield {"url": f"http://127.0.0.1:{running.server_port}/reward", "timeout": 0.5}, script, requests
-        running.shutdown()
-
-
-def test_a_server_is_asked_again_a_bounded_number_of_times(server):
-    source, script, requests = server
+def test_a_server_is_asked_again_a_bounded_number_of_times(reward_server):
+    source, script, requests = reward_server
     script += [503, "drip", '{"rewards": [1, 0, null, 0.5]}']
     assert score(source) == [1, 0, None, 0.5]
     assert requests == 3 * [
@@ -363,10 +339,10 @@ def test_a_server_is_asked_again_a_bounded_number_of_times(server):
         ('{"rewards": "1234"}', "not 4 numbers"),
     ],
 )
-def test_a_servers_failure_is_never_a_zero(server, reply, message):
-    server[1].append(reply)
+def test_a_servers_failure_is_never_a_zero(reward_server, reply, message):
+    reward_server[1].append(reply)
     with pytest.raises(UserError, match=message):
-        score(server[0] | {"retries": 0})
+        score(reward_server[0] | {"retries": 0})
 
 
 def test_every_reward_is_tried_before_a_model_loads(make_trainer, monkeypatch):
@@ -446,15 +422,15 @@ def test_a_reward_past_float32_is_said_plainly():
         score(lambda completions: [1e308] * 4)
 
 
-def test_a_server_is_left_alone_for_as_long_as_it_asks(server):
-    source, script, _ = server
+def test_a_server_is_left_alone_for_as_long_as_it_asks(reward_server):
+    source, script, _ = reward_server
     script += [429, '{"rewards": 1.0}']
     began = time.monotonic()
     assert score(source, texts=["a"]) == [1] and time.monotonic() - began >= 1.5
 
 
-def test_requests_are_bounded_and_several_run_at_a_time(server, capsys):
-    (source, script, requests), meeting = server, threading.Barrier(3, timeout=20)
+def test_requests_are_bounded_and_several_run_at_a_time(reward_server, capsys):
+    (source, script, requests), meeting = reward_server, threading.Barrier(3, timeout=20)
     texts, source = ["x" * n for n in range(6)], source | {"timeout": 30}
     expected = [len(f"19 + 4 ={text}</s>") for text in texts]
 
@@ -475,3 +451,13 @@ def test_a_lora_classifier_scores_as_peft_does(model_folder, tmp_path):
     model.save_pretrained(tmp_path)
     expected = [model(tiny.ids([tiny.tokenizer().encode(text)])).logits.item() for text in TEXTS]
     assert score({"model": str(tmp_path), "input": "response"}) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("style", ["trl", "verl", "openrlhf"])
+def test_another_tools_files_train_with_only_their_paths(make_trainer, style):
+    folder = ROOT / "examples" / style
+    metrics = make_trainer(
+        f"data.train={folder}/prompts.jsonl", f"reward.fn={folder}/rewards.py", "reward.isolate=true", reward=None
+    ).fit()
+    own = {"trl": "names_the_capital", "verl": "compute_score/acc", "openrlhf": "reward_func/characters"}[style]
+    assert f"reward/{own}" in metrics and metrics["reward/unscored"] == 0

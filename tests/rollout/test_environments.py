@@ -7,8 +7,8 @@ import time
 import pytest
 import tiny
 import torch
+from comparing import assert_same_gradient
 from processes import ROOT
-from test_update import assert_same_gradient
 from watching import record_batches, record_gradients
 
 from rlhf import Environment, Step, ToolEnvironment, UserError, load_config

@@ -15,19 +15,13 @@ import pytest
 import tiny
 import torch
 import transformers
-from processes import ROOT, run
+from comparing import outcome
+from processes import run
 
 from rlhf import Trainer, UserError, load_config
-from rlhf.jobs.score import score
 from rlhf.track.folder import checkpoints
 
 STATEFUL = ("algo.kl_coef=0.1", "algo.kl_target=0.05", "algo.kl_horizon=30", "train.minibatches=2", "train.warmup=3")
-
-
-def outcome(folder):
-    rows = tiny.read_lines(folder / "metrics.jsonl")
-    metrics = [{key: value for key, value in row.items() if not key.startswith(("time/", "memory/"))} for row in rows]
-    return metrics, next(folder.glob("final/*.safetensors")).read_bytes()
 
 
 def noisy(completion_ids):
@@ -244,18 +238,6 @@ def test_other_formats(make_trainer):
     transformers.AutoModelForCausalLM.from_pretrained(folder / "final")
 
 
-@pytest.fixture
-def in_copy_of(tmp_path, monkeypatch):
-    """The folders in tests/fixtures are as they were written, and must never be made again. They share one model."""
-
-    def enter(name):
-        shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path, ignore=lambda *_: ["run"], dirs_exist_ok=True)
-        shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path, dirs_exist_ok=True)
-        monkeypatch.chdir(tmp_path)
-
-    return enter
-
-
 def test_format_2_resumes_where_its_prompts_are_now_read_differently(in_copy_of, capsys):
     """Its tokenizer adds an end token, its folder has a test split and a preference pair, and its reward has a key."""
     in_copy_of("format-2-reread")
@@ -272,15 +254,6 @@ def test_format_2_resumes_where_its_prompts_are_now_read_differently(in_copy_of,
     assert not any(b"first-key" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
     with Trainer(load_config("run/config.yaml", words)) as trainer:
         assert trainer.step == 2
-
-
-@pytest.mark.parametrize("name", ["format-2-reread", "format-3"])
-def test_a_batch_job_of_an_earlier_release_goes_on(in_copy_of, name):
-    in_copy_of(name)
-    words = ["data.input=answers.jsonl", "reward.fn=keyed.py", "reward.kwargs={api_key: another-key, scale: 2}"]
-    assert len(tiny.read_lines(Path("scored.jsonl"))) == 2
-    score(load_config(None, [*words, "output=scored.jsonl", "reward.isolate=false"]))
-    assert [row["scores"] for row in tiny.read_lines(Path("scored.jsonl"))] == [[2], [4], [6]]
 
 
 @pytest.mark.parametrize("name", ["format-2", "format-3"])

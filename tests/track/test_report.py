@@ -1,6 +1,5 @@
-"""report.html, the warnings, and what wandb gets."""
+"""report.html and the warnings."""
 
-import json
 import os
 import re
 import shutil
@@ -89,52 +88,3 @@ def test_in_a_browser_a_models_text_stays_text(page, tmp_path):
     ]
     shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     assert "<title>run-0, run-1</title>" in shown and "&lt;script&gt;document.title" in shown and "<script" not in shown
-
-
-def history(folder):
-    """An offline run's rows by step, read from wandb's own log: blocks of 32 KiB, holding records in parts."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    rows = {}
-    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
-        data, place, whole = path.read_bytes(), 7, b""
-        while place + 7 <= len(data):
-            size, part = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
-            whole, place = whole + data[place + 7 : place + 7 + size], place + 7 + size
-            place += -place % 32768 if -place % 32768 < 7 else 0
-            if part in (1, 4):
-                record, whole = Record.FromString(whole), b""
-                if row := {
-                    item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item
-                }:
-                    assert row["_step"] not in rows
-                    rows[row["_step"]] = row
-    return rows
-
-
-def test_wandb_has_every_metric_on_its_step_across_a_resume(make_trainer, tmp_path):
-    settings = (
-        "wandb.mode=offline",
-        "data.eval=builtin:reviews-eval",
-        "eval.every=2",
-        "eval.max_tokens=1",
-        f"output={tmp_path}/run",
-    )
-    for steps in (2, 3):
-        make_trainer(*settings, f"train.steps={steps}").fit()
-    logged = history(tmp_path / "run")
-    assert list(logged) == [0, 1, 2, 3] and "eval/reward" in logged[0] and "eval/reward" not in logged[1]
-    for row in tiny.read_lines(tmp_path / "run/metrics.jsonl"):
-        assert {key: logged[row["step"]][key] for key in row if key != "step"} | {"step": row["step"]} == row
-    assert logged[3]["samples._type"] == "table-file"
-
-
-def test_losing_wandb_never_stops_training(make_trainer, monkeypatch, capsys):
-    import wandb
-
-    def lost(*_, **__):
-        raise BrokenPipeError
-
-    monkeypatch.setattr(wandb.Run, "log", lost)
-    assert make_trainer("wandb.mode=offline").fit()["step"] == 2
-    assert capsys.readouterr().out.count("wandb failed") == 1

@@ -1,0 +1,67 @@
+"""The README's commands run, and the manual is current."""
+
+import ast
+import os
+import re
+import runpy
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from processes import ROOT, run
+
+
+def readme_blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def clone(tmp_path, model_folder):
+    """A folder like a checkout, where the README's model is a tiny one under the same name."""
+    for name in ("launch", "configs", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    shutil.copytree(model_folder(max_position_embeddings=2048), tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/activate").write_text(f'PATH="{Path(sys.executable).parent}:$PATH"')
+    return tmp_path
+
+
+def test_the_readmes_commands(clone):
+    with socket.socket() as free:  # for torchrun, whose usual port may be taken
+        free.bind(("127.0.0.1", 0))
+        settings = {"PET_MASTER_PORT": str(free.getsockname()[1]), "WANDB_MODE": "offline"}
+    command = ["bash", "-ec", readme_blocks("sh")[1]]
+    ran = subprocess.run(command, cwd=clone, env=os.environ | settings, capture_output=True, text=True, check=False)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert ran.stdout.count("Engine: vllm") == 2 and len(tiny.read_lines(clone / "runs/capitals/metrics.jsonl")) == 3
+    assert [len(row["responses"]) for row in tiny.read_lines(clone / "runs/answers.jsonl")] == [1] * 6
+
+
+def test_the_readmes_python(clone, monkeypatch, capsys):
+    monkeypatch.chdir(clone)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    (clone / "readme.py").write_text(readme_blocks("python")[0])
+    runpy.run_path("readme.py", run_name="__main__")["trainer"].close()
+    assert len(ast.literal_eval(capsys.readouterr().out.splitlines()[-1])) == 1
+    assert tiny.read_lines(clone / "runs/grpo/metrics.jsonl")[1]["reward/brevity"] < 0
+
+
+def test_the_page_of_keys_is_current():
+    assert run("scripts/configuration.py") == (ROOT / "docs/configuration.md").read_text()
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                    page.name,
+                    anchor,
+                )
