@@ -44,7 +44,7 @@ class EngineOwner:
             self.replica = groups.split_into_replicas(ranks, self.config.tensor_parallel)
             with self._make_room():
                 self._engine = start_engine_on_all_ranks(
-                    model, self._tokenizer, self.config, self.plan, offloads_model, ranks, self.replica
+                    model, self._tokenizer, self.config, self.plan, offloads_model, self._make_room, ranks, self.replica
                 )
         return self.engine
 

@@ -14,7 +14,7 @@ from rlhf.dist import groups, peers
 from rlhf.dist.ranks import Ranks
 from rlhf.engines.deepspeed import DeepSpeedEngine
 from rlhf.engines.hf import HfEngine
-from rlhf.engines.interface import Engine, EnginePlan
+from rlhf.engines.interface import Engine, EnginePlan, Offload
 from rlhf.engines.vllm import VllmEngine
 from rlhf.engines.vllm_compat import architecture, built_for_device, import_vllm, is_native
 from rlhf.engines.vllm_options import check_user_options, vllm_arguments
@@ -44,6 +44,7 @@ def start_engine_on_all_ranks(
     config: EngineConfig,
     plan: EnginePlan,
     offloads_model: bool,
+    make_room: Offload,
     ranks: Ranks,
     replica: Ranks,
 ) -> Engine:
@@ -59,7 +60,7 @@ def start_engine_on_all_ranks(
     def start_vllm(plan: EnginePlan) -> VllmEngine:
         VllmEngine.close_conflicting(config.tensor_parallel, has_experts(model))
         arguments = vllm_arguments(model, config, plan, offloads_model, ranks)
-        return VllmEngine(model, tokenizer, config, arguments, plan.tempered_logprobs, ranks, replica)
+        return VllmEngine(model, tokenizer, config, arguments, plan.tempered_logprobs, make_room, ranks, replica)
 
     compiles = plan.compiles_on_cpu and "enforce_eager" not in config.vllm
     if compiles:

@@ -57,11 +57,16 @@ class VllmEngine:
         config: EngineConfig,
         arguments: dict[str, Any],
         tempered_logprobs: bool,
+        make_room: Offload,
         ranks: Ranks,
         replica: Ranks,
     ) -> None:
-        """All of `ranks` start their engines together, and those of `replica` share this one."""
+        """All of `ranks` start their engines together, and those of `replica` share this one.
+
+        `make_room` frees the device for the whole engine, which has to wake in order to close.
+        """
         self._tokenizer, self._config, self._replica = tokenizer, config, replica
+        self._make_room = make_room
         self._vllm = vllm_compat.import_vllm()
         self._folder = tempfile.TemporaryDirectory(prefix="rlhf-engine-")
         self._tempered_logprobs = tempered_logprobs
@@ -186,7 +191,7 @@ class VllmEngine:
             try:
                 answer = self._load_and_probe(model, offload_model, limit=math.inf)
             except BaseException:
-                with offload_model():  # a half-loaded engine cannot sleep, and it wakes wholly as it closes
+                with self._make_room():  # a half-loaded engine cannot sleep, and it wakes wholly as it closes
                     self.close()
                 raise
             finally:
