@@ -16,10 +16,13 @@ from hypothesis import settings
 from job_rows import ROWS
 from processes import ROOT
 from pyarrow import parquet
+from shortcuts import write_report_without_charts
 
 from rlhf import Trainer, load_config
 from rlhf.engines import vllm_options
 from rlhf.engines.vllm_compat import import_vllm
+
+pytest.register_assert_rewrite("comparing")
 
 # Tiny models gain nothing from threads, and one thread gives the same rounding on any number of cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -75,10 +78,9 @@ def imported_for_good():
 
 
 @pytest.fixture(autouse=True)
-def reports_without_charts(request, monkeypatch):
-    """Drawing them takes longer than a tiny run."""
-    if request.path.name != "test_report.py":
-        monkeypatch.setattr("rlhf.track.report._chart", lambda *_: None)
+def reports_without_charts(monkeypatch):
+    """For the report that ends each run. `rlhf report` still draws its charts."""
+    monkeypatch.setattr("rlhf.track.tracker.write_report", write_report_without_charts)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Run under torchrun by dist/test_ranks.py: many runs in one set of ranks, since starting them takes most of the time."""
+"""dist/test_ranks.py runs this under torchrun: many runs in one set of ranks, which take long to start."""
 
 import contextlib
 import gc
@@ -9,13 +9,14 @@ from pathlib import Path
 import psutil
 import tiny
 import torch
+from shortcuts import write_report_without_charts
 from torch.distributed import distributed_c10d
 
 import rlhf
 from rlhf.dist.deepspeed_compat import full_numel
 from rlhf.engines.vllm_compat import import_vllm
 from rlhf.run import models
-from rlhf.track import report
+from rlhf.track import tracker
 
 
 def reached():
@@ -29,16 +30,18 @@ def load_model(*args, original=models.load_model, **options):
     return model
 
 
-def unpickled(tensor, size, *rest, original=distributed_c10d._tensor_to_object):
+def unpickled(tensor, size, *rest, original=distributed_c10d._tensor_to_object):  # noqa: SLF001
+    """Every object that torch's collectives deliver passes through here."""
     seen["bytes received"] += int(size)
     return original(tensor, size, *rest)
 
 
-distributed_c10d._tensor_to_object = unpickled
+distributed_c10d._tensor_to_object = unpickled  # noqa: SLF001
 import_vllm().LLM  # noqa: B018
 gc.freeze()  # as conftest.py does, and for the same reason
 gc.freeze = gc.unfreeze = lambda: None
-models.load_model, report._chart = load_model, lambda *_: None
+models.load_model = load_model
+tracker.write_report = write_report_without_charts
 for words in json.loads(Path(sys.argv[1]).read_text()):
     seen = {"rewarded": 0, "bytes received": 0, "loaded shares": [], "trained tokens": []}
     with rlhf.Trainer(rlhf.load_config(None, [*words, "reward.isolate=false"]), reward=tiny.varied) as trainer:

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_ranks.py: rank 1's engine is a little wrong, and all of the groups are flat."""
+"""objectives/test_gap_check.py runs this under torchrun: rank 1's engine is a little wrong, and every group is flat."""
 
 import sys
 from dataclasses import replace
@@ -7,17 +7,20 @@ import torch
 
 import rlhf
 from rlhf.dist import groups
-from rlhf.engines import hf
+from rlhf.engines.hf import HfEngine
 from rlhf.run import inputs
 
 
-def shifted(row, finish, usual=hf._trajectory):
-    trajectory = usual(row, finish)
+def shifted(trajectory):
     return replace(trajectory, logprobs=[logprob + 0.006 for logprob in trajectory.logprobs])
 
 
+def advance(engine, usual=HfEngine.advance):
+    return [(key, shifted(trajectory)) for key, trajectory in usual(engine)]
+
+
 if groups.rank() == 1:
-    hf._trajectory = shifted
+    HfEngine.advance = advance
     inputs.raw_rows = None  # rank 0 reads for all
 try:
     rlhf.Trainer(rlhf.load_config(None, sys.argv[1:]), reward=lambda completions: [1] * len(completions)).fit()

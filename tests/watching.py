@@ -1,4 +1,4 @@
-"""Looking at a run through the four interfaces."""
+"""Looking at a run through the four interfaces, and at what it asks of torch."""
 
 from contextlib import contextmanager
 
@@ -54,3 +54,18 @@ def no_waiting():
     finally:
         if tiny.ON_GPU:
             torch.cuda.set_sync_debug_mode("default")
+
+
+@contextmanager
+def record_host_buffers():
+    """A list that gets each buffer of bytes in host memory that is copied into. It keeps them from being freed."""
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ == "copy_" and args[0].is_cpu and args[0].dtype == torch.uint8:
+                buffers.append(args[0])
+            return function(*args, **(kwargs or {}))
+
+    buffers = []
+    with Watch():
+        yield buffers

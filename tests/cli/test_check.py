@@ -1,5 +1,10 @@
 """`rlhf check`."""
 
+import itertools
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -17,7 +22,15 @@ from rlhf.dist import driver, offload
     ids=["proprietary", "open"],
 )
 def test_check_names_a_driver_that_is_too_old(tmp_path, monkeypatch, capsys, line):
-    monkeypatch.setattr(driver, "_DRIVER_FILE", tmp_path / "version")
+    def redirected(method):
+        def call(path, *args, **options):
+            is_the_drivers = path == Path("/proc/driver/nvidia/version")
+            return method(tmp_path / "version" if is_the_drivers else path, *args, **options)
+
+        return call
+
+    monkeypatch.setattr(Path, "exists", redirected(Path.exists))
+    monkeypatch.setattr(Path, "read_text", redirected(Path.read_text))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert driver.driver_fault() is None
@@ -31,13 +44,13 @@ def test_check_names_a_driver_that_is_too_old(tmp_path, monkeypatch, capsys, lin
 
 def test_the_self_test_passes_and_can_fail(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(check, "_SWITCHES", 5)
-    monkeypatch.setattr(check, "_WARM_UP", 3)
+    hours = itertools.count(step=3600)  # so the check's time is always up, and it makes the fewest switches
+    monkeypatch.setattr(check, "time", SimpleNamespace(monotonic=lambda: next(hours)))
     main(["check"])
     printed = capfd.readouterr().out
     assert "vllm agrees" in printed and "FAILED" not in printed and not list(tmp_path.iterdir())
     monkeypatch.setattr(check, "find_spec", lambda name: None)
-    monkeypatch.setattr(offload._OffloadedStorage, "release", lambda self: None)
+    monkeypatch.setattr(offload.Offloader, "offloaded", lambda *_, **__: nullcontext())
     with pytest.raises(SystemExit):
         main(["check"])
     assert "FAILED  offload leaves 100.0%" in capfd.readouterr().out

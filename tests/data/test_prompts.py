@@ -50,17 +50,21 @@ def test_tools_reach_the_template_alike_from_every_kind_of_file(tmp_path, capsys
     assert "c.jsonl:1: the chat template ignores the row's tools" in capsys.readouterr().out
 
 
-def test_a_huge_row_is_never_tokenized_whole(tmp_path, monkeypatch):
+def test_a_huge_row_is_never_tokenized_whole(tmp_path):
+    class Measures:
+        def normalize(self, text):
+            lengths.append(len(text.original))
+
+    def texts(overlong):
+        return [
+            prompt.text for prompt in build_prompts(rows, tokenizer, DataConfig(overlong=overlong), 8, "data.train")
+        ]
+
     path = tiny.write_lines(tmp_path / "a.jsonl", [{"prompt": "short"}, {"prompt": "x y " * 975_000 + "end"}])
-    kind, lengths = type(tiny.tokenizer()), []
-
-    def watched(self, text, *arguments, usual=kind._encode_plus, **options):
-        lengths.extend(map(len, [text] if isinstance(text, str) else text))
-        return usual(self, text, *arguments, **options)
-
-    monkeypatch.setattr(kind, "_encode_plus", watched)
-    assert [prompt.text for prompt in prompts_of(path, limit=8)] == ["short"]
-    assert prompts_of(path, limit=8, overlong="truncate")[1].text == "<s>x y end"
+    rows, tokenizer, lengths = load(path, needs_answer=False), tiny.tokenizer(), []
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Normalizer.custom(Measures())
+    assert texts("drop") == ["short"]
+    assert texts("truncate") == ["short", "<s>x y end"]
     assert 0 < max(lengths) < 5000
 
 
@@ -124,7 +128,8 @@ def test_worker_processes_make_the_same_prompts(tmp_path, request):
     shared = prompts_of(path, limit=40)
     assert 1000 < len(shared) < 3000
     assert list(shared) == list(alone)
-    assert vars(shared) | {"_buffer": None} == vars(alone) | {"_buffer": None}
+    for name in ("identity", "longest", "highest_token", "text_hashes", "shapes", "examples"):
+        assert getattr(shared, name) == getattr(alone, name), name
     assert {pid for _, pid in parallel.with_results(lambda _: os.getpid(), range(4))} > {os.getpid()}
 
 

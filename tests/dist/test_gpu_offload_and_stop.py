@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from watching import no_waiting
+from watching import no_waiting, record_host_buffers
 
 from rlhf import infer_guard
 from rlhf.dist.offload import weight_tensors
@@ -69,8 +69,7 @@ def test_offload_leaves_nothing_behind(make_trainer, model_folder, stage, lora):
     trainer.fit()
     full = used()
     before = all_bytes(trainer)
-    with infer_guard(trainer, offload_model=True, eval_model=other) as predictor:
+    with record_host_buffers() as hosts, infer_guard(trainer, offload_model=True, eval_model=other):
         assert used() - empty < 0.05 * (full - empty)
-    hosts = [piece for spare in predictor._offloader._spare.values() for host in spare for piece in host]
     assert hosts and all(piece.is_pinned() == tiny.ON_GPU for piece in hosts)
     assert all_bytes(trainer) == before

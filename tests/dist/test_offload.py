@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import psutil
 import tiny
 import torch
+from watching import record_host_buffers
 
 from rlhf import infer_guard
 from rlhf.dist.offload import Offloader, optimizer_tensors
@@ -14,11 +15,12 @@ def test_host_buffers_are_reused_and_views_stay_joined():
     flat, offloader, buffers = torch.arange(8.0, device=tiny.DEVICE), Offloader(), []
     holder = SimpleNamespace(optimizer=None, parts=[flat[:4], {"rest": flat[4:]}])
     for _ in range(2):
-        with offloader.offloaded(optimizer_tensors(holder)):
+        with record_host_buffers() as filled, offloader.offloaded(optimizer_tensors(holder)):
             assert flat.untyped_storage().nbytes() == 0
-        buffers.append([host[0].data_ptr() for host in offloader._spare[32]])
+            buffers += filled
         flat += 1
-    assert buffers[0] == buffers[1] and len(buffers[0]) == 1
+    first, second = buffers
+    assert first.data_ptr() == second.data_ptr() and len(first) == flat.nbytes
     assert holder.parts[1]["rest"].tolist() == [6, 7, 8, 9]
 
 

@@ -47,7 +47,7 @@ def test_an_engine_that_fails_to_start_is_freed_before_hf_starts(monkeypatch, st
         return usual(*args)
 
     if stage == "warming up":
-        usual = EngineCore._initialize_kv_caches
+        usual = EngineCore._initialize_kv_caches  # noqa: SLF001  (the fault is planted inside vLLM)
         monkeypatch.setattr(EngineCore, "_initialize_kv_caches", lambda core, config: fail(core, usual(core, config)))
     else:
         monkeypatch.setattr(LLMEngine, "get_supported_tasks", fail)

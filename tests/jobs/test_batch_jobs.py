@@ -18,7 +18,6 @@ from tiny import greedy
 
 from rlhf import UserError, load_config
 from rlhf.cli.main import main
-from rlhf.jobs.batch import served
 from rlhf.jobs.evals.likelihood import continuation
 from rlhf.jobs.evals.summary import summarize
 from rlhf.jobs.evaluate import evaluate
@@ -143,7 +142,7 @@ def test_on_ray_a_killed_worker_and_a_killed_job_lose_and_repeat_no_row(job_sett
     driver = start("launch/generate.py", *job_settings("ray.jsonl", *settings, "ray.workers=2", rows=rows))
     wait_for(written, driver)
     family = psutil.Process(driver.pid).children(recursive=True)
-    next(process for process in family if "_Replica" in " ".join(process.cmdline())).kill()
+    next(process for process in family if "MapWorker" in " ".join(process.cmdline())).kill()
     wait_for(lambda before=written(): written() > before + 40, driver)
     for process in (psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -200,14 +199,16 @@ def test_samples_columns_parquet_and_long_prompts(run_job, capfd):
     )
 
 
-def test_thinking_is_cut_and_answers_are_parsed(run_job, monkeypatch):
+def test_thinking_is_cut_and_answers_are_parsed(run_job, tmp_path):
+    """The whole answer is one token, which the model always picks."""
     text = '<think>{}</think>\n```json\n{"a": [1]}\n```'
-    monkeypatch.setattr(
-        served.ServedModel,
-        "generate",
-        lambda _, requests: [tiny.Trajectory([0], tiny.tokenizer().encode(text), [], [], "length")],
-    )
-    (row,) = run_job(generate, "out.jsonl", "generate.strip_think=true", "generate.parse=json", rows=ROWS[:1])
+    model, tokenizer = tiny.model("phi"), tiny.tokenizer()
+    tokenizer.add_tokens([text])
+    model.lm_head.bias.data[tokenizer.convert_tokens_to_ids(text)] = 100
+    model.save_pretrained(tmp_path / "thinker")
+    tokenizer.save_pretrained(tmp_path / "thinker")
+    settings = (f"model.path={tmp_path}/thinker", "rollout.max_tokens=1", "generate.strip_think=true")
+    (row,) = run_job(generate, "out.jsonl", *settings, "generate.parse=json", rows=ROWS[:1])
     assert (row["raw_responses"], row["parsed"]) == ([text], [{"a": [1]}]) and row["responses"][0].startswith("```")
     assert [parsed(t, "python") for t in ("{'a': (1, {2})}", "__import__('os')", "[" * 9999, "1e999")] == [
         {"a": [1, [2]]},

@@ -7,6 +7,7 @@ import tiny
 import torch
 from comparing import outcome
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 
 from rlhf.dist.ranks import ALONE
 from rlhf.learner import heads, layers
@@ -86,7 +87,7 @@ def test_a_compiled_run_takes_the_plain_runs_steps(make_trainer, model_folder, b
 
 @pytest.mark.cpu_only("a GPU's kernels come from Triton")
 def test_without_a_compiler_the_run_says_so_and_goes_on(make_trainer, capsys):
-    with torch._inductor.config.patch({"cpp.cxx": ("/no/such/g++",), "force_disable_caches": True}):
+    with inductor_config.patch({"cpp.cxx": ("/no/such/g++",), "force_disable_caches": True}):
         metrics = make_trainer("train.compile=true").fit()
     assert "runs uncompiled, since torch.compile failed" in capsys.readouterr().out
     assert metrics["policy/grad_norm"] == make_trainer().fit()["policy/grad_norm"]

@@ -51,17 +51,20 @@ def test_the_bfloat16_pass_has_the_gradient_of_a_plain_float32_one(variant, monk
     assert relative_error(logprobs, expected) < 0.005 and relative_error(ours, exact) < 0.04
 
 
-def test_the_heads_gradient_is_summed_over_chunks_in_float32(monkeypatch):
+@pytest.mark.parametrize(
+    ("width", "vocabulary", "chunks"), [(8, 32, 600), (4096, 9000, 2)], ids=["many chunks", "a head summed in pieces"]
+)
+def test_the_heads_gradient_is_summed_over_chunks_in_float32(monkeypatch, width, vocabulary, chunks):
     """Over 600 like chunks, a sum in bfloat16 stops growing at 256 of them."""
-    monkeypatch.setitem(heads.CHUNK_LOGITS, tiny.DEVICE.type, 32)
-    monkeypatch.setattr(heads, "_TERM_ELEMENTS", 100)
+    monkeypatch.setitem(heads.CHUNK_LOGITS, tiny.DEVICE.type, vocabulary)
     torch.manual_seed(0)
-    linear = torch.nn.Linear(8, 32).to(tiny.DEVICE, torch.bfloat16)
-    exact, hidden = copy.deepcopy(linear).float(), torch.randn(1, 8).to(linear.weight).repeat(600, 1)
-    heads.ChunkedHead(linear, None)(hidden, tiny.ids([3] * 600), 1.0)[0].sum().backward()
+    linear = torch.nn.Linear(width, vocabulary, device=tiny.DEVICE, dtype=torch.bfloat16)
+    exact, hidden = copy.deepcopy(linear).float(), torch.randn(1, width).to(linear.weight).repeat(chunks, 1)
+    heads.ChunkedHead(linear, None)(hidden, tiny.ids([3] * chunks), 1.0)[0].sum().backward()
     exact(hidden.float()).log_softmax(-1)[:, 3].sum().backward()
     for ours, theirs in zip(linear.parameters(), exact.parameters(), strict=True):
         assert relative_error(ours.grad, theirs.grad) < 0.01
+        assert relative_error(ours.grad[-8:], theirs.grad[-8:]) < 0.01  # the target's row would drown these
 
 
 @pytest.mark.parametrize("engine", ["hf", "vllm"])

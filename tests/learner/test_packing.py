@@ -126,6 +126,14 @@ def test_attention_in_bfloat16_is_as_exact_as_its_inputs(key_bias):
         assert (ours - exact).norm() < 0.02 * exact.norm()
 
 
+def masked_attention(query, key, value, segments, scale):
+    """With one mask for the whole row: a token sees its segment up to itself, and all of that segment's prefix."""
+    segment_of = torch.repeat_interleave(torch.tensor([segment.length for segment in segments]))
+    prefix_of = torch.tensor([-1 if segment.prefix is None else segment.prefix for segment in segments])[segment_of]
+    mask = (segment_of[:, None] == segment_of).tril() | (prefix_of[:, None] == segment_of)
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
 def test_the_bfloat16_kernel_is_exact_when_given_float32(monkeypatch):
     """bfloat16's own rounding would hide a small fault at the edge of a block."""
     monkeypatch.setattr(attention_cpu, "BLOCK_TOKENS", 4)
@@ -133,7 +141,7 @@ def test_the_bfloat16_kernel_is_exact_when_given_float32(monkeypatch):
     pack = shared_pack(tiny.random_trajectories(1), CPU)
     inputs = [torch.randn(1, heads, pack.input_ids.numel(), 8, requires_grad=True) for heads in (4, 2, 2)]
     ours = attention_cpu.BlockAttention.apply(*inputs, pack.segments, 0.3)
-    plain = attention._one_by_one(*inputs, pack.segments, 0.3, None, None)
+    plain = masked_attention(*inputs, pack.segments, 0.3)
     direction = torch.randn_like(plain)
     results = [[output, *torch.autograd.grad(output, inputs, direction)] for output in (ours, plain)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=5e-5)

@@ -226,7 +226,8 @@ def test_a_loss_equals_trls_on_the_same_batch(tmp_path, ours, theirs):
         epsilon_high=arguments.epsilon_high or arguments.epsilon,
         _entropy_bonus_enabled=False,
     )
-    peer.model, peer._metrics = SimpleNamespace(training=True), defaultdict(lambda: defaultdict(list))
+    peer.model = SimpleNamespace(training=True)
+    peer._metrics = defaultdict(lambda: defaultdict(list))  # noqa: SLF001
     peer.accelerator = SimpleNamespace(
         device="cpu",
         is_main_process=True,
@@ -235,8 +236,8 @@ def test_a_loss_equals_trls_on_the_same_batch(tmp_path, ours, theirs):
         reduce=lambda x, **_: x,
         sync_gradients=True,
     )
-    peer._get_per_token_logps_and_entropies = lambda *_, **__: (padded(logprobs), mask, None)
-    expected = peer._compute_loss(None, inputs) if theirs else peer.compute_loss(None, inputs)
+    peer._get_per_token_logps_and_entropies = lambda *_, **__: (padded(logprobs), mask, None)  # noqa: SLF001
+    expected = peer.compute_loss(None, inputs)
     torch.testing.assert_close(
         [loss, *torch.autograd.grad(loss, logprobs)], [expected, *torch.autograd.grad(expected, logprobs)]
     )

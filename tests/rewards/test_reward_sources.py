@@ -352,8 +352,7 @@ def test_every_reward_is_tried_before_a_model_loads(make_trainer, monkeypatch):
 
 
 NOTES_ITS_CALLS = """
-import pathlib, random
-from rlhf.dist.ranks import ALONE
+import random
 
 def compute_score(solution_str, **_):
     with open({log!r}, "a") as log:

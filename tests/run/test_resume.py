@@ -19,6 +19,7 @@ from comparing import outcome
 from processes import run
 
 from rlhf import Trainer, UserError, load_config
+from rlhf.run import checkpoint
 from rlhf.track.folder import checkpoints
 
 STATEFUL = ("algo.kl_coef=0.1", "algo.kl_target=0.05", "algo.kl_horizon=30", "train.minibatches=2", "train.warmup=3")
@@ -140,17 +141,16 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(make_trainer, monkeypatch,
     """A limit on the size of a file makes the system refuse writes as a full disk does."""
     settings = ("train.steps=4", "checkpoint.every=2", "checkpoint.keep=1", "checkpoint.older=delete")
     trainer, before = make_trainer(*settings), resource.getrlimit(resource.RLIMIT_FSIZE)
-    save = trainer._save
 
-    def on_a_full_disk():
+    def on_a_full_disk(*args, save=checkpoint.save_checkpoint_on_all_ranks):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]) if trainer.step == 4 else before)
         try:
-            save()
+            return save(*args)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
-    monkeypatch.setattr(trainer, "_save", on_a_full_disk)
-    with pytest.raises(UserError, match=r"Could not write .*checkpoint-4.*too large"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"Could not write .*checkpoint-4.*too large"):
+        patch.setattr(checkpoint, "save_checkpoint_on_all_ranks", on_a_full_disk)
         trainer.fit()
     assert [path.name for path in trainer.output.glob("*checkpoint*")] == ["checkpoint-2"]
     assert outcome(fit(make_trainer(*settings, f"output={trainer.output}"))) == outcome(fit(make_trainer(*settings)))

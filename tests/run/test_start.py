@@ -1,6 +1,7 @@
 """What must fail before the first step."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -14,7 +15,7 @@ def test_a_save_that_cannot_work_stops_the_run_before_its_first_step(make_traine
     with pytest.raises(UserError, match=r"could not be saved.*did not start"):
         trainer.fit()
     assert trainer.step == 0
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(10**9, 10**9, 1000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, used=10**9 - 1000, free=1000))
     with pytest.raises(UserError, match="GB free"):
         make_trainer().fit()
 
