@@ -1,6 +1,8 @@
-"""What keeps the many tiny runs quick."""
+"""What keeps `make test` quick."""
 
 from unittest import mock
+
+import pytest
 
 from rlhf.track.report import write_report
 
@@ -9,3 +11,8 @@ def write_report_without_charts(*args):
     """Drawing them takes longer than a tiny run."""
     with mock.patch("matplotlib.figure.Figure"):
         write_report(*args)
+
+
+def wide(*values):
+    """A cell of a matrix that is left to `make test-all`, since other cells show the same behaviour."""
+    return pytest.param(*values, marks=pytest.mark.wide)

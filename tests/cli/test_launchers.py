@@ -10,6 +10,7 @@ import tiny
 from processes import ROOT, ranks, run
 
 
+@pytest.mark.wide  # the README's commands run on vLLM under torchrun too
 def test_the_launcher_under_torchrun_on_vllm(settings_for, tmp_path):
     settings = settings_for("reward.fn=varied_reward:varied", "rollout.engine=vllm", "data.eval=builtin:reviews-eval")
     printed = run(*ranks(1), "launch/ppo.py", *settings, f"output={tmp_path}/launched")

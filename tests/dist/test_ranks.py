@@ -1,6 +1,5 @@
 """Any number of ranks, in any layout, takes the steps of one process."""
 
-import itertools
 import json
 import signal
 import time
@@ -13,6 +12,7 @@ from comparing import COMMON, assert_same_steps
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import ROOT, finish, ranks, run, start, two_nodes, wait_for
+from shortcuts import wide
 
 from rlhf.dist.balance import balanced_ranks
 
@@ -29,8 +29,14 @@ def seen_in(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("seen-*.json"))]
 
 
+# The algorithm, the ZeRO stage and the ranks in a replica. Together, each stage has each algorithm and each size.
+FIRST_HALF = [("ppo", 0, 1), ("grpo", 1, 1), ("grpo", 2, 2), ("ppo", 3, 2)]
+SECOND_HALF = [("grpo", 0, 2), ("ppo", 1, 2), ("ppo", 2, 1), ("grpo", 3, 1)]
+
+
 @pytest.mark.ranks(2)
-def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp_path):
+@pytest.mark.parametrize("cells", [FIRST_HALF, wide(SECOND_HALF)], ids=["first half", "second half"])
+def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp_path, cells):
     kinds = {
         "ppo": ("rollout.engine=vllm", f"critic.path={model_folder()}"),
         "grpo": ("rollout.engine=vllm", "algo.name=grpo"),
@@ -45,14 +51,8 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
         "hf-grpo": ("algo.name=grpo", "rollout.prompts=1"),
     }
     layouts = [
-        (
-            kind,
-            f"train.zero_stage={stage}",
-            f"rollout.tensor_parallel={size}",
-            f"rollout.offload={stage > 1}",
-        )
-        for kind, stage, size in itertools.product(("ppo", "grpo"), range(4), (1, 2))
-        if (stage + size) % 2 == (kind == "ppo")  # each stage with each size, and with each algorithm
+        (kind, f"train.zero_stage={stage}", f"rollout.tensor_parallel={size}", f"rollout.offload={stage > 1}")
+        for kind, stage, size in cells
     ]
     layouts += [
         ("lora", "train.zero_stage=2", "rollout.offload=true"),
@@ -97,9 +97,10 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
             assert [max(first + second)] in (first, second)  # the best split of three groups
     unbroken = make_trainer(*COMMON, *kinds["hf-ppo"], "train.steps=4")
     unbroken.fit()
-    for number in (10, 11):
-        make_trainer(*COMMON, *kinds["hf-ppo"], "train.steps=4", f"output={tmp_path}/{number}").fit()
-    for name in ("from-one", "10", "11"):
+    from_two = [str(number) for number, (kind, *_) in enumerate(layouts) if kind == "hf-ppo"]
+    for name in from_two:
+        make_trainer(*COMMON, *kinds["hf-ppo"], "train.steps=4", f"output={tmp_path}/{name}").fit()
+    for name in ("from-one", *from_two):
         assert_same_steps(tmp_path / name, unbroken.output)
 
 

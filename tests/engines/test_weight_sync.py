@@ -1,11 +1,13 @@
 """The engine holds the trainer's weights, and the run stops when it does not. All on real vLLM."""
 
+import itertools
 from types import SimpleNamespace
 
 import peft
 import pytest
 import tiny
 import torch
+from shortcuts import wide
 
 from rlhf import SyncError, infer_guard
 from rlhf.dist.deepspeed_compat import full_numel
@@ -29,9 +31,16 @@ def engine_gap(trainer, sampling, temperature, **options):
     return torch.cat(gaps).abs().max().item()
 
 
-@pytest.mark.parametrize("sampling", [(), WARPED], ids=["plain", "top-p"])
-@pytest.mark.parametrize("lora", [(), LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("model", tiny.ARCHITECTURES)
+def models_adapters_and_samplings():
+    """`make test` runs each model with and without LoRA, and the two samplings take turns."""
+    for number, model in enumerate(tiny.ARCHITECTURES):
+        for has_lora, is_warped in itertools.product((False, True), repeat=2):
+            name = f"{model}-{'lora' if has_lora else 'full'}-{'top-p' if is_warped else 'plain'}"
+            marks = [pytest.mark.wide] if (number + has_lora + is_warped) % 2 else []
+            yield pytest.param(model, LORA if has_lora else (), WARPED if is_warped else (), id=name, marks=marks)
+
+
+@pytest.mark.parametrize(("model", "lora", "sampling"), list(models_adapters_and_samplings()))
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
 def test_engine_and_trainer_agree_after_updates(make_trainer, engine, model, lora, sampling):
     algorithm = "algo.name=grpo" if bool(lora) == bool(sampling) else "algo.name=ppo"
@@ -86,7 +95,7 @@ def drop_from_reload(monkeypatch, engine, dropped):
     monkeypatch.setattr(engine.llm, "collective_rpc", lossy)
 
 
-@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("name", [wide("llama"), "llama-tied", wide("qwen2"), "qwen3", "gpt2"])
 def test_leaving_out_any_one_tensor_is_caught(name, monkeypatch):
     model = tiny.model(name)
     with infer_guard(SimpleNamespace(model=model, tokenizer=tiny.tokenizer()), engine="vllm") as predictor:

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from shortcuts import wide
 from tiny import greedy
 
 from rlhf import InferEvalModel, Predictor, UserError, infer_guard
@@ -45,7 +46,7 @@ def snapshot(trainer):
     }
 
 
-@pytest.mark.parametrize(("engine", "stage"), [("vllm", 0), ("vllm", 2), ("vllm", 3), ("hf", 1), ("hf", 3)])
+@pytest.mark.parametrize(("engine", "stage"), [wide("vllm", 0), ("vllm", 2), ("vllm", 3), ("hf", 1), ("hf", 3)])
 def test_everything_is_the_same_after_the_guard(make_trainer, model_folder, engine, stage):
     settings = (f"train.zero_stage={stage}", "algo.kl_coef=0.1", f"critic.path={model_folder()}")
     trainer = make_trainer(f"rollout.engine={engine}", *settings)
@@ -72,7 +73,7 @@ def test_everything_is_the_same_after_the_guard(make_trainer, model_folder, engi
         assert not predictor.is_available
 
 
-@pytest.mark.parametrize("settings", [("train.zero_stage=2",), ("train.zero_stage=3", "model.lora.rank=4")])
+@pytest.mark.parametrize("settings", [wide(("train.zero_stage=2",)), ("train.zero_stage=3", "model.lora.rank=4")])
 def test_offloading_and_stray_guards_do_not_change_training(make_trainer, settings):
     def interrupting(completion_ids):
         if busy:  # not yet in the trial

@@ -1,6 +1,7 @@
 """More architectures than the other tests use."""
 
 import pytest
+from shortcuts import wide
 
 from rlhf import UserError
 
@@ -20,8 +21,16 @@ MORE = {
 }
 
 
-@pytest.mark.parametrize("lora", [0, 4], ids=["full", "lora"])
-@pytest.mark.parametrize("name", MORE)
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    [
+        *(("mistral", 0), wide("mistral", 4)),
+        *(("gemma2", 0), wide("gemma2", 4)),
+        *(("phi3", 0), ("phi3", 4)),  # its projections are fused
+        *(("gpt_neox", 0), wide("gpt_neox", 4)),
+        *(("qwen3_moe", 0), ("qwen3_moe", 4)),
+    ],
+)
 def test_more_architectures_train_with_the_engine_agreeing(make_trainer, model_folder, name, lora):
     settings = (
         f"model.path={model_folder(name, **MORE[name])}",

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import tiny
 import torch
+from shortcuts import wide
 
 from rlhf import Trainer, UserError, load_config
 
@@ -15,10 +16,19 @@ def low_ids(completion_ids):
     return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("algorithm", ["ppo", "ppo with a critic", "grpo"])
-@pytest.mark.parametrize("engine", ["vllm", "hf"])
-def test_it_learns(make_trainer, model_folder, engine, algorithm, lora):
+@pytest.mark.parametrize(
+    ("algorithm", "weights", "engine"),
+    [
+        *(("ppo", "full", "vllm"), wide("ppo", "full", "hf")),
+        *(("ppo", "lora", "hf"), wide("ppo", "lora", "vllm")),
+        *(("ppo with a critic", "full", "hf"), wide("ppo with a critic", "full", "vllm")),
+        *(("ppo with a critic", "lora", "hf"), wide("ppo with a critic", "lora", "vllm")),
+        *(("grpo", "full", "hf"), wide("grpo", "full", "vllm")),
+        *(("grpo", "lora", "vllm"), wide("grpo", "lora", "hf")),
+    ],
+)
+def test_it_learns(make_trainer, model_folder, algorithm, weights, engine):
+    lora = weights == "lora"
     settings = [f"rollout.engine={engine}", f"algo.name={algorithm.split()[0]}", "train.steps=15", "rollout.samples=16"]
     settings += ["model.lora.rank=8", "train.lr=1e-2"] if lora else ["train.lr=5e-3"]
     settings += [f"critic.path={model_folder()}", "critic.lr=1e-3"] if "critic" in algorithm else []
