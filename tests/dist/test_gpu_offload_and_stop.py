@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from shortcuts import ZERO_STAGES
 from watching import no_waiting, record_host_buffers
 
 from rlhf import infer_guard
@@ -45,7 +46,7 @@ def live_bytes():
 
 
 @pytest.mark.parametrize("lora", [0, 4])
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("stage", ZERO_STAGES)
 def test_offload_leaves_nothing_behind(make_trainer, model_folder, stage, lora):
     """Policy, critic, reference, reward model, gradients and optimizers. The engine is another model's, so all go."""
     sizes = (

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
+from shortcuts import ZERO_STAGES
 
 from rlhf import UserError
 from rlhf.dist.deepspeed_compat import gathered_model
@@ -41,7 +42,7 @@ def test_every_zero_stage_gives_the_same_steps(make_trainer, algorithm):
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("stage", ZERO_STAGES)
 def test_a_non_finite_loss_or_gradient_never_reaches_the_weights(make_trainer, monkeypatch, stage, dtype, fault):
     def spoiled(logprobs, *rest):
         loss, clipped = losses.token_clip(logprobs, *rest)
@@ -71,7 +72,7 @@ def test_a_run_that_only_skips_is_stopped(make_trainer):
     torch.testing.assert_close(trainer.model.state_dict(), tiny.model().state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("stage", ZERO_STAGES)
 def test_in_bfloat16_an_update_below_the_rounding_arrives_whole_on_average(make_trainer, model_folder, stage):
     def change(*settings):
         trainer = make_trainer("algo.name=grpo", "train.steps=1", f"train.zero_stage={stage}", *settings)

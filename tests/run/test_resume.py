@@ -17,6 +17,7 @@ import torch
 import transformers
 from comparing import outcome
 from processes import run
+from shortcuts import wide
 
 from rlhf import Trainer, UserError, load_config
 from rlhf.run import checkpoint
@@ -38,7 +39,8 @@ def fit(trainer, seed=0):
 @pytest.mark.parametrize(
     "layout",
     [
-        *(f"train.zero_stage={stage} model.dtype={dtype}" for stage in range(4) for dtype in ("float32", "bfloat16")),
+        *(f"train.zero_stage={stage} model.dtype={dtype}" for stage in (0, 2, 3) for dtype in ("float32", "bfloat16")),
+        *(wide(f"train.zero_stage=1 model.dtype={dtype}") for dtype in ("float32", "bfloat16")),
         "train.zero_stage=3 model.lora.rank=4 train.offload_optimizer=true",
         "train.zero_stage=2 train.offload_optimizer=true critic.path={model} critic.warmup=2",
         "rollout.engine=vllm data.eval=builtin:reviews-eval eval.every=1 eval.max_tokens=2",
@@ -63,8 +65,10 @@ def test_a_run_moves_through_every_zero_stage(make_trainer, tmp_path):
 
 
 @pytest.mark.cpu_only("a GPU's default kernels do not repeat to the bit")
-def test_kills_at_random_moments():
-    assert "3 of 3 resumed runs equal" in run("benchmarks/kill_resume.py", "--kills=3")
+@pytest.mark.parametrize("kills", [2, wide(4)])
+def test_kills_at_random_moments(kills):
+    """Every other kill comes during a save."""
+    assert f"{kills} of {kills} resumed runs equal" in run("benchmarks/kill_resume.py", f"--kills={kills}")
 
 
 @pytest.mark.parametrize("engine", ["hf", "vllm"])
