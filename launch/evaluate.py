@@ -1,4 +1,7 @@
-"""python launch/evaluate.py [CONFIG.yaml ...] [key=value ...], or the same under torchrun"""
+"""Measure a model, or each checkpoint of a run.
+
+Usage: python launch/evaluate.py [CONFIG.yaml ...] [key=value ...], or the same under torchrun
+"""
 
 import sys
 

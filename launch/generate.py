@@ -1,4 +1,7 @@
-"""python launch/generate.py [CONFIG.yaml ...] [key=value ...], or the same under torchrun"""
+"""Add responses to each row of data.input.
+
+Usage: python launch/generate.py [CONFIG.yaml ...] [key=value ...], or the same under torchrun
+"""
 
 import sys
 

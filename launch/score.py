@@ -1,4 +1,7 @@
-"""python launch/score.py [CONFIG.yaml ...] [key=value ...], or the same under torchrun"""
+"""Add rewards to each row's responses.
+
+Usage: python launch/score.py [CONFIG.yaml ...] [key=value ...], or the same under torchrun
+"""
 
 import sys
 

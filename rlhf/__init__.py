@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` and a mistyped key do not wait for torch.
-_HOMES = {
+_LAZY_MODULES = {
     "InferEvalModel": "rlhf.hybrid.eval_model",
     "Predictor": "rlhf.hybrid.predictor",
     "Trainer": "rlhf.run.trainer",
@@ -42,6 +42,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "dist":
         return import_module("rlhf.dist")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+    if name in _LAZY_MODULES:
+        return getattr(import_module(_LAZY_MODULES[name]), name)
     raise AttributeError(f"module 'rlhf' has no attribute {name!r}")

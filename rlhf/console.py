@@ -14,15 +14,18 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from rlhf.redact import redacted
 
-_QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 1, 5
+_QUIET_SECONDS = 1  # work that ends sooner shows no progress
+_SECONDS_BETWEEN_LINES = 5
 _terminal: ContextVar[Console | None] = ContextVar("terminal", default=None)
 
 
 def terminal() -> Console:
+    """The console that reaches the user, even inside `noise_to`."""
     return _terminal.get() or _console(sys.stdout)
 
 
 def say(message: str, every_rank: bool = False) -> None:
+    """Prints a message without its secrets. Only rank 0 prints, unless `every_rank` is set."""
     if every_rank or os.environ.get("RANK", "0") == "0":
         terminal().print(redacted(message), soft_wrap=True)
 
@@ -31,19 +34,29 @@ def warn(message: str, every_rank: bool = False) -> None:
     say(f"Warning: {message}", every_rank)
 
 
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in "1 row" and "1,200 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 @contextmanager
 def counting(what: str) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with the rows just done. A terminal gets a bar, and a log a line now and then."""
-    columns = TextColumn(what, markup=False), BarColumn(20), TextColumn("{task.completed:,} rows"), TimeElapsedColumn()
+    """Yields a function to call with the number of rows just done. A terminal shows a bar; a log gets a few lines."""
+    columns = TextColumn(what, markup=False), BarColumn(20), TextColumn("rows: {task.completed:,}"), TimeElapsedColumn()
     bar = Progress(*columns, console=terminal(), transient=True, redirect_stdout=False, redirect_stderr=False)
-    task, due = bar.add_task("", total=None), time.monotonic() + _QUIET_SECONDS
+    task = bar.add_task("", total=None)
+    next_report = time.monotonic() + _QUIET_SECONDS
 
     def advance(rows: int) -> None:
-        nonlocal due
+        nonlocal next_report
         bar.advance(task, rows)
-        if time.monotonic() > due:
-            due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            bar.start() if terminal().is_terminal else say(f"{what}: {bar.tasks[0].completed:,} rows")
+        if time.monotonic() <= next_report:
+            return
+        next_report = time.monotonic() + _SECONDS_BETWEEN_LINES
+        if terminal().is_terminal:
+            bar.start()
+        else:
+            say(f"{what}: {counted(int(bar.tasks[0].completed), 'row')}")
 
     try:
         yield advance
@@ -54,21 +67,22 @@ def counting(what: str) -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def noise_to(path: Path) -> Iterator[None]:
-    """Send all output but ours to `path`. Native code writes to the descriptors, so those are what moves."""
+    """Sends other libraries' output to `path`. The file descriptors are redirected, since native code writes there."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         log = stack.enter_context(path.open("ab"))
         streams = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream]
-        ours: TextIO = sys.stdout
+        our_stream: TextIO = sys.stdout
         for stream in streams:
             stream.flush()
             saved = stack.enter_context(open(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace"))
-            if ours is stream:
-                ours = saved
+            if our_stream is stream:
+                our_stream = saved
             stack.callback(os.dup2, saved.fileno(), stream.fileno())
             stack.callback(stream.flush)
             os.dup2(log.fileno(), stream.fileno())
-        stack.callback(_terminal.reset, _terminal.set(_console(ours)))
+        token = _terminal.set(_console(our_stream))
+        stack.callback(_terminal.reset, token)
         # A notebook's streams bypass the descriptors.
         stack.enter_context(redirect_stdout(streams[0]))
         stack.enter_context(redirect_stderr(streams[-1]))
@@ -77,7 +91,7 @@ def noise_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def user_prints() -> Iterator[None]:
-    """Let `print` in the user's own code reach the terminal."""
+    """Lets `print` in the user's own code reach the terminal."""
     stream = terminal().file
     with redirect_stdout(stream):
         yield

@@ -5,12 +5,12 @@ import inspect
 import json
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from rlhf.errors import UserError, nearest
-from rlhf.types import Messages
+from rlhf.types import Columns, Messages
 
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
 _BARE_CALL = re.compile(r'\s*\[?\s*\{\s*"(name|type)"')  # as Llama 3 and Mistral write them
@@ -19,24 +19,35 @@ MAX_CALLS_A_TURN = 16
 
 
 class Step(NamedTuple):
+    """An environment's answer to one turn of the policy."""
+
     observation: str | Messages = ""
     reward: float | None = None  # summed over the episode, and added to the other rewards
     done: bool = False
 
 
 class Environment:
-    """One is made for each episode. Either method may be `async`; a plain one runs in a thread."""
+    """Answers the policy between its turns. Each episode gets a new instance.
 
-    tools: Sequence[Any] = ()  # for the chat template
+    Either method may be `async`. A plain method runs in a thread.
+    """
 
-    def reset(self, row: dict[str, Any]) -> Any:
-        """`row` has `prompt`, `answer` and the other columns. Returns the first prompt, or None for the row's own."""
+    tools: Sequence[object] = ()  # the tools' JSON schemas, for the chat template
 
-    def step(self, action: str) -> Any:
+    def reset(self, row: Columns) -> str | Messages | Awaitable[str | Messages | None] | None:
+        """Starts an episode on a row of the data, which has `prompt`, `answer` and the other columns.
+
+        Returns the first prompt, or None to use the row's prompt.
+        """
+        return None
+
+    def step(self, action: str) -> Step | Awaitable[Step]:
         """Takes the text of the policy's turn, and returns a `Step`."""
         raise NotImplementedError
 
 
+# A run that is given this class as its environment records a hash of the class's code, docstring included. After any
+# edit but to the comments, such a run refuses to resume.
 class ToolEnvironment(Environment):
     """Plain functions as tools. Each needs type hints and a docstring with `Args:`. A turn with no call ends it."""
 
@@ -62,6 +73,7 @@ class ToolEnvironment(Environment):
         return Step([{"role": "tool", "content": text} for texts in results for text in texts])
 
     async def _results(self, text: str) -> list[str]:
+        # `text` is the JSON of one call, or of a list of calls.
         try:
             parsed = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -70,6 +82,7 @@ class ToolEnvironment(Environment):
         return list(await asyncio.gather(*map(self._result, calls)))
 
     async def _result(self, call: Any) -> str:
+        # A failure is returned as text, so that the policy sees it as its observation.
         arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
         if not isinstance(arguments, Mapping) or not isinstance(name := call.get("name"), str):
             return 'Error: a call is {"name": ..., "arguments": {...}}.'
@@ -85,18 +98,21 @@ class ToolEnvironment(Environment):
         return result if isinstance(result, str) else json.dumps(result, default=str)
 
 
-async def called(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+async def called(function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+    """Calls the user's function, whether it is `async` or not, without blocking the event loop."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    # In a daemon thread and not a pool, where one that never returns would hold up the others, and the exit.
-    future: Future[Any] = Future()
+    # Each call gets a daemon thread. In a pool, a call that never returns would hold up other calls, and the exit.
+    future: Future[object] = Future()
 
     def run() -> None:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(function(*args, **kwargs))
-            except (Exception, SystemExit) as error:
-                future.set_exception(error if isinstance(error, Exception) else RuntimeError("it called exit()"))
+            except Exception as error:
+                future.set_exception(error)
+            except SystemExit:
+                future.set_exception(RuntimeError("it called exit()"))
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)

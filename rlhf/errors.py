@@ -10,14 +10,14 @@ from rlhf.redact import redacted
 class UserError(ValueError):
     """A mistake in the settings, data or reward. The message names the cause."""
 
-    is_raised_on_all_ranks = False  # whether every rank is raising it
+    is_raised_on_all_ranks = False  # if not, the other ranks may be waiting in a collective
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
 
 
 class BrokenWeights(UserError):
-    """A checkpoint cannot be used. The others of a sweep may still be."""
+    """A checkpoint cannot be used. A sweep skips it, and goes on to the other checkpoints."""
 
 
 class SyncError(RuntimeError):
@@ -25,7 +25,7 @@ class SyncError(RuntimeError):
 
 
 def nearest(name: str, valid: Iterable[str], least_likeness: float = 0.6) -> str:
-    """A sentence that offers the valid name closest to `name`, or nothing if none is close."""
+    """A sentence that offers the valid name closest to `name`, or an empty string if none is close."""
     by_folded = {option.casefold(): option for option in valid}
     close = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=least_likeness)
     return f" Did you mean '{by_folded[close[0]]}'?" if close else ""
@@ -39,20 +39,23 @@ def nearest_path(path: str | Path) -> str:
     if not missing.parent.is_dir():
         return ""
     wants_file = missing.suffix[1:].isalpha()
-    names = [p.name for p in missing.parent.iterdir() if p.is_file() or not wants_file]
+    names = [entry.name for entry in missing.parent.iterdir() if entry.is_file() or not wants_file]
     close = difflib.get_close_matches(missing.name, names, n=1)
     return f" Did you mean '{missing.parent / close[0] / Path(path).relative_to(missing)}'?" if close else ""
 
 
 def some(names: Sequence[str], most: int = 4) -> str:
+    """The first few names, as in "a, b, c, d and 3 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def one_line(error: BaseException) -> str:
-    """For a library's message whose first line would not say enough."""
+    """An error's message on one line and without secrets, for when its first line would not say enough."""
     return " ".join(redacted(str(error)).split())[:500] or type(error).__name__
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(redacted(str(error)).strip().splitlines()), type(error).__name__)
+    """The first line of an error's message, without secrets. An error with no message gives its type."""
+    lines = redacted(str(error)).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

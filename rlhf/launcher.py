@@ -1,4 +1,4 @@
-"""What a process settles with its launcher and its C library. It needs no heavy import."""
+"""Ties a process's life to torchrun's, and tunes its threads and memory allocator. This imports nothing heavy."""
 
 import ctypes
 import os
@@ -9,7 +9,11 @@ import sys
 
 import psutil
 
-_SETTLING_STEPS, _MOST_GROWTH = 3, 1.08
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
+_M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
+_M_MMAP_MAX = -4
+_SETTLING_STEPS = 3  # after which the process is taken to have reached its working size
+_MAX_GROWTH = 1.08  # over that size, before the heap is trimmed
 _KILL_UNLESS_ENDED = """
 import psutil, sys
 launcher = psutil.Process(int(sys.argv[1]))
@@ -21,23 +25,22 @@ except psutil.TimeoutExpired:
 
 
 def die_with_launcher() -> None:
-    """torchrun's ranks would otherwise outlive a `kill -9` of it, holding the GPUs and the run's folder."""
+    """Without this, the ranks would outlive a `kill -9` of torchrun, and hold the GPUs and the run's folder."""
     if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent(os.getppid())
 
 
 def die_with_parent(parent: int) -> None:
-    """On Linux only."""
-    set_parent_death_signal = 1
-    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-    if os.getppid() != parent:
+    """Has Linux kill this process when its parent ends. `parent` is the parent's process id."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # the parent ended before the request was made
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def kill_launcher_if_stuck(seconds: float) -> None:
-    """Cut off from its rendezvous, torchrun waits a minute for each of several requests after its ranks have gone.
+    """Kills torchrun unless it ends within `seconds`, or was told to restart its ranks.
 
-    One that was told to restart its ranks is left alone.
+    Cut off from its rendezvous, torchrun waits a minute for each of several requests after its ranks have gone.
     """
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("TORCHELASTIC_MAX_RESTARTS") == "0":
         command = [sys.executable, "-P", "-c", _KILL_UNLESS_ENDED, str(os.getppid()), str(seconds)]
@@ -45,29 +48,46 @@ def kill_launcher_if_stuck(seconds: float) -> None:
 
 
 def tune_process() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        # glibc unmaps each large tensor as it is freed, and on CPU the next one pays for it in page faults.
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    """Tunes the allocator and the number of threads. The latter takes effect only if torch is not yet imported."""
+    _keep_freed_memory()
+    _share_cores_among_ranks()
+
+
+def _uses_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def _keep_freed_memory() -> None:
+    """glibc unmaps each large tensor as it is freed, and on a CPU the next tensor pays for that in page faults."""
+    if _uses_glibc():
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+
+
+def _share_cores_among_ranks() -> None:
+    """Unless the user set OMP_NUM_THREADS, torchrun gives each rank one thread, however many cores there are."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     is_launched = ranks > 1 and "TORCHELASTIC_RUN_ID" in os.environ
     if is_launched and "OMP_NUM_THREADS" not in psutil.Process().parent().environ():
-        # torchrun then gave each rank one thread, however many cores there are.
         cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
         os.environ["OMP_NUM_THREADS"] = str(max(cores // ranks, 1))
 
 
 class HeapTrimmer:
-    """A heap that is never unmapped grows as it fragments. Its holes are given back seldom, since refilling is slow."""
+    """Gives the heap's free pages back to the system once the process has grown.
+
+    After `tune_process`, the heap grows as it fragments. Trimming is done seldom, since refilling the pages is slow.
+    """
 
     def __init__(self) -> None:
-        self._steps, self._settled = 0, 0
+        self._steps_since_trim = 0
+        self._settled_bytes = 0
 
     def after_step(self) -> None:
-        self._steps, size = self._steps + 1, psutil.Process().memory_info().rss
-        if self._steps <= _SETTLING_STEPS:
-            self._settled = size
-        elif size > _MOST_GROWTH * self._settled and platform.libc_ver()[0] == "glibc":
+        self._steps_since_trim += 1
+        resident_bytes = psutil.Process().memory_info().rss
+        if self._steps_since_trim <= _SETTLING_STEPS:
+            self._settled_bytes = resident_bytes
+        elif resident_bytes > _MAX_GROWTH * self._settled_bytes and _uses_glibc():
             ctypes.CDLL(None).malloc_trim(0)
-            self._steps = 0
+            self._steps_since_trim = 0

@@ -2,14 +2,15 @@
 
 import logging
 import re
-from typing import Any
 from urllib.parse import quote, unquote
 
 HIDDEN = "<hidden>"
 USERINFO = re.compile(r"(?<=://)(?:[^\s/?]*|[^\s/:]*:(?!\d+[/?])\S*)(?=@)")
 _SHORTEST_SECRET = 4  # a shorter one would be found in every message
 
-_ALWAYS = {"password", "passwd", "passphrase", "secret", "credential", "credentials", "authorization", "apikey"}
+# Words that mark a name as a credential's, wherever they stand in it.
+_ANYWHERE = {"password", "passwd", "passphrase", "secret", "credential", "credentials", "authorization", "apikey"}
+# Words that do so only at the end of the name.
 _AS_LAST_WORD = {
     *("key", "keys", "token", "pass", "pwd", "pw", "auth", "bearer", "cookie", "cookies", "secrets"),
     *("signature", "sig", "jwt", "pat", "accesskey", "accesstoken", "authtoken"),
@@ -21,42 +22,48 @@ _INNOCENT = {
     *("question", "solution", "target", "gold", "truth", "category", "metric", "result", "field", "data", "function"),
 }
 
-_known: set[str] = set()
+_known_secrets: set[str] = set()
 
 
 def names_a_credential(name: str) -> bool:
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    if _ALWAYS & set(words):
+    """Whether a key or variable is named like a credential: `api_key` and `authToken` are, and `eos_token` is not."""
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    words = re.findall(r"[a-z]+", snake_case)
+    if _ANYWHERE & set(words):
         return True
-    return bool(words) and words[-1] in _AS_LAST_WORD and not _INNOCENT & set(words[-2:-1])
+    if not words or words[-1] not in _AS_LAST_WORD:
+        return False
+    return len(words) == 1 or words[-2] not in _INNOCENT
 
 
 def remember(secret: str) -> None:
-    """From now on `redacted` takes it out, and so does every library's logger."""
+    """From now on, `redacted` and every library's logger hide this secret, also where it is quoted or escaped."""
     if len(secret) < _SHORTEST_SECRET:
         return
-    if not _known:
+    if not _known_secrets:
         _redact_log_records()
-    _known.update([secret, unquote(secret), quote(secret, safe="", errors="replace"), repr(secret)[1:-1]])
+    _known_secrets.update([secret, unquote(secret), quote(secret, safe="", errors="replace"), repr(secret)[1:-1]])
 
 
 def redacted(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
+    """`text` without the remembered secrets, and without the user and password of any URL."""
+    for secret in sorted(_known_secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return USERINFO.sub(HIDDEN, text)
 
 
 def _redact_log_records() -> None:
-    """httpx logs each address that it asks, and vLLM its options."""
+    """Other libraries log secrets: httpx logs the address of each request, and vLLM logs its options."""
     make_record = logging.getLogRecordFactory()
 
-    def make_redacted_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+    def make_redacted_record(*args: object, **kwargs: object) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         try:
             message = record.getMessage()
         except (TypeError, ValueError, KeyError):  # logging reports a wrong format by itself
             return record
-        if (clean := redacted(message)) != message:
+        clean = redacted(message)
+        if clean != message:
             record.msg, record.args = clean, ()
         return record
 

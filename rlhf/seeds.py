@@ -8,14 +8,17 @@ from pathlib import Path
 
 
 def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that is a function of `parts` alone."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 def permutation(size: int, *seed_parts: int | str) -> list[int]:
+    """The numbers below `size`, in an order that is a function of `seed_parts` alone."""
     return random.Random(derive_seed(*seed_parts)).sample(range(size), size)
 
 
 def digest(parts: Iterable[bytes]) -> str:
+    """A short hash of the parts joined together, as 12 hexadecimal digits."""
     state = hashlib.blake2b(digest_size=6)
     for part in parts:
         state.update(part)
@@ -23,7 +26,7 @@ def digest(parts: Iterable[bytes]) -> str:
 
 
 def file_checksum(path: Path) -> str:
-    """CRC-32 is quick enough for weights. It is meant for accidents, and not for someone who would forge it."""
+    """A file's size and CRC-32, which is quick enough for weights. It detects accidents, but not forgery."""
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):

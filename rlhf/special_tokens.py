@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 from rlhf.types import Model, Tokenizer
 
@@ -15,25 +14,27 @@ def added_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 
 def with_start(ids: list[int], start: list[int]) -> list[int]:
-    """A text that begins with the start token does not get a second one."""
+    """Puts the start tokens before `ids`, unless `ids` already begins with them."""
     return ids if ids[: len(start)] == start else start + ids
 
 
 def eos_ids(model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """A response ends at the tokenizer's end token, and at each that the generation config lists."""
+    """The tokens that end a response: the tokenizer's end token, and those in the model's generation config."""
     listed = getattr(model.generation_config, "eos_token_id", None)
-    ids = {*(listed if isinstance(listed, list | tuple) else [listed]), tokenizer.eos_token_id}
+    if not isinstance(listed, list | tuple):
+        listed = [listed]
+    ids = {*listed, tokenizer.eos_token_id}
     return tuple(sorted(token for token in ids if token is not None and token >= 0))
 
 
 def visible_ids(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
-    """What a reward reads. Special tokens that carry meaning, such as <think>, stay."""
+    """The tokens that a reward reads. Special tokens that carry meaning, such as <think>, are kept."""
     hidden = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
     return [token for token in ids if token not in hidden]
 
 
-def for_export(tokenizer: Tokenizer) -> Any:
-    """One that encodes a prompt as training did, with nothing after it."""
+def for_export(tokenizer: Tokenizer) -> Tokenizer:
+    """The tokenizer to save with a model. It encodes a prompt as training did, with no special token at the end."""
     start, end = added_ids(tokenizer)
     if not end or not tokenizer.is_fast:
         return tokenizer

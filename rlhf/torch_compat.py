@@ -30,6 +30,7 @@ def own_saved_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def forward_hooks_silenced(module: nn.Module, is_silenced: Callable[[object], bool]) -> Iterator[None]:
+    """Within the block, the module's forward hooks and pre-hooks that `is_silenced` picks do nothing."""
     with ExitStack() as undo:
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             for key, hook in hooks.items():
@@ -41,7 +42,10 @@ def forward_hooks_silenced(module: nn.Module, is_silenced: Callable[[object], bo
 
 @contextmanager
 def compiling_for_any_size(recompile_limit: int) -> Iterator[None]:
-    """By default sizes that happen to be equal in the first pass are assumed to stay so, and compile again if not."""
+    """Stops torch.compile from assuming that sizes which are equal in the first pass will stay equal.
+
+    With that assumption, it would compile again as soon as they differed.
+    """
     symbolic_shapes = import_module("torch.fx.experimental._config")
     with symbolic_shapes.patch(use_duck_shape=False), torch._dynamo.config.patch(recompile_limit=recompile_limit):
         yield

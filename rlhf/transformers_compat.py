@@ -23,10 +23,10 @@ def default_generation_settings() -> dict[str, object]:
 
 
 def detach_from_model_config(generation: GenerationConfig) -> None:
-    """Otherwise loading the saved file would take the end token from config.json again."""
+    """Keeps a saved generation config's end token from being replaced by config.json's when it is loaded."""
     generation._from_model_config = False
 
 
 def encodes_by_its_backend_alone(tokenizer: Tokenizer) -> bool:
-    """False for a tokenizer in Python, and for one whose class changes the text first, as Code Llama's does."""
+    """False for a pure-Python tokenizer, and for a class that changes the text first, as Code Llama's does."""
     return type(tokenizer)._encode_plus is PreTrainedTokenizerFast._encode_plus

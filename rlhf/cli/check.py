@@ -1,4 +1,4 @@
-"""`rlhf check`: the switch, on the user's own hardware, with a random model and no network."""
+"""`rlhf check`: tests the switch between training and generation on this hardware, with a random model, offline."""
 
 import gc
 import os
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rlhf import dist
 from rlhf.config.load import load_config
-from rlhf.console import noise_to, say
+from rlhf.console import counted, noise_to, say
 from rlhf.dist import groups
 from rlhf.dist.driver import driver_fault, driver_version
 from rlhf.dist.offload import weight_tensors
@@ -30,13 +30,20 @@ from rlhf.models.checksum import checksum
 from rlhf.models.toy import save_toy_model, toy_reward
 from rlhf.run.trainer import Trainer
 
-_SWITCHES, _WARM_UP, _SWITCH_SECONDS = 300, 20, 45
-Results = Iterator[tuple[bool | None, str]]  # None is a check that cannot be made here
+# The leak check measures up to this many switches, within this time, after some that let memory settle.
+_SWITCHES = 300
+_SWITCH_SECONDS = 45
+_WARM_UP = 20
+
+_STATUS_WORDS = {True: "ok", False: "FAILED", None: "skipped"}
+# For each check: whether it passed, or None if it cannot be made here, and a line that describes it.
+Results = Iterator[tuple[bool | None, str]]
 
 
 def run_checks() -> None:
     world = groups.initialize()
-    on_gpu, ranks = groups.device().type == "cuda", groups.world_size()
+    on_gpu = groups.device().type == "cuda"
+    ranks = groups.world_size()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "deepspeed"))
     say(f"{ranks} x {torch.cuda.get_device_name() if on_gpu else 'CPU'}; {versions}")
     if driver := driver_version():
@@ -47,31 +54,37 @@ def run_checks() -> None:
         raise SystemExit(1)
     if ranks < torch.cuda.device_count():
         say(f"To use all the GPUs: torchrun --nproc-per-node {torch.cuda.device_count()} -m rlhf check")
-    # Here, and not in the temporary folder, which other nodes would not see.
-    folder = Path(world.broadcast_object(tempfile.mkdtemp(prefix="rlhf-check-", dir=".") if world.rank == 0 else ""))
-    checks, failed = _Checks(folder, world), 0
+    # The logs go in the working directory, since other nodes would not see this machine's temporary folder.
+    folder_name = tempfile.mkdtemp(prefix="rlhf-check-", dir=".") if world.rank == 0 else ""
+    folder = Path(world.broadcast_object(folder_name))
+    checks = _Checks(folder, world)
+    failed = 0
     with noise_to(folder / f"rank-{groups.rank()}.log"):
         if groups.rank() == 0:
-            save_toy_model(folder / "model", *((2048, 6) if on_gpu else (128, 2)))
+            width, layers = (2048, 6) if on_gpu else (128, 2)
+            save_toy_model(folder / "model", width, layers)
         world.barrier()
         for part in (checks.full_weights, checks.adapter):
             failed += _report_across_ranks(part, world)
     world.barrier()
     if failed:
-        say(f"\n{failed} failed. The logs are in {folder}")
+        say(f"\n{counted(failed, 'check')} failed. The logs are in {folder}")
         raise SystemExit(1)
     if groups.rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)
-    say("\nAll that can be checked here passed.")
+    say("\nEvery check that can be made here passed.")
 
 
 def _report_across_ranks(part: Callable[[], Results], world: Ranks) -> int:
+    """Prints a line for each check, and returns how many failed. A check must pass on every rank."""
     failed = 0
     try:
         for passed, text in part():
-            passed = passed if passed is None else all(world.all_gather(passed))
-            say(f"{ {True: 'ok', False: 'FAILED', None: 'skipped'}[passed]:<8}{text}")
-            failed += passed is False
+            if passed is not None:
+                passed = all(world.all_gather(passed))
+            say(f"{_STATUS_WORDS[passed]:<8}{text}")
+            if passed is False:
+                failed += 1
     except Exception as error:
         traceback.print_exc()
         if groups.world_size() > 1:  # the others may be waiting for this rank
@@ -83,12 +96,14 @@ def _report_across_ranks(part: Callable[[], Results], world: Ranks) -> int:
 
 class _Checks:
     def __init__(self, folder: Path, world: Ranks) -> None:
-        self._folder, self._world, self._on_gpu = folder, world, groups.device().type == "cuda"
+        self._folder = folder
+        self._world = world
+        self._on_gpu = groups.device().type == "cuda"
         self._has_vllm = find_spec("vllm") is not None
-        self._replica = 2 if self._has_vllm and groups.world_size() % 2 == 0 else 1
+        self._tensor_parallel = 2 if self._has_vllm and groups.world_size() % 2 == 0 else 1
 
     def full_weights(self) -> Results:
-        settings = ("full", "train.zero_stage=3", f"rollout.tensor_parallel={self._replica}")
+        settings = ("full", "train.zero_stage=3", f"rollout.tensor_parallel={self._tensor_parallel}")
         with self._trainer(*settings) as trainer:
             yield self._train(trainer, "ZeRO-3")
             yield from self._guard(trainer)
@@ -97,7 +112,7 @@ class _Checks:
         del trainer
         with self._trainer(*settings, "rollout.engine=hf", "rollout.tensor_parallel=1", "train.steps=4") as trainer:
             restored = _checksums(weight_tensors(trainer.model))
-            yield (trainer.step, restored) == (3, trained), "a checkpoint restores the weights"
+            yield trainer.step == 3 and restored == trained, "a checkpoint restores the weights"
             yield self._train(trainer, "resumed")
 
     def adapter(self) -> Results:
@@ -135,30 +150,34 @@ class _Checks:
         policy = weight_tensors(state.model)
         others = [tensor for model in state.other_models for tensor in weight_tensors(model)]
         tensors = [*policy, *others, *state.optimizer_state_and_gradients()]
-        on_device = (t.untyped_storage() for t in tensors if t.device.type == groups.device().type)
+        on_device = (tensor.untyped_storage() for tensor in tensors if tensor.device.type == groups.device().type)
         storages = {storage.data_ptr(): storage for storage in on_device}
-        for tensor in () if self._has_vllm else policy:  # the hf engine keeps it
-            storages.pop(tensor.untyped_storage().data_ptr(), None)
+        if not self._has_vllm:  # the hf engine generates from the policy's weights, so they stay on the device
+            for tensor in policy:
+                storages.pop(tensor.untyped_storage().data_ptr(), None)
         before = _checksums(tensors)
-        held = sum(map(len, storages.values()))
-        size = trainer.config.rollout.tensor_parallel
+        held_bytes = sum(map(len, storages.values()))
+        replica_size = trainer.config.rollout.tensor_parallel
         with infer_guard(trainer, offload_model=True) as predictor:
-            left, inside = sum(map(len, storages.values())) / held, _ranks_reached()
+            share_left = sum(map(len, storages.values())) / held_bytes
+            ranks_inside = _count_across_ranks()
             predictor.predict(["The river was"], max_tokens=4)
-            awake = self._device_bytes_outside_torch()
-        yield left < 0.05, f"offload leaves {left:.1%} of the trainer's {held / 1e6:,.0f} MB in place"
+            awake_bytes = self._device_bytes_outside_torch()
+        yield share_left < 0.05, f"offload leaves {share_left:.1%} of the trainer's {held_bytes / 1e6:,.0f} MB in place"
         yield _checksums(tensors) == before, "weights and optimizer state come back bit for bit"
-        after, world = _ranks_reached(), groups.world_size()
-        yield (inside, after) == (size, world), f"collectives span {inside} ranks in the guard and {after} after it"
+        ranks_after = _count_across_ranks()
+        passed = ranks_inside == replica_size and ranks_after == groups.world_size()
+        yield passed, f"collectives span {counted(ranks_inside, 'rank')} in the guard and {ranks_after} after it"
         if not (self._on_gpu and self._has_vllm):
             yield None, "vLLM's sleep, which needs vLLM and a GPU"
             return
-        freed = awake - self._device_bytes_outside_torch()
+        freed = awake_bytes - self._device_bytes_outside_torch()
         weights = sum(p.numel() * p.element_size() for p in model_of(predictor.engine.llm).parameters())  # type: ignore[attr-defined]
-        yield freed > 0.9 * weights, f"vLLM's sleep frees {freed / 1e6:,.0f} MB; its weights are {weights / 1e6:,.0f}"
+        text = f"vLLM's sleep frees {freed / 1e6:,.0f} MB; its weights are {weights / 1e6:,.0f} MB"
+        yield freed > 0.9 * weights, text
 
     def _device_bytes_outside_torch(self) -> int:
-        """torch counts vLLM's pages as its own even while they are unmapped, so only a change in this figure tells."""
+        """Only a change in this figure means anything, since torch counts vLLM's pages even while they are unmapped."""
         if not self._on_gpu:
             return 0
         torch.cuda.empty_cache()
@@ -166,11 +185,13 @@ class _Checks:
         return total - free - torch.cuda.memory_reserved()
 
     def _many_switches(self, trainer: Trainer) -> tuple[bool, str]:
+        """Checks that switching does not leak host memory."""
         sizes: list[int] = []
         deadline = time.monotonic() + _SWITCH_SECONDS
-        while len(sizes) < _WARM_UP + _SWITCHES and (
-            len(sizes) < 2 * _WARM_UP or all(self._world.all_gather(time.monotonic() < deadline))
-        ):
+        while len(sizes) < _WARM_UP + _SWITCHES:
+            has_enough = len(sizes) >= 2 * _WARM_UP
+            if has_enough and any(self._world.all_gather(time.monotonic() >= deadline)):
+                break
             with infer_guard(trainer, offload_model=True) as predictor:
                 predictor.predict(["The river was"], max_tokens=2)
             sizes.append(psutil.Process().memory_info().rss)
@@ -188,5 +209,6 @@ def _checksums(tensors: list[Tensor]) -> list[int]:
     return [checksum(tensor) for tensor in tensors if tensor.numel() and not tensor.is_meta]
 
 
-def _ranks_reached() -> int:
+def _count_across_ranks() -> int:
+    """The number of ranks that the public all_reduce spans at this moment."""
     return int(dist.all_reduce(torch.ones(1, device=groups.device())))

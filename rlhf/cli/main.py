@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from rlhf.cli.process import job_process, join_ranks, leave_closed_pipe, print_traceback
 from rlhf.config.keys import describe_keys
@@ -25,16 +25,17 @@ USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key
        rlhf --version
        torchrun [--nproc-per-node N] -m rlhf COMMAND ...
 
-  ppo, grpo   train; the same command again resumes
-  generate    add responses to each row of data.input
-  score       add rewards to each row's responses
-  evaluate    measure a model, or each checkpoint of a run
-  plan        show the memory that a run needs, and the settings that fit
-  report      write report.html for a run, live or ended, or compare several
-  check       test sleep, wake, offload, sync and resume on this hardware
+  ppo, grpo   Train a model. Running the same command again resumes the run.
+  generate    Add responses to each row of data.input.
+  score       Add rewards to the responses in each row of data.input.
+  evaluate    Measure a model, or each checkpoint of a run.
+  plan        Show the memory that a run needs, and the settings that fit.
+  report      Write report.html for a live or finished run, or compare runs.
+  check       Test sleep, wake, offload, sync and resume on this hardware.
 
-Later files override earlier ones, and key=value overrides them all. A run needs model.path,
-data.train, and reward.fn or reward.model. With no arguments, ppo runs the demo."""
+Later files override earlier ones, and key=value overrides them all. Training
+needs model.path, data.train and a reward: reward.fn, reward.model or reward.url.
+With no arguments, ppo runs a demo."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -54,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         command, rest = words[0], words[1:]
         if command not in _COMMANDS:
             raise UserError(
-                f"Unknown command '{command}'.{nearest(command, _COMMANDS)} There are {', '.join(_COMMANDS)}."
+                f"Unknown command '{command}'.{nearest(command, _COMMANDS)} The commands are {', '.join(_COMMANDS)}."
             )
         _COMMANDS[command](command, rest)
 
@@ -66,11 +67,16 @@ def _print(text: str) -> None:
         leave_closed_pipe()
 
 
-def _config(words: Sequence[str], defaults: dict[str, Any]) -> Config:
-    overrides = [word for word in words if word.startswith("-") or ("=" in word and not os.path.isfile(word))]
-    if flag := next((word for word in overrides if "=" not in word), None):
-        raise UserError(f"'{flag}' has no value. Write it as {flag.lstrip('-')}=VALUE.")
-    return load_config([defaults, *(word for word in words if word not in overrides)], overrides)
+def _config(words: Sequence[str], defaults: dict[str, object]) -> Config:
+    files, overrides = [], []
+    for word in words:
+        if word.startswith("-") and "=" not in word:
+            raise UserError(f"'{word}' has no value. Write it as {word.lstrip('-')}=VALUE.")
+        if word.startswith("-") or ("=" in word and not os.path.isfile(word)):  # a file's name may hold "=" too
+            overrides.append(word)
+        else:
+            files.append(word)
+    return load_config([defaults, *files], overrides)
 
 
 def _train(command: str, words: list[str]) -> None:
@@ -88,7 +94,8 @@ def _train(command: str, words: list[str]) -> None:
     from rlhf.run.trainer import Trainer
 
     trainer = Trainer(config)
-    atexit.register(lambda: trainer)  # kept to the end: collecting a sleeping vLLM would wake it first
+    # This keeps the trainer alive until the process exits, since collecting a sleeping vLLM would wake it first.
+    atexit.register(lambda: trainer)
     trainer.fit()
 
 
@@ -96,25 +103,29 @@ def _batch_job(command: str, words: list[str]) -> None:
     config = _config(words, {})
     if not config.ray.workers:
         join_ranks(config.cluster)
-    getattr(import_module(f"rlhf.jobs.{command}"), command)(config)
+    job = getattr(import_module(f"rlhf.jobs.{command}"), command)  # such as rlhf.jobs.score.score
+    job(config)
 
 
-class _Flags(argparse.ArgumentParser):
+class _FlagParser(argparse.ArgumentParser):
+    """Reports a bad flag in one line, like any other mistake, and not with argparse's usage text."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
 
-def _positive(kind: type) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not 0 < kind(text) < float("inf"):
-            raise ValueError
-        return kind(text)
+def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:  # argparse shows this name, as in "invalid number value"
+        value = kind(text)
+        if not 0 < value < float("inf"):
+            raise argparse.ArgumentTypeError(f"must be a finite number above 0, and is '{text}'")
+        return value
 
     return number
 
 
 def _plan(_: str, words: list[str]) -> None:
-    parser = _Flags(allow_abbrev=False)
+    parser = _FlagParser(allow_abbrev=False)
     parser.add_argument("--gpus", type=_positive(int))
     parser.add_argument("--gpu-memory", type=_positive(float))
     parser.add_argument("--host-memory", type=_positive(float))
@@ -122,15 +133,17 @@ def _plan(_: str, words: list[str]) -> None:
     config = _config(rest, {})
     from rlhf.cli.plan import plan_for, show_plan
 
-    show_plan(*plan_for(config, **vars(flags)))
+    workload, plan = plan_for(config, flags.gpus, flags.gpu_memory, flags.host_memory)
+    show_plan(workload, plan)
 
 
 def _report(_: str, words: list[str]) -> None:
-    parser = _Flags(allow_abbrev=False)
+    parser = _FlagParser(allow_abbrev=False)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--output", type=Path)
     given = parser.parse_intermixed_args(words)
-    path = given.output or (given.runs[0] if len(given.runs) == 1 else Path()) / "report.html"
+    default_folder = given.runs[0] if len(given.runs) == 1 else Path()
+    path = given.output or default_folder / "report.html"
     if path.suffix != ".html":
         raise UserError(f"--output must end in .html, and is '{path}'.")
     from rlhf.track.report import write_report
@@ -148,10 +161,13 @@ def _check(_: str, words: list[str]) -> None:
     run_checks()
 
 
-_COMMANDS = {
+# Each takes its own name and the words after it. Each imports torch late, so that a mistake is reported at once.
+_COMMANDS: dict[str, Callable[[str, list[str]], None]] = {
     "ppo": _train,
     "grpo": _train,
-    **dict.fromkeys(("generate", "score", "evaluate"), _batch_job),
+    "generate": _batch_job,
+    "score": _batch_job,
+    "evaluate": _batch_job,
     "plan": _plan,
     "report": _report,
     "check": _check,

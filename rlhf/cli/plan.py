@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from rlhf.config.schema import Config
-from rlhf.console import say
+from rlhf.console import counted, say
 from rlhf.dist.ranks import ALONE
 from rlhf.errors import UserError
 from rlhf.models.load import context_length, load_causal_config, resolve_dtype
@@ -18,28 +18,38 @@ from rlhf.plan.shapes import Workload, workload_of
 def plan_for(
     config: Config, gpus: int | None, gpu_memory: float | None, host_memory: float | None
 ) -> tuple[Workload, Plan]:
-    """Memory is in GB, for each rank. With no GPUs named, the plan is for this machine."""
+    """Plans for the hardware that the flags describe, or else for this machine. Memory is in GB for each rank."""
     if not config.model.path:
-        raise UserError("model.path is required.")
-    machine, dtype = machine_across_ranks(ALONE), resolve_dtype(config.model.dtype)
+        raise UserError("model.path is required. Set it to the hub id or folder of the model to plan for.")
+    machine = _machine(gpus, gpu_memory, host_memory)
+    dtype = resolve_dtype(config.model.dtype)
+    if gpu_memory and config.model.dtype == "auto":  # the GPU that is described need not be on this machine
+        dtype = torch.bfloat16
+    if machine.ranks % config.rollout.tensor_parallel:
+        raise UserError(
+            f"rollout.tensor_parallel={config.rollout.tensor_parallel} must divide --gpus, which is {machine.ranks}."
+        )
+    prompt_tokens = config.data.max_prompt_tokens
+    context = context_length(load_causal_config("model.path", config.model.path, config.model.trust_remote_code))
+    if context:
+        prompt_tokens = max(min(prompt_tokens, context - config.rollout.max_tokens), 1)
+    work = workload_of(config, dtype, prompt_tokens, assume_vllm=bool(gpu_memory))
+    return work, make_plan(work, machine)
+
+
+def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | None) -> Machine:
+    machine = machine_across_ranks(ALONE)
     if gpu_memory:
         machine = Machine("cuda", gpus or 1, gpu_memory * GB, math.inf)
-        dtype = torch.bfloat16 if config.model.dtype == "auto" else dtype
     elif gpus and machine.kind == "cpu":
         raise UserError("--gpus needs --gpu-memory, in GB, since this machine has no GPU to go by.")
     elif gpus:
         machine = replace(machine, ranks=gpus, host_bytes=machine.host_bytes / min(gpus, torch.cuda.device_count()))
     if host_memory:
-        on_cpu = {"device_bytes": host_memory * GB} if machine.kind == "cpu" else {}
-        machine = replace(machine, host_bytes=host_memory * GB, **on_cpu)  # type: ignore[arg-type]
-    if machine.ranks % config.rollout.tensor_parallel:
-        raise UserError(
-            f"rollout.tensor_parallel={config.rollout.tensor_parallel} must divide --gpus, {machine.ranks}."
-        )
-    context = context_length(load_causal_config("model.path", config.model.path, config.model.trust_remote_code))
-    prompt_tokens = max(min(config.data.max_prompt_tokens, (context or 1 << 30) - config.rollout.max_tokens), 1)
-    work = workload_of(config, dtype, prompt_tokens, assume_vllm=bool(gpu_memory))
-    return work, make_plan(work, machine)
+        machine = replace(machine, host_bytes=host_memory * GB)
+        if machine.kind == "cpu":  # the device is the host
+            machine = replace(machine, device_bytes=host_memory * GB)
+    return machine
 
 
 def show_plan(work: Workload, plan: Plan) -> None:
@@ -50,8 +60,8 @@ def show_plan(work: Workload, plan: Plan) -> None:
     )
     say(f"{machine.ranks} x {'GPU' if machine.kind == 'cuda' else 'CPU'} with {machine.device_bytes / GB:.1f} GB")
     say(
-        f"A step: {rollout.prompts} prompts of up to {work.prompt_tokens} tokens, "
-        f"{rollout.samples} x {rollout.max_tokens} new ones each\n"
+        f"A step: {counted(rollout.prompts, 'prompt')} of up to {counted(work.prompt_tokens, 'token')}, "
+        f"each with {counted(rollout.samples, 'response')} of up to {counted(rollout.max_tokens, 'token')}\n"
     )
     say(f"{'GB a rank':<10}{'device':>8}{'host':>8}  on the device")
     for name, phase in plan.phases.items():
@@ -60,8 +70,12 @@ def show_plan(work: Workload, plan: Plan) -> None:
     say(f"\nOffloaded while generating: {', '.join(plan.layout.offloaded) or 'nothing'}")
     if machine.kind == "cuda" and work.uses_vllm:
         say(f"While training, vLLM {'stays awake' if plan.engine_stays_awake else 'sleeps'}.")
-    say(f"It fits with: {' '.join(settings(plan.layout))}" if plan.fits else f"It does not fit: {advice(work, plan)}")
+    if plan.fits:
+        say(f"It fits with: {' '.join(settings(plan.layout))}")
+    else:
+        say(f"It does not fit: {advice(work, plan)}")
 
 
 def _listed(parts: Parts) -> str:
+    """The parts that would not round to 0.0 GB, with their sizes."""
     return ", ".join(f"{name} {size / GB:.1f}" for name, size in parts.items() if size >= 0.05 * GB)

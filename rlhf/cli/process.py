@@ -6,21 +6,27 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from types import TracebackType
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from rlhf.config.schema import ClusterConfig
 from rlhf.errors import SyncError, UserError
 from rlhf.redact import redacted
 
+if TYPE_CHECKING:
+    from rlhf.dist.peers import Ring
+
 
 @contextmanager
 def job_process() -> Iterator[None]:
+    """Turns the way in which a command ends into a message and an exit status, and tells the other ranks."""
     try:
         yield
-    except (UserError, SyncError) as error:
-        _fail(f"rlhf: error: {error}", 2 if isinstance(error, UserError) else 1)
+    except UserError as error:
+        _fail(f"rlhf: error: {error}", 2)
+    except SyncError as error:
+        _fail(f"rlhf: error: {error}", 1)
     except KeyboardInterrupt:
         _fail("rlhf: interrupted.", 130)
     except SystemExit:
@@ -31,37 +37,43 @@ def job_process() -> Iterator[None]:
             raise
         cause = f"rlhf: error: rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
         if "Timed out waiting" in str(error):  # gloo's words
-            cause += "It waited for another rank for longer than cluster.timeout allows."
-        time.sleep(0.5)  # if this only follows from another rank's end, the ring has the better message
+            cause += "This rank waited for another for longer than cluster.timeout allows."
+        time.sleep(0.5)  # if another rank failed first, this lets its message arrive and be shown instead
         _fail(cause, 1)
     else:
         _leave_ranks()
 
 
-def print_traceback(*exception: Any) -> None:
-    """Another library's error may quote a secret."""
-    print(redacted("".join(traceback.format_exception(*exception))), end="", file=sys.stderr)
+def print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    """A `sys.excepthook` that hides secrets, which another library's error may quote."""
+    print(redacted("".join(traceback.format_exception(kind, error, frames))), end="", file=sys.stderr)
 
 
 def leave_closed_pipe() -> NoReturn:
-    """As in `rlhf --help | head`. Python would flush into the pipe again as it exits, and complain."""
+    """Exits quietly, as after `rlhf --help | head`. Python would otherwise flush into the pipe again, and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(0)
 
 
 def join_ranks(cluster: ClusterConfig) -> None:
+    """With several ranks, forms the process group, and the ring through which ranks learn of each other's failures."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         from rlhf.dist import groups, peers
 
         world = groups.initialize(cluster)
         # A copy of the terminal, since a run sends the descriptor itself to its log.
         terminal = open(os.dup(2), "w", errors="replace")  # noqa: SIM115
-        peers.Ring(world, partial(_report_once, stream=terminal), cluster.peer_timeout)
+
+        def report(message: str) -> None:
+            _report_once(message, terminal)
+
+        peers.Ring(world, report, cluster.peer_timeout)
 
 
-def _ring() -> Any:
+def _ring() -> "Ring | None":
+    """The ring that `join_ranks` formed, if any. Its module is not imported here, since that would import torch."""
     peers = sys.modules.get("rlhf.dist.peers")
-    return peers and peers.Ring.current
+    return peers.Ring.current if peers else None
 
 
 def _leave_ranks() -> None:
@@ -72,27 +84,30 @@ def _leave_ranks() -> None:
         torch.distributed.destroy_process_group()
 
 
-def _fail(message: str, status: int) -> None:
+def _fail(message: str, status: int) -> NoReturn:
     message = redacted(message)
     is_first = _report_once(message, sys.stderr)
     if ring := _ring():
         ring.tell(message)
-        time.sleep(1)  # for the cause to go round before the broken connections do
+        time.sleep(1)  # so that the other ranks learn the cause before they see a broken connection
         sys.stdout.flush()
         os._exit(status)  # a tidy exit would wait for the other ranks
     if not is_first:
-        time.sleep(1)  # torchrun ends every rank as soon as one exits
+        time.sleep(1)  # so that the first rank can print, since torchrun ends every rank as soon as one exits
     sys.exit(status)
 
 
-def _report_once(message: str, stream: TextIO) -> Any:
-    """Under torchrun several ranks meet the same mistake. The first on each machine reports it."""
+def _report_once(message: str, stream: TextIO) -> bool:
+    """Prints the message unless another rank on this machine has reported already, and returns whether it did.
+
+    Under torchrun, several ranks often meet the same mistake.
+    """
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         try:
             (Path(error_file).parent.parent / "rlhf-reported").touch(exist_ok=False)
         except FileExistsError:
             return False
         except OSError:
-            pass  # with nowhere to agree, twice is better than never
+            pass  # without the marker file, a repeated message is better than none
     print(f"\n{message}\n", file=stream, flush=True)
     return True

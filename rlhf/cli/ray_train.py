@@ -1,4 +1,4 @@
-"""The same training, on workers that Ray Train starts."""
+"""Training on workers that Ray Train starts."""
 
 import io
 import logging
@@ -10,33 +10,49 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import redirect_stdout
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 from rlhf.config.schema import Config
 from rlhf.dist.ray_cluster import Accounts, enter_folder, ray_session
 from rlhf.errors import SyncError, UserError
 from rlhf.launcher import tune_process
 
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
 
 class _Mailbox:
-    """Carries a signal from the command to the workers, and what they say and how they end back."""
+    """A Ray actor that holds lists of messages between the command and its workers.
+
+    The command puts signal numbers under "signal". The workers put their printed text under "output", and the
+    exceptions that end them under "error".
+    """
 
     def __init__(self) -> None:
-        self._items: dict[str, list[Any]] = defaultdict(list)
+        self._items: dict[str, list[object]] = defaultdict(list)
 
-    def put(self, key: str, item: Any) -> None:
+    def put(self, key: str, item: object) -> None:
         self._items[key].append(item)
 
-    def get(self, key: str, remove: bool = False) -> list[Any]:
+    def get(self, key: str, remove: bool = False) -> list[object]:
         return self._items.pop(key, []) if remove else self._items[key]
 
 
-class _Said(io.TextIOBase):
-    def __init__(self, mailbox: Any) -> None:
+class _WorkerArguments(TypedDict):
+    config: Config
+    mailbox: "ActorHandle"
+    folder: str  # the command's working directory
+    accounts: Accounts
+
+
+class _MailboxWriter(io.TextIOBase):
+    """A worker's stdout, which the command prints."""
+
+    def __init__(self, mailbox: "ActorHandle") -> None:
         self._mailbox = mailbox
 
     def write(self, text: str) -> int:
-        self._mailbox.put.remote("said", text)
+        self._mailbox.put.remote("output", text)
         return len(text)
 
 
@@ -47,33 +63,35 @@ def train_on_ray(config: Config) -> None:
         from ray.train.torch import TorchTrainer
 
         logging.getLogger("ray.train").setLevel(logging.ERROR)
-        mailbox: Any = ray.remote(num_cpus=0)(_Mailbox).remote()
+        mailbox = ray.remote(num_cpus=0)(_Mailbox).remote()
+        arguments = _WorkerArguments(config=config, mailbox=mailbox, folder=os.getcwd(), accounts=Accounts())
         job = TorchTrainer(
-            _work,
-            train_loop_config={"config": config, "mailbox": mailbox, "folder": os.getcwd(), "accounts": Accounts()},
+            _train_on_worker,
+            train_loop_config=arguments,
             scaling_config=ScalingConfig(num_workers=config.ray.workers, use_gpu="GPU" in resources),
             # Only Ray's own records go there, and on a cluster every node must see them.
             run_config=RunConfig(storage_path=os.path.abspath("runs/.ray") if config.ray.address else scratch),
         )
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: mailbox.put.remote("signal", number))
-        with ThreadPoolExecutor(1) as thread:  # in the main one, Ray would take the signals for itself
-            fitting, is_over = thread.submit(job.fit), False
+        with ThreadPoolExecutor(1) as thread:  # in the main thread, Ray would take the signals for itself
+            fitting = thread.submit(job.fit)
+            is_over = False
             while not is_over:
                 is_over = bool(wait([fitting], timeout=0.3).done)
-                print(*ray.get(mailbox.get.remote("said", remove=True)), sep="", end="", flush=True)
-        if ends := ray.get(mailbox.get.remote("end")):
-            raise ends[0]
+                print(*ray.get(mailbox.get.remote("output", remove=True)), sep="", end="", flush=True)
+        if errors := ray.get(mailbox.get.remote("error")):
+            raise errors[0]
         fitting.result()
 
 
-def _work(given: dict[str, Any]) -> None:
-    given["accounts"].apply()
+def _train_on_worker(arguments: _WorkerArguments) -> None:
+    arguments["accounts"].apply()
     import ray
 
     from rlhf.run.trainer import Trainer
 
-    mailbox = given["mailbox"]
+    mailbox = arguments["mailbox"]
     tune_process()
 
     def pass_signal_on() -> None:
@@ -82,13 +100,13 @@ def _work(given: dict[str, Any]) -> None:
         trainer.parts.stop.reason = numbers[0]
 
     try:
-        enter_folder(given["folder"])
-        with redirect_stdout(_Said(mailbox)):  # type: ignore[type-var]
-            trainer = Trainer(given["config"])
+        enter_folder(arguments["folder"])
+        with redirect_stdout(_MailboxWriter(mailbox)):  # type: ignore[type-var]
+            trainer = Trainer(arguments["config"])
             threading.Thread(target=pass_signal_on, daemon=True).start()
             trainer.fit()
-        ray.get(mailbox.get.remote("said"))  # all of it has then arrived
+        ray.get(mailbox.get.remote("output"))  # returns once all of this worker's output has arrived
     except (UserError, SyncError, KeyboardInterrupt, SystemExit) as error:
-        ray.get(mailbox.put.remote("end", error))
+        ray.get(mailbox.put.remote("error", error))
         if isinstance(error, Exception) and not getattr(error, "is_raised_on_all_ranks", False):
             raise  # so that Ray ends the ranks that are still waiting

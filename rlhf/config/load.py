@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar, get_origin
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -17,11 +17,13 @@ from rlhf.config.secrets import remember_secrets, variables_in
 from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
 from rlhf.redact import HIDDEN
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
-S = TypeVar("S", bound=Section)
+Source = str | os.PathLike[str] | Mapping[str, object]
+SectionT = TypeVar("SectionT", bound=Section)
+KeyT = TypeVar("KeyT")  # a key in YAML need not be a string
 
 MAX_FILE_BYTES = 1 << 20
-_CALLED_ELSEWHERE = {
+# What other libraries call our keys, so that an unknown key can be answered with the right one.
+_NAMES_IN_OTHER_LIBRARIES = {
     "train.lr": ("learning_rate",),
     "train.steps": ("max_steps", "num_steps", "total_steps"),
     "rollout.prompts": ("batch_size", "train_batch_size", "rollout_batch_size"),
@@ -38,33 +40,43 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
     """Merge YAML files or mappings, later ones winning, then `key=value` overrides. Raises UserError."""
     if isinstance(sources, str | os.PathLike | Mapping):
         sources = [sources]
+    if isinstance(overrides, str):
+        overrides = [overrides]
     merged = OmegaConf.create()
     try:
         for source in sources or []:
             _merge(merged, OmegaConf.create(dict(source)) if isinstance(source, Mapping) else _read(Path(source)))
-        for override in [overrides] if isinstance(overrides, str) else overrides:
+        for override in overrides:
             _override(merged, *_parse_override(override))
-        values = cast(dict[str, Any], OmegaConf.to_container(merged, resolve=True))
+        values = OmegaConf.to_container(merged, resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'config'}: {first_line(error)}") from None
+    assert isinstance(values, dict)
     variables = variables_in(OmegaConf.to_container(merged))
     remember_secrets(values, variables)
-    if key := _left_out(values):
+    if key := _first_hidden_key(values):
         raise UserError(f"{key} holds a secret, which was left out of this file. Give it again, as {key}=VALUE.")
     config = validate(Config, _with_dependent_defaults(values))
     config.variables.update(variables)
     return config
 
 
-def _left_out(value: Any, key: str = "") -> str | None:
-    """The first key at which a run's config.yaml has no value."""
+def _first_hidden_key(value: object, key: str = "") -> str | None:
+    """The first key that holds the placeholder which a run's config.yaml has in place of a secret."""
     if isinstance(value, dict | list):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return next(filter(None, (_left_out(inner, f"{key}.{name}".lstrip(".")) for name, inner in items)), None)
-    return key if isinstance(value, str) and HIDDEN in value and set(key.split(".")) & {*MAY_HOLD_SECRETS} else None
+        for name, inner in items:
+            if found := _first_hidden_key(inner, f"{key}.{name}".lstrip(".")):
+                return found
+        return None
+    may_hold_secrets = any(part in MAY_HOLD_SECRETS for part in key.split("."))
+    if may_hold_secrets and isinstance(value, str) and HIDDEN in value:
+        return key
+    return None
 
 
-def validate(section: type[S], values: Mapping[str, Any]) -> S:
+def validate(section: type[SectionT], values: object) -> SectionT:
+    """Builds a section from a mapping of its keys. Raises UserError, which names each key at fault."""
     try:
         return section.model_validate(values)
     except ValidationError as error:
@@ -75,7 +87,10 @@ def _read(path: Path) -> DictConfig:
     if not path.is_file():
         raise UserError(f"Config file '{path}' does not exist.{nearest_path(path)} Settings are written key=value.")
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"Config file '{path}' is over the limit of {MAX_FILE_BYTES} bytes.")
+        raise UserError(
+            f"Config file '{path}' is over the limit of {MAX_FILE_BYTES} bytes. "
+            "If it is a data file, give it as data.train=FILE or data.input=FILE."
+        )
     try:
         config = OmegaConf.load(path)
     except (yaml.YAMLError, UnicodeError, RecursionError, OSError) as error:
@@ -92,9 +107,10 @@ def _merge(merged: DictConfig, later: DictConfig) -> None:
     merged.merge_with(later)
 
 
-def _override(merged: DictConfig, key: str, value: Any) -> None:
+def _override(merged: DictConfig, key: str, value: object) -> None:
     if key == "reward":
-        return _merge(merged, OmegaConf.create({key: value}))
+        _merge(merged, OmegaConf.create({key: value}))
+        return
     parts = key.split(".")
     for depth, part in enumerate(parts[1:], 1):
         outer = ".".join(parts[:depth])
@@ -103,47 +119,64 @@ def _override(merged: DictConfig, key: str, value: Any) -> None:
     OmegaConf.update(merged, key, value)
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
+def _parse_override(override: str) -> tuple[str, object]:
     key, equals, text = override.partition("=")
     key = key.strip().lstrip("+-")
     if not equals or not key:
         raise UserError(f"'{override}' is not of the form key=value.")
+    if _is_literal_text(key, text):
+        return key, text
+    try:
+        parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{key}: cannot read the value as YAML: {first_line(error)}") from None
+    assert isinstance(parsed, dict)
+    return key, parsed["value"]
+
+
+def _is_literal_text(key: str, text: str) -> bool:
+    """Whether to take an override as typed and not as YAML, so that a path such as 007 or `a: b` survives."""
     info = leaf_keys().get(key)
     types = list(types_in(info.annotation)) if info else []
-    is_collection = text.startswith(("[", "{")) and any(t is Ellipsis or t is Any for t in types)
-    if str in types and not is_collection and text not in ("null", "") and text[0] not in "\"'":
-        return key, text  # a path such as 007 or `a: b` stays as typed
-    try:
-        return key, cast(dict[str, Any], OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))["value"]
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{key}: cannot read the value: {first_line(error)}") from None
+    if str not in types:
+        return False
+    if text in ("null", "") or text.startswith(('"', "'")):
+        return False
+    takes_collections = any(get_origin(each) in (tuple, dict) for each in types)
+    return not (takes_collections and text.startswith(("[", "{")))
 
 
-def _with_dependent_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    # A section left empty in YAML means its defaults.
-    values = {"model": {}, "data": {}} | {
-        key: value for key, value in values.items() if value is not None or key not in Config.model_fields
-    }
+def _with_dependent_defaults(given: Mapping[KeyT, object]) -> dict[object, object]:
+    """Adds the defaults that follow from other keys: the algorithm's preset, the group size and LoRA's rate."""
+    values: dict[object, object] = {"model": {}, "data": {}}
+    for name, value in given.items():
+        if value is not None or name not in Config.model_fields:  # a section left empty in YAML means its defaults
+            values[name] = value
 
-    def get(section: Any, key: str) -> Any:
-        return section.get(key) if isinstance(section, dict) else None
+    def get(dotted_key: str) -> object:
+        found: object = values
+        for part in dotted_key.split("."):
+            found = found.get(part) if isinstance(found, dict) else None
+        return found
 
-    def set_default(section: str, key: str, value: Any) -> None:
-        if isinstance(values.setdefault(section, {}), dict):
-            values[section].setdefault(key, value)
+    def set_default(section_name: str, key: str, default: object) -> None:
+        section = values.setdefault(section_name, {})
+        if isinstance(section, dict):  # anything else is a mistake, which validation reports
+            section.setdefault(key, default)
 
-    for key, value in PRESETS.get(str(get(values.get("algo"), "name")), {}).items():
-        set_default("algo", key, value)
-    if get(values.get("algo"), "advantage") not in (None, *PER_TOKEN_ADVANTAGES):
+    for key, default in PRESETS.get(str(get("algo.name")), {}).items():
+        set_default("algo", key, default)
+    if get("algo.advantage") not in (None, *PER_TOKEN_ADVANTAGES):
         set_default("rollout", "samples", 8)
-    if get(values["model"], "adapter") or get(get(values["model"], "lora"), "rank"):
+    if get("model.adapter") or get("model.lora.rank"):
         set_default("train", "lr", 1e-5)
     return values
 
 
 def _explain(error: ValidationError, keys: list[str]) -> str:
-    """One sentence for each key at fault. Unknown keys hide the rest, which are often their consequence."""
-    unknown, reasons = [], dict[str, list[str]]()
+    """One sentence for each key at fault. Unknown keys hide the other faults, which often follow from them."""
+    unknown = []
+    faults: dict[str, list[str]] = {}  # from the start of a sentence to what the value should have been, if anything
     for problem in error.errors():
         key = ".".join(part for part in problem["loc"] if isinstance(part, str))
         if problem["type"] in ("extra_forbidden", "invalid_key"):
@@ -155,26 +188,39 @@ def _explain(error: ValidationError, keys: list[str]) -> str:
         if key.rpartition(".")[2] in (*MAY_HOLD_SECRETS, "reward") or isinstance(problem["input"], dict):
             given = HIDDEN
         if problem["type"] == "missing":
-            reasons.setdefault(f"{key} is required", [])
+            faults.setdefault(f"{key} is required", [])
         elif problem["type"] == "value_error":
-            reasons.setdefault(reason, [])
+            faults.setdefault(reason, [])
         elif problem["type"] == "model_type":
             inner = next(leaf for leaf in keys if leaf.startswith(f"{key}."))
-            reasons.setdefault(f"{key} is a section of keys such as {inner}, but was given {given}", [])
-        elif problem["type"] != "too_short" or not reasons:
-            reasons.setdefault(f"{key} is {given}, but", []).append(reason)
-    return " ".join(unknown or [f"{what} {', or '.join(why)}".strip() + "." for what, why in reasons.items()])
+            faults.setdefault(f"{key} is a section of keys such as {inner}, but was given {given}", [])
+        elif problem["type"] != "too_short" or not faults:  # a list with a bad item is also reported as too short
+            faults.setdefault(f"{key} is {given}, but", []).append(reason)
+    if unknown:
+        return " ".join(unknown)
+    sentences = [f"{start} {', or '.join(expected)}".strip() + "." for start, expected in faults.items()]
+    return " ".join(sentences)
 
 
-def _unknown_key(key: str, value: Any, keys: list[str]) -> str:
-    while isinstance(value, dict) and value:
+def _unknown_key(key: str, value: object, keys: list[str]) -> str:
+    """Names the key, and the valid key that was probably meant."""
+    while isinstance(value, dict) and value:  # for an unknown section, the first key inside it gives a better hint
         inner, value = next(iter(value.items()))
         key = f"{key}.{inner}"
     if key in keys:
         return f"In a config file, '{key}' is written as nested keys, without the dot."
-    for ours, theirs in _CALLED_ELSEWHERE.items():
-        if key.rpartition(".")[2] in theirs and ours in keys:
-            return f"Unknown key '{key}'. Did you mean '{ours}'?"
-    same_name = [leaf for leaf in keys if leaf.endswith("." + key.rpartition(".")[2])]
-    hint = nearest(key, same_name) or nearest(key, keys) or (same_name and f" Did you mean '{same_name[-1]}'?")
-    return f"Unknown key '{key}'.{hint or ' --help lists the keys.'}"
+    return f"Unknown key '{key}'.{_hint(key, keys)}"
+
+
+def _hint(unknown_key: str, keys: list[str]) -> str:
+    last_part = unknown_key.rpartition(".")[2]
+    for ours, theirs in _NAMES_IN_OTHER_LIBRARIES.items():
+        if last_part in theirs and ours in keys:
+            return f" Did you mean '{ours}'?"
+    same_name = [key for key in keys if key.endswith(f".{last_part}")]
+    for candidates in (same_name, keys):
+        if hint := nearest(unknown_key, candidates):
+            return hint
+    if same_name:
+        return f" Did you mean '{same_name[-1]}'?"
+    return " --help lists the keys."

@@ -194,7 +194,7 @@ class RewardConfig(Section):
     and counts them."""
     isolate: bool = True
     """Run the reward function in worker processes. With false, it runs in the trainer's process, where it can keep
-    state but cannot be stopped at reward.timeout."""
+    state but can be timed out only if it is async."""
     workers: AtLeastOne | None = None
     """Reward calls that each rank runs at once. For a per-sample function, the default is one process for each of the
     rank's cores, up to 8. For a server, the default is 4 requests."""

@@ -16,119 +16,171 @@ _QUERY_VALUE = re.compile(r"(?<=[?&#])(?:(?P<name>[^=&#\s]*)=)?(?P<value>[^&#\s]
 _TOKEN = re.compile(r"\b(?:sk-|hf_|gh[pous]_|github_pat_|xox[bp]-|AKIA|AIza|(?<=Bearer ))[\w.~+/=-]{16,}")
 _VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)[^}]*\}")
 _SCHEME_WORD = re.compile(r"^(?:Bearer|Basic|Token) ", re.IGNORECASE)
+_MIN_DISTINCTIVE_LENGTH = 8  # a shorter value, such as `true`, also turns up in text that has nothing to do with it
+_MAX_PLAIN_NUMBER = 999  # under a key that is named like a credential, a larger integer may be a PIN
 
-# From a secret, and whether it is surely a credential: the text to write in its place.
+# Takes a secret and whether it is surely a credential, and returns the text to write in the secret's place.
 Mask = Callable[[str, bool], str]
 
 
-def variables_in(unresolved: Any) -> dict[str, str]:
+def variables_in(unresolved: object) -> dict[str, str]:
     """The environment variables that a config reads, with their values."""
     return {name: os.environ[name] for name in _VARIABLE.findall(str(unresolved)) if os.environ.get(name)}
 
 
-def remember_secrets(values: Any, variables: Mapping[str, str]) -> None:
-    """So that no message shows them, whoever words it."""
+def remember_secrets(values: object, variables: Mapping[str, str]) -> None:
+    """Tells `redacted` of a config's secrets, so that no message shows them, not even another library's."""
 
-    def noting(secret: str, is_credential: bool) -> str:
+    def remember_and_hide(secret: str, is_credential: bool) -> str:
         if is_credential:
-            for part in {secret, _SCHEME_WORD.sub("", secret), secret.partition(":")[2]}:
+            without_scheme = _SCHEME_WORD.sub("", secret)
+            password = secret.partition(":")[2]
+            for part in {secret, without_scheme, password}:
                 remember(part)
-        elif len(secret) >= 8 and not os.path.exists(secret):  # `true`, or a folder, would blot out other messages
+        elif len(secret) >= _MIN_DISTINCTIVE_LENGTH and not os.path.exists(secret):  # messages must still show paths
             remember(secret)
         return HIDDEN
 
-    _Masker(noting, variables).masked(values)
+    _Masker(remember_and_hide, variables).masked(values)
     for name in ("HF_TOKEN", "WANDB_API_KEY"):
         remember(os.environ.get(name, ""))
 
 
-def shown(config: Config) -> dict[str, Any]:
-    """As JSON values. A secret that came from an environment variable is the reference to that variable."""
-    return _shown(config.model_dump(mode="json"), config.variables)
+def shown(config: Config) -> dict[str, object]:
+    """The config as JSON values, without secrets. A secret from an environment variable is a reference to it."""
+    return _with_references(config.model_dump(mode="json"), config.variables)
 
 
 def as_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(OmegaConf.create(_shown(_escaped(config.model_dump(mode="json")), config.variables)))
+    """The text of a run's config.yaml, which `load_config` can read again."""
+    values = {key: _escaped(value) for key, value in config.model_dump(mode="json").items()}
+    return OmegaConf.to_yaml(OmegaConf.create(_with_references(values, config.variables)))
 
 
 def shown_from_file(values: Any) -> Any:
-    """For a config.yaml, which in formats 1 and 2 may hold secrets."""
-    return _Masker(lambda secret, _: secret if _is_a_reference(secret) else HIDDEN, {}).masked(values)
-
-
-def comparable(values: Any, config: Config) -> Any:
-    """`values` of `config` for telling two jobs apart. A credential may change, and any other hidden value may not."""
+    """The parsed YAML of a run's config.yaml, without the secrets that it may hold in formats 1 and 2."""
 
     def mask(secret: str, is_credential: bool) -> str:
+        return secret if _is_a_reference(secret) else HIDDEN
+
+    return _Masker(mask, {}).masked(values)
+
+
+def comparable(values: Mapping[str, object], config: Config) -> dict[str, Any]:
+    """`values`, which come from `config`, in the form in which two jobs are compared.
+
+    Credentials are dropped, since they may change. Any other secret becomes a hash, since it may not.
+    """
+
+    def mask(secret: str, is_credential: bool) -> str:
+        if is_credential:
+            return ""
         short_hash = hashlib.blake2b(secret.encode(errors="replace"), digest_size=3).hexdigest()  # too short to invert
-        return "" if is_credential else f"<hidden {short_hash}>"
+        return f"<hidden {short_hash}>"
 
-    return _Masker(mask, config.variables, drops_credentials=True).masked(values)
+    return _Masker(mask, config.variables, drops_credentials=True).masked_mapping(values)
 
 
-def _shown(values: Any, variables: Mapping[str, str]) -> Any:
-    def mask(secret: str, _: bool) -> str:
-        for name, value in sorted(variables.items(), key=lambda pair: -len(pair[1])):
-            if value in secret and _is_a_reference(typed := secret.replace(value, f"${{oc.env:{name}}}")):
-                return typed
+def _with_references(values: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, object]:
+    """Replaces each secret with a reference to the environment variable that it came from, or else hides it."""
+    longest_first = sorted(variables.items(), key=lambda pair: -len(pair[1]))
+
+    def mask(secret: str, is_credential: bool) -> str:
+        for name, value in longest_first:
+            as_typed = secret.replace(value, f"${{oc.env:{name}}}")
+            if value in secret and _is_a_reference(as_typed):
+                return as_typed
         return HIDDEN
 
-    return _Masker(mask, variables).masked(values)
+    return _Masker(mask, variables).masked_mapping(values)
 
 
 def _is_a_reference(text: str) -> bool:
-    """Whether all that is secret in it is a reference, as in `Bearer ${oc.env:KEY}` or `user:${oc.env:PASSWORD}`."""
+    """Whether the secret part of `text` is a reference, as in `Bearer ${oc.env:KEY}` or `user:${oc.env:PASSWORD}`."""
     return re.fullmatch(rf"(?:[\w.-]+:)?{_VARIABLE.pattern}", _SCHEME_WORD.sub("", text)) is not None
 
 
 class _Masker:
-    def __init__(self, mask: Mask, variables: Mapping[str, str], drops_credentials: bool = False) -> None:
-        self._mask, self._variables, self._drops_credentials = mask, variables, drops_credentials
+    """Finds the secrets in nested values, and replaces each with what `mask` returns for it."""
 
-    def masked(self, value: Any, path: tuple[str, ...] = ()) -> Any:
+    def __init__(self, mask: Mask, variables: Mapping[str, str], drops_credentials: bool = False) -> None:
+        self._mask = mask
+        self._variables = variables
+        self._drops_credentials = drops_credentials  # whether what is masked as "" loses its key too
+
+    def masked(self, value: object, path: tuple[str, ...] = ()) -> object:
+        """`path` is the keys that lead to `value`."""
         if isinstance(value, dict):
-            inner = {key: self.masked(each, (*path, *str(key).split("."))) for key, each in value.items()}
-            is_dropped = {key: self._drops_credentials and inner[key] == "" != value[key] for key in value}
-            return {key: each for key, each in inner.items() if not is_dropped[key]}
+            return self.masked_mapping(value, path)
         if isinstance(value, list | tuple):
-            return [self.masked(each, path) for each in value]
-        own_keys = next((path[place + 1 :] for place, key in enumerate(path) if key in FREE_FORM), None)
-        is_credential = any(map(names_a_credential, own_keys or ()))
-        if is_credential and (isinstance(value, str) or (type(value) is int and value > 999)):
-            return self._mask(str(value), True) if value else value
+            return [self.masked(item, path) for item in value]
+        user_keys = _user_keys(path)
+        is_credential = any(names_a_credential(key) for key in user_keys)
+        if is_credential and type(value) is int and value > _MAX_PLAIN_NUMBER:
+            return self._mask(str(value), True)
         if not isinstance(value, str):
             return value
-        if "headers" in (own_keys or ()):
+        if is_credential:
+            return self._mask(str(value), True) if value else value
+        if "headers" in user_keys:
             return self._mask(value, bool(_SCHEME_WORD.match(value)))
-        return self._text(value, may_be_secret=any(key in MAY_HOLD_SECRETS for key in path))
+        return self._masked_text(value, may_be_secret=any(key in MAY_HOLD_SECRETS for key in path))
 
-    def _text(self, text: str, may_be_secret: bool) -> str:
+    def masked_mapping(self, values: Mapping[str, object], path: tuple[str, ...] = ()) -> dict[str, object]:
+        result = {}
+        for key, value in values.items():
+            masked = self.masked(value, (*path, *str(key).split(".")))
+            is_dropped = self._drops_credentials and masked == "" and value != ""
+            if not is_dropped:
+                result[key] = masked
+        return result
+
+    def _masked_text(self, text: str, may_be_secret: bool) -> str:
         is_one_url = _URL.fullmatch(text) is not None
-        text = _URL.sub(lambda url: self._url(url[0], hides_whole_query=is_one_url), text)
+        text = _URL.sub(lambda url: self._masked_url(url[0], hides_whole_query=is_one_url), text)
         for name, value in self._variables.items():
-            if text == value and (may_be_secret or names_a_credential(name)):
-                return self._mask(value, names_a_credential(name))
-            if value in text and len(value) >= 8 and (may_be_secret or names_a_credential(name)):
-                text = text.replace(value, self._mask(value, names_a_credential(name)))
-        return _TOKEN.sub(lambda token: self._mask(token[0], True), text) if may_be_secret else text
+            is_credential = names_a_credential(name)
+            if not (may_be_secret or is_credential):
+                continue
+            if text == value:
+                return self._mask(value, is_credential)
+            if value in text and len(value) >= _MIN_DISTINCTIVE_LENGTH:
+                text = text.replace(value, self._mask(value, is_credential))
+        if may_be_secret:
+            text = _TOKEN.sub(lambda token: self._mask(token[0], True), text)
+        return text
 
-    def _url(self, url: str, hides_whole_query: bool) -> str:
-        def query_value(match: re.Match[str]) -> str:
-            is_credential = names_a_credential(match["name"] or "") or any(
-                value == match["value"] and names_a_credential(name) for name, value in self._variables.items()
-            )
+    def _masked_url(self, url: str, hides_whole_query: bool) -> str:
+        def masked_parameter(match: re.Match[str]) -> str:
+            is_credential = names_a_credential(match["name"] or "") or self._is_credential_variable(match["value"])
             if not (is_credential or hides_whole_query):
                 return match[0]
             masked = self._mask(match["value"], is_credential)
-            return match[0].removesuffix(match["value"]) + masked if masked else ""
+            if not masked:
+                return ""
+            return match[0].removesuffix(match["value"]) + masked
 
         url = USERINFO.sub(lambda userinfo: self._mask(userinfo[0], True), url).replace("://@", "://")
-        url = _QUERY_VALUE.sub(query_value, url)
-        return re.sub(r"(?<=[?&])&+", "", url).rstrip("?&") if self._drops_credentials else url
+        url = _QUERY_VALUE.sub(masked_parameter, url)
+        if self._drops_credentials:  # a dropped parameter leaves its separator behind
+            url = re.sub(r"(?<=[?&])&+", "", url).rstrip("?&")
+        return url
+
+    def _is_credential_variable(self, text: str) -> bool:
+        """Whether `text` is the value of an environment variable that is named like a credential."""
+        return any(value == text and names_a_credential(name) for name, value in self._variables.items())
 
 
-def _escaped(value: Any) -> Any:
-    """Resolved text must not be read as an interpolation when the file is loaded again."""
+def _user_keys(path: tuple[str, ...]) -> tuple[str, ...]:
+    """The keys in `path` that the user chose, which are those inside a free-form mapping such as reward.kwargs."""
+    for index, key in enumerate(path):
+        if key in FREE_FORM:
+            return path[index + 1 :]
+    return ()
+
+
+def _escaped(value: object) -> object:
+    """Escapes `${`, so that resolved text is not read as an interpolation when the file is loaded again."""
     if isinstance(value, dict):
         return {key: _escaped(inner) for key, inner in value.items()}
     if isinstance(value, list):
