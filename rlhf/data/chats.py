@@ -1,11 +1,15 @@
-"""Chats and their tools as files store them, in the one form that a chat template takes."""
+"""Converting chats and tools from the forms in which files store them to the form that a chat template takes.
+
+Here and throughout this package, `place` is a row's file and line, with which an error about the row begins.
+"""
 
 import json
+import os
 import re
-from typing import Any
+from typing import Any, TypeGuard
 
 from rlhf.errors import UserError
-from rlhf.types import Messages
+from rlhf.types import Columns, Messages
 
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
@@ -23,97 +27,129 @@ _TURN_MARKER = re.compile(
 
 
 def as_chat(content: str | Messages) -> Messages:
+    """A new list of messages, in which a string is the user's message."""
     return [{"role": "user", "content": content}] if isinstance(content, str) else [*content]
 
 
-def is_messages(content: Any) -> bool:
-    """A message may lack text only where the assistant calls a tool."""
-    return isinstance(content, list) and all(
-        isinstance(m, dict) and "role" in m and (isinstance(m.get("content"), (str, list)) or m.get("tool_calls"))
-        for m in content
-    )
+def is_messages(content: object) -> TypeGuard[Messages]:
+    return isinstance(content, list) and all(map(_is_message, content))
 
 
-def is_sharegpt(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(m, dict) and "from" in m and "value" in m for m in content)
+def _is_message(message: object) -> bool:
+    """A message may lack content only where the assistant calls a tool."""
+    if not isinstance(message, dict) or "role" not in message:
+        return False
+    return isinstance(message.get("content"), (str, list)) or bool(message.get("tool_calls"))
 
 
-def from_sharegpt(place: str, turns: list[dict[str, Any]]) -> Messages:
+def is_sharegpt(content: object) -> TypeGuard[Messages]:
+    """Whether `content` is a list of ShareGPT's turns, which have `from` and `value` for `role` and `content`."""
+    if not isinstance(content, list):
+        return False
+    return all(isinstance(turn, dict) and "from" in turn and "value" in turn for turn in content)
+
+
+def from_sharegpt(place: str, turns: Messages) -> Messages:
     messages = []
     for turn in turns:
         speaker = str(turn["from"]).lower()
         if speaker not in _SHAREGPT_ROLES:
-            raise UserError(f"{place}: a turn is from {turn['from']!r:.40}, not one of {', '.join(_SHAREGPT_ROLES)}.")
+            raise UserError(
+                f"{place}: a turn is from {turn['from']!r:.40}, which is not a known speaker. "
+                f"Use one of {', '.join(_SHAREGPT_ROLES)}."
+            )
         message = {"role": _SHAREGPT_ROLES[speaker], "content": turn["value"]}
         if speaker == "function_call":
-            calls = _objects(place, "a function_call", turn["value"])
+            calls = _parse_objects(place, "a function_call", turn["value"])
             message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
         messages.append(message)
     return messages
 
 
 def plain_messages(place: str, messages: Messages) -> Messages:
-    """With text for content, and without nulls."""
+    """The messages with a string as each one's content, and with no keys whose value is null."""
     if all(len(message) == 2 and isinstance(message.get("content"), str) for message in messages):
         return messages
-    return [without_nulls(message) | {"content": _text_of(place, message.get("content"))} for message in messages]
+    return [_plain_message(place, message) for message in messages]
 
 
-def _text_of(place: str, content: Any) -> str:
-    """A template that expects a string would print a list of parts as Python does."""
-    if not isinstance(content, list):
-        return content or ""
-    parts = [{"text": part} if isinstance(part, str) else without_nulls(part) for part in content]
-    for part in parts:
-        kind = (
-            part.get("type", "text" if "text" in part else next(iter(part), None)) if isinstance(part, dict) else None
-        )
-        if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
-            raise UserError(f"{place}: a message has a part of type {kind!r:.40}. Only text can reach the model.")
-    return "".join(part["text"] for part in parts)
+def _plain_message(place: str, message: Columns) -> Columns:
+    content = message.get("content")
+    if isinstance(content, list):  # a template that expects a string would print the list as Python does
+        content = "".join(_text_of_part(place, part) for part in content)
+    return without_nulls(message) | {"content": content or ""}
+
+
+def _text_of_part(place: str, part: object) -> str:
+    if isinstance(part, str):
+        return part
+    fields = without_nulls(part) if isinstance(part, dict) else {}
+    implied_type = "text" if "text" in fields else next(iter(fields), None)
+    part_type = fields.get("type", implied_type)
+    if part_type not in ("text", "input_text", "output_text") or not isinstance(fields.get("text"), str):
+        raise UserError(f"{place}: a message has a part of type {part_type!r:.40}. Only text can reach the model.")
+    return fields["text"]
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others, as nulls, and a template would print them."""
+    """Drop null keys at any depth. Parquet pads each object with the others' keys, and a template would print them."""
     if isinstance(value, dict):
         return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [without_nulls(inner) for inner in value]
+    return value
 
 
-def tools_of(place: str, given: Any) -> list[dict[str, Any]] | None:
-    """Schemas, or their JSON text. A column of anything else, such as tools' names, is not for the template."""
-    tools: list[dict[str, Any]] = []
-    for item in given if isinstance(given, list) else [given]:
+def tools_of(place: str, cell: object) -> list[Columns] | None:
+    """The tool schemas in a row's `tools` column, which may hold them as JSON text.
+
+    Anything else in the column, such as the tools' names, is not for the chat template and is passed over.
+    """
+    items = cell if isinstance(cell, list) else [cell]
+    tools: list[Columns] = []
+    for item in items:
         if isinstance(item, str) and _LIST_OF_OBJECTS.match(item):
-            tools += _objects(place, "the tools column", item)
+            tools += _parse_objects(place, "the tools column", item)
         elif isinstance(item, dict):
             tools.append(item)
     return without_nulls(tools) or None
 
 
-def _objects(place: str, what: str, text: Any) -> list[dict[str, Any]]:
+def _parse_objects(place: str, what: str, text: str) -> list[Columns]:
+    """The objects in a JSON text that is one object or a list of objects."""
     try:
         parsed = json.loads(text)
     except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{place}: {what} is not valid JSON ({error}).") from None
     objects = parsed if isinstance(parsed, list) else [parsed]
     if not all(isinstance(each, dict) for each in objects):
-        raise UserError(f"{place}: {what} must hold JSON objects, and is {text!r:.60}.")
+        raise UserError(f"{place}: {what} must hold JSON objects, but is {text!r:.60}.")
     return objects
 
 
 def shared_words(chosen: str, rejected: str) -> str:
-    shared = chosen[: next((i for i, c in enumerate(chosen) if rejected[i : i + 1] != c), None)]
-    return shared[: max(shared.rfind(" "), shared.rfind("\n") + 1, 0)]  # a space starts the next word
+    """The whole words with which both texts begin."""
+    prefix = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are texts, not paths)
+    end = max(prefix.rfind(" "), prefix.rfind("\n") + 1, 0)  # a space belongs to the next word
+    return prefix[:end]
 
 
-def preference_prompt(place: str, chosen: Any, rejected: Any) -> str | Messages:
-    """The prompt of a pair that has it inside both sides. Two replies may begin alike, and that is no part of it."""
+def preference_prompt(place: str, chosen: object, rejected: object) -> str | Messages:
+    """The prompt of a preference pair in which each side holds the prompt followed by a reply."""
     if isinstance(chosen, str) and isinstance(rejected, str):
-        ends = [marker.end() for marker in _TURN_MARKER.finditer(chosen)]
-        end = next((end for end in reversed(ends) if rejected.startswith(chosen[:end])), None)
-        return shared_words(chosen, rejected) if end is None else chosen[:end]
-    chosen, rejected = (from_sharegpt(place, side) if is_sharegpt(side) else side for side in (chosen, rejected))
+        # The two replies may begin alike, so the start of the last shared assistant turn is the better guide.
+        for marker in reversed(list(_TURN_MARKER.finditer(chosen))):
+            prompt = chosen[: marker.end()]
+            if rejected.startswith(prompt):
+                return prompt
+        return shared_words(chosen, rejected)
+    if is_sharegpt(chosen):
+        chosen = from_sharegpt(place, chosen)
+    if is_sharegpt(rejected):
+        rejected = from_sharegpt(place, rejected)
     if is_messages(chosen) and is_messages(rejected) and without_nulls(chosen[:-1]) == without_nulls(rejected[:-1]):
         return chosen[:-1]
-    raise UserError(f"{place}: there is no prompt column, and chosen and rejected differ before their last message.")
+    raise UserError(
+        f"{place}: there is no prompt column, and chosen and rejected differ before their last message. "
+        "Add a prompt column, or name one in data.prompt_key."
+    )

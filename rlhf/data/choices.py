@@ -1,52 +1,71 @@
-"""The options of a multiple-choice row, in the forms that ARC, MMLU and their like have them."""
+"""The options of a multiple-choice row, in the forms in which ARC, MMLU and similar data sets store them.
+
+`cell` is the value of the row's `choices` column, as the file has it.
+"""
 
 import string
-from typing import Any
 
 
-def labelled_choices(given: Any) -> dict[str, str] | None:
-    """Each option's text by its label. A plain list is labelled A, B, C. None if these are not two or more texts."""
-    if isinstance(given, dict) and isinstance(given.get("text"), list):
-        labels, texts = given.get("label") or _letters(len(given["text"])), given["text"]
-    elif isinstance(given, dict):
-        present = {label: text for label, text in given.items() if text is not None}  # Parquet pads short rows
+def labelled_choices(cell: object) -> dict[str, str] | None:
+    """Each option's text by its label, or None unless there are two or more options with distinct labels.
+
+    A plain list is labelled A, B, C and so on.
+    """
+    if isinstance(cell, dict) and isinstance(cell.get("text"), list):
+        texts = cell["text"]
+        labels = cell.get("label") or _letters(len(texts))
+    elif isinstance(cell, dict):
+        present = {label: text for label, text in cell.items() if text is not None}  # Parquet pads short rows
         labels, texts = list(present), list(present.values())
-    elif isinstance(given, list) and all(isinstance(each, dict) and "label" in each for each in given):
-        labels, texts = [each["label"] for each in given], [each.get("text") for each in given]
-    elif isinstance(given, list):
-        labels, texts = _letters(len(given)), given
+    elif isinstance(cell, list) and all(isinstance(option, dict) and "label" in option for option in cell):
+        labels = [option["label"] for option in cell]
+        texts = [option.get("text") for option in cell]
+    elif isinstance(cell, list):
+        labels, texts = _letters(len(cell)), cell
     else:
         return None
-    are_texts = all(isinstance(text, str | int | float) and str(text).strip() for text in texts)
-    if not (are_texts and isinstance(labels, list) and len(set(map(str, labels))) == len(labels) == len(texts) > 1):
+    if len(texts) < 2 or not all(isinstance(text, str | int | float) and str(text).strip() for text in texts):
         return None
-    return dict(zip(map(str, labels), map(str, texts), strict=True))
+    if not isinstance(labels, list) or len(labels) != len(texts):
+        return None
+    choices = {str(label): str(text) for label, text in zip(labels, texts, strict=True)}
+    has_repeated_label = len(choices) < len(labels)
+    return None if has_repeated_label else choices
 
 
-def right_choice(given: Any, choices: dict[str, str], answer: Any) -> int | None:
-    """The answer may be a label, an option's text or an index from 0. The row's own labels come first."""
-    wanted = str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer).strip()
+def right_choice(cell: object, choices: dict[str, str], answer: object) -> int | None:
+    """The index of the option that `answer` names, by its label, by its text or by its index from 0."""
+    wanted = str(answer).strip()
+    if isinstance(answer, float) and answer.is_integer():
+        wanted = str(int(answer))
     by_label = [index for index, label in enumerate(choices) if label.casefold() == wanted.strip("().").casefold()]
     by_text = [index for index, text in enumerate(choices.values()) if text.strip() in (wanted, str(answer))]
     by_index = [int(wanted)] if wanted.isdecimal() and int(wanted) < len(choices) else []
-    found = by_index + by_text if isinstance(answer, int) else by_text + by_index
-    return next(iter(by_label + found if has_labels(given) else found + by_label), None)
+    candidates = by_index + by_text if isinstance(answer, int) else by_text + by_index
+    # Labels that the row gives come first, and letters that were only added to a plain list come last.
+    candidates = by_label + candidates if has_labels(cell) else candidates + by_label
+    return candidates[0] if candidates else None
 
 
-def has_labels(given: Any) -> bool:
-    return isinstance(given, dict) or isinstance(given[0], dict)
+def has_labels(cell: object) -> bool:
+    """Whether the row labels its options, as opposed to giving a plain list of texts."""
+    if isinstance(cell, list):
+        return isinstance(cell[0], dict)
+    return isinstance(cell, dict)
 
 
-def with_choices(question: str, given: Any, answer: Any) -> str:
-    """A model can only answer with a label if it is shown the options."""
-    choices = labelled_choices(given)
-    if not choices or all(text in question and label in question for label, text in choices.items()):
+def with_choices(question: str, cell: object, answer: object) -> str:
+    """The question followed by its options, if the model needs to see them in order to answer with a label."""
+    choices = labelled_choices(cell)
+    if not choices:
         return question
-    is_a_letter = isinstance(answer, str) and answer in choices and answer not in choices.values()
-    if not (has_labels(given) or is_a_letter):
+    are_shown_already = all(text in question and label in question for label, text in choices.items())
+    answer_is_a_label = isinstance(answer, str) and answer in choices and answer not in choices.values()
+    if are_shown_already or not (has_labels(cell) or answer_is_a_label):
         return question
     return "\n".join([question, *(f"{label}. {text}" for label, text in choices.items())])
 
 
 def _letters(count: int) -> list[str]:
+    """A to Z, then AA, BB and so on."""
     return [string.ascii_uppercase[index % 26] * (index // 26 + 1) for index in range(count)]

@@ -23,11 +23,13 @@ _NOT_DATA = re.compile(
 
 
 def folder_and_split(source: str) -> tuple[Path, str | None] | None:
-    """For `FOLDER` or `FOLDER@split`. None for any other source."""
+    """The two parts of a source of the form `FOLDER` or `FOLDER@split`, or None if the source is not a folder."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return (path, None) if path.is_dir() else None
     name, _, split = source.rpartition("@")
-    if (whole := Path(source).expanduser()).exists():
-        return (whole, None) if whole.is_dir() else None
-    return (Path(name).expanduser(), split) if name and Path(name).expanduser().is_dir() else None
+    folder = Path(name).expanduser()
+    return (folder, split) if name and folder.is_dir() else None
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -35,60 +37,81 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def files_of(folder: Path, split: str | None) -> list[Path]:
-    """A dataset that `save_to_disk` wrote counts as one file."""
-    splits = _splits(folder)
+    """The files of one split of the folder. A data set that `save_to_disk` wrote counts as one file."""
+    splits = _files_by_split(folder)
     if split == ALL:
         return sorted(path for paths in splits.values() for path in paths)
-    split = split or _preferred(folder, splits, [TRAIN])
-    if (name := split if split in splits else _SPLIT_OF_WORD.get(split.lower())) not in splits:
+    split = split or _preferred_split(folder, splits, [TRAIN])
+    name = split if split in splits else _SPLIT_OF_WORD.get(split.lower())
+    if name is None or name not in splits:
         raise UserError(f"'{folder}' has no {split} split. It has {', '.join(splits)}.")
-    return splits[str(name)]
+    return splits[name]
 
 
 def chosen_sources(key: str, sources: Sequence[str], preferred: Sequence[str]) -> tuple[str, ...]:
-    """Each folder with the first of the `preferred` splits that it has. It says which files are read."""
-    chosen = []
-    for source in sources:
-        if found := folder_and_split(source):
-            folder, split = found
-            is_asked_for, split = bool(split), split or _preferred(folder, _splits(folder), preferred)
-            used, source = files_of(folder, split), f"{folder}@{split}"
-            if used != [folder]:
-                _list_files(key, folder, used)
-            if preferred[0] == TRAIN != split and key == "data.train" and not is_asked_for:
-                warn(f"{key}: '{folder}' has only a {split} split, so that is what is read.")
-        chosen.append(source)
-    return tuple(chosen)
+    """The sources of the config key `key`, with each folder as `FOLDER@split`. Prints which files will be read.
+
+    A folder that is given without a split gets the first of the `preferred` splits that it has.
+    """
+    return tuple(_chosen_source(key, source, preferred) for source in sources)
 
 
-def _list_files(key: str, folder: Path, used: Sequence[Path]) -> None:
-    others = sorted({*_entries(folder), *files_of(folder, ALL)} - {*used, *(path.parent for path in used)})
-    read, left = (some([str(path.relative_to(folder)) for path in paths], 12) for paths in (used, others))
-    say(f"{key}: reading {read} in '{folder}'" + (f", and leaving out {left}." if left else "."))
+def _chosen_source(key: str, source: str, preferred: Sequence[str]) -> str:
+    parts = folder_and_split(source)
+    if parts is None:
+        return source
+    folder, named_split = parts
+    split = named_split or _preferred_split(folder, _files_by_split(folder), preferred)
+    files = files_of(folder, split)
+    if files != [folder]:
+        _say_which_files(key, folder, files)
+    if key == "data.train" and preferred[0] == TRAIN and split != TRAIN and not named_split:
+        warn(f"{key}: '{folder}' has only a {split} split, so that is what is read.")
+    return f"{folder}@{split}"
 
 
-def _preferred(folder: Path, splits: dict[str, list[Path]], preferred: Sequence[str]) -> str:
+def _say_which_files(key: str, folder: Path, used: Sequence[Path]) -> None:
+    def listed(paths: Sequence[Path]) -> str:
+        return some([str(path.relative_to(folder)) for path in paths], 12)
+
+    everything = {*_entries(folder), *files_of(folder, ALL)}
+    unused = sorted(everything - set(used) - {path.parent for path in used})
+    ending = f", and leaving out {listed(unused)}." if unused else "."
+    say(f"{key}: reading {listed(used)} in '{folder}'{ending}")
+
+
+def _preferred_split(folder: Path, splits: dict[str, list[Path]], preferred: Sequence[str]) -> str:
     if len(splits) == 1:
         return next(iter(splits))
-    if split := next((name for name in preferred if name in splits), None):
-        return split
-    example = f"{folder}@{next(iter(splits))}"
-    raise UserError(f"'{folder}' has the splits {', '.join(splits)}, and no {preferred[0]}. Name one, as '{example}'.")
+    for name in preferred:
+        if name in splits:
+            return name
+    raise UserError(
+        f"'{folder}' has the splits {', '.join(splits)}, and no {preferred[0]} split. "
+        f"Name the split to read, as in '{folder}@{next(iter(splits))}'."
+    )
 
 
-def _splits(folder: Path) -> dict[str, list[Path]]:
+def _files_by_split(folder: Path) -> dict[str, list[Path]]:
     if is_saved_dataset(folder):
         return {TRAIN: [folder]}
+    entries = _entries(folder)
     if (folder / "dataset_dict.json").exists():
-        return {_SPLIT_OF_WORD.get(p.name, p.name): [p] for p in _entries(folder) if is_saved_dataset(p)}
-    inner = [path for path in _entries(folder) if path.is_dir() and (path.name == "data" or _split_named(path))]
-    files = _data_files(folder) or [file for path in inner for file in _data_files(path)]
+        return {_SPLIT_OF_WORD.get(path.name, path.name): [path] for path in entries if is_saved_dataset(path)}
+
+    subfolders = [path for path in entries if path.is_dir() and (path.name == "data" or _split_in_name(path))]
+    files = _data_files(folder)
     if not files:
-        holds = some([path.name for path in _entries(folder)]) or "nothing"
-        raise UserError(f"'{folder}' has no data files: it holds {holds}. Their names end in {', '.join(ENDINGS)}.")
+        files = [file for subfolder in subfolders for file in _data_files(subfolder)]
+    if not files:
+        contents = some([path.name for path in entries]) or "nothing"
+        raise UserError(
+            f"'{folder}' has no data files: it holds {contents}. A data file's name ends in {', '.join(ENDINGS)}."
+        )
     splits: dict[str, list[Path]] = {}
     for path in files:
-        split = (path.parent != folder and _split_named(path.parent)) or _split_named(path) or TRAIN
+        split_of_subfolder = _split_in_name(path.parent) if path.parent != folder else None
+        split = split_of_subfolder or _split_in_name(path) or TRAIN
         splits.setdefault(split, []).append(path)
     return splits
 
@@ -96,17 +119,23 @@ def _splits(folder: Path) -> dict[str, list[Path]]:
 def _data_files(folder: Path) -> list[Path]:
     if is_saved_dataset(folder):
         return [folder]
-    files = [p for p in _entries(folder) if not p.is_dir() and ending_of(p) in ENDINGS and not _NOT_DATA.match(p.name)]
-    # Beside tables, a text file is a note, unless its name gives it a split.
-    return [path for path in files if ending_of(path) != ".txt" or _split_named(path)] or files
+    files = [path for path in _entries(folder) if _is_data_file(path)]
+    # Beside other data files, a text file is taken for a note, unless its name gives it a split.
+    without_notes = [path for path in files if ending_of(path) != ".txt" or _split_in_name(path)]
+    return without_notes or files
+
+
+def _is_data_file(path: Path) -> bool:
+    return not path.is_dir() and ending_of(path) in ENDINGS and not _NOT_DATA.match(path.name)
 
 
 def _entries(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
-def _split_named(path: Path) -> str | None:
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name).lower())
+def _split_in_name(path: Path) -> str | None:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name)  # myTrainSet has three words
+    words = re.findall(r"[^\W\d_]+", spaced.lower())
     splits = sorted({_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD})
     if len(splits) > 1:
         raise UserError(f"The name of '{path}' fits the splits {' and '.join(splits)}. Rename it, or list the files.")

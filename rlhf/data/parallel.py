@@ -17,17 +17,19 @@ from rlhf.launcher import die_with_parent
 
 T = TypeVar("T")
 R = TypeVar("R")
-BATCHES_BEFORE_FORKING = 64  # a small data set is done before the processes would pay
-_MOST_PROCESSES = 8  # one reader cannot feed more
-_BATCHES_AHEAD = 4  # for each process
+BATCHES_BEFORE_FORKING = 64  # a small data set is done before starting processes would pay off
+_MAX_PROCESSES = 8  # one reader cannot feed more
+_BATCHES_AHEAD = 4  # submitted in advance, for each process
 
-_work: Callable[[Any], Any]  # set in a worker
+_work: Callable[[Any], Any]  # set in each worker, which inherits it by the fork, so that it need not be pickled
 
 
 def with_results(work: Callable[[T], R], batches: Iterable[T]) -> Iterator[tuple[T, R]]:
     """Each batch with `work(batch)`, in order. `work` may run in a fork, so it must not print or change any state."""
-    stream, processes = iter(batches), _usable_cores()
-    for batch in itertools.islice(stream, BATCHES_BEFORE_FORKING if processes > 1 else None):
+    stream = iter(batches)
+    processes = _usable_cores()
+    serial_batches = itertools.islice(stream, BATCHES_BEFORE_FORKING) if processes > 1 else stream
+    for batch in serial_batches:
         yield batch, work(batch)
 
     # A fork has the tokenizer already, where a new process would spend many seconds on imports.
@@ -49,17 +51,17 @@ def with_results(work: Callable[[T], R], batches: Iterable[T]) -> Iterator[tuple
 
 def _usable_cores() -> int:
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    return min(len(os.sched_getaffinity(0)), _MOST_PROCESSES) if can_fork else 1
+    return min(len(os.sched_getaffinity(0)), _MAX_PROCESSES) if can_fork else 1
 
 
-def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
+def _start_worker(work: Callable[[T], R], parent: int) -> None:
     global _work
     _work = work
     die_with_parent(parent)
-    gc.freeze()  # a collection would copy every page of the parent's objects
+    gc.freeze()  # a garbage collection would copy every page of the parent's objects
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer's threads do not survive a fork
 
 
-def _run(batch: Any) -> Any:
+def _run(batch: object) -> Any:
     return _work(batch)

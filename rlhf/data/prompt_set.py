@@ -7,7 +7,7 @@ import pickle
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar, overload
+from typing import NamedTuple, Self, TypeVar, overload
 
 from rlhf.config.schema import DataConfig
 from rlhf.console import counting, warn
@@ -15,7 +15,7 @@ from rlhf.data.columns import MEDIA_COLUMNS, Row, first_column
 from rlhf.data.parallel import with_results
 from rlhf.data.prompts import fitted_prompts, text_of
 from rlhf.errors import UserError
-from rlhf.types import Prompt, Tokenizer
+from rlhf.types import Columns, Prompt, Tokenizer
 
 T = TypeVar("T")
 _BATCH_ROWS = 256
@@ -29,7 +29,7 @@ def batches(items: Iterable[T]) -> Iterator[list[T]]:
 
 
 def shape_of(row: Row) -> Hashable:
-    """Rows of one shape look alike to a reward function and to a template."""
+    """A key shared by rows that look alike to a reward function and a template, so that one can stand for all."""
     return (
         tuple(row.columns),
         isinstance(row.content, str),
@@ -39,22 +39,26 @@ def shape_of(row: Row) -> Hashable:
     )
 
 
-def digested(ids: list[int], columns: dict[str, Any]) -> bytes:
-    """What a resumed run must find unchanged in a prompt."""
+def digested(ids: list[int], columns: Columns) -> bytes:
+    """The bytes that a prompt adds to its set's identity, which a resumed run must find unchanged."""
     return _JSON.encode([ids, sorted(columns.items())]).encode()
 
 
 class PromptSet(Sequence[Prompt]):
-    """In one buffer: a million prompts as objects would take gigabytes on every rank, and slow each collection."""
+    """A sequence of prompts, pickled into one buffer.
+
+    As objects, a million prompts would take gigabytes on every rank, and slow down each garbage collection.
+    """
 
     def __init__(self) -> None:
-        self._buffer, self._ends = bytearray(), array("Q", [0])
+        self._buffer = bytearray()
+        self._ends = array("Q", [0])  # prompt i lies between _ends[i] and _ends[i + 1]
         self.identity = ""
-        self.longest = 0  # in tokens
-        self.highest_token = (0, "")  # with the row that has it
-        self.text_hashes = array("q")  # they hold only in the process that built this
-        self.shapes: dict[Hashable, Row] = {}  # the first row of each
-        self.examples: dict[Hashable, Prompt] = {}  # and the first that was not dropped
+        self.longest = 0  # the length of the longest prompt, in tokens
+        self.highest_token = (0, "")  # the highest token id, and the place of a row that has it
+        self.text_hashes = array("q")  # from `hash`, so comparable only in the process that built the set
+        self.shapes: dict[Hashable, Row] = {}  # the first row of each `shape_of`
+        self.examples: dict[Hashable, Prompt] = {}  # the first prompt of each shape that was not dropped
 
     def append(self, prompt: Prompt) -> None:
         self._buffer += pickle.dumps(tuple(vars(prompt).values()))
@@ -87,19 +91,19 @@ class PromptSet(Sequence[Prompt]):
     def __getitem__(self, index: slice) -> list[Prompt]: ...
 
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
-        found = range(len(self))[index]
-        if isinstance(found, range):
-            return [self[each] for each in found]
-        return Prompt(*pickle.loads(self._buffer[self._ends[found] : self._ends[found + 1]]))
+        position = range(len(self))[index]  # which resolves negative indices and slices, and checks the bounds
+        if isinstance(position, range):
+            return [self[each] for each in position]
+        return Prompt(*pickle.loads(self._buffer[self._ends[position] : self._ends[position + 1]]))
 
 
 class _Part(NamedTuple):
-    """What became of one batch of rows."""
+    """The prompts that were made from one batch of rows."""
 
     prompts: PromptSet
     digested: bytes
     is_kept: list[bool]  # for each row
-    overlong: int
+    overlong: int  # how many prompts were over the limit
 
 
 def _build_part(rows: list[Row], tokenizer: Tokenizer, config: DataConfig, limit: int) -> _Part:
@@ -111,8 +115,8 @@ def _build_part(rows: list[Row], tokenizer: Tokenizer, config: DataConfig, limit
         if prompt:
             prompts.examples.setdefault(shape, prompt)
             prompts.append(prompt)
-    facts = b"".join(digested(prompt.ids, prompt.columns) for prompt in fitted if prompt)
-    return _Part(prompts, facts, [prompt is not None for prompt in fitted], overlong)
+    digest_input = b"".join(digested(prompt.ids, prompt.columns) for prompt in fitted if prompt)
+    return _Part(prompts, digest_input, [prompt is not None for prompt in fitted], overlong)
 
 
 def build_prompts(
@@ -123,18 +127,27 @@ def build_prompts(
     name: str,
     check: Callable[[list[Row]], None] = lambda rows: None,
 ) -> PromptSet:
-    """`check` sees every row that is not dropped, a batch at a time."""
-    prompts, digest, total, overlong = PromptSet(), hashlib.blake2b(digest_size=6), 0, 0
+    """Tokenize `rows` into prompts of at most `limit` tokens. Messages call the data set `name`.
+
+    `check` is called with all the rows that are not dropped, a batch at a time.
+    """
+    prompts = PromptSet()
+    digest = hashlib.blake2b(digest_size=6)
+    total = overlong = 0
     build_part = partial(_build_part, tokenizer=tokenizer, config=config, limit=limit)
     with counting(f"Reading {name}") as advance:
         for batch, part in with_results(build_part, batches(rows)):
             check(list(itertools.compress(batch, part.is_kept)))
             prompts.extend(part.prompts)
             digest.update(part.digested)
-            total, overlong = total + len(batch), overlong + part.overlong
+            total += len(batch)
+            overlong += part.overlong
             advance(len(batch))
     if not prompts:
-        raise UserError(f"Every prompt of {name} is over {limit} tokens. See data.max_prompt_tokens and data.overlong.")
+        raise UserError(
+            f"Every prompt of {name} is over {limit} tokens. "
+            "Raise data.max_prompt_tokens, or set data.overlong=truncate."
+        )
     if overlong:
         fate = "dropped" if config.overlong == "drop" else "truncated"
         warn(f"{fate} {overlong} of {total} prompts of {name} for being over {limit} tokens (data.overlong).")
@@ -144,16 +157,17 @@ def build_prompts(
 
 
 def warn_of_unused_columns(rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig) -> None:
-    """Of those that a reader of the file would expect the model to see."""
-    places: dict[str, str] = {}
+    """Warn, once for each cause, of tools or media that the rows hold and that the model will not see."""
+    first_places: dict[str, str] = {}  # by the warning
     for row in rows:
         if row.tools and isinstance(row.content, str):
-            places.setdefault(
-                "the tools do not reach the model, since the prompt is a string. Set data.chat.", row.place
-            )
+            message = "the tools do not reach the model, since the prompt is a string. Set data.chat."
+            first_places.setdefault(message, row.place)
         elif row.tools and text_of(row, tokenizer, config) == text_of(row._replace(tools=None), tokenizer, config):
-            places.setdefault("the chat template ignores the row's tools. Set data.chat_template.", row.place)
+            message = "the chat template ignores the row's tools. Set data.chat_template."
+            first_places.setdefault(message, row.place)
         if first_column(row.columns, MEDIA_COLUMNS) is not None:
-            places.setdefault("the row's image, video or audio does not reach the model, which reads text.", row.place)
-    for message, place in places.items():
+            message = "the row's image, video or audio does not reach the model, which reads only text."
+            first_places.setdefault(message, row.place)
+    for message, place in first_places.items():
         warn(f"{place}: {message}")

@@ -5,9 +5,8 @@ import lzma
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from rlhf.data import builtin, gym
 from rlhf.data.documents import document_rows
@@ -16,27 +15,31 @@ from rlhf.data.parquet import parquet_rows
 from rlhf.data.tables import table_rows
 from rlhf.data.text import MAX_ROW_CHARS, check_utf8, ending_of, open_text, text_lines
 from rlhf.errors import UserError, first_line, nearest, nearest_path
+from rlhf.types import Columns
 
-Rows = Iterator[tuple[str, dict[str, Any]]]
+Rows = Iterator[tuple[str, Columns]]  # each row with its place, as in "train.jsonl:7"
 
 MAX_NESTING = 32
-MAX_JSON_BYTES = 1 << 30  # such a file is read whole; the other kinds are streamed
+MAX_JSON_BYTES = 1 << 30  # a file of one JSON value is read whole; the other kinds are streamed
 _HUB_ID = re.compile(r"(?P<id>[\w-][\w.-]*/[\w.-]+)(?::(?P<subset>[\w.-]+))?(?:@(?P<split>.+))?")
 
 
-def read_rows(source: str, known: Collection[str] = ()) -> Rows:
-    """(place, row) pairs. A hub source is `org/name[:subset][@split]`. A table's header has some `known` name."""
+def read_rows(source: str, known_names: Collection[str] = ()) -> Rows:
+    """The rows of a file, a folder, a generated set, or a data set on the hub, as `org/name[:subset][@split]`.
+
+    The header of a CSV or TSV file is recognised by the `known_names` of columns.
+    """
     path = Path(source).expanduser()
     if source.startswith(builtin.PREFIX):
         if source not in builtin.NAMES:
-            raise UserError(f"There is no data named '{source}'.{nearest(source, builtin.NAMES)}")
+            raise UserError(f"There is no built-in data set named '{source}'.{nearest(source, builtin.NAMES)}")
         return _numbered(source, builtin.builtin_rows(source))
     if source.startswith(gym.PREFIX):
         return _numbered(source, gym.gym_rows(source))
     if folder := folder_and_split(source):
-        return (pair for file in files_of(*folder) for pair in _read_file(file, known))
+        return (pair for file in files_of(*folder) for pair in _read_file(file, known_names))
     if path.exists():
-        return _read_file(path, known)
+        return _read_file(path, known_names)
     hub = _HUB_ID.fullmatch(source)
     if hub and ending_of(path) not in ENDINGS and not path.parent.is_dir():
         return _read_hub(source, hub)
@@ -49,24 +52,28 @@ def _read_hub(source: str, hub: re.Match[str]) -> Rows:
     try:
         dataset = load_dataset(hub["id"], hub["subset"], split=hub["split"] or "train")
     except Exception as error:  # the hub client, the network and the builders each raise their own kinds
-        hint = nearest_path(source)
-        raise UserError(f"'{source}' is no file, and did not load from the hub: {first_line(error)}{hint}") from None
+        raise UserError(
+            f"'{source}' is not a file, and did not load from the hub: {first_line(error)}{nearest_path(source)}"
+        ) from None
     return _numbered(source, dataset)
 
 
-def _read_file(path: Path, known: Collection[str]) -> Rows:
-    with _reading(path):
-        match "saved" if path.is_dir() else ending_of(path):
-            case "saved":
-                from datasets import load_from_disk
+def _read_file(path: Path, known_names: Collection[str]) -> Rows:
+    with _read_errors_as_user_errors(path):
+        if path.is_dir():  # a data set that `save_to_disk` wrote
+            from datasets import load_from_disk
 
-                yield from _numbered(str(path), load_from_disk(str(path)))
+            yield from _numbered(str(path), load_from_disk(str(path)))
+            return
+        match ending_of(path):
             case ".jsonl" | ".ndjson" | ".json":
                 yield from _read_json(path)
             case ".csv" | ".tsv":
-                yield from ((place, _as_row(place, row)) for place, row in table_rows(path, known))
+                for place, row in table_rows(path, known_names):
+                    yield place, _as_row(place, row)
             case ".txt":
-                yield from ((place, {"prompt": line}) for place, line in _lines(path))
+                for place, line in _lines(path):
+                    yield place, {"prompt": line}
             case ".parquet":
                 yield from _numbered(str(path), parquet_rows(path))
             case _:
@@ -77,7 +84,7 @@ def _read_file(path: Path, known: Collection[str]) -> Rows:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _read_errors_as_user_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except UserError:
@@ -87,76 +94,103 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    """The lines that are not blank, each with its place."""
     name = str(path)
     for number, line in enumerate(text_lines(path), start=1):
         if line.strip():
             yield f"{name}:{number}", line.removesuffix("\n")
 
 
-def read_document(path: Path) -> Any:
-    """The one value of a .json file. None for any other, and for JSON Lines, which `datasets` saves as .json."""
-    if not path.is_file() or ending_of(path) != ".json":
+def read_document(path: Path) -> object:
+    """The value in a .json file that holds one JSON value, or None for any other file."""
+    if not path.is_file() or ending_of(path) != ".json" or _is_json_lines(path):
         return None
-    with suppress(UserError, StopIteration):
-        lines = _lines(path)
-        _parse_json(*next(lines))
-        next(lines)
-        return None
+    too_large = f"'{path}' is over the limit of {MAX_JSON_BYTES} bytes for one JSON value. Use JSON Lines."
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(too_large)
     with open_text(path) as file:
-        if path.stat().st_size > MAX_JSON_BYTES or len(text := file.read(MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
-            raise UserError(f"'{path}' is over the limit of {MAX_JSON_BYTES} bytes for one JSON value. Use JSON Lines.")
+        text = file.read(MAX_JSON_BYTES + 1)
+    if len(text) > MAX_JSON_BYTES:  # once it is decompressed
+        raise UserError(too_large)
     check_utf8(path, text)
     return _parse_json(str(path), text) if text.strip() else None
 
 
+def _is_json_lines(path: Path) -> bool:
+    """Whether the first line is a whole value, and another line follows. `datasets` saves JSON Lines as .json."""
+    lines = _lines(path)
+    try:
+        _parse_json(*next(lines))
+        next(lines)
+    except (UserError, StopIteration):
+        return False
+    return True
+
+
 def _read_json(path: Path) -> Rows:
     document = read_document(path)
-    if isinstance(document, dict | list):
-        yield from _numbered(str(path), document if isinstance(document, list) else document_rows(str(path), document))
-        return
+    if isinstance(document, list):
+        yield from _numbered(str(path), document)
+    elif isinstance(document, dict):
+        yield from _numbered(str(path), document_rows(str(path), document))
+    else:
+        yield from _read_json_lines(path)
+
+
+def _read_json_lines(path: Path) -> Rows:
     for place, line in _lines(path):
         item = _parse_json(place, line)
-        # The line's length is checked already, and so few brackets cannot nest too deep.
-        is_within_limits = isinstance(item, dict) and line.count("[") + line.count("{") <= MAX_NESTING
-        yield place, item if is_within_limits else _as_row(place, item)
+        if isinstance(item, dict) and line.count("[") + line.count("{") <= MAX_NESTING:
+            yield place, item  # the line's length is checked already, and so few brackets cannot nest too deep
+        else:
+            yield place, _as_row(place, item)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(row := dict(pairs)) < len(pairs):
+def _dict_of_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
         names = [name for name, _ in pairs]
         raise ValueError(f"an object has the key {max(names, key=names.count)!r:.40} twice")
-    return row
+    return fields
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_DECODER = json.JSONDecoder(object_pairs_hook=_dict_of_unique_keys)
 
 
-def _parse_json(place: str, text: str) -> Any:
+def _parse_json(place: str, text: str) -> object:
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise UserError(f"{place}: not valid JSON ({error}). Give one object a line, or a list in .json.") from None
+        raise UserError(
+            f"{place}: not valid JSON ({error}). Put one object on each line, or one list of objects in a .json file."
+        ) from None
     except ValueError as error:
         raise UserError(f"{place}: {error}.") from None
     except RecursionError:
-        raise UserError(f"{place}: nested deeper than the limit of {MAX_NESTING} levels.") from None
+        raise UserError(f"{place}: the data is nested deeper than the limit of {MAX_NESTING} levels.") from None
 
 
-def _numbered(name: str, items: Iterable[Any]) -> Rows:
+def _numbered(name: str, items: Iterable[object]) -> Rows:
     for number, item in enumerate(items, start=1):
-        yield f"{name}:{number}", _as_row(f"{name}:{number}", item)
+        place = f"{name}:{number}"
+        yield place, _as_row(place, item)
 
 
-def _as_row(place: str, item: Any) -> dict[str, Any]:
-    level, size = [item], 0
+def _as_row(place: str, item: object) -> Columns:
+    """Check the item's size and depth, one level at a time. An item that is not an object is a row's prompt."""
+    level = [item]
+    size = 0
     for _ in range(MAX_NESTING + 1):
-        inner: list[Any] = []
+        next_level: list[object] = []
         for value in level:
             size += len(value) if isinstance(value, (str, bytes)) else 1
-            if isinstance(value, (dict, list)):
-                inner += value.values() if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                next_level += value.values()
+            elif isinstance(value, list):
+                next_level += value
         if size > MAX_ROW_CHARS:
             raise UserError(f"{place}: the row is over the limit of {MAX_ROW_CHARS} characters.")
-        if not (level := inner):
+        if not next_level:
             return item if isinstance(item, dict) else {"prompt": item}
-    raise UserError(f"{place}: nested deeper than the limit of {MAX_NESTING} levels.")
+        level = next_level
+    raise UserError(f"{place}: the row is nested deeper than the limit of {MAX_NESTING} levels.")

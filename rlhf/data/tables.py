@@ -17,73 +17,84 @@ _THOUSANDS_OR_DECIMALS = re.compile(r"\W?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 
 
 def folded(name: str) -> str:
-    """A column's name, as it is compared."""
+    """A column's name in the form in which names are compared: without letter case or surrounding spaces."""
     return name.strip().casefold()
 
 
-def table_rows(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """The header is the early row that has most of the `known` column names, under any of the usual separators."""
+def table_rows(path: Path, known_names: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """The rows below the header, each with its place. The header is found by the `known_names` of columns."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    delimiter, header_line = _find_header(path, known)
+    delimiter, header_line = _find_delimiter_and_header(path, known_names)
+    file = str(path)
     header: list[str] = []
-    width, file, cells = 0, str(path), [""]
+    width = 0
+    cells = [""]  # after the loop, those of the last row
     may_use_decimal_commas = delimiter == ";"  # spreadsheets use semicolons where commas are the decimal mark
     for line, cells in _cells(path, delimiter, strict=True):
         if line < header_line:
-            if not cells[0].lower().startswith("sep="):
-                _warn_once(f"{path}:{line} is above the header, and was taken for a title: {cells[0]!r:.50}")
+            if not cells[0].lower().startswith("sep="):  # Excel's way to declare the delimiter
+                _warn_once(f"{file}:{line} is above the header, and was taken for a title: {cells[0]!r:.50}")
         elif not header:
             header = [cell.strip() for cell in cells]
-            if twice := [name for name in header if name and header.count(name) > 1]:
-                raise UserError(f"{path}:{line}: the header names the column '{twice[0]}' twice.")
+            if repeated := [name for name in header if name and header.count(name) > 1]:
+                raise UserError(f"{file}:{line}: the header names the column '{repeated[0]}' twice.")
             width = _named_width(header)
         elif len(cells) < width or "".join(cells[width:]).strip():
+            count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
             raise UserError(
-                f"{path}:{line}: the row has {len(cells)} cells, but the header ({', '.join(header)}) has "
+                f"{file}:{line}: the row has {count}, but the header ({', '.join(header)}) has "
                 f"{width}. A cell with {delimiter!r} in it needs quotes."
             )
-        elif [cell.strip() for cell in cells] != header:  # files that were joined repeat it
+        elif [cell.strip() for cell in cells] != header:  # files that were joined repeat the header
             row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            if may_use_decimal_commas and (doubt := _doubtful_number(row, known)):
-                _warn_once(f"{file}:{line}: {doubt}")
-                may_use_decimal_commas = False  # once is enough
+            if may_use_decimal_commas and (warning := _ambiguous_number_warning(row, known_names)):
+                _warn_once(f"{file}:{line}: {warning}")
+                may_use_decimal_commas = False  # one warning for the file is enough
             yield f"{file}:{line}", row
     if folded(cells[0]).rstrip(":") in ("total", "totals", "grand total", "sum"):
-        _warn_once(f"{file}:{line} looks like a row of totals, and was read as data. If it is one, delete it.")
+        _warn_once(f"{file}:{line} looks like a row of totals, and was read as data. Delete the row if it is not data.")
 
 
 @cache
 def _warn_once(message: str) -> None:
-    """A batch job reads its input several times."""
+    """A batch job reads its input several times, and should not repeat its warnings."""
     warn(message)
 
 
-def _doubtful_number(row: dict[str, str], known: Collection[str]) -> str | None:
+def _ambiguous_number_warning(row: dict[str, str], known_names: Collection[str]) -> str | None:
     for name, cell in row.items():
-        if folded(name) in known and (number := _THOUSANDS_OR_DECIMALS.fullmatch(cell.strip())):
+        if folded(name) in known_names and (number := _THOUSANDS_OR_DECIMALS.fullmatch(cell.strip())):
             meaning = "a decimal point" if number["mark"] == "." else "a thousands separator"
             return (
                 f"graders take the '{number['mark']}' of {number[0]} for {meaning}, but files with semicolons often "
-                "mean the reverse. If this one does, save it with decimal points and no thousands separators."
+                "mean the reverse. If this file does, save it with decimal points and no thousands separators."
             )
     return None
 
 
 def _named_width(header: list[str]) -> int:
-    return max(place for place, name in enumerate(header, start=1) if name)
+    """The number of columns up to the last one that has a name."""
+    return max(number for number, name in enumerate(header, start=1) if name)
 
 
-def _find_header(path: Path, known: Collection[str]) -> tuple[str, int]:
-    candidates = []
-    for delimiter in sorted(_DELIMITERS, key=lambda d: d != "\t" if ending_of(path) == ".tsv" else 0):
+def _find_delimiter_and_header(path: Path, known_names: Collection[str]) -> tuple[str, int]:
+    """The delimiter and the line under which the most `known_names` appear. Ties go to the earlier, then wider, row."""
+    delimiters = _DELIMITERS
+    if ending_of(path) == ".tsv":
+        delimiters = "\t" + _DELIMITERS.replace("\t", "")  # the first delimiter wins a tie
+    best_delimiter, best_line = ",", 0
+    best_fit = None
+    for delimiter in delimiters:
         for line, cells in itertools.islice(_cells(path, delimiter, strict=False), MAX_TITLE_ROWS + 1):
-            names = set(map(folded, cells)) & set(known)
-            candidates.append(((len(names), -line, len(cells)), delimiter, line))
-    return max(candidates, key=lambda candidate: candidate[0], default=(0, ",", 0))[1:]
+            names = set(map(folded, cells)).intersection(known_names)
+            fit = (len(names), -line, len(cells))
+            if best_fit is None or fit > best_fit:
+                best_delimiter, best_line, best_fit = delimiter, line, fit
+    return best_delimiter, best_line
 
 
 def _cells(path: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Rows that are not empty, each with its first line."""
+    """The cells of each row that is not empty, with the number of the line on which the row starts."""
     reader = csv.reader(text_lines(path, newline=""), delimiter=delimiter, strict=strict, skipinitialspace=True)
     line = 1
     try:
@@ -93,4 +104,4 @@ def _cells(path: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:
-            raise UserError(f"{path}:{line}: broken quoting, or a cell over the limit ({error}).") from None
+            raise UserError(f"{path}:{line}: the row has broken quoting, or a cell over the limit ({error}).") from None

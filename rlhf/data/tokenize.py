@@ -1,10 +1,13 @@
-"""Many texts at once, to the same ids as `tokenizer.encode` gives with no special tokens added."""
+"""Tokenizing many texts at once, to the ids that `tokenizer.encode` gives with no special tokens added."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlhf.transformers_compat import encodes_by_its_backend_alone
 from rlhf.types import Tokenizer
+
+if TYPE_CHECKING:
+    import tokenizers
 
 
 def encode_all(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
@@ -21,17 +24,17 @@ def encode_all(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
 
     # A tokenizer splits a text at its special tokens before anything else. So what comes before one that all the
     # texts share, such as a system message, has the same ids in all of them, and is tokenized once.
-    cut = _last_shared_special_token(backend, texts)
-    whole, rest = encode([texts[0], texts[0][cut:]])
-    shared = whole[: len(whole) - len(rest)]
-    if shared + rest != whole:
+    split_at = _last_shared_special_token(backend, texts)
+    whole_ids, rest_ids = encode([texts[0], texts[0][split_at:]])
+    shared_ids = whole_ids[: len(whole_ids) - len(rest_ids)]
+    if shared_ids + rest_ids != whole_ids:
         return encode(texts)
-    return [shared + ids for ids in encode([text[cut:] for text in texts])]
+    return [shared_ids + ids for ids in encode([text[split_at:] for text in texts])]
 
 
-def _last_shared_special_token(backend: Any, texts: list[str]) -> int:
-    """Where it starts in the prefix that the texts have in common, or 0."""
-    prefix = os.path.commonprefix(texts)  # noqa: RUF071  (by the character)
+def _last_shared_special_token(backend: "tokenizers.Tokenizer", texts: list[str]) -> int:
+    """The character at which the last special token in the texts' common prefix starts, or 0 if there is none."""
+    prefix = os.path.commonprefix(texts)  # noqa: RUF071  (these are texts, not paths)
     if not prefix:
         return 0
     added = backend.get_added_tokens_decoder()
