@@ -35,7 +35,7 @@ class HfClassifier:
 
     def _batch(self, rows: list[list[int]]) -> Tensor:
         pad, width = self._pad_id, max(map(len, rows))
-        if pad is None:  # a decoder scores the last token that is not padding, so pad with one that ends no row
+        if pad is None:  # a decoder scores the last token that is not padding, so pad with a token that ends no row
             pad = next(token for token in itertools.count() if all(row[-1] != token for row in rows))
             self.model.config.get_text_config().pad_token_id = pad
         ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=groups.device())
@@ -61,7 +61,7 @@ class VllmClassifier:
         VllmEngine.close_conflicting(config.tensor_parallel)
         for name in saved.architectures or ():
             if not (is_native(name) or is_native(name.replace("ForSequenceClassification", "ForCausalLM"))):
-                raise UserError(f"vLLM does not implement {name}. rollout.engine=hf runs any classifier.")
+                raise UserError(f"vLLM does not implement {name}. Set rollout.engine=hf, which runs any classifier.")
         try:
             arguments |= device_arguments(
                 saved, dtype, config, EnginePlan(length, is_alone=True), offloads=True, ranks=replica
@@ -69,14 +69,14 @@ class VllmClassifier:
             self._llm = start_llm_on_all_ranks(with_user_options(arguments, config.vllm), replica)
         except Exception as error:  # a model or device that vLLM cannot run fails in many ways
             raise UserError(
-                f"vLLM cannot run '{path}': {first_line(error):.300} rollout.engine=hf runs any classifier."
+                f"vLLM cannot run '{path}': {first_line(error):.300} Set rollout.engine=hf, which runs any classifier."
             ) from error
         say("Engine: vllm, pooling.")
 
     def logits(self, rows: Sequence[list[int]]) -> Tensor:
         prompts = [{"prompt_token_ids": self._without_padding(row)} for row in rows]
-        raw = self._vllm.PoolingParams(use_activation=False)
-        outputs = self._llm.classify(prompts, pooling_params=raw, use_tqdm=False)
+        as_logits = self._vllm.PoolingParams(use_activation=False)  # so `probs` holds logits
+        outputs = self._llm.classify(prompts, pooling_params=as_logits, use_tqdm=False)
         return torch.tensor([output.outputs.probs for output in outputs])
 
     def _without_padding(self, row: list[int]) -> list[int]:

@@ -24,7 +24,9 @@ class DeepSpeedEngine(HfEngine):
         self._options["tensor_parallel"] = {"tp_size": replica.size, "tp_group": replica.tensor_group or td.group.WORLD}
         injects_kernels = self._options["replace_with_kernel_inject"]
         if injects_kernels and groups.device().type != "cuda":
-            raise UserError("rollout.deepspeed.replace_with_kernel_inject needs a CUDA device.")
+            raise UserError(
+                "rollout.deepspeed.replace_with_kernel_inject needs a CUDA device, and there is none. Set it to false."
+            )
         self.keeps_cache = not injects_kernels  # the kernels' own cache cannot drop or repeat rows
 
     def _on_device(self, model: Model) -> Model:

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from transformers import Cache, LogitsProcessorList
 
 from rlhf.config.schema import EngineConfig
 from rlhf.dist import groups
@@ -33,6 +33,8 @@ BATCH_ROWS = 64
 
 @dataclass
 class _Row:
+    """One request, and what has been sampled for it so far."""
+
     key: Hashable
     request: Request
     generator: torch.Generator
@@ -42,6 +44,8 @@ class _Row:
 
 
 class HfEngine:
+    """An `Engine` that runs any transformers model, a batch of requests at a time."""
+
     name = "hf"
     copies_weights = False
     is_closed = False
@@ -57,14 +61,14 @@ class HfEngine:
 
     def _use_model(self, model: Model) -> None:
         self._model = model
-        self._accepted = set(inspect.signature(base_model(model).forward).parameters)
+        self._forward_parameters = set(inspect.signature(base_model(model).forward).parameters)
         self.max_length = context_length(model.config)
         self.max_logprob_gap = gap_limit(self._config, model)
 
     def load(self, weights: PolicyWeights, offload_model: Offload = nullcontext) -> None:
-        """It runs on the model's own tensors, so there is nothing to send or to verify, and they stay in place."""
+        """This engine runs on the model's tensors, so there is nothing to send or verify, and nothing is offloaded."""
         self._version = weights.version
-        self._use_model(weights.model)  # which lets go of the last checkpoint before this one takes the device
+        self._use_model(weights.model)  # this frees the previous checkpoint before the new one moves to the device
         if weights.files:
             self._use_model(self._on_device(weights.model))
             return
@@ -103,22 +107,27 @@ class HfEngine:
 
     @torch.no_grad()
     def score(self, texts: Sequence[ScoreRequest]) -> list[list[float]]:
-        device, logprobs = base_model(self._model).device, dict[int, list[float]]()
+        device = base_model(self._model).device
+        logprobs: dict[int, list[float]] = {}
         for indices in batches_of_like_length([len(text.ids) for text in texts]):
             batch = [texts[index] for index in indices]
-            width, first = len(batch[0].ids) - 1, min(text.start for text in batch) - 1
+            width = len(batch[0].ids) - 1  # the longest text comes first, and its last token predicts nothing
+            first = min(text.start for text in batch) - 1  # the first position whose logits are needed
             # Padding follows every real token, so a causal model needs no mask.
             ids = torch.tensor([text.ids[:-1] + [0] * (width + 1 - len(text.ids)) for text in batch], device=device)
-            options = {"use_cache": False, "logits_to_keep": width - first}
-            logits = self._model(input_ids=ids, **{k: v for k, v in options.items() if k in self._accepted}).logits
+            options = self._accepted_by_model(use_cache=False, logits_to_keep=width - first)
+            logits = self._model(input_ids=ids, **options).logits
             for index, text, row in zip(indices, batch, logits[:, first - width :], strict=True):
-                own = row[text.start - 1 - first : len(text.ids) - 1 - first].float()
+                wanted = row[text.start - 1 - first : len(text.ids) - 1 - first].float()
                 targets = ids.new_tensor(text.ids[text.start :])
-                logprobs[index] = (own.gather(1, targets[:, None])[:, 0] - own.logsumexp(-1)).tolist()
+                logprobs[index] = (wanted.gather(1, targets[:, None])[:, 0] - wanted.logsumexp(-1)).tolist()
         return [logprobs[index] for index in range(len(texts))]
 
+    def _accepted_by_model(self, **options: object) -> dict[str, object]:
+        return {name: value for name, value in options.items() if name in self._forward_parameters}
+
     def _next_batch(self) -> list[_Row]:
-        """Rows that sample alike, and whose prompts are of like length."""
+        """Takes waiting rows that have the same sampling settings, those with the shortest prompts first."""
         settings = self._waiting[0].request.sampling.with_any_length()
         alike = [row for row in self._waiting if row.request.sampling.with_any_length() == settings]
         batch = sorted(alike, key=lambda row: len(row.request.prompt_ids))[:BATCH_ROWS]
@@ -128,7 +137,7 @@ class HfEngine:
 
     @torch.no_grad()
     def _decode(self, rows: list[_Row]) -> Iterator[Finished]:
-        """One token a turn. Each distinct prompt is run once, and a row leaves the batch as it ends."""
+        """Yields after each token. Each distinct prompt is run once, and a row leaves the batch as it ends."""
         device, sampling = base_model(self._model).device, rows[0].request.sampling
         prompts = list(dict.fromkeys(tuple(row.request.prompt_ids) for row in rows))
         width = max(map(len, prompts))
@@ -136,38 +145,41 @@ class HfEngine:
         ids = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
         logits, cache = self._forward(ids, mask, None)
-        kept, warpers = [prompts.index(tuple(row.request.prompt_ids)) for row in rows], _warpers(sampling)
-        ids, mask, logits = ids[kept], mask[kept], logits[kept]
-        sources = torch.tensor(kept, device=device)  # of each row, in the cache
+        prompt_of_row = [prompts.index(tuple(row.request.prompt_ids)) for row in rows]
+        ids, mask, logits = ids[prompt_of_row], mask[prompt_of_row], logits[prompt_of_row]
+        place_in_cache = torch.tensor(prompt_of_row, device=device)
+        processors = _logits_processors(sampling)
         while True:
-            chosen = _sample(rows, logits, warpers(ids, logits), sampling)
+            chosen = _sample(rows, logits, processors(ids, logits), sampling)
             for row in rows:
                 row.versions.append(self._version)
-            ends = list(map(self._end, rows))
-            yield [(row.key, _trajectory(row, end)) for row, end in zip(rows, ends, strict=True) if end]
-            kept = [index for index, end in enumerate(ends) if end is None]
+            finishes = [self._finish(row) for row in rows]
+            yield [(row.key, _trajectory(row, finish)) for row, finish in zip(rows, finishes, strict=True) if finish]
+            kept = [index for index, finish in enumerate(finishes) if finish is None]
             if not kept:
                 return
-            if cache is not None and (len(kept) < len(rows) or len(rows[0].tokens) == 1):
-                cache.reorder_cache(sources[kept])
-            rows, sources = [rows[index] for index in kept], torch.arange(len(kept), device=device)
-            ids, mask = torch.cat([ids, chosen], 1)[kept], torch.cat([mask, torch.ones_like(chosen)], 1)[kept]
+            is_first_token = len(rows[0].tokens) == 1  # the cache still has a row for each prompt, not each sample
+            if cache is not None and (is_first_token or len(kept) < len(rows)):
+                cache.reorder_cache(place_in_cache[kept])
+            rows = [rows[index] for index in kept]
+            place_in_cache = torch.arange(len(kept), device=device)
+            ids = torch.cat([ids, chosen], 1)[kept]
+            mask = torch.cat([mask, torch.ones_like(chosen)], 1)[kept]
             logits, cache = self._forward(ids, mask, cache)
 
-    def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        new = slice(None) if cache is None else slice(-1, None)  # a model that keeps no cache reads it all again
-        optional = {
-            "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, new],
-            "past_key_values": cache,
-            "use_cache": True,
-            "logits_to_keep": 1,
-        }
-        inputs = {name: value for name, value in optional.items() if name in self._accepted}
+    def _forward(self, ids: Tensor, mask: Tensor, cache: Cache | None) -> tuple[Tensor, Cache | None]:
+        """The next token's logits for each row, (rows, vocabulary), and the cache for the next call."""
+        new = slice(None) if cache is None else slice(-1, None)  # with no cache, the model reads every token again
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, new]
+        inputs = self._accepted_by_model(
+            position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
+        )
         with grouped_decoding(attention_implementation(base_model(self._model))):
             output = self._model(input_ids=ids[:, new], attention_mask=mask, **inputs)
         return output.logits[:, -1].float(), output.get("past_key_values") if self.keeps_cache else None
 
-    def _end(self, row: _Row) -> Finish | None:
+    def _finish(self, row: _Row) -> Finish | None:
+        """Why the row has ended, or None if it goes on."""
         sampling = row.request.sampling
         if row.tokens[-1] in sampling.eos_ids:
             return "eos"
@@ -178,26 +190,27 @@ class HfEngine:
         return "length" if len(row.tokens) >= sampling.max_tokens else None
 
 
-def _warpers(sampling: Sampling) -> Any:
-    warpers: Any = transformers.LogitsProcessorList()
+def _logits_processors(sampling: Sampling) -> LogitsProcessorList:
+    processors = LogitsProcessorList()
     if sampling.repetition_penalty != 1:
-        warpers.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
+        processors.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
     if sampling.temperature not in (0, 1):
-        warpers.append(transformers.TemperatureLogitsWarper(float(sampling.temperature)))
+        processors.append(transformers.TemperatureLogitsWarper(float(sampling.temperature)))
     if sampling.top_k > 0:
-        warpers.append(transformers.TopKLogitsWarper(sampling.top_k))
+        processors.append(transformers.TopKLogitsWarper(sampling.top_k))
     if sampling.top_p < 1:
-        warpers.append(transformers.TopPLogitsWarper(sampling.top_p))
-    return warpers
+        processors.append(transformers.TopPLogitsWarper(sampling.top_p))
+    return processors
 
 
-def _sample(rows: list[_Row], logits: Tensor, warped: Tensor, sampling: Sampling) -> Tensor:
-    """Adds a token to each row, drawn from that row's own seed."""
+def _sample(rows: list[_Row], logits: Tensor, processed: Tensor, sampling: Sampling) -> Tensor:
+    """Adds a token to each row, drawn with that row's generator. Returns the tokens, (rows, 1)."""
     if sampling.temperature == 0:
-        chosen = warped.argmax(-1, keepdim=True)
+        chosen = processed.argmax(-1, keepdim=True)
     else:
-        chosen = draw(warped.softmax(-1), [row.generator for row in rows])[:, None]
-    logprobs = (warped if sampling.is_plain_softmax else logits).log_softmax(-1).gather(1, chosen)
+        chosen = draw(processed.softmax(-1), [row.generator for row in rows])[:, None]
+    reported = processed if sampling.is_plain_softmax else logits
+    logprobs = reported.log_softmax(-1).gather(1, chosen)
     for row, token, logprob in zip(rows, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
         if math.isnan(logprob):
             raise UserError(NOT_FINITE_OUTPUT)

@@ -20,14 +20,14 @@ class ScoreRequest(NamedTuple):
 class EnginePlan:
     """What a training run or a batch job knows in advance of how it will use its engine."""
 
-    length: int = 0  # of the longest prompt with its response
+    length: int = 0  # the tokens in the longest prompt with its response
     tempered_logprobs: bool = True  # whether log-probabilities are wanted after the temperature is applied
     layout: Layout | None = None
-    samples: int = 0  # that one replica generates at a time; 0 is unknown
-    may_stay_awake: bool = False  # its weights and cache fit on the device beside the training pass
-    compiles_on_cpu: bool = False  # the run is long enough to repay it
-    is_alone: bool = False  # on the device, so it never sleeps, and needs no more than `length`
-    path: str | None = None  # from which it reads the weights itself
+    samples: int = 0  # how many one replica generates at a time, or 0 if that is unknown
+    may_stay_awake: bool = False  # the engine's weights and cache fit on the device beside the training pass
+    compiles_on_cpu: bool = False  # the run is long enough to repay the time that compiling takes
+    is_alone: bool = False  # no trainer shares the device, so the engine never sleeps and needs only `length` tokens
+    path: str | None = None  # a saved model for the engine to read by itself, in place of being sent the weights
 
 
 class Engine(Protocol):
@@ -39,16 +39,17 @@ class Engine(Protocol):
     name: str
     copies_weights: bool  # false if it generates from the very tensors that it is given
     max_length: int | None
-    max_logprob_gap: float  # the most that rounding can explain, between its log-probabilities and the loaded model's
+    max_logprob_gap: float  # the largest mean difference from the model's log-probabilities that rounding can explain
     is_closed: bool
 
     def load(self, weights: PolicyWeights, offload_model: Offload = nullcontext) -> None:
         """Wake, take these weights, and verify that they arrived. Raises `SyncError` if they did not.
 
-        An engine that has its own copy enters `offload_model` before it allocates its cache, and leaves it in `sleep`.
+        An engine that copies the weights enters `offload_model` before it allocates its cache, and exits in `sleep`.
         """
 
-    def submit(self, key: Hashable, request: Request) -> None: ...
+    def submit(self, key: Hashable, request: Request) -> None:
+        """Queue a request. `advance` returns its trajectory under `key`."""
 
     def advance(self) -> Finished:
         """Work for about one token, and return the requests that have ended."""
@@ -57,9 +58,10 @@ class Engine(Protocol):
         """Drop every request that has not ended."""
 
     def score(self, texts: Sequence[ScoreRequest]) -> list[list[float]]:
-        """The log-probabilities of given tokens, at temperature 1."""
+        """For each text, the log-probabilities of its tokens from `start` on, at temperature 1."""
 
     def sleep(self) -> None:
         """Give the device's memory back, until the next `load`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the engine for good."""

@@ -12,7 +12,7 @@ from rlhf.types import Model, PolicyWeights, Tokenizer
 
 
 class EngineOwner:
-    """Starts one engine, loads it, closes it when a load fails, and starts another when it is next needed.
+    """Starts an engine, loads it, closes it when a load fails, and starts another when one is next needed.
 
     vLLM is wholly awake as it starts and as it closes, so `make_room` is entered at both times.
     """
@@ -34,7 +34,10 @@ class EngineOwner:
     @property
     def engine(self) -> Engine:
         if self._engine is None or self._engine.is_closed:
-            raise UserError("This engine was closed, after a failed sync or for another. Enter the guard again.")
+            raise UserError(
+                "The generation engine was closed, after a failed weight sync or to make room for another engine. "
+                "Enter infer_guard again to start a new one."
+            )
         return self._engine
 
     def start_on_all_ranks(self, model: Model, ranks: Ranks, offloads_model: bool = False) -> Engine:

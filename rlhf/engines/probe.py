@@ -1,4 +1,4 @@
-"""Comparing the engine's log-probabilities with the model's own."""
+"""The probe: the engine and the model score one fixed text, and their log-probabilities must agree."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ _RANDOM_ADAPTER_SIZE = 0.15  # the norm of its update, as a share of the base we
 def gap_limit(
     config: EngineConfig, model: Model, engine_dtype: torch.dtype | None = None, is_quantized: bool = False
 ) -> float:
-    """Several times the rounding noise of the coarser side."""
+    """The largest mean difference in log-probabilities to accept: several times the rounding of the coarser side."""
     if config.max_logprob_gap != "auto":
         return config.max_logprob_gap
     if is_quantized:
@@ -44,13 +44,14 @@ def check_gap(gap: float, limit: float, where: str) -> None:
 
 def probe_ids(model: Model, tokenizer: Tokenizer, max_length: int | None) -> list[int]:
     vocabulary = model.config.get_text_config().vocab_size
-    ids = [*(token % vocabulary for token in tokenizer.encode(_TEXT)), 0, 1]  # two at least, with any tokenizer
+    ids = [token % vocabulary for token in tokenizer.encode(_TEXT)]
+    ids += [0, 1]  # so that there are at least two tokens, with any tokenizer
     return ids[: min(_MAX_TOKENS, (max_length or _MAX_TOKENS) - 1)]
 
 
 @torch.no_grad()
 def model_logprobs(model: Model, ids: list[int]) -> Tensor:
-    """Of each token but the first, by the model's own forward pass."""
+    """The log-probability of each token but the first, by the model's plain forward pass."""
     row = torch.tensor([ids], device=base_model(model).device)
     logits = model(input_ids=row, use_cache=False).logits[0, :-1]
     if logits.isnan().any():
@@ -58,14 +59,19 @@ def model_logprobs(model: Model, ids: list[int]) -> Tensor:
     return logits.float().log_softmax(-1).gather(1, row[0, 1:, None])[:, 0].cpu()
 
 
-def check_probe(answer: Tensor, expected: Tensor, limit: float) -> None:
-    check_gap(_gap(answer, expected), limit, "after the sync")
+def check_probe(engine_logprobs: Tensor, expected: Tensor, limit: float) -> None:
+    check_gap(_gap(engine_logprobs, expected), limit, "after the sync")
 
 
-def check_adapter(answer: Tensor, with_test_adapter: Tensor, without: Tensor, limit: float) -> None:
-    if _gap(answer, without) < _gap(answer, with_test_adapter):
-        raise SyncError("vLLM did not apply the LoRA adapter: it answers as if a test adapter had not been sent.")
-    check_gap(_gap(answer, with_test_adapter), 2 * limit, "with a random test adapter")  # which amplifies rounding
+def check_adapter(engine_logprobs: Tensor, with_test_adapter: Tensor, with_real_adapter: Tensor, limit: float) -> None:
+    """The engine was sent the test adapter, so it must agree with the model under that adapter."""
+    gap = _gap(engine_logprobs, with_test_adapter)
+    if _gap(engine_logprobs, with_real_adapter) < gap:
+        raise SyncError(
+            "vLLM did not apply the LoRA adapter: a random test adapter was sent, and vLLM answers as if it had not "
+            "been. Set rollout.engine=hf to train this adapter."
+        )
+    check_gap(gap, 2 * limit, "with a random test adapter")  # a random adapter amplifies the rounding
 
 
 def _gap(first: Tensor, second: Tensor) -> float:
@@ -74,8 +80,9 @@ def _gap(first: Tensor, second: Tensor) -> float:
 
 @contextmanager
 def random_adapter(model: Model) -> Iterator[bool]:
-    """A new adapter is zero, and would pass the probe without being loaded. Yields whether there is one."""
-    generator, originals = torch.Generator().manual_seed(0), list[tuple[Tensor, Tensor]]()
+    """Fills LoRA's B matrices with noise for the length of the block. Yields whether the model has any."""
+    generator = torch.Generator().manual_seed(0)
+    originals: list[tuple[Tensor, Tensor]] = []
     try:
         for layer in lora_layers(model).values():
             for adapter in set(active_adapters(layer)) & set(layer.lora_B):

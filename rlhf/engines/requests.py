@@ -11,7 +11,7 @@ from rlhf.types import Request, Sampling, Trajectory
 
 def sampling_of(config: SamplingConfig, eos_ids: tuple[int, ...]) -> Sampling:
     values = config.model_dump(include=set(SamplingConfig.model_fields))
-    values["top_k"] = max(config.top_k, 0)  # vLLM's users write -1 for none
+    values["top_k"] = max(config.top_k, 0)  # vLLM's users write -1 for no limit
     return Sampling(**values, eos_ids=eos_ids)
 
 
@@ -19,14 +19,16 @@ def check_length(engine: Engine, request: Request) -> None:
     prompt_tokens, new_tokens = len(request.prompt_ids), request.sampling.max_tokens
     if engine.max_length and prompt_tokens + new_tokens > engine.max_length:
         raise UserError(
-            f"A prompt of {prompt_tokens} tokens with {new_tokens} new ones is over the length of "
-            f"{engine.max_length} that the model, or the vLLM option max_model_len, allows."
+            f"A prompt of length {prompt_tokens} with max_tokens={new_tokens} is over the length of "
+            f"{engine.max_length} that the model, or the vLLM option max_model_len, allows. "
+            "Shorten the prompt, or lower max_tokens."
         )
 
 
 def run_requests(
     engine: Engine, requests: Sequence[Request], between_tokens: Callable[[], None] = lambda: None
 ) -> list[Trajectory]:
+    """The trajectories, in the order of the requests. `between_tokens` may raise, to abandon them."""
     done: dict[Hashable, Trajectory] = {}
     try:
         for index, request in enumerate(requests):

@@ -24,17 +24,27 @@ from rlhf.models.weights import lora_layers
 from rlhf.redact import redacted
 from rlhf.types import Model, Tokenizer
 
+_WAIT_FOR_OTHER_STARTS_SECONDS = 45
+
 
 def check_engine_settings(config: EngineConfig) -> None:
-    """What can be known before a model loads."""
+    """Refuses the mistakes that can be found before a model loads."""
     groups.check_tensor_parallel(config.tensor_parallel)
     if config.engine == "hf" and config.tensor_parallel > 1:
-        raise UserError("rollout.tensor_parallel above 1 needs vLLM, but rollout.engine is hf.")
+        raise UserError(
+            "rollout.tensor_parallel above 1 needs vLLM, but rollout.engine is hf. "
+            "Set rollout.engine=vllm, or rollout.tensor_parallel=1."
+        )
     if config.vllm and config.engine == "deepspeed":
-        raise UserError(f"rollout.vllm has options, but rollout.engine is {config.engine}.")
-    if (needs := _needs_vllm(config)) and not find_spec("vllm"):
-        raise UserError(f"{needs}, but vLLM is not installed. Install it, or set rollout.engine=hf.")
-    if needs and config.vllm:
+        raise UserError(
+            "rollout.vllm has options, but rollout.engine is deepspeed. Remove them, or set rollout.engine=vllm."
+        )
+    requirement = _why_vllm_is_required(config)
+    if requirement is None:
+        return
+    if not find_spec("vllm"):
+        raise UserError(f"{requirement}, but vLLM is not installed. Install it, or set rollout.engine=hf.")
+    if config.vllm:
         check_user_options(config.vllm)
 
 
@@ -48,8 +58,9 @@ def start_engine_on_all_ranks(
     ranks: Ranks,
     replica: Ranks,
 ) -> Engine:
+    """The engine that `config` names. With "auto", that is vLLM if it starts on all of `ranks`, and otherwise hf."""
     if config.engine == "deepspeed" and not plan.is_alone:
-        raise UserError("The deepspeed engine is for batch jobs. Use vllm or hf.")
+        raise UserError("The deepspeed engine is for batch jobs only. Set rollout.engine to vllm or hf.")
     if config.engine == "deepspeed":
         say("Engine: deepspeed, as asked.")
         return DeepSpeedEngine(model, tokenizer, config, replica)
@@ -67,24 +78,31 @@ def start_engine_on_all_ranks(
         say("Compiling vLLM's model for this long run. It takes minutes; rollout.vllm.enforce_eager=true skips it.")
     engine, obstacle = _try_vllm_on_all_ranks(model, partial(start_vllm, plan), ranks)
     if compiles and obstacle:
-        say(f"Trying vLLM uncompiled, since compiled, {obstacle}")
+        say(f"Trying vLLM uncompiled, since the compiled start failed: {obstacle}")
         uncompiled = replace(plan, compiles_on_cpu=False)
         engine, obstacle = _try_vllm_on_all_ranks(model, partial(start_vllm, uncompiled), ranks)
     if engine:
-        why = "as asked" if config.engine == "vllm" else "since it is installed and can run the model"
-        route = "as a runtime adapter" if engine.adapter_rank else "merged into the weights"
-        say(f"Engine: vllm, {why}." + (f" LoRA reaches it {route}." if lora_layers(model) else ""))
+        _announce_vllm(engine, model, config)
         return engine
-    if demand := _needs_vllm(config):
-        raise UserError(f"{demand}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
+    if requirement := _why_vllm_is_required(config):
+        raise UserError(f"{requirement}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
     say(f"Engine: hf, since {obstacle}")
     return HfEngine(model, tokenizer, config)
+
+
+def _announce_vllm(engine: VllmEngine, model: Model, config: EngineConfig) -> None:
+    why = "as asked" if config.engine == "vllm" else "since it is installed and can run the model"
+    message = f"Engine: vllm, {why}."
+    if lora_layers(model):
+        route = "as a runtime adapter" if engine.adapter_rank else "merged into the weights"
+        message += f" LoRA reaches it {route}."
+    say(message)
 
 
 def _try_vllm_on_all_ranks(
     model: Model, start: Callable[[], VllmEngine], ranks: Ranks
 ) -> tuple[VllmEngine | None, str | None]:
-    """An engine on every rank, or on every rank the reason that there is none. A failure leaves no memory held."""
+    """Every rank gets an engine, or every rank gets the reason why there is none. A failure leaves no memory held."""
     engine, has_failed = None, False
     try:
         obstacle = _vllm_obstacle(model)
@@ -95,34 +113,45 @@ def _try_vllm_on_all_ranks(
     except Exception as error:  # a model or device that vLLM cannot run fails in many ways
         print(redacted(traceback.format_exc()), file=sys.stderr)
         obstacle, has_failed = f"vLLM did not start: {one_line(error)}", True
-    with peers.waiting_with(obstacle, seconds=45):  # the others may be stuck in vLLM's own collectives
+    # The other ranks may be stuck in vLLM's collectives, waiting for this one.
+    with peers.waiting_with(obstacle, seconds=_WAIT_FOR_OTHER_STARTS_SECONDS):
         obstacle = ranks.all_reduce_first(obstacle)
     if obstacle is None:
         return engine, None
     if engine:
         engine.close()
     elif has_failed:
-        with suppress(ImportError):  # then it never held anything
+        with suppress(ImportError):  # a vLLM that cannot be imported holds no memory
             VllmEngine.free_closed()
     return None, obstacle
 
 
-def _needs_vllm(config: EngineConfig) -> str | None:
+def _why_vllm_is_required(config: EngineConfig) -> str | None:
+    """The setting that rules out a fall back to the hf engine, if there is one."""
+    if config.engine == "vllm":
+        return "rollout.engine is vllm"
     if config.engine != "auto":
-        return "rollout.engine is vllm" if config.engine == "vllm" else None
+        return None
     if config.tensor_parallel > 1:
         return "rollout.tensor_parallel needs vLLM"
-    return "rollout.vllm has options for vLLM" if config.vllm else None
+    if config.vllm:
+        return "rollout.vllm has options for vLLM"
+    return None
 
 
 def _vllm_obstacle(model: Model) -> str | None:
+    """Why vLLM cannot run this model, as far as that is known without starting it."""
     if not find_spec("vllm"):
         return "vLLM is not installed."
     vllm = import_vllm()
     if built_for_device() != groups.device().type:
         return f"the installed vLLM is not a build for this device ({groups.device().type})."
-    if architecture(model) not in vllm.ModelRegistry.get_supported_archs():
-        return f"vLLM does not implement {architecture(model)}."
-    if not is_native(architecture(model)):
-        return f"vLLM runs {architecture(model)} only by rewriting transformers' own class, which would break it here."
+    name = architecture(model)
+    if name not in vllm.ModelRegistry.get_supported_archs():
+        return f"vLLM does not implement {name}."
+    if not is_native(name):
+        return (
+            f"vLLM runs {name} only by rewriting transformers' own class, "
+            "which would break the transformers model in this process."
+        )
     return None

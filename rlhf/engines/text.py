@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlhf.special_tokens import visible_ids
 from rlhf.types import Sample, Tokenizer, Trajectory
 
-_DECODE_CONTEXT = 4
+_DECODE_CONTEXT = 4  # tokens of the prompt that are decoded along with a continuation
 
 
 def sample_of(tokenizer: Tokenizer, trajectory: Trajectory, index: int, stop: Sequence[str]) -> Sample:
@@ -17,7 +17,8 @@ def response_text(tokenizer: Tokenizer, trajectory: Trajectory, stop: Sequence[s
     """The continuation, as rewards and outputs have it: without the token or the stop string that ended it."""
     ids = trajectory.response_ids[:-1] if trajectory.finish == "eos" else trajectory.response_ids
     text = visible_text(tokenizer, trajectory.prompt_ids, ids)
-    return text[: min((text.index(string) for string in stop if string in text), default=None)]
+    stop_positions = [text.index(string) for string in stop if string in text]
+    return text[: min(stop_positions, default=len(text))]
 
 
 def visible_text(tokenizer: Tokenizer, prompt_ids: list[int], ids: list[int]) -> str:

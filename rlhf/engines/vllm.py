@@ -39,12 +39,16 @@ if TYPE_CHECKING:
 _ADAPTER_ID = 1
 
 
-class _Held(NamedTuple):
+class _LoadedVersion(NamedTuple):
+    """Which `PolicyWeights` the engine last loaded."""
+
     version: int
     edits: int
 
 
 class VllmEngine:
+    """An `Engine` with its own copy of the weights. Beside a trainer on a GPU, it may sleep to give its memory back."""
+
     name = "vllm"
     copies_weights = True
     # vLLM keeps its process groups and its sleep allocator in globals, so engines have to know of each other.
@@ -70,23 +74,28 @@ class VllmEngine:
         self._vllm = vllm_compat.import_vllm()
         self._folder = tempfile.TemporaryDirectory(prefix="rlhf-engine-")
         self._tempered_logprobs = tempered_logprobs
-        self.sleeps: bool = arguments.get("enable_sleep_mode", False)
-        self.adapter: LoRARequest | None = None
-        self._requests: dict[str, tuple[Hashable, Request]] = {}
-        self._ids = itertools.count()
-        self._cache_is_empty = True
-        self._first_in_cache: str | None = None
-        self._asleep: set[str] = set()
-        self.is_closed = False
-        self.holds_weights = False
-        self._held: _Held | None = None  # None unless the weights that it holds have a version
-        self._until_sleep = ExitStack()
-        self._has_probed_adapter = False
         self._reads_own_files = "model" in arguments
-        self._plain_base: str | None = None  # the saved model that it holds with no adapter merged in
-        self.max_logprob_gap = 0.0
         self.tensor_parallel: int = arguments["tensor_parallel_size"]
-        self.adapter_rank: int = arguments.get("max_lora_rank", 0)
+        self.is_closed = False
+
+        self.sleeps: bool = arguments.get("enable_sleep_mode", False)
+        self._asleep: set[str] = set()  # vLLM's tags for the parts that are asleep: "weights" and "kv_cache"
+        self._until_sleep = ExitStack()  # keeps the trainer's model offloaded
+
+        self.holds_weights = False  # false while the base weights are random, or were discarded by a sleep
+        self._loaded_version: _LoadedVersion | None = None  # None unless the loaded weights have a version
+        self._unmerged_base_path: str | None = None  # the saved model that is loaded with no adapter merged in
+        self.max_logprob_gap = 0.0
+
+        self.adapter: LoRARequest | None = None
+        self.adapter_rank: int = arguments.get("max_lora_rank", 0)  # 0 if adapters have to be merged
+        self._has_probed_adapter = False
+
+        self._requests: dict[str, tuple[Hashable, Request]] = {}  # those not yet ended, by vLLM's request id
+        self._request_ids = itertools.count()
+        self._cache_is_empty = True
+        self._first_request_after_reset: str | None = None  # it must find nothing in the prefix cache
+
         self._start(model, arguments, ranks)
         try:
             model_config = self.llm.llm_engine.model_config
@@ -101,16 +110,17 @@ class VllmEngine:
                 pass
             self.abort()
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # their variables hold the weights and the cache
+            traceback.clear_frames(error.__traceback__)  # the frames' variables hold the weights and the cache
             self.close()
             raise
         self.sleep()
 
     @classmethod
     def close_conflicting(cls, tensor_parallel: int, has_experts: bool = False) -> None:
-        """Close the engines that a new one cannot live beside. Their predictors rebuild them on next use."""
+        """Close the engines that a new one cannot live beside. Their owners start them again on next use."""
         for other in list(cls._open):
-            if other.sleeps or other.tensor_parallel != tensor_parallel or has_experts:  # which need other groups
+            needs_other_groups = other.tensor_parallel != tensor_parallel or has_experts
+            if other.sleeps or needs_other_groups:
                 other.close()
         cls.free_closed()
 
@@ -123,12 +133,12 @@ class VllmEngine:
         torch.cuda.empty_cache()
 
     def _start(self, model: Model, arguments: dict[str, Any], ranks: Ranks) -> None:
-        if "model" not in arguments:  # the live model may have no folder, or differ from the one that it came from
+        if not self._reads_own_files:  # the live model may have no folder, or differ from the folder that it came from
             config, folder = copy.deepcopy(base_model(model).config), Path(self._folder.name, "model")
             config.architectures = [vllm_compat.architecture(model)]
             config.save_pretrained(folder)
             config.save_pretrained(self._folder.name)  # transformers reads it to choose the tokenizer's class
-            arguments = {"model": str(_lasting_folder(folder))} | arguments
+            arguments = {"model": str(_stable_config_folder(folder))} | arguments
         self._tokenizer.save_pretrained(self._folder.name)
         mode = "processed_logprobs" if self._tempered_logprobs else "raw_logprobs"
         arguments = {"tokenizer": self._folder.name, "logprobs_mode": mode} | arguments
@@ -139,33 +149,34 @@ class VllmEngine:
 
     @cached_property
     def sync(self) -> WeightSync:
-        """Made on first use, since it reads the weights, which must be awake."""
+        """Made on first use, since it starts by reading vLLM's weights, which must be awake."""
         return WeightSync(self, self._replica)
 
     def load(self, weights: PolicyWeights, offload_model: Offload = nullcontext) -> None:
-        is_coarse = self.is_quantized or self._has_quantized_cache
-        self.max_logprob_gap = probe.gap_limit(self._config, weights.model, self.dtype, is_coarse)
-        held, self._held = self._held, None
+        has_quantized_part = self.is_quantized or self._has_quantized_cache
+        self.max_logprob_gap = probe.gap_limit(self._config, weights.model, self.dtype, has_quantized_part)
+        previous = self._loaded_version
+        self._loaded_version = None  # until this load has succeeded
         if weights.files:
             self._load_saved(weights.model, weights.files)
         elif weights.stand_ins is not None:
             self.sync.push(weights.model, stand_ins=weights.stand_ins)
-        elif weights.version is not None and held is not None and held.edits == weights.edits:
-            self._load_next_version(weights.model, offload_model, is_new=weights.version != held.version)
+        elif weights.version is not None and previous is not None and previous.edits == weights.edits:
+            self._load_next_version(weights.model, offload_model, is_new=weights.version != previous.version)
         else:
             if not self._has_probed_adapter:
                 self._probe_adapter(weights.model, offload_model)
             self._load_and_probe(weights.model, offload_model, self.max_logprob_gap)
         if weights.version is not None:
-            self._held = _Held(weights.version, weights.edits)
+            self._loaded_version = _LoadedVersion(weights.version, weights.edits)
 
     def _load_next_version(self, model: Model, offload_model: Offload, is_new: bool) -> None:
-        """Only the optimizer has touched the model. The training step measures the gap, so no probe is needed."""
+        """Only the optimizer has touched the model. The training step compares log-probabilities, so no probe does."""
         self._wake_weights()
         if is_new or not self.holds_weights:
             self.sync.push(model, base_is_current=True)
         else:
-            self.reset_prefix_cache()  # what it holds would change the rounding, and a resumed run lacks it
+            self.reset_prefix_cache()  # cached prefixes change the rounding, and a resumed run would lack them
         self._until_sleep.enter_context(offload_model())
         self._wake_cache()
 
@@ -177,10 +188,10 @@ class VllmEngine:
         expected = probe.model_logprobs(model, ids)
         self._until_sleep.enter_context(offload_model())
         self._wake_cache()
-        answer = torch.tensor(self.score([ScoreRequest(ids)])[0])
+        engine_logprobs = torch.tensor(self.score([ScoreRequest(ids)])[0])
         self.reset_prefix_cache()
-        probe.check_probe(answer, expected, limit)
-        return answer
+        probe.check_probe(engine_logprobs, expected, limit)
+        return engine_logprobs
 
     def _probe_adapter(self, model: Model, offload_model: Offload) -> None:
         """A new adapter is zero, and would pass the probe without being applied. So a random one is tried first."""
@@ -189,16 +200,17 @@ class VllmEngine:
             if not has_adapter:
                 return
             try:
-                answer = self._load_and_probe(model, offload_model, limit=math.inf)
+                engine_logprobs = self._load_and_probe(model, offload_model, limit=math.inf)
             except BaseException:
                 with self._make_room():  # a half-loaded engine cannot sleep, and it wakes wholly as it closes
                     self.close()
                 raise
             finally:
-                self.sleep()  # which brings the model back, so that its own adapter can be restored
+                self.sleep()  # this brings the model back to the device, where its real adapter is restored
             ids = probe.probe_ids(model, self._tokenizer, self.max_length)
             with_test_adapter = probe.model_logprobs(model, ids)
-        probe.check_adapter(answer, with_test_adapter, probe.model_logprobs(model, ids), self.max_logprob_gap)
+        with_real_adapter = probe.model_logprobs(model, ids)
+        probe.check_adapter(engine_logprobs, with_test_adapter, with_real_adapter, self.max_logprob_gap)
 
     def _load_saved(self, model: Model, files: ModelFiles) -> None:
         """A batch job's model stays in host memory, so it cannot run for a probe."""
@@ -206,10 +218,11 @@ class VllmEngine:
             self._check_own_files(files.path)
             return
         changes_base = brings_embeddings(model)
-        held_base, self._plain_base = self._plain_base, None
-        self.sync.push(model, base_is_current=held_base == files.path and not changes_base)
+        base_is_current = self._unmerged_base_path == files.path and not changes_base
+        self._unmerged_base_path = None
+        self.sync.push(model, base_is_current=base_is_current)
         if self.adapter is not None:
-            self._plain_base = None if changes_base else files.path
+            self._unmerged_base_path = None if changes_base else files.path
             self._check_adapter_has_effect(model, files)
 
     def _check_own_files(self, path: str) -> None:
@@ -225,34 +238,41 @@ class VllmEngine:
         is_trained = any(weight.parts[0].any() for weight in adapter_weights(model) if ".lora_B." in weight.name)
         texts = [ScoreRequest(list(range(min(16, (self.max_length or 16) - 1))))]
         if is_trained and self.score(texts) == self.score(texts, with_adapter=False):
-            raise SyncError(f"vLLM did not apply the adapter '{files.adapter}': it answers as the base model does.")
+            raise SyncError(
+                f"vLLM did not apply the adapter '{files.adapter}': its log-probabilities are the base model's. "
+                "Set rollout.engine=hf to run this adapter."
+            )
 
     def _wake_weights(self) -> None:
         if "weights" in self._asleep:
             self._wake("weights")
-            if not self.holds_weights:  # fresh pages may still hold the last version, and would pass for it
+            if not self.holds_weights:  # the new memory may still hold the old weights, and hide a failed sync
                 self.llm.collective_rpc("reset_weights")
 
     def _wake_cache(self) -> None:
-        # A half-awake engine would accept requests and never answer.
-        if "kv_cache" in self._asleep and not self._wake("kv_cache"):
-            raise RuntimeError("vLLM did not wake fully.")
+        if "kv_cache" not in self._asleep:
+            return
+        is_fully_awake = self._wake("kv_cache")
+        if not is_fully_awake:
+            raise RuntimeError("vLLM did not wake fully, so it would accept requests and never answer them.")
 
     def _wake(self, tag: str) -> bool:
         torch.cuda.empty_cache()
         with vllm_compat.quick_garbage_collection():
-            awake = self.llm.wake_up(tags=[tag])
+            is_fully_awake = self.llm.wake_up(tags=[tag])
         self._asleep.remove(tag)
-        return awake
+        return is_fully_awake
 
     def sleep(self) -> None:
         with self._until_sleep:  # the engine sleeps before the model's weights come back
             if self.is_closed or not self.sleeps or "weights" in self._asleep:
                 return
+            # Level 1 keeps the weights in host memory, so that only an adapter need be sent. Level 2 discards them.
             keeps_base = bool(self.adapter_rank)
             with vllm_compat.quick_garbage_collection():
                 self.llm.sleep(level=1 if keeps_base else 2)
-            self.holds_weights &= keeps_base
+            if not keeps_base:
+                self.holds_weights = False
             self._asleep = {"weights", "kv_cache"}
 
     def close(self) -> None:
@@ -266,22 +286,24 @@ class VllmEngine:
         self.free_closed()
 
     def send_weights(self, weights: NamedTensors) -> vllm_compat.Receipt:
-        """This drops the adapter too."""
+        """Replaces the base weights, which also drops the adapter."""
         receipt = vllm_compat.reload_weights(self.llm, weights, self.is_quantized)
         self.adapter, self.holds_weights = None, True
         return receipt
 
     def send_adapter(self, weights: NamedTensors) -> None:
+        """vLLM takes an adapter only as files, so they are written to a temporary folder."""
         from vllm.lora.request import LoRARequest
 
         tensors = {f"base_model.model.{name}": tensor.to("cpu", copy=True).contiguous() for name, tensor in weights}
         targets = sorted({name.split(".")[-3] for name in tensors})
-        self.llm.llm_engine.remove_lora(_ADAPTER_ID)  # a known id is not read again
+        self.llm.llm_engine.remove_lora(_ADAPTER_ID)  # vLLM would not read the files of an id that it knows
         folder = Path(self._folder.name, "adapter")
         folder.mkdir(exist_ok=True)
-        (folder / "adapter_model.safetensors").unlink(missing_ok=True)  # the last one may still be mapped
+        (folder / "adapter_model.safetensors").unlink(missing_ok=True)  # the previous file may still be mapped
         save_file(tensors, folder / "adapter_model.safetensors")
-        settings = {"r": self.adapter_rank, "lora_alpha": self.adapter_rank, "target_modules": targets}  # scale 1
+        # With alpha equal to r the scale is 1: the real scale is already folded into B.
+        settings = {"r": self.adapter_rank, "lora_alpha": self.adapter_rank, "target_modules": targets}
         (folder / "adapter_config.json").write_text(json.dumps(settings))
         self.adapter = LoRARequest("policy", _ADAPTER_ID, str(folder))
         self.llm.llm_engine.add_lora(self.adapter)
@@ -292,18 +314,22 @@ class VllmEngine:
         self._cache_is_empty = True
 
     def submit(self, key: Hashable, request: Request) -> None:
-        name, prompt = str(next(self._ids)), {"prompt_token_ids": request.prompt_ids, "type": "token"}
-        self.llm.llm_engine.add_request(name, prompt, self._sampling_parameters(request), lora_request=self.adapter)
-        self._requests[name] = key, request
+        request_id = str(next(self._request_ids))
+        prompt = {"prompt_token_ids": request.prompt_ids, "type": "token"}
+        parameters = self._sampling_parameters(request)
+        self.llm.llm_engine.add_request(request_id, prompt, parameters, lora_request=self.adapter)
+        self._requests[request_id] = key, request
         if self._cache_is_empty:
-            self._cache_is_empty, self._first_in_cache = False, name
+            self._cache_is_empty = False
+            self._first_request_after_reset = request_id
 
     def advance(self) -> Finished:
         with vllm_compat.without_needless_compiling(self.llm):
             outputs = [output for output in self.llm.llm_engine.step() if output.finished]
-        finished, version = [], self._held.version if self._held else None
+        version = self._loaded_version.version if self._loaded_version else None
+        finished = []
         for output in outputs:
-            if output.request_id == self._first_in_cache and output.num_cached_tokens:
+            if output.request_id == self._first_request_after_reset and output.num_cached_tokens:
                 raise SyncError("vLLM answered from a prefix cache that was computed with the old weights.")
             key, request = self._requests.pop(output.request_id)
             finished.append((key, _trajectory(request, output.outputs[0], version)))
@@ -323,7 +349,8 @@ class VllmEngine:
         if not texts:
             return []
         parameters = self._vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-        prompts, self._cache_is_empty = [{"prompt_token_ids": text.ids} for text in texts], False
+        prompts = [{"prompt_token_ids": text.ids} for text in texts]
+        self._cache_is_empty = False
         with vllm_compat.without_needless_compiling(self.llm):
             outputs = self.llm.generate(
                 prompts, parameters, lora_request=self.adapter if with_adapter else None, use_tqdm=False
@@ -337,7 +364,10 @@ class VllmEngine:
         sampling = request.sampling
         modes_agree = sampling.is_plain_softmax and sampling.temperature == 1
         if request.logprobs and not modes_agree and sampling.is_plain_softmax != self._tempered_logprobs:
-            raise RuntimeError("vLLM was started to report log-probabilities for other sampling settings.")
+            raise RuntimeError(
+                "vLLM cannot report log-probabilities for these sampling settings: whether it reports them before or "
+                "after the temperature was fixed when it started."
+            )
         return self._vllm.SamplingParams(
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -346,7 +376,7 @@ class VllmEngine:
             repetition_penalty=sampling.repetition_penalty,
             seed=request.seed,
             stop=list(sampling.stop),
-            ignore_eos=True,  # the request's ids alone end a response
+            ignore_eos=True,  # only the request's eos_ids end a response, and not the tokenizer's
             stop_token_ids=list(sampling.eos_ids),
             detokenize=bool(sampling.stop),
             skip_special_tokens=False,
@@ -359,7 +389,7 @@ class VllmEngine:
 def _trajectory(request: Request, completion: "CompletionOutput", version: int | None) -> Trajectory:
     ids = list(completion.token_ids)
     if completion.finish_reason not in ("stop", "length"):
-        raise RuntimeError(f"vLLM ended a request with '{completion.finish_reason}'.")
+        raise RuntimeError(f"vLLM ended a request early, with the finish reason '{completion.finish_reason}'.")
     finish: Finish = "stop" if completion.finish_reason == "stop" else "length"
     if ids[-1] in request.sampling.eos_ids:
         finish = "eos"
@@ -367,16 +397,16 @@ def _trajectory(request: Request, completion: "CompletionOutput", version: int |
     return Trajectory(request.prompt_ids, ids, [True] * len(ids), logprobs, finish, [version] * len(ids))
 
 
-def _lasting_folder(config_folder: Path) -> Path:
+def _stable_config_folder(config_folder: Path) -> Path:
     """A copy of a model's config under a name that follows from its contents.
 
     The folder's name is part of the key of vLLM's compile cache, so a temporary one would compile at every start.
     """
     cache = Path(vllm_compat.import_vllm().envs.VLLM_CACHE_ROOT, "rlhf-models")
-    lasting = cache / digest(file.read_bytes() for file in sorted(config_folder.iterdir()))
-    if not lasting.exists():
+    stable = cache / digest(file.read_bytes() for file in sorted(config_folder.iterdir()))
+    if not stable.exists():
         partial = cache / f".{config_folder.parent.name}.partial"
         with suppress(OSError):  # another rank was quicker, or the cache cannot be written to
-            shutil.copytree(config_folder, partial).rename(lasting)
+            shutil.copytree(config_folder, partial).rename(stable)
         shutil.rmtree(partial, ignore_errors=True)
-    return lasting if (lasting / "config.json").exists() else config_folder
+    return stable if (stable / "config.json").exists() else config_folder

@@ -7,13 +7,13 @@ import gc
 import os
 import secrets
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -31,9 +31,13 @@ from rlhf.types import Model
 
 if TYPE_CHECKING:
     from vllm import LLM
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
 
+T = TypeVar("T")
 VllmModule = Any  # one of vLLM's layers, or its whole model, whose attributes depend on the layer and the device
-# On CPU a matrix is packed out of sight, and can only be read by multiplying. We read every 16th input column.
+# On CPU vLLM packs a matrix for its kernel, and only a product can read it back. We read every 16th input column.
 COLUMN_STRIDE = 16
 
 
@@ -44,7 +48,7 @@ def import_vllm() -> ModuleType:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine lives in the trainer's process
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     if groups.device().type == "cpu":
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # our help on a CPU is written for the first
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # `tune_for_cpu` is written for the V1 runner
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     import vllm
 
@@ -65,7 +69,10 @@ def has_runtime_lora(model: Model) -> bool:
 
 
 def is_native(name: str) -> bool:
-    """Also loads vLLM's class, which it would otherwise spend 10 to 20 s inspecting in another process."""
+    """Whether vLLM implements this architecture itself, and not by wrapping transformers' class.
+
+    This also registers the loaded class, which vLLM would otherwise spend 10 to 20 s inspecting in another process.
+    """
     from vllm.model_executor.models import ModelRegistry
 
     if name not in ModelRegistry.models:
@@ -76,7 +83,7 @@ def is_native(name: str) -> bool:
 
 
 def architecture(model: Model) -> str:
-    """The name of the model's class, or of the one that the user's subclass extends."""
+    """The name by which vLLM knows the model's class, or the class that the user's subclass extends."""
     from vllm.model_executor.models import ModelRegistry
 
     names = [cls.__name__ for cls in type(base_model(model)).__mro__]
@@ -86,47 +93,47 @@ def architecture(model: Model) -> str:
 # Its life beside a trainer
 
 
-def start_llm_on_all_ranks(arguments: dict[str, Any], ranks: Ranks) -> "LLM":
+def start_llm_on_all_ranks(arguments: dict[str, object], ranks: Ranks) -> "LLM":
     """If the start fails, whatever was built by then is shut down."""
     vllm = import_vllm()
     from vllm.v1.engine.core_client import InprocClient
     from vllm.v1.executor.abstract import Executor
 
-    shared_memory = _own_shared_memory(ranks) if groups.device().type == "cpu" else nullcontext()
+    shared_memory = _private_shared_memory(ranks) if groups.device().type == "cpu" else nullcontext()
     with _instances_of(Executor) as executors, _instances_of(InprocClient) as clients:
         try:
             with preserved_rng(), _preserved_threads(), groups.launcher_environment(), shared_memory:
                 llm = vllm.LLM(**arguments)
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # their variables hold the weights and the cache
+            traceback.clear_frames(error.__traceback__)  # the frames' variables hold the weights and the cache
             for executor in executors:
-                with suppress(Exception):  # it may lack the parts that it would shut down
+                with suppress(Exception):  # a half-built executor lacks some of the parts that it shuts down
                     executor.shutdown()
             raise
         finally:
             for client in clients:
                 if hasattr(client, "_finalizer"):
-                    client._finalizer.detach()  # it would destroy the trainer's process group
+                    client._finalizer.detach()  # the finalizer would destroy the trainer's process group
             gc.unfreeze()  # vLLM exempts everything alive from collection, the user's objects included
     llm.collective_rpc(allow_sleep_on_a_shared_gpu)
     return llm
 
 
 def shut_down(llm: "LLM") -> None:
-    if llm.llm_engine.is_sleeping():  # its allocator would unmap the sleeping pages a second time
+    if llm.llm_engine.is_sleeping():  # wake it, or its allocator would unmap the sleeping pages a second time
         torch.cuda.empty_cache()
         llm.wake_up()
     llm.llm_engine.model_executor.shutdown()
 
 
-def allow_sleep_on_a_shared_gpu(worker: Any) -> None:
+def allow_sleep_on_a_shared_gpu(worker: "Worker") -> None:
     """Once asleep, vLLM asserts that the whole GPU has no less free memory than before.
 
     That fails whenever another process on the GPU allocates more in that moment than the engine gave back.
     """
     sleep = worker.sleep
 
-    def sleep_without_the_assertion(*args: Any, **kwargs: Any) -> None:
+    def sleep_without_the_assertion(*args: object, **kwargs: object) -> None:
         try:
             sleep(*args, **kwargs)
         except AssertionError as error:
@@ -148,12 +155,12 @@ def quick_garbage_collection() -> Iterator[None]:
 
 
 @contextmanager
-def _instances_of(cls: Any) -> Iterator[list[Any]]:
-    """Those made in the block, including one whose constructor raised."""
-    made: list[Any] = []
+def _instances_of(cls: type[T]) -> Iterator[list[T]]:
+    """Collects the instances that are made in the block, including one whose constructor raises."""
+    made: list[T] = []
     construct = cls.__init__
 
-    def recorded(self: Any, *args: Any, **kwargs: Any) -> None:
+    def recorded(self: T, *args: object, **kwargs: object) -> None:
         made.append(self)
         construct(self, *args, **kwargs)
 
@@ -201,7 +208,7 @@ class Receipt:
     """What vLLM's model saw of a reload."""
 
     received: list[str] = field(default_factory=list)  # checkpoint names
-    unfilled: list[str] = field(default_factory=list)  # vLLM's own parameters that nothing was loaded into
+    unfilled: list[str] = field(default_factory=list)  # vLLM's parameters that nothing was loaded into
 
 
 def model_of(llm: "LLM") -> VllmModule:
@@ -236,13 +243,15 @@ def reload_weights(llm: "LLM", weights: NamedTensors, is_quantized: bool) -> Rec
 
 
 def visible_checksum(tensor: Tensor, inputs_first: bool) -> int:
-    """Of the part of a sent tensor that the engine's fingerprint is sure to cover."""
+    """The checksum of the part of a sent tensor that the engine's fingerprint is sure to cover."""
     if tensor.ndim != 2:
         return checksum(tensor)
-    return checksum((tensor.T if inputs_first else tensor)[:, ::COLUMN_STRIDE].abs())  # a product loses the sign of 0
+    matrix = tensor.T if inputs_first else tensor
+    return checksum(matrix[:, ::COLUMN_STRIDE].abs())  # reading by a product loses the sign of a zero
 
 
 def weights_fingerprint(model: VllmModule, dtype: torch.dtype) -> dict[str, int]:
+    """A checksum of each parameter that vLLM holds on this rank."""
     fingerprint = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(recurse=False):
@@ -252,11 +261,12 @@ def weights_fingerprint(model: VllmModule, dtype: torch.dtype) -> dict[str, int]
 
 
 def adapter_fingerprint(model: VllmModule) -> dict[str, int]:
-    """By the names of the unfused layers, from the one adapter slot."""
+    """A checksum of each matrix in vLLM's one adapter slot, under the name of its unfused layer."""
     return {name: checksum(matrix) for name, matrix in _adapter_matrices(model)}
 
 
 def plain_name(name: str) -> str:
+    """A parameter's name as it would be without LoRA wrappers."""
     return name.replace(".base_layer.", ".").removeprefix(".")
 
 
@@ -276,7 +286,8 @@ def _read_packed(layer: VllmModule, dtype: torch.dtype) -> Tensor:
     width = (
         getattr(layer, "input_size_per_partition", None) or getattr(layer, "input_size", None) or layer.embedding_dim
     )
-    columns_before = layer.tp_rank * width if width != getattr(layer, "input_size", width) else 0
+    inputs_are_sharded = width != getattr(layer, "input_size", width)
+    columns_before = layer.tp_rank * width if inputs_are_sharded else 0  # those that lower ranks hold
     columns = torch.arange(width)[-columns_before % COLUMN_STRIDE :: COLUMN_STRIDE]
     return layer.cpu_linear(torch.nn.functional.one_hot(columns, width).to(dtype), layer.weight, None)
 
@@ -285,41 +296,49 @@ def _read_packed(layer: VllmModule, dtype: torch.dtype) -> Tensor:
 
 
 @contextmanager
-def _own_shared_memory(ranks: Ranks) -> Iterator[None]:
+def _private_shared_memory(ranks: Ranks) -> Iterator[None]:
     """Tensor-parallel ranks meet in files that vLLM names alike for every run, and that a killed run leaves behind."""
     from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed as Shared
 
-    usual, name = Shared.make_group_name, ranks.broadcast_object(f"rlhf-{secrets.token_hex(6)}")
+    original = Shared.make_group_name
+    name = ranks.broadcast_object(f"rlhf-{secrets.token_hex(6)}")
     Shared.make_group_name = staticmethod(lambda group: f"/{name}-{group.unique_name}-{group.ranks[0]}")
     try:
         yield
     finally:
-        Shared.make_group_name = staticmethod(usual)
-        for path in Path("/dev/shm").glob(f"{name}-*-{groups.rank()}_*"):  # they last as long as they are mapped
+        Shared.make_group_name = staticmethod(original)
+        for path in Path("/dev/shm").glob(f"{name}-*-{groups.rank()}_*"):  # the memory lasts while it is mapped
             path.unlink(missing_ok=True)
 
 
 def tune_for_cpu(llm: "LLM") -> None:
     model = model_of(llm)
-    llm.collective_rpc(lambda worker: _use_own_sampler(worker.model_runner))
-    _use_one_adapter_products(model)
+    llm.collective_rpc(lambda worker: _replace_sampler(worker.model_runner))
+    _use_single_adapter_products(model)
     if llm.llm_engine.model_config.enforce_eager:
         _use_fused_norms(model)
 
 
-def _use_own_sampler(runner: Any) -> None:
-    """vLLM's makes a random number for every logit, and fails on a seeded request whose prompt is cut into chunks."""
+def _replace_sampler(runner: "GPUModelRunner") -> None:
+    """vLLM's sampler makes a random number for every logit, and fails on a seeded request with a chunked prompt."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
     sampler, record = runner.sampler.topk_topp_sampler, runner._bookkeeping_sync
 
-    def sample(logits: Tensor, generators: dict[int, torch.Generator], k: Any, p: Any) -> tuple[Tensor, Tensor | None]:
-        logits, is_mid_prompt = apply_top_k_top_p(logits, k, p), runner.discard_request_mask.np
-        own = [None if is_mid_prompt[row] else generators.get(row) for row in range(len(logits))]
-        gives_logprobs = sampler.logprobs_mode == "processed_logprobs"
-        return draw(logits.softmax(-1), own), logits.log_softmax(-1) if gives_logprobs else None
+    def sample(
+        logits: Tensor, generators: dict[int, torch.Generator], k: Tensor | None, p: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        logits = apply_top_k_top_p(logits, k, p)
+        # vLLM discards the token of a row that is still reading its prompt, so that row must not use its seed.
+        is_mid_prompt = runner.discard_request_mask.np
+        row_generators = [None if is_mid_prompt[row] else generators.get(row) for row in range(len(logits))]
+        tokens = draw(logits.softmax(-1), row_generators)
+        if sampler.logprobs_mode == "processed_logprobs":
+            return tokens, logits.log_softmax(-1)
+        return tokens, None
 
-    def record_without_rewinding(*args: Any) -> Any:
+    def record_without_rewinding(*args: object) -> object:
+        """vLLM would rewind the generators of the rows that it discards, which a CPU's generators cannot do."""
         generators, runner.input_batch.generators = runner.input_batch.generators, {}
         try:
             return record(*args)
@@ -330,17 +349,19 @@ def _use_own_sampler(runner: Any) -> None:
 
 
 def _use_fused_norms(model: VllmModule) -> None:
-    """Uncompiled, vLLM runs them op by op, though it has a kernel."""
+    """Uncompiled, vLLM runs RMSNorm one operation at a time, though it has a fused kernel."""
     from vllm.model_executor.layers.layernorm import RMSNorm
 
     for module in model.modules():
         if type(module) is RMSNorm and not module.variance_size_override and module.hidden_size % 32 == 0:
-            module.forward = partial(_norm, module, module.forward)
+            module.forward = partial(_fused_norm, module, module.forward)
 
 
-def _norm(module: VllmModule, usual: Any, hidden: Tensor, residual: Tensor | None = None) -> Any:
+def _fused_norm(
+    module: VllmModule, original: Callable[..., object], hidden: Tensor, residual: Tensor | None = None
+) -> object:
     if residual is None or not (hidden.is_contiguous() and residual.is_contiguous()):
-        return usual(hidden, residual)
+        return original(hidden, residual)
     torch.ops._C.fused_add_rms_norm(hidden, residual, module.weight.data, module.variance_epsilon)
     return hidden, residual
 
@@ -352,16 +373,22 @@ def _repack_experts(model: VllmModule) -> None:
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
-def _use_one_adapter_products(model: VllmModule) -> None:
-    """vLLM's own code copies the adapter's matrices for every token, in case each has another."""
+def _use_single_adapter_products(model: VllmModule) -> None:
+    """vLLM copies the adapter's matrices for every token, in case the tokens use different adapters."""
     for wrapper in {module.punica_wrapper for module in model.modules() if hasattr(module, "punica_wrapper")}:
         wrapper.add_lora_linear = partial(_add_adapter, wrapper)
         wrapper.add_lora_logits = lambda *_, **__: None  # an adapter on the head is merged, and never comes this way
 
 
 def _add_adapter(
-    wrapper: Any, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, widths: Sequence[int]
+    wrapper: "PunicaWrapperCPU",
+    output: Tensor,
+    inputs: Tensor,
+    lora_a: Sequence[Tensor],
+    lora_b: Sequence[Tensor],
+    scale: float,
+    widths: Sequence[int],
 ) -> None:
     if wrapper.token_lora_indices[0] >= 0:  # all of our requests use the one slot, or none does
-        for part, down, up in zip(y.split(list(widths), dim=-1), a, b, strict=True):
-            part.addmm_(linear(x, down[0, 0]), up[0, 0].T, alpha=scale)
+        for part, down, up in zip(output.split(list(widths), dim=-1), lora_a, lora_b, strict=True):
+            part.addmm_(linear(inputs, down[0, 0]), up[0, 0].T, alpha=scale)

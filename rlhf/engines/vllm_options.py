@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import os
-from typing import Any
+from collections.abc import Mapping
 
 import psutil
 import torch
@@ -23,25 +23,40 @@ from rlhf.types import Architecture, Model
 DEFAULT_MAX_LENGTH = 8192
 CACHE_BLOCK_TOKENS = 32
 _CPU_CACHE_TOKENS = 32768
-_LEAST_ROWS, _MOST_ROWS = 128, 1024
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_GPU_ONLY = ("cpu_offload_gb", "gpu_memory_utilization")  # vLLM would ignore them in silence
-# The sync and its checks depend on these.
-_OURS = (
-    *("model", "tokenizer", "load_format", "distributed_executor_backend", "tensor_parallel_size", "logprobs_mode"),
-    *("data_parallel_size", "pipeline_parallel_size", "enable_lora", "max_loras", "max_lora_rank", "model_impl"),
+_MIN_BATCH_ROWS, _MAX_BATCH_ROWS = 128, 1024
+# Without a memory plan, vLLM takes this share of the GPU's free memory.
+_SHARE_IF_MODEL_IS_OFFLOADED, _SHARE_BESIDE_MODEL = 0.85, 0.35
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes of adapter slot that vLLM offers
+_GPU_ONLY_OPTIONS = ("cpu_offload_gb", "gpu_memory_utilization")  # on CPU, vLLM would silently ignore them
+# The weight sync and its checks depend on these.
+_RESERVED_OPTIONS = (
+    "model",
+    "tokenizer",
+    "load_format",
+    "distributed_executor_backend",
+    "tensor_parallel_size",
+    "logprobs_mode",
+    "data_parallel_size",
+    "pipeline_parallel_size",
+    "enable_lora",
+    "max_loras",
+    "max_lora_rank",
+    "model_impl",
 )
 
 
-def check_user_options(options: dict[str, Any]) -> None:
+def check_user_options(options: Mapping[str, object]) -> None:
     vllm = import_vllm()
     valid = {field.name for field in dataclasses.fields(vllm.EngineArgs)} | set(inspect.signature(vllm.LLM).parameters)
     for name in options:
-        if name in _OURS:
-            raise UserError(f"rollout.vllm.{name} cannot be set: it follows from the model and the rollout keys.")
-        if name in _GPU_ONLY and options[name] and groups.device().type != "cuda":
+        if name in _RESERVED_OPTIONS:
             raise UserError(
-                f"rollout.vllm.{name} needs a GPU, and there is none. On CPU, kv_cache_memory_bytes sets the memory."
+                f"rollout.vllm.{name} cannot be set: it follows from the model and the rollout keys. Remove it."
+            )
+        if name in _GPU_ONLY_OPTIONS and options[name] and groups.device().type != "cuda":
+            raise UserError(
+                f"rollout.vllm.{name} needs a GPU, and there is none. "
+                "On CPU, set the memory with rollout.vllm.kv_cache_memory_bytes."
             )
         if name not in valid:
             raise UserError(f"Unknown key 'rollout.vllm.{name}'.{nearest(name, valid)}")
@@ -49,16 +64,19 @@ def check_user_options(options: dict[str, Any]) -> None:
 
 def vllm_arguments(
     model: Model, config: EngineConfig, plan: EnginePlan, offloads: bool, ranks: Ranks
-) -> dict[str, Any]:
+) -> dict[str, object]:
+    """For `vllm.LLM`. `offloads` says whether the trainer's model leaves the device while the engine generates."""
     inner = base_model(model)
     arguments = device_arguments(inner.config, inner.dtype, config, plan, offloads, ranks) | {
         "dtype": str(inner.dtype).removeprefix("torch."),
         "generation_config": "vllm",
-        # Only a model that is already running its own code, which the user had to allow.
+        # True only if the model already runs remote code, which the user had to allow.
         "trust_remote_code": type(inner).__module__.startswith("transformers_modules"),
     }
-    # Junk, so that a tensor which never arrives shows at once.
-    arguments |= {"model": plan.path} if plan.path else {"load_format": "dummy"}
+    if plan.path:
+        arguments["model"] = plan.path
+    else:
+        arguments["load_format"] = "dummy"  # random weights, so that a tensor which never arrives shows at once
     if rank := _adapter_slot_rank(model):
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
     if has_float32_head(inner):
@@ -66,20 +84,24 @@ def vllm_arguments(
     return with_user_options(arguments, config.vllm)
 
 
-def with_user_options(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+def with_user_options(arguments: Mapping[str, object], options: Mapping[str, object]) -> dict[str, object]:
     """Where both give a mapping, such as hf_overrides, the user's entries join ours."""
     merged = dict(arguments)
     for name, value in options.items():
-        both_are_mappings = isinstance(value, dict) and isinstance(merged.get(name), dict)
-        merged[name] = with_user_options(merged[name], value) if both_are_mappings else value
+        ours = merged.get(name)
+        if isinstance(ours, dict) and isinstance(value, dict):
+            merged[name] = with_user_options(ours, value)
+        else:
+            merged[name] = value
     return merged
 
 
 def device_arguments(
     model_config: Architecture, dtype: torch.dtype, config: EngineConfig, plan: EnginePlan, offloads: bool, ranks: Ranks
-) -> dict[str, Any]:
+) -> dict[str, object]:
+    """The arguments that set vLLM's memory and parallelism, for a generator and a classifier alike."""
     length = plan.length if plan.is_alone else engine_length(model_config, config, plan.length)
-    arguments: dict[str, Any] = {
+    arguments: dict[str, object] = {
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": config.tensor_parallel,
         "max_model_len": length,
@@ -87,29 +109,33 @@ def device_arguments(
     }
     if groups.device().type == "cuda":
         return arguments | gpu_arguments(config, plan, offloads, ranks)
-    planned = plan.layout.cache_bytes if plan.layout else 0
-    budget = psutil.virtual_memory().available // (4 * groups.local_world_size())
-    wanted = max(_CPU_CACHE_TOKENS, 2 * length) * cache_bytes_per_token(model_config, dtype)
-    cache = planned or min(ranks.all_gather(min(wanted, budget)))
+    if plan.layout and plan.layout.cache_bytes:
+        cache_bytes = plan.layout.cache_bytes
+    else:
+        budget = psutil.virtual_memory().available // (4 * groups.local_world_size())
+        wanted = max(_CPU_CACHE_TOKENS, 2 * length) * cache_bytes_per_token(model_config, dtype)
+        cache_bytes = min(ranks.all_gather(min(wanted, budget)))
     arguments["block_size"] = CACHE_BLOCK_TOKENS  # small, so that the samples of a short prompt share its prefill
-    return arguments | {"enforce_eager": not plan.compiles_on_cpu, "kv_cache_memory_bytes": cache}
+    return arguments | {"enforce_eager": not plan.compiles_on_cpu, "kv_cache_memory_bytes": cache_bytes}
 
 
-def gpu_arguments(config: EngineConfig, plan: EnginePlan, offloads: bool, ranks: Ranks) -> dict[str, Any]:
+def gpu_arguments(config: EngineConfig, plan: EnginePlan, offloads: bool, ranks: Ranks) -> dict[str, object]:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    arguments: dict[str, Any] = {"enable_sleep_mode": not (plan.is_alone or plan.may_stay_awake)}
-    share = (0.85 if offloads else 0.35) * free / total
+    arguments: dict[str, object] = {"enable_sleep_mode": not (plan.is_alone or plan.may_stay_awake)}
+    share_of_free = _SHARE_IF_MODEL_IS_OFFLOADED if offloads else _SHARE_BESIDE_MODEL
+    share = share_of_free * free / total
     if plan.layout and "gpu_memory_utilization" not in config.vllm:
-        # Beside a cache of a given size, vLLM only checks that the share is free as it starts. More than the cache
+        # Given the cache's size, vLLM only checks that the share is free as it starts. A share larger than the cache
         # would make the start fail whenever another process on the GPU grew in the meantime.
         arguments["kv_cache_memory_bytes"] = plan.layout.cache_bytes
         share = min(plan.layout.cache_bytes, free) / total
     arguments["gpu_memory_utilization"] = ranks.all_reduce_objects(share, min)
-    if plan.samples and "max_num_batched_tokens" not in config.vllm:  # which must be no smaller
+    # vLLM refuses a max_num_seqs above max_num_batched_tokens, so a user who sets the latter keeps vLLM's default.
+    if plan.samples and "max_num_batched_tokens" not in config.vllm:
         arguments["max_num_seqs"] = batch_rows(plan.samples)
     if config.tensor_parallel > 1 and torch.cuda.device_count() == 1:
-        # Each rank sees only its own GPU, as on Ray. NCCL can work so, but vLLM's own all-reduces open the others'.
+        # Each rank sees only its own GPU, as on Ray. NCCL copes, but vLLM's custom all-reduces open the other GPUs.
         os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")
         os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
         arguments["disable_custom_all_reduce"] = True
@@ -118,14 +144,17 @@ def gpu_arguments(config: EngineConfig, plan: EnginePlan, offloads: bool, ranks:
 
 
 def batch_rows(samples: int) -> int:
-    """The requests that vLLM runs at once on a GPU. Its own default, 256 on most, would queue a step's samples."""
-    return min(max(samples, _LEAST_ROWS), _MOST_ROWS)
+    """How many requests vLLM runs at once on a GPU. Its default, 256 on most GPUs, would queue a step's samples."""
+    return min(max(samples, _MIN_BATCH_ROWS), _MAX_BATCH_ROWS)
 
 
 def engine_length(model_config: Architecture, config: EngineConfig, needed: int) -> int:
-    length = max(needed, DEFAULT_MAX_LENGTH)
+    """vLLM's max_model_len: the user's, or else at least the default, within the model's context."""
     given = config.vllm.get("max_model_len")
-    return given if isinstance(given, int) and given > 0 else min(length, context_length(model_config) or length)
+    if isinstance(given, int) and given > 0:
+        return given
+    length = max(needed, DEFAULT_MAX_LENGTH)
+    return min(length, context_length(model_config) or length)
 
 
 def cache_heads(model_config: Architecture) -> int:
@@ -140,9 +169,11 @@ def cache_bytes_per_token(model_config: Architecture, dtype: torch.dtype) -> int
 
 
 def _adapter_slot_rank(model: Model) -> int | None:
-    """None where the adapter has to be merged into the streamed weights instead."""
+    """The smallest of vLLM's slots that fits the adapter, or None if the adapter has to be merged into the weights."""
     inner, rank = base_model(model), plain_adapter_rank(model)
-    if rank is None or (groups.device().type == "cuda" and inner.dtype == torch.float32):  # the kernels refuse float32
+    if rank is None:
+        return None
+    if groups.device().type == "cuda" and inner.dtype == torch.float32:  # vLLM's LoRA kernels refuse float32
         return None
     if has_experts(inner):  # vLLM would make slots for every expert too
         return None
