@@ -27,6 +27,7 @@ ATTRIBUTES = [
     "transformers:GenerationMixin._prepare_generation_config",
     "transformers:PretrainedConfig._attn_implementation",
     "transformers:PreTrainedTokenizerFast._encode_plus",
+    "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
     "deepspeed.ops:__compatible_ops__",
     f"{ZERO}:GatheredParameters",
     f"{ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3.get_param_id",

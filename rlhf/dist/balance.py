@@ -9,7 +9,11 @@ T = TypeVar("T")
 
 
 def balanced_ranks(costs: Sequence[float], ranks: int, rounds: Sequence[Hashable] | None = None) -> list[int]:
-    """A rank for each item: the largest first, each to the least loaded. Ranks wait for each other after a round."""
+    """A rank for each item. The costliest item is placed first, and each goes to the least loaded rank.
+
+    `rounds` gives each item's round, such as its minibatch. The ranks wait for each other at the end of a round, so
+    each round is balanced by itself.
+    """
     rounds = rounds or [None] * len(costs)
     loads = {name: [0.0] * ranks for name in rounds}
     assigned = [0] * len(costs)
@@ -21,7 +25,7 @@ def balanced_ranks(costs: Sequence[float], ranks: int, rounds: Sequence[Hashable
 
 
 def rebalance_across_ranks(items: Sequence[T], costs: Sequence[int], rounds: Sequence[int], ranks: Ranks) -> list[T]:
-    """Moves items between the ranks so that, in each round, all have about the same cost. Returns this rank's."""
+    """Moves items so that, in each round, all ranks have about the same cost. Returns this rank's new items."""
     by_rank = ranks.gather(list(zip(costs, rounds, strict=True)))
     destinations = ranks.scatter(_destinations(by_rank) if by_rank else [])
     outgoing: list[list[T]] = [[] for _ in range(ranks.size)]

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 @contextmanager
 def started_deepspeed() -> Iterator[ModuleType]:
-    """The library, joined to our process group."""
+    """Yields the `deepspeed` module, joined to our process group."""
     import deepspeed
 
-    # On CPU it would spend 40 s and a C++ compiler on an all-reduce that only its own launcher turns on.
+    # On CPU, DeepSpeed would spend 40 s and a C++ compiler on an all-reduce that only its own launcher turns on.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     with groups.launcher_environment():
         deepspeed.init_distributed()
@@ -52,12 +52,16 @@ def own_shard(tensor: Tensor) -> Tensor:
     shard = padded_shard(tensor)
     if shard is None:
         return tensor.detach()
-    return shard.detach()[: max(full_numel(tensor) - groups.rank() * len(shard), 0)]
+    start = groups.rank() * len(shard)
+    return shard.detach()[: max(full_numel(tensor) - start, 0)]
 
 
 @contextmanager
 def gathered(tensors: Iterable[Tensor], write: bool = False) -> Iterator[None]:
-    """Every rank must call this with the same tensors. With `write`, rank 0's changes are kept."""
+    """Makes sharded tensors whole for the length of the block. With `write`, rank 0's changes to them are kept.
+
+    Every rank must call this with the same tensors.
+    """
     sharded = list({id(tensor): tensor for tensor in tensors if is_sharded(tensor)}.values())
     if not sharded:
         yield
@@ -74,11 +78,11 @@ def gathered_model(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(gathered(model.parameters()))
         for module in filter(is_sharded, model.modules()):
-            undo.enter_context(forward_hooks_silenced(module, _is_deepspeeds))
+            undo.enter_context(forward_hooks_silenced(module, _is_deepspeed_hook))
         yield
 
 
-def _is_deepspeeds(hook: object) -> bool:
+def _is_deepspeed_hook(hook: object) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith("deepspeed.")
 
 
@@ -99,22 +103,26 @@ class MasterSlice(NamedTuple):
 def master_slices(
     engine: "DeepSpeedEngine", adam: torch.optim.AdamW, trained: Iterable[tuple[str, nn.Parameter]]
 ) -> Iterator[MasterSlice]:
-    """Each ZeRO stage keeps its float32 master weights in a way of its own."""
+    """Where this rank keeps the float32 master weights of each trained parameter, which differs by ZeRO stage."""
     zero, stage = engine.optimizer, engine.zero_optimization_stage()
-    copies = {  # ZeRO-0 in bfloat16
+    float32_copies = {  # only stage 0 in bfloat16 has them
         id(low): high
         for lows, highs in zip(getattr(zero, "fp16_groups", ()), getattr(zero, "fp32_groups", ()), strict=False)
         for low, high in zip(lows, highs, strict=True)
     }
     for name, parameter in trained:
         if stage == 0:
-            yield MasterSlice(name, 0, parameter.numel(), copies.get(id(parameter), parameter), 0)
+            yield MasterSlice(name, 0, parameter.numel(), float32_copies.get(id(parameter), parameter), 0)
         elif stage == 3:
-            group, offset, padded = zero.grad_position[zero.get_param_id(parameter)]
-            start = groups.rank() * padded
-            if (size := min(padded, full_numel(parameter) - start)) > 0:
+            group, offset, padded_size = zero.grad_position[zero.get_param_id(parameter)]
+            start = groups.rank() * padded_size
+            size = min(padded_size, full_numel(parameter) - start)
+            if size > 0:
                 yield MasterSlice(name, start, size, zero.fp32_partitioned_groups_flat[group], offset)
-        elif (mapping := parameter._hp_mapping) is not None:  # type: ignore[attr-defined]
+        else:
+            mapping = parameter._hp_mapping  # type: ignore[attr-defined]
+            if mapping is None:  # all of this parameter lies in other ranks' partitions
+                continue
             (master,) = adam.param_groups[mapping.param_group_index]["params"]
-            own = mapping.lp_fragment_address
-            yield MasterSlice(name, int(own.start), int(own.numel), master, int(mapping.hp_fragment_address.start))
+            in_parameter, in_master = mapping.lp_fragment_address, mapping.hp_fragment_address
+            yield MasterSlice(name, int(in_parameter.start), int(in_parameter.numel), master, int(in_master.start))

@@ -16,7 +16,7 @@ from rlhf.errors import UserError
 from rlhf.launcher import die_with_launcher
 from rlhf.torch_compat import set_every_group_timeout
 
-# By the default group, which a user may destroy and make again.
+# The world's gloo group for messages, keyed by torch's default group, which a user may destroy and make again.
 _world_messages: dict[td.ProcessGroup | None, td.ProcessGroup] = {}
 
 
@@ -61,7 +61,7 @@ def world() -> Ranks:
 
 
 def _form_world(store: td.Store | None) -> None:
-    """With torch's own timeout, so that a rank which never arrives is not awaited for as long as a busy one."""
+    """Uses torch's default timeout, so that a rank which never arrives is not awaited for all of cluster.timeout."""
     backend = "gloo"
     if device().type == "cuda":
         torch.cuda.set_device(device())
@@ -74,9 +74,10 @@ def _form_world(store: td.Store | None) -> None:
 
 @contextmanager
 def launcher_environment() -> Iterator[None]:
-    """torchrun's variables, which vLLM and DeepSpeed read as they start, for that time only.
+    """Sets torchrun's variables for the length of the block, since vLLM and DeepSpeed read them as they start.
 
-    Left set, they would make child processes believe that they are ranks. vLLM also overwrites the last two.
+    Left set, they would make child processes believe that they are ranks. LOCAL_WORLD_SIZE and LD_PRELOAD are restored
+    too, since vLLM overwrites them.
     """
     ours = {"RANK": rank(), "WORLD_SIZE": world_size(), "LOCAL_RANK": device().index or 0}
     before = {name: os.environ.get(name) for name in (*ours, "LOCAL_WORLD_SIZE", "LD_PRELOAD")}
@@ -98,7 +99,7 @@ def check_tensor_parallel(size: int) -> None:
 
 
 def split_into_replicas(ranks: Ranks, size: int) -> Ranks:
-    """This rank's run of `size` consecutive ranks, which share one engine, as vLLM forms them. All ranks call this."""
+    """This rank's replica: `size` consecutive ranks that share an engine, as in vLLM. All of `ranks` must call this."""
     check_tensor_parallel(size)
     if size == ranks.size:
         return ranks

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-_PROBES = 5  # that must go unanswered in a row before a host counts as gone
+_PROBES = 5  # keep-alive probes that must go unanswered in a row before a host counts as gone
 
 
 def choose_interface(on_one_machine: bool) -> None:
-    """Loopback on one machine, and otherwise the interface that leads to rank 0. The user's own choice stays.
+    """Chooses loopback on one machine, and otherwise the interface that leads to rank 0. A user's setting is kept.
 
     Left alone, gloo takes the address of the host's name, which on many systems is a loopback one.
     """

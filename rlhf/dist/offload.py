@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass
 from functools import cache
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,23 +13,25 @@ from torch import Tensor, nn
 from rlhf.dist.deepspeed_compat import padded_shard
 
 _MAX_DEPTH = 5  # optimizer -> inner optimizer -> state -> parameter -> moment
-_SMALLEST_PIECE = 1 << 20
+_MIN_PIECE_BYTES = 1 << 20
 
 
 class Offloader:
     """Works on storages, so DeepSpeed's flat buffers and all views into them come back still joined.
 
-    Host buffers are allocated on first use and then reused. On a GPU the copies run on a stream of their own.
+    Host buffers are allocated on first use and then reused. On a GPU the copies run on a separate stream.
     """
 
     def __init__(self) -> None:
-        self._spare: dict[int, list[list[Tensor]]] = defaultdict(list)
+        self._spare: dict[int, list[list[Tensor]]] = defaultdict(list)  # unused host buffers, by their size in bytes
 
     @contextmanager
-    def offloaded(self, tensors: Iterable[Tensor], keep: Iterable[Tensor] = (), overlap: bool = False) -> Iterator[None]:
-        """Release the memory of `tensors`, but for those that share a storage with one in `keep`.
+    def offloaded(
+        self, tensors: Iterable[Tensor], keep: Iterable[Tensor] = (), overlap: bool = False
+    ) -> Iterator[None]:
+        """Release the memory of `tensors` in the block, except those that share a storage with a tensor in `keep`.
 
-        With `overlap` the host goes on while they come back. Only work on the current stream then waits for them.
+        With `overlap`, the host does not wait for the copies back. Only work on the current stream then waits for them.
         """
         kept = {tensor.untyped_storage().data_ptr() for tensor in keep}
         views: dict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -38,30 +40,32 @@ class Offloader:
             already_on_host = tensor.is_cpu and torch.cuda.is_available()
             if tensor.numel() and address and address not in kept and not already_on_host:
                 views[address][id(tensor)] = tensor
-        away = [self._away(list(sharing.values())) for sharing in views.values()]
+        storages = [self._with_host_buffer(list(sharing.values())) for sharing in views.values()]
         with _side_stream(host_waits=True):
-            for one in away:
-                one.copy_out()
+            for storage in storages:
+                storage.copy_out()
         try:
-            for one in away:
-                one.release()
+            for storage in storages:
+                storage.release()
             torch.cuda.empty_cache()  # vLLM allocates outside torch's cache
             yield
         finally:
-            for one in away:  # on the main stream, whose allocations these are
-                one.allocate()
+            for storage in storages:  # on the main stream, since torch ties an allocation to the stream that made it
+                storage.allocate()
             with _side_stream(host_waits=not overlap):
-                for one in away:
-                    one.copy_back()
-                    self._spare[one.size].append(one.host)
+                for storage in storages:
+                    storage.copy_back()
+                    self._spare[storage.size].append(storage.host)
 
-    def _away(self, views: list[Tensor]) -> "_OffloadedStorage":
+    def _with_host_buffer(self, views: list[Tensor]) -> "_OffloadedStorage":
         size = views[0].untyped_storage().nbytes()
-        return _OffloadedStorage(views, self._spare[size].pop() if self._spare[size] else _host_buffer(size, views[0].is_cuda))
+        spare = self._spare[size]
+        host = spare.pop() if spare else _host_buffer(size, pinned=views[0].is_cuda)
+        return _OffloadedStorage(views, host)
 
     @contextmanager
     def model_offloaded(self, model: nn.Module, keep: nn.Module | None = None) -> Iterator[None]:
-        """Whatever `model` shares with `keep` stays."""
+        """Whatever `model` shares with `keep` stays on the device. Running or saving the rest raises an error."""
         keep = nn.Module() if keep is None else keep
         with ExitStack() as stack:
             stack.enter_context(self.offloaded(weight_tensors(model), weight_tensors(keep)))
@@ -87,7 +91,7 @@ class _OffloadedStorage:
     def release(self) -> None:
         for view in self._views:
             view.data = view.new_empty(0)  # reading a released storage would crash the process
-        if self._storage.resizable():  # a memory-mapped checkpoint is not
+        if self._storage.resizable():  # a memory-mapped checkpoint cannot be resized
             self._storage.resize_(0)
             self._released = True
 
@@ -98,22 +102,32 @@ class _OffloadedStorage:
             view.data = original
 
     def copy_back(self) -> None:
-        for host, piece in self._pairs() if self._released else ():
+        if not self._released:
+            return
+        for host, piece in self._pairs():
             piece.copy_(host, non_blocking=True)
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each piece of the host buffer, with the bytes of the storage that it mirrors."""
         as_bytes = torch.empty(0, dtype=torch.uint8, device=self._storage.device).set_(self._storage)
         return zip(self.host, as_bytes.split([len(piece) for piece in self.host]), strict=True)
 
 
 def _host_buffer(size: int, pinned: bool) -> list[Tensor]:
-    """In powers of two, since torch rounds a pinned allocation up to one and could so double the host's share."""
-    sizes = [1 << bit for bit in range(size.bit_length()) if size >> bit & 1 and 1 << bit >= _SMALLEST_PIECE]
-    return [torch.empty(n, dtype=torch.uint8, pin_memory=pinned) for n in (*sizes, size - sum(sizes)) if n]
+    """`size` bytes, in pieces that are powers of two, and a small remainder.
+
+    torch rounds a pinned allocation up to a power of two, so a single piece could take twice the memory.
+    """
+    powers = [1 << bit for bit in range(size.bit_length())]
+    sizes = [power for power in powers if size & power and power >= _MIN_PIECE_BYTES]
+    if remainder := size - sum(sizes):
+        sizes.append(remainder)
+    return [torch.empty(piece, dtype=torch.uint8, pin_memory=pinned) for piece in sizes]
 
 
 @contextmanager
 def _side_stream(host_waits: bool) -> Iterator[None]:
+    """Runs the block on the copy stream, after the work queued on the current stream and before any later work."""
     if not torch.cuda.is_available():
         yield
         return
@@ -138,8 +152,11 @@ def weight_tensors(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers(), *shards]
 
 
-def optimizer_tensors(item: Any, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
-    """Every tensor that a torch or DeepSpeed optimizer holds, with its gradient. Each ZeRO stage names them anew."""
+def optimizer_tensors(item: object, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
+    """Every tensor that a torch or DeepSpeed optimizer holds, with its gradient.
+
+    They are searched for, since each ZeRO stage keeps them under other names. DeepSpeed's buckets are dataclasses.
+    """
     if isinstance(item, Tensor):
         yield item
         if item.is_leaf and item.grad is not None:
@@ -147,14 +164,16 @@ def optimizer_tensors(item: Any, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
         return
     if depth == 0:
         return
-    if isinstance(item, torch.optim.Optimizer) or hasattr(item, "optimizer") or is_dataclass(item):  # as buckets are
+    if isinstance(item, torch.optim.Optimizer) or hasattr(item, "optimizer") or is_dataclass(item):
         item = getattr(item, "__dict__", ())
-    if isinstance(item, dict | list | tuple):
-        for inner in item.values() if isinstance(item, dict) else item:
+    if isinstance(item, dict):
+        item = list(item.values())
+    if isinstance(item, list | tuple):
+        for inner in item:
             yield from optimizer_tensors(inner, depth - 1)
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(*_: object) -> NoReturn:
     raise RuntimeError(
         "This model's weights are offloaded to host memory. Use it outside infer_guard, pass offload_model=False, "
         "or bring the weights back with InferEvalModel(trainer).enable()."

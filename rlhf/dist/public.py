@@ -25,6 +25,7 @@ def broadcast(tensor: Tensor, src: int = 0) -> Tensor:
 
 @contextmanager
 def public_collectives_span(ranks: Ranks) -> Iterator[None]:
+    """In the block, `all_reduce` and `broadcast` run over `ranks`."""
     outer = _spanned.get()
     _spanned.set(ranks)
     try:

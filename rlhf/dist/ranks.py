@@ -21,7 +21,7 @@ class Ranks:
     over NCCL each would wait for all the work that is queued on the GPU.
     """
 
-    rank: int = 0  # of this process, counted within the set
+    rank: int = 0  # this process's rank, counted within the set
     size: int = 1
     tensor_group: td.ProcessGroup | None = None  # None is torch's default group
     message_group: td.ProcessGroup | None = None
@@ -93,7 +93,8 @@ class Ranks:
     def all_reduce_objects(self, item: T, reduce: Callable[[list[T]], R]) -> R:
         """`reduce` of every rank's `item`. The first rank works it out, so the others receive only the result."""
         items = self.gather(item)
-        return self.broadcast_object([reduce(items)] if items else [])[0]
+        result = [reduce(items)] if items else []  # empty on the other ranks, until the broadcast
+        return self.broadcast_object(result)[0]
 
     def all_reduce_first(self, item: T | None) -> T | None:
         """The `item` of the lowest rank that has one, such as an error. It is cheap while no rank has any."""
@@ -102,11 +103,11 @@ class Ranks:
         return self.all_reduce_objects(item, lambda items: next(filter(None, items)))
 
     def all_reduce_sums(self, numbers: Mapping[str, float]) -> dict[str, float]:
-        """Sums by name. A rank may lack a name."""
+        """Each name's sum over the ranks. A name that a rank lacks counts as 0 there."""
         return self.all_reduce_objects(dict(numbers), _sum_by_name)
 
     def all_reduce_mean_and_variance(self, vectors: Sequence[Tensor]) -> tuple[float, float]:
-        """Of the entries of every rank's vectors, which are in host memory. Only sums travel."""
+        """The mean and variance of all entries of every rank's vectors, which are in host memory. Only sums travel."""
         values = torch.cat([torch.empty(0), *vectors]).double()
         sums = self.all_reduce_sums({"count": len(values), "total": values.sum().item()})
         if not sums["count"]:

@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
 
 import psutil
 
 from rlhf.config.schema import RayConfig
+from rlhf.dist.ray_compat import rule_out_clusters
 from rlhf.errors import UserError, first_line
 
 # A cluster's workers do not inherit the command's environment. These must be there before Ray forms the group.
@@ -20,7 +20,7 @@ _ACCOUNT_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTI
 class Accounts:
     """The command's variables for the hub and wandb, on their way to a worker.
 
-    They travel as an argument that shows nothing when printed. Ray writes a `runtime_env` to its logs.
+    They travel as an argument that shows nothing when printed, since Ray would write a `runtime_env` to its logs.
     """
 
     __slots__ = ("_variables",)
@@ -43,14 +43,12 @@ def ray_session(config: RayConfig, devices: int) -> Iterator[dict[str, float]]:
     import ray
 
     if config.address is None:
-        # Told 127.0.0.1, Ray takes the machine's network address all the same, unless clusters are ruled out.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+        rule_out_clusters()
     cores = len(psutil.Process().cpu_affinity())
     variables = {name: value for name, value in os.environ.items() if name.startswith(_NETWORK_VARIABLES)}
-    options: dict[str, Any] = {"address": config.address}
+    options: dict[str, object] = {"address": config.address}
     if config.address is None:
-        # Ray's CPUs only count: one more than the workers take leaves room for its own tasks.
+        # Ray's CPUs are only a quota. One more than the workers take leaves room for Ray's own tasks.
         options = {"address": "local", "num_cpus": devices + 1, "include_dashboard": False}
         threads = os.environ.get("OMP_NUM_THREADS", str(max(cores // devices, 1)))
         options["_node_ip_address"] = "127.0.0.1"
@@ -63,8 +61,12 @@ def ray_session(config: RayConfig, devices: int) -> Iterator[dict[str, float]]:
         total = ray.cluster_resources()
         kind = "GPU" if total.get("GPU") else "CPU"
         if config.address is None and total[kind] < devices:  # a cluster may grow
-            raise UserError(f"ray.workers needs {devices} {kind}s, and this machine has {total[kind]:g}.")
-        yield {"CPU": 1, **({"GPU": 1} if kind == "GPU" else {})}
+            needed = f"1 {kind}" if devices == 1 else f"{devices} {kind}s"
+            raise UserError(
+                f"ray.workers needs {needed}, and this machine has {total[kind]:g}. "
+                "Lower ray.workers, or set ray.address to a cluster."
+            )
+        yield {"CPU": 1, "GPU": 1} if kind == "GPU" else {"CPU": 1}
     finally:
         ray.shutdown()
 

@@ -10,11 +10,16 @@ import torch
 
 
 def rng_state() -> dict[str, Any]:
-    """As plain values, which JSON can hold."""
-    numpy: Any = np.random.get_state()
-    state: dict[str, Any] = {"python": random.getstate(), "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:])}
-    state["torch"] = torch.get_rng_state().tolist()
-    return state | ({"cuda": torch.cuda.get_rng_state().tolist()} if torch.cuda.is_available() else {})
+    """The states of Python's, NumPy's and torch's generators, as plain values that JSON can hold."""
+    algorithm, words, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (algorithm, np.asarray(words).tolist(), *rest),
+        "torch": torch.get_rng_state().tolist(),
+    }
+    if torch.cuda.is_available():
+        state["cuda"] = torch.cuda.get_rng_state().tolist()
+    return state
 
 
 def set_rng_state(state: dict[str, Any]) -> None:

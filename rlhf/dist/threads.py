@@ -34,7 +34,7 @@ def all_threads() -> Iterator[None]:
 @contextmanager
 def _threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
-    if count == before:  # setting it rebuilds torch's pools
+    if count == before:  # even setting the same count rebuilds torch's thread pools
         yield
         return
     torch.set_num_threads(count)

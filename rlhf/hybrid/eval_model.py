@@ -36,7 +36,7 @@ _WITHOUT_EFFECT = {
 class InferEvalModel:
     """Stands in for the trainer's model, or for `eval_model`. Attributes that it lacks are the model's."""
 
-    def __init__(self, trainer: Any, eval_model: Model | None = None) -> None:
+    def __init__(self, trainer: object, eval_model: Model | None = None) -> None:
         training = training_state(trainer)
         self._guard_state, self._tokenizer = GuardState.of(training.model), training.tokenizer
         self._training_model = training.model
@@ -46,16 +46,15 @@ class InferEvalModel:
     def _model(self) -> Model:
         if self._eval_model is not None:
             return self._eval_model
-        return (
-            self._guard_state.enabled_predictor.model if self._guard_state.enabled_predictor else self._training_model
-        )
+        active = self._guard_state.enabled_predictor
+        return active.model if active else self._training_model
 
     def __getattr__(self, name: str) -> Any:
         if "_guard_state" not in vars(self):  # while being copied
             raise AttributeError(name)
         return getattr(self._model, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._model(*args, **kwargs)
 
     def enable(self) -> None:
@@ -85,13 +84,13 @@ class InferEvalModel:
         if active and active.model is model:
             _refuse_unsupported(config, others)
             if config.max_new_tokens is None:  # as in transformers, the default length counts new tokens alone
-                has_length = any(
-                    (options.get("max_length"), given and given.max_length, inner.generation_config.max_length)
-                )
-                config.max_new_tokens = config.max_length - (input_ids.shape[1] if has_length else 0)
+                config.max_new_tokens = config.max_length
+                if options.get("max_length") or (given and given.max_length) or inner.generation_config.max_length:
+                    config.max_new_tokens -= input_ids.shape[1]
             new_ids = _from_engine(active, input_ids, attention_mask, config, pad)
             output = torch.cat([input_ids.repeat_interleave(config.num_return_sequences, 0), new_ids], 1)
-            output = GenerateDecoderOnlyOutput(sequences=output) if config.return_dict_in_generate else output  # type: ignore[arg-type,assignment]
+            if config.return_dict_in_generate:
+                output = GenerateDecoderOnlyOutput(sequences=output)
         else:
             output = self._from_model(input_ids, attention_mask, options | {"generation_config": given})
         if not trunc_input:
@@ -101,12 +100,14 @@ class InferEvalModel:
         output.sequences = output.sequences[:, input_ids.shape[1] :]
         return output
 
-    def _from_model(self, input_ids: Tensor, attention_mask: Tensor, options: dict[str, Any]) -> Any:
+    def _from_model(self, input_ids: Tensor, attention_mask: Tensor, options: dict[str, object]) -> Any:
         # transformers continues from the last column, so padding goes to the left for the call, and back after it.
         order = attention_mask.long().argsort(dim=1, stable=True)
         ids, mask = input_ids.gather(1, order), attention_mask.long().gather(1, order)
         with eval_mode(self._model), gathered_model(self._model):
-            defaults = {"synced_gpus": False} | ({"tokenizer": self._tokenizer} if options.get("stop_strings") else {})
+            defaults: dict[str, object] = {"synced_gpus": False}
+            if options.get("stop_strings"):
+                defaults["tokenizer"] = self._tokenizer
             output = self._model.generate(input_ids=ids, attention_mask=mask, **(defaults | options))
         sequences = output if isinstance(output, Tensor) else output.sequences
         sequences[:, : ids.shape[1]] = input_ids.repeat_interleave(len(sequences) // len(ids), 0)
@@ -130,7 +131,7 @@ def _from_engine(
     return input_ids.new_tensor([ids + [pad] * (width - len(ids)) for ids in responses]).view(len(responses), width)
 
 
-def _refuse_unsupported(config: GenerationConfig, others: dict[str, Any]) -> None:
+def _refuse_unsupported(config: GenerationConfig, others: dict[str, object]) -> None:
     neutral = default_generation_settings()
     settings = {name: value for name, value in (config.to_dict() | others).items() if not name.startswith("_")}
     asked = {name for name, value in settings.items() if value is not None and value is not False}
@@ -139,5 +140,5 @@ def _refuse_unsupported(config: GenerationConfig, others: dict[str, Any]) -> Non
         raise UserError(f"The engine cannot honour {some(unsupported)}. Call generate outside infer_guard for that.")
 
 
-def _listed(ids: Any) -> tuple[int, ...]:
+def _listed(ids: int | list[int] | Tensor | None) -> tuple[int, ...]:
     return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from rlhf.config.load import validate
 from rlhf.config.schema import EngineConfig
@@ -15,12 +14,12 @@ from rlhf.types import Model
 
 @contextmanager
 def infer_guard(
-    trainer: Any,
+    trainer: object,
     offload_model: bool | None = None,
     *,
     engine: str | None = None,
     eval_model: Model | None = None,
-    **options: Any,
+    **options: object,
 ) -> Iterator[Predictor]:
     """Generate from the trainer's current weights, then put everything back, after an exception too.
 
@@ -47,7 +46,8 @@ def infer_guard(
     if predictor is None:
         of_training_model = guard_state.predictors.get(id(training.model))
         inherited = of_training_model.config.model_dump() if of_training_model else {}
-        predictor = guard_state.predictors[id(model)] = Predictor(model, training.tokenizer, **(inherited | options))
+        config = validate(EngineConfig, inherited | options)
+        predictor = guard_state.predictors[id(model)] = Predictor(model, training.tokenizer, **config.model_dump())
     elif not _has_options(predictor, options):
         predictor.reconfigure(validate(EngineConfig, predictor.config.model_dump() | options))
     predictor.enable_for(training, offload_model)

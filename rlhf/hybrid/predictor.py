@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +37,7 @@ class Predictor:
     `options` are the rollout keys tensor_parallel, offload, max_logprob_gap and vllm.
     """
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, engine: str = "auto", **options: Any) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, engine: str = "auto", **options: object) -> None:
         self.model, self.tokenizer = unwrapped(model), tokenizer
         config = validate(EngineConfig, {"engine": engine, **options})
         self._owner = EngineOwner(config, tokenizer, self._room_for_engine)
@@ -80,7 +79,7 @@ class Predictor:
             stand_ins = _by_identity(self.model.state_dict(keep_vars=True), state_dict)
             self._owner.load(PolicyWeights(self.model, stand_ins=stand_ins))
 
-    def predict(self, prompts: Sequence[str | Messages], *, seed: int | None = None, **sampling: Any) -> list[str]:
+    def predict(self, prompts: Sequence[str | Messages], *, seed: int | None = None, **sampling: object) -> list[str]:
         """A continuation for each prompt, which is a string or a list of chat messages.
 
         `sampling` takes max_tokens, temperature (0 is greedy), top_p, top_k, repetition_penalty and stop.
@@ -202,14 +201,12 @@ class Predictor:
 
 
 def _by_identity(own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> dict[int, Tensor]:
-    """One name is enough for tied weights."""
+    """The given tensors, by the ids of the model's own. One name is enough for tied weights."""
     stand_ins = {id(tensor): given[name] for name, tensor in own.items() if name in given}
-    faults = {
-        "lacks": [name for name, tensor in own.items() if id(tensor) not in stand_ins],
-        "has the unknown": [name for name in given if name not in own],
-        "has another shape for": [n for n in own if n in given and tuple(given[n].shape) != full_shape(own[n])],
-    }
-    for fault, names in faults.items():
-        if names:
-            raise UserError(f"The state dict {fault} {some(names)}.")
+    if missing := [name for name, tensor in own.items() if id(tensor) not in stand_ins]:
+        raise UserError(f"The state dict lacks {some(missing)}.")
+    if unknown := [name for name in given if name not in own]:
+        raise UserError(f"The state dict has the unknown {some(unknown)}.")
+    if misshapen := [name for name in own if name in given and tuple(given[name].shape) != full_shape(own[name])]:
+        raise UserError(f"The state dict has another shape for {some(misshapen)}.")
     return stand_ins

@@ -21,7 +21,7 @@ class TrainingState:
     tokenizer: Tokenizer
     optimizers: Sequence[object] = ()
     other_models: Sequence[nn.Module] = ()  # critic, reference and reward models
-    template_kwargs: Mapping[str, Any] | None = None
+    template_kwargs: Mapping[str, object] | None = None
 
     @property
     def model(self) -> Model:
@@ -49,8 +49,9 @@ def training_state(trainer: Any) -> TrainingState:
             "Expected an object with .model and .tokenizer, or a transformers.Trainer with a processing_class; "
             f"got a {type(trainer).__name__} without them."
         )
-    holders: tuple[Any, ...] = (trainer, trainer.model, getattr(trainer, "model_wrapped", None))
-    optimizers = [holder.optimizer for holder in holders if getattr(holder, "optimizer", None) is not None]
+    holders = (trainer, trainer.model, getattr(trainer, "model_wrapped", None))
+    found = (getattr(holder, "optimizer", None) for holder in holders)
+    optimizers = [optimizer for optimizer in found if optimizer is not None]
     return TrainingState(PolicyWeights(unwrapped(trainer.model)), tokenizer, optimizers)
 
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -17,6 +17,7 @@ from rlhf.learner.packing import Segments, TrialSegments, sent_to, spans_of
 from rlhf.types import SEGMENT_ATTENTION
 
 NAME = SEGMENT_ATTENTION
+# The options that models pass to attention, and that are safe here. Any other sends the model to the padded pass.
 _APPLIED = ("scaling", "sliding_window", "softcap", "is_causal")
 _WITHOUT_EFFECT = (
     "position_ids",
@@ -30,7 +31,7 @@ _WITHOUT_EFFECT = (
 
 @torch.compiler.disable  # its loops follow the segments, which differ in every pass
 def segment_attention(
-    module: Any,
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -38,19 +39,25 @@ def segment_attention(
     segments: Segments | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (1, heads, tokens, width). Without `segments`, as in generation, this is the stock attention."""
+    """Takes (1, heads, tokens, width), and gives (1, tokens, heads, width).
+
+    Without `segments`, as in generation, this is transformers' usual attention, with any soft cap applied.
+    """
     window, scale, cap = kwargs.get("sliding_window"), kwargs.get("scaling"), kwargs.get("softcap")
     if segments is None and cap:
         causal = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
-        mask = causal.tril() | (query.shape[2] == 1) if attention_mask is None else attention_mask
-        return _capped(query, key, value, mask, scale, cap).transpose(1, 2), None
+        if attention_mask is None:
+            is_decoding = query.shape[2] == 1  # a single new token sees every key
+            attention_mask = causal.tril() | is_decoding
+        return _soft_capped(query, key, value, attention_mask, scale, cap).transpose(1, 2), None
     if segments is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     if isinstance(segments, TrialSegments):
         segments.unsupported |= _unsupported(module, attention_mask, kwargs)
-        segments.has_window |= bool(window)
+        if window:
+            segments.has_window = True
         query, key, value = (tensor.nan_to_num() for tensor in (query, key, value))  # the trial's NaN ends here
-    if window and window >= max(_seen(segments)):
+    if window and window >= max(_key_counts(segments)):
         window = None
     if query.is_cuda and query.dtype != torch.float32 and not cap:
         return in_one_call(query, key, value, segments, scale, window), None
@@ -60,35 +67,59 @@ def segment_attention(
     return _one_by_one(query, key, value, segments, scale, window, cap), None
 
 
-def _unsupported(module: Any, mask: Tensor | None, options: dict[str, Any]) -> set[str]:
+def _unsupported(module: nn.Module, mask: Tensor | None, options: dict[str, object]) -> set[str]:
     """What a model asks of attention, and `segment_attention` would leave out."""
     given = {name for name, value in options.items() if isinstance(value, Tensor) or value}
     found = {name for name in given if name not in _APPLIED + _WITHOUT_EFFECT and not name.startswith("output_")}
     if mask is not None and mask.numel() > 1:
-        found.add("a mask of its own")
+        found.add("a custom mask")
     if options.get("is_causal") is False or not getattr(module, "is_causal", True):
-        found.add("later tokens")
+        found.add("non-causal attention")
     return found
 
 
 def in_one_call(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
 ) -> Tensor:
-    """FlashAttention's variable-length kernel, whose causal mask ends at the last key. Only keys and values repeat."""
+    """All segments in one call of FlashAttention's variable-length kernel.
+
+    A prompt's keys and values are repeated before each of its responses, and its queries are not. That works since the
+    kernel lines the last query of a sequence up with its last key.
+    """
     order, query_ends, key_ends = _key_order(segments, query.device)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    longest = max(segment.length for segment in segments), max(_seen(segments))
-    options = {"scale": scale, "window_size": (window - 1 if window else -1, 0), "enable_gqa": True}
-    output: Any = varlen_attn(query, key[order], value[order], query_ends, key_ends, *longest, **options)  # type: ignore[arg-type]
+    most_queries, most_keys = max(segment.length for segment in segments), max(_key_counts(segments))
+    output = varlen_attn(
+        query,
+        key[order],
+        value[order],
+        query_ends,
+        key_ends,
+        most_queries,
+        most_keys,
+        scale=scale,
+        window_size=(window - 1 if window else -1, 0),
+        enable_gqa=True,
+    )
+    assert isinstance(output, Tensor)
     return output[None]
 
 
 @lru_cache(maxsize=2)  # every layer of a pass asks for the same
 def _key_order(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    spans = [torch.arange(span.start, span.stop) for span in spans_of(segments)]
-    order = [spans[i] for own, segment in enumerate(segments) for i in (segment.prefix, own) if i is not None]
-    ends = ([0, *accumulate(lengths)] for lengths in ([segment.length for segment in segments], _seen(segments)))
-    query_ends, key_ends = (sent_to(device, torch.tensor(each, dtype=torch.int32)) for each in ends)
+    """The positions of the keys that each segment sees, end to end, and where each segment's queries and keys end."""
+    positions = [torch.arange(span.start, span.stop) for span in spans_of(segments)]
+    order = []
+    for index, segment in enumerate(segments):
+        if segment.prefix is not None:
+            order.append(positions[segment.prefix])
+        order.append(positions[index])
+
+    def ends(lengths: list[int]) -> Tensor:
+        return sent_to(device, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
+
+    query_ends = ends([segment.length for segment in segments])
+    key_ends = ends(_key_counts(segments))
     return sent_to(device, torch.cat(order)), query_ends, key_ends
 
 
@@ -101,29 +132,40 @@ def _one_by_one(
     window: int | None,
     cap: float | None,
 ) -> Tensor:
-    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
-    queries, keys, values = (t.split([segment.length for segment in segments], dim=2) for t in (query, key, value))
+    """A masked attention for each segment in turn. It is the slowest way, and works for every dtype and option."""
+    key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
+    lengths = [segment.length for segment in segments]
+    queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
     outputs = []
     for segment, q, k, v in zip(segments, queries, keys, values, strict=True):
         if segment.prefix is not None:
             k, v = torch.cat([keys[segment.prefix], k], dim=2), torch.cat([values[segment.prefix], v], dim=2)
-        own, seen = q.shape[2], k.shape[2]
-        mask = q.new_ones(own, seen, dtype=torch.bool).tril(seen - own).triu(seen - own - (window or seen) + 1)
-        outputs.append(
-            _capped(q, k, v, mask, scale, cap) if cap else scaled_dot_product_attention(q, k, v, mask, scale=scale)
-        )
+        query_count, key_count = q.shape[2], k.shape[2]
+        prefix_length, reach = key_count - query_count, window or key_count
+        mask = q.new_ones(query_count, key_count, dtype=torch.bool).tril(prefix_length).triu(prefix_length - reach + 1)
+        if cap:
+            outputs.append(_soft_capped(q, k, v, mask, scale, cap))
+        else:
+            outputs.append(scaled_dot_product_attention(q, k, v, mask, scale=scale))
     return torch.cat(outputs, dim=2).transpose(1, 2)
 
 
-def _capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, cap: float) -> Tensor:
-    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
-    scores = cap * torch.tanh(query @ key.mT * ((scale or query.shape[-1] ** -0.5) / cap))
+def _soft_capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, cap: float) -> Tensor:
+    """Attention whose scores tanh keeps within +-`cap`, as in Gemma 2."""
+    key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
+    scale = scale or query.shape[-1] ** -0.5
+    scores = cap * torch.tanh(query @ key.mT * (scale / cap))
     weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1, dtype=torch.float32)
     return weights.to(value.dtype) @ value
 
 
-def _seen(segments: Segments) -> list[int]:
-    return [s.length + (0 if s.prefix is None else segments[s.prefix].length) for s in segments]
+def _for_each_query_head(keys_or_values: Tensor, query: Tensor) -> Tensor:
+    return keys_or_values.repeat_interleave(query.shape[1] // keys_or_values.shape[1], dim=1)
+
+
+def _key_counts(segments: Segments) -> list[int]:
+    """How many keys each segment sees: those of its prefix and its own."""
+    return [length if prefix is None else segments[prefix].length + length for length, prefix in segments]
 
 
 AttentionInterface.register(NAME, segment_attention)

@@ -17,32 +17,33 @@ class FlashAttention(torch.autograd.Function):
     """For float32. Takes (1, heads, tokens, width), and gives (1, tokens, heads, width).
 
     Each segment attends to itself, then all of a prompt's responses to the prompt, and the two are mixed by their
-    log-sum-exps. Given the mixed output and log-sum-exp, the kernel's backward pass is exact for each part.
+    log-sum-exps (`lse`). Given the mixed output and log-sum-exp, the kernel's backward pass is exact for each part.
     """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # (tokens, heads, width)
-        output, totals = query.new_empty(query.shape), query.new_empty(query.shape[:2])
+        output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2])
         for span, count in _runs_of_equal_length(segments):
             inputs = (_batched(tensor[span], count) for tensor in (query, key, value))
-            output[span], totals[span] = map(_unbatched, cpu_flash_attention(*inputs, is_causal=True, scale=scale))
+            output[span], lse[span] = map(_unbatched, cpu_flash_attention(*inputs, is_causal=True, scale=scale))
         for responses, prompt in _responses_and_prompts(segments):
             inputs = (_batched(tensor, 1) for tensor in (query[responses], key[prompt], value[prompt]))
-            part, total = map(_unbatched, cpu_flash_attention(*inputs, scale=scale))
-            output[responses].lerp_(part, (total - totals[responses]).sigmoid_()[..., None])
-            totals[responses] = torch.logaddexp(total, totals[responses])
-        ctx.save_for_backward(query, key, value, output, totals)
+            part, part_lse = map(_unbatched, cpu_flash_attention(*inputs, scale=scale))
+            output[responses].lerp_(part, (part_lse - lse[responses]).sigmoid_()[..., None])
+            lse[responses] = torch.logaddexp(part_lse, lse[responses])
+        ctx.save_for_backward(query, key, value, output, lse)
         ctx.settings = segments, scale
         return output[None]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, output, totals), (segments, scale) = ctx.saved_tensors, ctx.settings
-        of_query, of_key, of_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
+        query, key, value, output, lse = ctx.saved_tensors
+        segments, scale = ctx.settings
+        grad_query, grad_key, grad_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
 
         def gradients(rows: slice, columns: slice, count: int) -> Iterator[Tensor]:
-            inputs = grad[0, rows], query[rows], key[columns], value[columns], output[rows], totals[rows]
+            inputs = grad[0, rows], query[rows], key[columns], value[columns], output[rows], lse[rows]
             batched = (_batched(tensor, count) for tensor in inputs)
             return map(
                 _unbatched,
@@ -50,12 +51,12 @@ class FlashAttention(torch.autograd.Function):
             )
 
         for span, count in _runs_of_equal_length(segments):
-            of_query[span], of_key[span], of_value[span] = gradients(span, span, count)
+            grad_query[span], grad_key[span], grad_value[span] = gradients(span, span, count)
         for responses, prompt in _responses_and_prompts(segments):
-            sums = of_query[responses], of_key[prompt], of_value[prompt]
-            for total, part in zip(sums, gradients(responses, prompt, 1), strict=True):
-                total.add_(part)
-        return *(tensor.transpose(0, 1)[None] for tensor in (of_query, of_key, of_value)), None, None
+            sums = grad_query[responses], grad_key[prompt], grad_value[prompt]
+            for so_far, part in zip(sums, gradients(responses, prompt, 1), strict=True):
+                so_far.add_(part)
+        return *(tensor.transpose(0, 1)[None] for tensor in (grad_query, grad_key, grad_value)), None, None
 
 
 def _batched(by_token: Tensor, count: int) -> Tensor:
@@ -68,13 +69,17 @@ def _unbatched(batched: Tensor) -> Tensor:
 
 
 def _runs_of_equal_length(segments: Segments) -> Iterator[tuple[slice, int]]:
-    """Neighbours of one length, such as responses that were cut off, make one call. Yields their span and number."""
+    """Yields the span and the number of neighbouring segments of equal length, which one call of the kernel can take.
+
+    Responses that were cut off at the length limit make such runs.
+    """
     for _, members in groupby(spans_of(segments), key=lambda span: span.stop - span.start):
         run = list(members)
         yield slice(run[0].start, run[-1].stop), len(run)
 
 
 def _responses_and_prompts(segments: Segments) -> Iterator[tuple[slice, slice]]:
+    """For each shared prompt, the span of all of its responses, and the span of the prompt."""
     spans = spans_of(segments)
     for prefix, members in groupby(zip(segments, spans, strict=True), key=lambda pair: pair[0].prefix):
         if prefix is not None:
@@ -83,9 +88,10 @@ def _responses_and_prompts(segments: Segments) -> Iterator[tuple[slice, slice]]:
 
 
 class BlockAttention(torch.autograd.Function):
-    """The same for bfloat16, in which the flash kernel's own backward pass is slow.
+    """As `FlashAttention`, but for bfloat16, in which the flash kernel's backward pass is slow.
 
-    Inside, a query is (key heads, tokens, heads for each, width), so that the heads of a key head make one product.
+    Inside, the query is (key heads, tokens, query heads for each key head, width), so that the query heads which share
+    a key head make one product.
     """
 
     @staticmethod
@@ -93,34 +99,36 @@ class BlockAttention(torch.autograd.Function):
         """Each block is a call of the flash kernel. A query's blocks are mixed by their log-sum-exps."""
         query, key, value = _by_key_head(query[0].transpose(0, 1), key.shape[1]), key[0], value[0]
         output = torch.empty_like(query, dtype=torch.float32)
-        totals = query.new_empty(query.shape[:3], dtype=torch.float32)
+        lse = query.new_empty(query.shape[:3], dtype=torch.float32)
         for rows, columns in _blocks(segments):
             keys, values = key[:, None, columns], value[:, None, columns]
             if rows == columns:
-                part, total = cpu_flash_attention(
+                part, part_lse = cpu_flash_attention(
                     query[:, rows].transpose(1, 2), keys, values, is_causal=True, scale=scale
                 )
-                output[:, rows], totals[:, rows] = part.transpose(1, 2), total.transpose(1, 2)
+                output[:, rows], lse[:, rows] = part.transpose(1, 2), part_lse.transpose(1, 2)
             else:
-                part, total = cpu_flash_attention(query[:, rows].flatten(1, 2)[:, None], keys, values, scale=scale)
-                earlier, total = totals[:, rows], total.reshape(totals[:, rows].shape)
-                share = (total - earlier).sigmoid_()[..., None]
+                part, part_lse = cpu_flash_attention(query[:, rows].flatten(1, 2)[:, None], keys, values, scale=scale)
+                earlier, part_lse = lse[:, rows], part_lse.reshape(lse[:, rows].shape)
+                share = (part_lse - earlier).sigmoid_()[..., None]
                 output[:, rows].lerp_(part.reshape(output[:, rows].shape).float(), share)
-                totals[:, rows] = torch.logaddexp(total, earlier)
+                lse[:, rows] = torch.logaddexp(part_lse, earlier)
         output = _by_token(output, query.dtype)
-        ctx.save_for_backward(query, key, value, output, totals)
+        ctx.save_for_backward(query, key, value, output, lse)
         ctx.settings = segments, scale
         return output[None]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """By plain products, which in bfloat16 take a third of the time of the flash kernel's own backward pass."""
-        (query, key, value, output, totals), (segments, scale) = ctx.saved_tensors, ctx.settings
+        """Uses plain products, which in bfloat16 take a third of the time of the flash kernel's backward pass."""
+        query, key, value, output, lse = ctx.saved_tensors
+        segments, scale = ctx.settings
         heads, width = len(key), key.shape[-1]
-        mean_effect = _by_key_head((grad[0].float() * output).sum(-1), heads)
-        query, key = _subtracting(query, key, totals / scale)
-        grad, value = _subtracting(_by_key_head(grad[0], heads), value, mean_effect)
-        of_query, of_key, of_value = (
+        # As in FlashAttention: weights = exp(scores - lse), and grad_scores = weights * (grad @ value.T - delta).
+        delta = _by_key_head((grad[0].float() * output).sum(-1), heads)
+        query, key = _subtracting(query, key, lse / scale)
+        grad, value = _subtracting(_by_key_head(grad[0], heads), value, delta)
+        grad_query, grad_key, grad_value = (
             t.new_zeros(*t.shape[:-1], width, dtype=torch.float32) for t in (query, key, value)
         )
         visible = query.new_ones(BLOCK_TOKENS, BLOCK_TOKENS).tril().repeat_interleave(query.shape[2], dim=0)
@@ -131,12 +139,12 @@ class BlockAttention(torch.autograd.Function):
                 weights.clamp_(max=1).exp_().mul_(visible[: queries.shape[1], : keys.shape[1]])
             else:
                 weights.exp_()
-            of_scores = torch.bmm(grads, value[:, columns].mT).mul_(weights)
-            of_value[:, columns] += torch.bmm(weights.mT, grads)[..., :width]
-            of_key[:, columns] += torch.bmm(of_scores.mT, queries)[..., :width]
-            of_query[:, rows].flatten(1, 2).add_(torch.bmm(of_scores, keys)[..., :width])
-        of_query = _by_token(of_query.mul_(scale), key.dtype).transpose(0, 1)
-        return of_query[None], of_key.mul_(scale).to(key.dtype)[None], of_value.to(key.dtype)[None], None, None
+            grad_scores = torch.bmm(grads, value[:, columns].mT).mul_(weights)
+            grad_value[:, columns] += torch.bmm(weights.mT, grads)[..., :width]
+            grad_key[:, columns] += torch.bmm(grad_scores.mT, queries)[..., :width]
+            grad_query[:, rows].flatten(1, 2).add_(torch.bmm(grad_scores, keys)[..., :width])
+        grad_query = _by_token(grad_query.mul_(scale), key.dtype).transpose(0, 1)
+        return grad_query[None], grad_key.mul_(scale).to(key.dtype)[None], grad_value.to(key.dtype)[None], None, None
 
 
 def _by_key_head(by_token: Tensor, key_heads: int) -> Tensor:
@@ -148,24 +156,30 @@ def _by_token(by_key_head: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _subtracting(left: Tensor, right: Tensor, amounts: Tensor) -> tuple[Tensor, Tensor]:
-    """Widened so that `amounts` come off their product inside its float32 sum, before that is rounded to bfloat16."""
+    """Adds columns to `left` and `right`, so that `left @ right.mT` has `amounts` subtracted from its rows.
+
+    The subtraction then happens inside the product's float32 sum, before the result is rounded to bfloat16.
+    """
     terms = []
-    for _ in range(4):  # three hold all of a float32's bits, and the kernels work in pairs
+    for _ in range(4):  # three bfloat16 terms hold all of a float32's bits, and the kernels take columns in pairs
         terms.append(amounts.to(left.dtype)[..., None])
         amounts = amounts - terms[-1][..., 0]
     return torch.cat([left, *terms], -1), torch.nn.functional.pad(right, (0, len(terms)), value=-1)
 
 
 def _blocks(segments: Segments) -> Iterator[tuple[slice, slice]]:
-    """Queries and the keys that they see. A query's first block is its own, and the only one with a causal mask."""
+    """Spans of queries, each with a span of keys that they see.
+
+    A query's first pair has the same span on both sides, and only such a pair needs a causal mask.
+    """
     for span in spans_of(segments):
-        for rows in _cut(span.start, span.stop, BLOCK_TOKENS):
+        for rows in _spans(span.start, span.stop, BLOCK_TOKENS):
             yield rows, rows
             if rows.start > span.start:
                 yield rows, slice(span.start, rows.start)
     for responses, prompt in _responses_and_prompts(segments):
-        yield from ((rows, prompt) for rows in _cut(responses.start, responses.stop, 2 * BLOCK_TOKENS))
+        yield from ((rows, prompt) for rows in _spans(responses.start, responses.stop, 2 * BLOCK_TOKENS))
 
 
-def _cut(start: int, stop: int, size: int) -> list[slice]:
+def _spans(start: int, stop: int, size: int) -> list[slice]:
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]

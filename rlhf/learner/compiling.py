@@ -1,4 +1,4 @@
-"""Turning torch.compile on for a network, if it works here and gives what the plain pass gives."""
+"""Turning torch.compile on for a network, if it works on this machine and gives what the plain pass gives."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,13 +15,13 @@ from rlhf.learner import layers
 from rlhf.learner.network import Network, trial_trajectories
 from rlhf.models.lora import base_model, has_experts
 
-_MOST_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.2}  # relative; fused bfloat16 kernels round at other places
+_MAX_RELATIVE_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.2}  # fused bfloat16 kernels round at other places
 
 
 def compile_pass_across_ranks(
     network: Network, role: str, max_length: int, temperature: float, is_sharded: bool, ranks: Ranks
 ) -> None:
-    """It compiles now, so that a missing compiler shows before the first step."""
+    """Compiles at once, on trial inputs, so that a missing compiler shows before the first step."""
     # ZeRO-3 swaps weights from hooks inside a layer. Experts and padded rows have shapes that would not settle.
     with_layers = network.shares_prompts and not is_sharded and not has_experts(network.model)
     if not with_layers and network.head is None:
@@ -36,6 +36,7 @@ def compile_pass_across_ranks(
 
 
 def _compare(network: Network, trial: Callable[[], list[Tensor]], with_layers: bool) -> str | None:
+    """Runs `trial` plain and then compiled, and leaves compiling on. Returns why it must be turned off, if it must."""
     expected = trial()
     network.compiles_head, network.compiles_layers = True, with_layers
     try:
@@ -43,24 +44,25 @@ def _compare(network: Network, trial: Callable[[], list[Tensor]], with_layers: b
             actual = trial()
     except Exception as error:  # torch.compile fails in many ways, most often for lack of a C++ compiler
         return f"torch.compile failed: {one_line(error):.300}"
-    for ours, plain in zip(actual, expected, strict=True):
-        difference = (ours.float() - plain.float()).norm() / plain.float().norm().clamp(min=1e-20)
-        if not difference <= _MOST_ERROR[base_model(network.model).dtype]:
-            return f"compiled, its outputs or gradients differ from the plain pass's by {difference:.1e} of their size."
+    for compiled, plain in zip(actual, expected, strict=True):
+        difference = (compiled.float() - plain.float()).norm() / plain.float().norm().clamp(min=1e-20)
+        if not difference <= _MAX_RELATIVE_ERROR[base_model(network.model).dtype]:  # NaN fails too
+            return f"the compiled outputs or gradients differ from the plain pass's by {difference:.1e} of their size."
     return None
 
 
 def _whole_pass(network: Network, max_length: int, temperature: float) -> list[Tensor]:
-    """The outputs, and the first layer's gradient, which has come through all the others. It leaves no `.grad`."""
+    """The outputs, and the first trained layer's gradient, which has come through all later layers. Sets no `.grad`."""
     trajectories = trial_trajectories(base_model(network.model).config.get_text_config(), max_length)
     with network.values_showing_hidden_states():
         outputs = network(network.pack(trajectories, groups.device()), temperature)
     result = outputs.logprobs if network.has_logits else outputs.values
-    trained = ([p for p in layer.parameters() if p.requires_grad] for layer in layers.decoder_layers(network.model))
-    if not (first := next(filter(None, trained), None)):
-        return [result]
-    gradients = torch.autograd.grad(result.sum(), first, materialize_grads=True)
-    return [result, torch.cat([gradient.flatten() for gradient in gradients])]
+    for layer in layers.decoder_layers(network.model):
+        trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+        if trained:
+            gradients = torch.autograd.grad(result.sum(), trained, materialize_grads=True)
+            return [result, torch.cat([gradient.flatten() for gradient in gradients])]
+    return [result]
 
 
 def _head_alone(network: Network, temperature: float) -> list[Tensor]:
@@ -68,5 +70,5 @@ def _head_alone(network: Network, temperature: float) -> list[Tensor]:
     head, generator = network.head, torch.Generator().manual_seed(0)
     hidden = torch.randn(9, head.weight.shape[1], generator=generator).to(head.weight).requires_grad_()
     targets = torch.arange(9, device=hidden.device)
-    logprobs = head.forward(hidden, targets, temperature, network.compiles_head)[0]  # past ZeRO-3's hooks
+    logprobs = head.forward(hidden, targets, temperature, network.compiles_head)[0]  # `forward` skips ZeRO-3's hooks
     return [logprobs, *torch.autograd.grad(logprobs.sum(), hidden)]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -28,8 +28,11 @@ from rlhf.models.finite import first_not_finite
 from rlhf.models.load import to_device
 from rlhf.types import Layout, PolicyWeights, Trajectory
 
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
 MAX_SKIPS_IN_A_ROW = 3
-_FILLER = Trajectory([0, 0], [0], [True], [0.0], "length")
+_FILLER = Trajectory([0, 0], [0], [True], [0.0], "length")  # for a rank that has run out of micro-batches
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class LearnerSettings:
     max_length: int
     temperature: float
     compiles: bool
-    ranks: Ranks  # that train together
+    ranks: Ranks  # those that train together
     stop: StopRequest
 
     @property
@@ -68,7 +71,7 @@ class PackedScorer:
     ) -> None:
         self.network, self._settings = to_device(network), settings
         self.zero_stage = settings.layout.zero_stage
-        self.engine: Any = network  # DeepSpeed's wrapper around the network, where one is needed
+        self.engine: DeepSpeedEngine = network  # it stays the bare network unless that is trained or sharded
         is_sharded = self.zero_stage == 3
         if adam or is_sharded:
             trained = sum(full_numel(parameter) for parameter in network.parameters() if parameter.requires_grad)
@@ -100,21 +103,25 @@ class PackedScorer:
     def _micro_batches_across_ranks(self, trajectories: Sequence[Trajectory]) -> Iterator[_MicroBatch]:
         """ZeRO needs as many passes on every rank, so a rank that has fewer runs fillers."""
         self.network.eval()  # dropout would make the trainer disagree with the engine
-        settings, start = self._settings, 0
-        own = split_into_micro_batches(trajectories, settings.layout.micro_batch_tokens, self.network.shares_prompts)
-        count = max(settings.ranks.all_reduce_objects(len(own), max), 1)
-        for index in range(count):
+        settings = self._settings
+        budget = settings.layout.micro_batch_tokens
+        micro_batches = split_into_micro_batches(trajectories, budget, self.network.shares_prompts)
+        passes = max(settings.ranks.all_reduce_objects(len(micro_batches), max), 1)
+        start = 0
+        for index in range(passes):
             settings.stop.check_across_ranks(settings.ranks)
-            is_last = index == count - 1
-            if index < len(own):
-                rows = slice(start, start + len(own[index]))
-                yield _MicroBatch(self.network.pack(own[index], groups.device()), rows, is_last)
+            is_last = index == passes - 1
+            if index < len(micro_batches):
+                rows = slice(start, start + len(micro_batches[index]))
+                yield _MicroBatch(self.network.pack(micro_batches[index], groups.device()), rows, is_last)
                 start = rows.stop
             else:
                 yield _MicroBatch(self.network.pack([_FILLER], groups.device()), None, is_last)
 
 
 class DeepSpeedLearner(PackedScorer):
+    """A `Learner`: a network with AdamW, under any ZeRO stage."""
+
     def __init__(
         self, network: Network, role: Role, settings: LearnerSettings, schedule: Schedule, value_schedule: Schedule
     ) -> None:
@@ -153,7 +160,7 @@ class DeepSpeedLearner(PackedScorer):
                 if rows is not None:
                     total = total + loss(rows, outputs) * self._settings.ranks.size  # DeepSpeed averages over ranks
                     parts.append(Outputs(*(field.detach() for field in outputs)))
-                # A non-finite loss can have a finite gradient. Spoil it, so that every rank skips the update.
+                # A non-finite loss can have a finite gradient. Make the gradient NaN, so every rank skips the update.
                 self.engine.backward(total * torch.where(total.isfinite(), 1.0, torch.nan), scale_wrt_gas=False)
         return _joined(parts)
 
@@ -166,7 +173,7 @@ class DeepSpeedLearner(PackedScorer):
         per_step = updates_per_step(self._settings.train)
         step = update // per_step + 1
         self._count_skips(grad_norm, step)
-        if (update + 1) % per_step == 0:  # the step's last, after which the weights are sent or saved
+        if (update + 1) % per_step == 0:  # the step's last update, after which the weights are sent or saved
             self._check_finite_across_ranks(step)
         return Update(self.role, grad_norm, self._schedules[0].lr(update))
 
@@ -174,14 +181,14 @@ class DeepSpeedLearner(PackedScorer):
         return PolicyWeights(self.network.model, version, self.edits)
 
     def _step_with_zero(self) -> float:
-        """ZeRO clips the gradient, and skips one that is not finite, by itself."""
+        """ZeRO itself clips the gradient, and skips the update if the gradient is not finite."""
         with all_threads() if self._settings.layout.offload_optimizer else nullcontext():
             self.engine.step()
         return float(self.engine.get_global_grad_norm())
 
     def _step_without_zero(self) -> float:
         for _, parameter in self.trained_parameters():
-            if parameter.grad is None:  # it is unused, but a checkpoint needs its moments
+            if parameter.grad is None:  # the parameter is unused, but a checkpoint needs Adam's moments for it
                 parameter.grad = torch.zeros_like(parameter)
         limit = self._settings.train.max_grad_norm or math.inf
         grad_norm = float(torch.nn.utils.clip_grad_norm_(self.network.parameters(), limit))
@@ -204,7 +211,7 @@ class DeepSpeedLearner(PackedScorer):
     def _check_finite_across_ranks(self, step: int) -> None:
         if name := self._settings.ranks.all_reduce_first(first_not_finite(self.trained_parameters())):
             raise UserError(
-                f"The update of step {step} left the {self.role}'s weights not finite, in {name}, so they were not "
+                f"The update of step {step} left the {self.role}'s weights not finite (in {name}), so they were not "
                 "saved. Lower train.lr or critic.lr."
             )
 

@@ -9,18 +9,23 @@ from torch.nn.functional import linear
 
 from rlhf.learner.layers import compiled_function
 from rlhf.models.float32_head import float32_logits, float32_product
+from rlhf.types import Architecture
 
-CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}
-BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}  # for the passes over them; on CPU, what stays in the cache
-_TERM_ELEMENTS = 1 << 25
+CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}  # the logits that one product with the head makes
+BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}  # the logits in one softmax; on CPU, as many as stay in the cache
+_TERM_ELEMENTS = 1 << 25  # the elements of the head's gradient that are added to at a time
 
 
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    """In float32: the targets' log-probabilities and the entropy at `temperature`, then the former at 1."""
+    """The targets' log-probabilities and the entropy, both at `temperature`, and the log-probabilities at 1.
+
+    `logits` is (tokens, vocabulary). Each result is (tokens,), in float32.
+    """
     logits = logits.float()
     logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     chosen = logprobs.gather(1, targets[:, None])[:, 0]
     p = logprobs.exp()
+    # Neither form makes another tensor of the logits' size, and only the first can be differentiated.
     entropy = -(torch.einsum("tv,tv->t", p, logprobs) if logprobs.requires_grad else p.mul_(logprobs).sum(-1))
     with torch.no_grad():
         raw = chosen.clone() if temperature == 1 else logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(-1)
@@ -28,7 +33,7 @@ def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tup
 
 
 class _Softmax(NamedTuple):
-    """What lies between the head's product and the softmax."""
+    """What is done to the logits before the softmax: they are scaled, soft-capped, and divided by the temperature."""
 
     temperature: float
     scale: float
@@ -36,12 +41,12 @@ class _Softmax(NamedTuple):
 
 
 class ChunkedHead(nn.Module):
-    """`token_statistics` of the model's own head, a chunk of the logits at a time.
+    """`token_statistics` of the model's head, a chunk of the logits at a time.
 
-    It shares the head's parameters as a module of its own, so that ZeRO-3 gathers them once for all chunks.
+    This is a separate module that shares the head's parameters, so that ZeRO-3 gathers them once for all chunks.
     """
 
-    def __init__(self, head: nn.Linear, config: Any, in_float32: bool = False) -> None:
+    def __init__(self, head: nn.Linear, config: Architecture, in_float32: bool = False) -> None:
         super().__init__()
         self.weight, self.bias = head.weight, head.bias
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
@@ -56,6 +61,8 @@ class ChunkedHead(nn.Module):
 
 
 class _Chunked(torch.autograd.Function):
+    """Keeps only the last chunk's logits for the backward pass, which computes the other chunks again."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -75,7 +82,7 @@ class _Chunked(torch.autograd.Function):
             else:
                 parts += [_statistics(logits[block], softmax, targets[rows][block]) for block in _blocks(logits)]
         logprobs, entropy, raw = map(torch.cat, zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy, logits)  # the last chunk's, to save a product
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy, logits)
         ctx.settings = product, softmax, compiled
         ctx.mark_non_differentiable(raw)
         ctx.set_materialize_grads(False)
@@ -94,9 +101,9 @@ class _Chunked(torch.autograd.Function):
             if _runs_compiled(compiled, logits):
                 logits = compiled_function(_gradient)(logits, softmax, *_copies(per_row))
             else:
-                for block in _blocks(logits):  # each is overwritten by its gradient
-                    of_block: list[Any] = [None if each is None else each[block] for each in per_row]
-                    logits[block] = _gradient(logits[block], softmax, *of_block)
+                for block in _blocks(logits):  # each block of logits is overwritten by its gradient
+                    in_block: list[Any] = [None if each is None else each[block] for each in per_row]
+                    logits[block] = _gradient(logits[block], softmax, *in_block)
             grad_logits = logits.to(weight.dtype)
             grad_hidden[rows] = grad_logits @ weight
             # The chunks add up in float32: in bfloat16 each would be rounded to 8 bits of the sum so far.
@@ -108,13 +115,14 @@ class _Chunked(torch.autograd.Function):
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    product = float32_product if left.is_cuda else torch.mm  # a CPU is quick only in the inputs' own dtype
+    """`total + left @ right`, added in float32."""
+    product = float32_product if left.is_cuda else torch.mm  # a CPU is quick only in the inputs' dtype
     if total is None:
         return product(left, right)
     if left.dtype == torch.float32:
         return total.addmm_(left, right)
     total = total.float()
-    for rows in _chunks_of(len(total), _TERM_ELEMENTS // total.shape[1]):  # so that no second sum is held
+    for rows in _chunks_of(len(total), _TERM_ELEMENTS // total.shape[1]):  # a whole product would double the memory
         total[rows] += product(left[rows], right)
     return total
 
@@ -124,21 +132,28 @@ def _statistics(logits: Tensor, softmax: _Softmax, targets: Tensor) -> tuple[Ten
 
 
 def _gradient(
-    logits: Tensor, softmax: _Softmax, targets: Tensor, entropy: Tensor, of_logprob: Tensor, of_entropy: Tensor | None
+    logits: Tensor,
+    softmax: _Softmax,
+    targets: Tensor,
+    entropy: Tensor,
+    grad_logprob: Tensor,
+    grad_entropy: Tensor | None,
 ) -> Tensor:
     """d log p(target) / d logits = one_hot(target) - p, and d entropy / d logits = -p (log p + entropy)."""
-    capped, factor = _scaled_and_capped(logits, softmax), softmax.scale / softmax.temperature
+    capped = _scaled_and_capped(logits, softmax)
+    factor = softmax.scale / softmax.temperature
     p = (capped if softmax.temperature == 1 else capped / softmax.temperature).softmax(-1)
-    of_logprob, by_entropy = factor * of_logprob[:, None], None
-    if of_entropy is not None:
-        by_entropy = torch.xlogy(p, p).addcmul_(p, entropy[:, None]).mul_(-factor * of_entropy[:, None])
+    grad_logprob = factor * grad_logprob[:, None]
+    entropy_term = None
+    if grad_entropy is not None:
+        entropy_term = torch.xlogy(p, p).addcmul_(p, entropy[:, None]).mul_(-factor * grad_entropy[:, None])
     if torch.compiler.is_compiling():  # a scatter would end the fused kernel
         is_target = torch.arange(p.shape[1], device=p.device) == targets[:, None]
-        gradient = (is_target.float() - p) * of_logprob
+        gradient = (is_target.float() - p) * grad_logprob
     else:
-        gradient = p.mul_(-of_logprob).scatter_add_(1, targets[:, None], of_logprob)
-    if by_entropy is not None:
-        gradient += by_entropy
+        gradient = p.mul_(-grad_logprob).scatter_add_(1, targets[:, None], grad_logprob)
+    if entropy_term is not None:
+        gradient += entropy_term
     if softmax.cap:
         gradient *= 1 - (capped / softmax.cap) ** 2
     return gradient.to(logits.dtype)
@@ -150,7 +165,7 @@ def _scaled_and_capped(logits: Tensor, softmax: _Softmax) -> Tensor:
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    """The short one comes first, since the last one's logits are kept for the backward pass."""
+    """The short chunk comes first, so that the last, whose logits the backward pass reuses, is a full one."""
     return _chunks_of(len(hidden), CHUNK_LOGITS[hidden.device.type] // len(weight))
 
 
@@ -160,7 +175,7 @@ def _chunks_of(rows: int, size: int) -> list[slice]:
 
 
 def _blocks(logits: Tensor) -> list[slice]:
-    """They bound the float32 copies of the logits. A compiled function makes none, and takes the chunk whole."""
+    """Blocks bound the size of the logits' float32 copies. A compiled function makes no copy, so it needs no blocks."""
     size = max(BLOCK_LOGITS[logits.device.type] // logits.shape[1], 1)
     return [slice(start, start + size) for start in range(0, len(logits), size)]
 
@@ -170,12 +185,12 @@ def _runs_compiled(compiled: bool, logits: Tensor) -> bool:
 
 
 def _copies(tensors: list[Tensor | None]) -> list[Tensor | None]:
-    """A view's offset would be compiled in."""
+    """For a compiled function, which would be compiled again for each offset of a view."""
     return [None if each is None else each.clone() for each in tensors]
 
 
 class ValueHead(nn.Module):
-    """Starts at zero, and answers in float32 whatever the trunk's precision."""
+    """A linear value function. It starts at zero, and gives float32 whatever the trunk's precision."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

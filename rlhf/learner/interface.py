@@ -19,12 +19,12 @@ class Outputs(NamedTuple):
     values: Tensor
 
     def split(self, trajectories: Sequence[Trajectory]) -> "list[Outputs]":
-        """One for each of the trajectories that these are the outputs of."""
+        """The outputs of each trajectory, in host memory."""
         lengths = [trajectory.action_count for trajectory in trajectories]
         return [Outputs(*fields) for fields in zip(*(field.cpu().split(lengths) for field in self), strict=True)]
 
 
-# From a micro-batch's place among the trajectories, and its outputs: its share of the loss over all ranks.
+# Takes a micro-batch's slice of the trajectories, and its outputs. Returns its share of the loss over all ranks.
 Loss = Callable[[slice, Outputs], Tensor]
 
 
@@ -37,7 +37,7 @@ class Update(NamedTuple):
 
 
 class Scorer(Protocol):
-    """A model that can be run without gradients. Like a learner's, its method is a collective."""
+    """A model that can be run without gradients. All training ranks call `score` together."""
 
     def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
         """The outputs for each trajectory, in host memory."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from types import MethodType
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -17,7 +17,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rlhf.errors import UserError
 from rlhf.torch_compat import compiling_for_any_size
 
-_MOST_VARIANTS = 32  # of one function: each network's, with and without gradients, and with its adapter off
+T = TypeVar("T")
+# A function is compiled for each network, with and without gradients, and with the adapter off.
+_MAX_COMPILED_VARIANTS = 32
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
@@ -26,36 +28,37 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def recomputing(model: nn.Module) -> Iterator[None]:
-    """transformers' own switch works only in train mode, which would turn dropout on too."""
+    """Gradient checkpointing. transformers' switch for it works only in train mode, which turns dropout on too."""
     if not decoder_layers(model):
         raise UserError("This model has no layers that can be recomputed. Set train.gradient_checkpointing=false.")
-    # ZeRO-3 empties a weight after its use, which the check of shapes would take for a change.
-    options: dict[str, Any] = {"use_reentrant": False, "determinism_check": "none"}
-    with _forwards_replaced(model, lambda layer: partial(checkpoint, layer.forward, **options)):
+    # ZeRO-3 empties a weight after its use, which torch's check of shapes would take for a change.
+    with _forwards_replaced(
+        model, lambda layer: partial(checkpoint, layer.forward, use_reentrant=False, determinism_check="none")
+    ):
         yield
 
 
 @contextmanager
 def compiled(model: nn.Module) -> Iterator[None]:
-    """The layers share their class's code, so it is compiled once whatever the depth.
+    """Runs each decoder layer compiled. The layers share their class's code, so it is compiled once whatever the depth.
 
-    That fuses the norms, rotary embeddings, activations and residual sums of any architecture. Attention stays out.
+    This fuses the norms, rotary embeddings, activations and residual sums of any architecture, but not attention.
     """
     with _forwards_replaced(model, lambda layer: MethodType(compiled_function(type(layer).forward), layer)):
         yield
 
 
 def any_length_compiles_once() -> AbstractContextManager[None]:
-    return compiling_for_any_size(_MOST_VARIANTS)
+    return compiling_for_any_size(_MAX_COMPILED_VARIANTS)
 
 
 @cache
-def compiled_function(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled_function(function: Callable[..., T]) -> Callable[..., T]:
     return torch.compile(function, dynamic=True)
 
 
 @contextmanager
-def _forwards_replaced(model: nn.Module, replacement: Callable[[nn.Module], Callable[..., Any]]) -> Iterator[None]:
+def _forwards_replaced(model: nn.Module, replacement: Callable[[nn.Module], Callable[..., object]]) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in decoder_layers(model):
             attributes = vars(layer)

@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +23,8 @@ from rlhf.types import Architecture, Model, Trajectory
 
 
 class Network(nn.Module):
+    """Gives the `Outputs` of a `Pack`. A separate critic has no language-model head, and so no logits."""
+
     def __init__(self, model: Model, value_head: ValueHead | None = None, detach_values: bool = False) -> None:
         super().__init__()
         inner = base_model(model)
@@ -34,7 +35,8 @@ class Network(nn.Module):
             self.head = ChunkedHead(head, inner.config.get_text_config(), has_float32_head(inner))
         self.has_logits = head is not None
         self.detach_values = detach_values
-        self.shares_prompts = self.recomputes = False
+        self.shares_prompts = False  # whether it takes the packed pass, and not the padded one
+        self.recomputes = False  # gradient checkpointing
         self.compiles_head = self.compiles_layers = False
         self._shows_hidden = False
 
@@ -48,7 +50,7 @@ class Network(nn.Module):
 
     def _outputs(self, pack: Pack, temperature: float) -> Outputs:
         inner, zeros = base_model(self.model), torch.zeros_like(pack.targets, dtype=torch.float32)
-        inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
+        inputs: dict[str, object] = {"input_ids": pack.input_ids, "use_cache": False}
         statistics = (zeros, zeros, zeros)
         if pack.segments is not None:
             # transformers passes a 4-D mask through as it is, and so builds none over the whole row.
@@ -59,7 +61,7 @@ class Network(nn.Module):
             hidden = output.hidden_states[-1].flatten(0, 1)[pack.sources]
             statistics = token_statistics(output.logits.flatten(0, 1)[pack.sources], pack.targets, temperature)
         else:
-            # Llama 4's text model names a trunk that it does not have, and transformers then gives the whole model.
+            # Llama 4's text model misnames its trunk, and `base_model` is then the whole model.
             trunk = inner.model if self.has_logits and inner.base_model is inner else inner.base_model
             hidden = trunk(**inputs).last_hidden_state.flatten(0, 1)[pack.sources]
             if self.head is not None:
@@ -70,7 +72,10 @@ class Network(nn.Module):
 
     @contextmanager
     def values_showing_hidden_states(self) -> Iterator[None]:
-        """For comparing two passes of a critic: a new value head is zero, and would hide any difference."""
+        """In the block, a critic's values are a fixed projection of its hidden states.
+
+        This is for comparing two passes: a new value head is zero, and would hide any difference between them.
+        """
         self._shows_hidden = not self.has_logits
         try:
             yield
@@ -78,18 +83,22 @@ class Network(nn.Module):
             self._shows_hidden = False
 
     def pack(self, trajectories: list[Trajectory], device: torch.device) -> Pack:
-        return (shared_pack if self.shares_prompts else padded_pack)(trajectories, device)
+        if self.shares_prompts:
+            return shared_pack(trajectories, device)
+        return padded_pack(trajectories, device)
 
     @torch.no_grad()
     def choose_packing_across_ranks(
         self, role: str, max_length: int, ranks: Ranks, run: Callable[[Pack, float], Outputs] | None = None
     ) -> None:
-        """Share prompts only if that gives what the model's own forward pass gives. `run` is its DeepSpeed engine."""
+        """Chooses the packed pass if it gives what the model's plain forward pass gives, and else the padded pass.
+
+        `run` is the network's DeepSpeed engine, if it has one.
+        """
         inner, run, device = base_model(self.model), run or self, groups.device()
-        trajectories, stock = (
-            trial_trajectories(inner.config.get_text_config(), max_length),
-            attention_implementation(inner),
-        )
+        trajectories = trial_trajectories(inner.config.get_text_config(), max_length)
+        original_attention = attention_implementation(inner)
+        max_gap = 1e-4 if inner.dtype == torch.float32 else 0.1
         with self.values_showing_hidden_states():
             expected = run(padded_pack(trajectories, device), 1.0)
             try:
@@ -97,20 +106,23 @@ class Network(nn.Module):
                 fault = self._structural_fault(trajectories, max_length, run)
                 actual = run(shared_pack(trajectories, device), 1.0)
                 gap = ((actual.logprobs - expected.logprobs).abs() + (actual.values - expected.values).abs()).mean()
-                if not fault and not gap <= (1e-4 if inner.dtype == torch.float32 else 0.1):
-                    fault = f"they differ by {gap:.2g}"
+                if not fault and not gap <= max_gap:  # NaN fails too
+                    fault = f"their outputs differ by {gap:.2g}"
             except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
                 fault = first_line(error)
         fault = ranks.all_reduce_first(fault)
         self.shares_prompts = fault is None
         if fault:
-            inner.set_attn_implementation(stock)
-            say(f"The {role} takes the slower, padded pass: the packed one does not match its own ({fault}).")
+            inner.set_attn_implementation(original_attention)
+            say(
+                f"The {role} takes the slower, padded pass, since the packed pass does not match the model's plain "
+                f"forward pass: {fault.removesuffix('.')}."
+            )
 
     def _structural_fault(
         self, trajectories: list[Trajectory], max_length: int, run: Callable[[Pack, float], Outputs]
     ) -> str | None:
-        """Exact in any dtype, where rounding would hide a small leak from a comparison.
+        """Why the packed pass cannot be right for this model, if so. Unlike a comparison, this is exact in any dtype.
 
         The first prompt's embeddings are made NaN, and our attention alone stops a NaN. If one comes out at any other
         token, something else carries information along the row, and so from one sample into its neighbour.
@@ -120,7 +132,7 @@ class Network(nn.Module):
         segments, length = TrialSegments(*pack.segments), len(trajectories[0].prompt_ids)
         is_poisoned = (torch.arange(pack.input_ids.shape[1], device=groups.device()) < length)[:, None]
 
-        def poison(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+        def poison(_module: nn.Module, _inputs: object, embedded: Tensor) -> Tensor:
             return embedded.masked_fill(is_poisoned, torch.nan)
 
         with inner.get_input_embeddings().register_forward_hook(poison):
@@ -128,12 +140,24 @@ class Network(nn.Module):
         if not (outputs.logprobs + outputs.values)[pack.sources >= length].isfinite().all():
             return "a sample reaches its neighbour other than through attention"
         if segments.unsupported:
-            return f"its attention takes {', '.join(sorted(segments.unsupported))}"
-        config = inner.config.get_text_config()
-        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        by_mask_alone = ["attention_chunk_size"] + ["sliding_window"] * (slides and not segments.has_window)
-        name = next((name for name in by_mask_alone if 0 < (getattr(config, name, None) or 0) < max_length), None)
-        return name and f"only its mask applies its {name}"
+            return f"packed attention does not support {', '.join(sorted(segments.unsupported))}"
+        if limit := _limit_applied_by_mask(inner.config.get_text_config(), max_length, segments.has_window):
+            return f"the model applies its {limit} only through the attention mask, which the packed pass leaves out"
+        return None
+
+
+def _limit_applied_by_mask(config: Architecture, max_length: int, attention_is_given_window: bool) -> str | None:
+    """The name of a limit on attention that the run can reach, and that the attention function is never told of."""
+    names = ["attention_chunk_size"]
+    layer_types = getattr(config, "layer_types", None)
+    may_slide = not layer_types or "sliding_attention" in layer_types
+    if may_slide and not attention_is_given_window:
+        names.append("sliding_window")
+    for name in names:
+        limit = getattr(config, name, None) or 0
+        if 0 < limit < max_length:
+            return name
+    return None
 
 
 def _projected(hidden: Tensor) -> Tensor:
@@ -149,8 +173,13 @@ def trial_trajectories(config: Architecture, max_length: int) -> list[Trajectory
         return [generator.randrange(config.vocab_size) for _ in range(count)]
 
     windows = [getattr(config, name, None) or 0 for name in ("sliding_window", "attention_chunk_size")]
-    length = min(max([24, *(window + 16 for window in windows if window < max_length)]), max_length)
-    response = min(8, length - 1)
-    prompt = tokens(length - response)
-    pairs = [(prompt, tokens(response)), (prompt, tokens(response)), (tokens(1), tokens(response))]
+    past_windows = [window + 16 for window in windows if window < max_length]
+    length = min(max([24, *past_windows]), max_length)
+    response_length = min(8, length - 1)
+    shared_prompt = tokens(length - response_length)
+    pairs = [
+        (shared_prompt, tokens(response_length)),
+        (shared_prompt, tokens(response_length)),
+        (tokens(1), tokens(response_length)),
+    ]
     return [Trajectory(prompt, ids, [True] * len(ids), [], "length") for prompt, ids in pairs]

@@ -19,7 +19,10 @@ class Segment(NamedTuple):
 
 
 class Segments:
-    """Those of one packed row, in order. torch.compile would look inside a tuple, and compile again for each length."""
+    """The segments of one packed row, in order.
+
+    This is no tuple, since torch.compile would look inside one, and compile again for each set of lengths.
+    """
 
     def __init__(self, *segments: Segment) -> None:
         self._segments = segments
@@ -32,7 +35,7 @@ class Segments:
 
 
 class TrialSegments(Segments):
-    """For the check of the packed pass. Attention notes here what the model asks of it."""
+    """Segments for the trial of the packed pass, on which the attention function notes what the model asks of it."""
 
     def __init__(self, *segments: Segment) -> None:
         super().__init__(*segments)
@@ -46,7 +49,7 @@ def spans_of(segments: Segments) -> list[slice]:
 
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
-    """A plain copy to a GPU makes the host wait for all the work queued there. One from pinned memory does not."""
+    """Copies to a GPU from pinned memory, since a plain copy makes the host wait for all the work queued there."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -71,19 +74,22 @@ def split_into_micro_batches(
     batches = _filled(trajectories, budget, shares_prompts)
     if len(batches) < 2:
         return batches
-    # As many passes of like size take the same time, and less memory.
+    # The same number of passes, made even in size, take the same time and less memory.
     total = sum(map(size, batches))
     even = _filled(trajectories, min(int(1.15 * total / len(batches)), budget), shares_prompts)
-    return even if len(even) == len(batches) and sum(map(size, even)) <= total else batches
+    costs_no_more = len(even) == len(batches) and sum(map(size, even)) <= total
+    return even if costs_no_more else batches
 
 
 def _filled(trajectories: Sequence[Trajectory], budget: int, shares_prompts: bool) -> list[list[Trajectory]]:
+    """Fills each micro-batch up to `budget` before it starts the next."""
     size = _shared_size if shares_prompts else _padded_size
     batches: list[list[Trajectory]] = []
     for _, members in groupby(trajectories, key=lambda trajectory: trajectory.prompt_ids):
         group = list(members)
         stays_whole = shares_prompts and size(group) <= budget
-        for part in [group] if stays_whole else [[trajectory] for trajectory in group]:
+        parts = [group] if stays_whole else [[trajectory] for trajectory in group]
+        for part in parts:
             if batches and size(batches[-1] + part) <= budget:
                 batches[-1] += part
             else:
@@ -113,11 +119,11 @@ def shared_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
         prompt_end = len(ids) - 1
         segments.append(Segment(len(prompt), None))
         for trajectory in group:
-            fed = trajectory.response_ids[:-1]
+            fed = trajectory.response_ids[:-1]  # the last token predicts nothing
             sources += _of_actions(trajectory, [prompt_end, *range(len(ids), len(ids) + len(fed))])
             ids += fed
             positions += range(len(prompt), len(prompt) + len(fed))
-            if len(group) == 1:
+            if len(group) == 1:  # a prompt that is not shared makes one segment with its response
                 segments[-1] = Segment(len(prompt) + len(fed), None)
             elif fed:
                 segments.append(Segment(len(fed), prompt_segment))

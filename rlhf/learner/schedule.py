@@ -10,7 +10,7 @@ from rlhf.config.schema import TrainConfig
 class Schedule:
     train: TrainConfig
     peak_lr: float
-    idle_steps: int = 0  # in which the rate is 0. The warm-up and the decay start after them.
+    idle_steps: int = 0  # the first steps, in which the rate is 0. The warm-up and the decay start after them.
 
     def lr(self, update: int) -> float:
         train, per_step = self.train, updates_per_step(self.train)
@@ -26,8 +26,15 @@ def updates_per_step(train: TrainConfig) -> int:
 
 
 def lr_factor(schedule: str, update: int, updates: int, warmup: int) -> float:
-    """For `update` counted from 0. A decay would reach 0 just after the last update, so that none is wasted."""
+    """The share of the peak rate for `update`, which counts from 0.
+
+    A decay would reach 0 just after the last update, so that no update is wasted.
+    """
     if update < warmup:
         return (update + 1) / warmup
     progress = (update - warmup) / max(updates - warmup, 1)
-    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
+    if schedule == "linear":
+        return 1 - progress
+    if schedule == "cosine":
+        return (1 + math.cos(math.pi * progress)) / 2
+    return 1.0

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
 from safetensors import safe_open
@@ -22,7 +22,8 @@ from rlhf.learner.deepspeed import DeepSpeedLearner
 from rlhf.seeds import derive_seed
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_CHUNK, _GOLDEN_RATIO = 1 << 22, 2654435761  # as a fraction of 2**32, whose multiples spread evenly
+_CHUNK = 1 << 22  # elements, which bounds the temporary tensors
+_GOLDEN_RATIO = 2654435761  # 0.618... as a fraction of 2**32. Its multiples spread evenly.
 
 
 def updates_done(learner: DeepSpeedLearner) -> int:
@@ -47,26 +48,28 @@ def spread_masters(learner: DeepSpeedLearner, seed: int) -> None:
 
 @torch.no_grad()
 def adopt_edits(learner: DeepSpeedLearner) -> None:
-    """Copy weights that the user has changed to the master weights, from which the next update would restore them."""
+    """Copy the weights that the user has changed to the master weights, or the next update would undo the change."""
     learner.edits += 1
     parameters = dict(learner.trained_parameters())
     for part in _own_parts(learner):
-        start, master = 0 if learner.zero_stage == 3 else part.start, part.of(part.master)
+        start = 0 if learner.zero_stage == 3 else part.start  # a ZeRO-3 shard holds this rank's part alone
         live = own_shard(parameters[part.name]).reshape(-1)[start : start + part.size]
-        for own, edited in zip(master.split(_CHUNK), live.split(_CHUNK), strict=True):
-            edited = edited.to(own.device)
-            own.copy_(torch.where(own.to(edited.dtype) == edited, own, edited))
+        for master, edited in zip(part.of(part.master).split(_CHUNK), live.split(_CHUNK), strict=True):
+            edited = edited.to(master.device)
+            # A master weight that still rounds to the live weight keeps its extra precision.
+            master.copy_(torch.where(master.to(edited.dtype) == edited, master, edited))
 
 
 def save_state(learner: DeepSpeedLearner, folder: Path, role: str) -> None:
     if learner.zero_stage == 0 and groups.rank() > 0:  # every rank holds the same
         return
     parts = list(_own_parts(learner))
-    for kind in ("weights", *(_MOMENTS if updates_done(learner) else ())):
-        tensors = {
-            f"{p.name}@{p.start}": p.of(p.master if kind == "weights" else learner.adam.state[p.master][kind]).cpu()
-            for p in parts
-        }
+    kinds = ("weights", *_MOMENTS) if updates_done(learner) else ("weights",)
+    for kind in kinds:
+        tensors = {}
+        for part in parts:
+            source = part.master if kind == "weights" else learner.adam.state[part.master][kind]
+            tensors[f"{part.name}@{part.start}"] = part.of(source).cpu()
         save_file(tensors, folder / f"{role}.{kind}.{groups.rank()}.safetensors")
 
 
@@ -80,7 +83,9 @@ def load_state(learner: DeepSpeedLearner, folder: Path, role: str, updates: int)
                 parameter.data.copy_(whole.view_as(parameter))
         for part in parts:
             part.of(part.master).copy_(saved.read(part.name, part.start, part.size))
-    for kind in _MOMENTS if updates else ():
+    if not updates:  # Adam has no moments yet
+        return
+    for kind in _MOMENTS:
         with _Saved(folder, role, kind) as saved:
             for part in parts:
                 state = learner.adam.state[part.master]
@@ -94,13 +99,21 @@ def _own_parts(learner: DeepSpeedLearner) -> Iterator[MasterSlice]:
     return master_slices(learner.engine, learner.adam, learner.trained_parameters())
 
 
+class _SavedPart(Protocol):
+    """A tensor in a safetensors file, of which only the slices that are asked for are read."""
+
+    def get_shape(self) -> list[int]: ...
+
+    def __getitem__(self, span: slice) -> Tensor: ...
+
+
 class _Saved(ExitStack):
     """One kind of tensor, from the files of all the ranks that wrote it."""
 
     def __init__(self, folder: Path, role: str, kind: str) -> None:
         super().__init__()
         self._where = f"The {role}'s {kind} in '{folder}'"
-        self._parts: dict[str, dict[int, Any]] = defaultdict(dict)
+        self._parts: dict[str, dict[int, _SavedPart]] = defaultdict(dict)  # by name, then by start
         for path in folder.glob(f"{role}.{kind}.*.safetensors"):
             file = self.enter_context(safe_open(path, "pt"))
             for key in file.keys():  # noqa: SIM118
@@ -108,6 +121,7 @@ class _Saved(ExitStack):
                 self._parts[name][int(start)] = file.get_slice(key)
 
     def read(self, name: str, start: int, size: int, is_whole: bool = False) -> Tensor:
+        """`size` elements of a flattened parameter, from `start`. With `is_whole`, the saved one may have no more."""
         spans = [(first, first + part.get_shape()[0], part) for first, part in sorted(self._parts[name].items())]
         found = [
             part[max(start - first, 0) : min(start + size, end) - first]

@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from omegaconf import OmegaConf
@@ -18,63 +19,88 @@ from rlhf.dist.deepspeed_compat import started_deepspeed
 from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
 from rlhf.types import Layout
 
-MAX_BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's own buckets take 2 GB whatever the model
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
+MAX_BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default buckets take 2 GB whatever the model
 SUB_GROUP_ELEMENTS = 100_000_000  # ZeRO-3 makes a float32 gradient of this size for each part of an update
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SET_ELSEWHERE = {
     "optimizer.params": "the optimizer is AdamW, set by train.lr, train.betas and train.weight_decay",
-    "scheduler.params": "use train.schedule and train.warmup",
-    "gradient_clipping": "use train.max_grad_norm",
-    "fp16.enabled": "training is in bfloat16 or float32, by model.dtype",
-    **dict.fromkeys(_BATCH_KEYS, "use rollout.prompts, train.minibatches and train.micro_batch_tokens"),
+    "scheduler.params": "the schedule is set by train.schedule and train.warmup",
+    "gradient_clipping": "clipping is set by train.max_grad_norm",
+    "fp16.enabled": "training is in bfloat16 or float32, set by model.dtype",
+    **dict.fromkeys(_BATCH_KEYS, "batches are set by rollout.prompts, train.minibatches and train.micro_batch_tokens"),
 }
 # Each changes what is computed, or where the weights live, behind the back of the sync and the checkpoints.
-_UNSUPPORTED_SIZES = ("tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size", "sequence_parallel_size")
-_UNSUPPORTED_PARTS = (
-    *("amp.enabled", "torch_autocast.enabled", "hybrid_engine.enabled", "elasticity.enabled", "autotuning.enabled"),
-    *("progressive_layer_drop.enabled", "curriculum_learning.enabled", "data_efficiency.enabled", "eigenvalue.enabled"),
-    *("compression_training", "compile.deepcompile", "zero_optimization.zenflow", "zero_optimization.super_offload"),
-    *("zero_optimization.zero_quantized_weights", "zero_optimization.zero_quantized_nontrainable_weights"),
-    *("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"),
+_UNSUPPORTED_SIZES = (
+    "tensor_parallel.autotp_size",
+    "tensor_parallel.tp.tp_size",
+    "sequence_parallel_size",
+    "zero_optimization.mics_shard_size",
 )
+_UNSUPPORTED_PARTS = (
+    "amp.enabled",
+    "torch_autocast.enabled",
+    "hybrid_engine.enabled",
+    "elasticity.enabled",
+    "autotuning.enabled",
+    "progressive_layer_drop.enabled",
+    "curriculum_learning.enabled",
+    "data_efficiency.enabled",
+    "eigenvalue.enabled",
+    "compression_training",
+    "compile.deepcompile",
+    "zero_optimization.zenflow",
+    "zero_optimization.super_offload",
+    "zero_optimization.zero_quantized_weights",
+    "zero_optimization.zero_quantized_nontrainable_weights",
+    "bf16.bf16_master_weights_and_grads",
+    "bf16.bf16_optimizer_states",
+)
+# Once checked, these of the user's keys are not passed on to DeepSpeed.
+_LEFT_OUT = ("optimizer", "scheduler", "fp16", "tensor_parallel", "zero_force_ds_cpu_optimizer")
 
 
 def user_config(train: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
-    """`train.deepspeed`, less the "auto" values of configs written for transformers' Trainer."""
+    """`train.deepspeed`, checked, and without the "auto" values of configs written for transformers' Trainer."""
     given = _without_auto(_read(train.deepspeed) if isinstance(train.deepspeed, str) else train.deepspeed)
+    _refuse_conflicts(given, train, dtype)
+    return {key: value for key, value in given.items() if key not in _LEFT_OUT}
 
-    def at(key: str) -> Any:
+
+def _refuse_conflicts(given: dict[str, object], train: TrainConfig, dtype: torch.dtype) -> None:
+    def value_of(key: str) -> object:
         return OmegaConf.select(OmegaConf.create(given), key, throw_on_resolution_failure=False)
 
-    def refuse(key: str, why: str) -> None:
-        raise UserError(f"train.deepspeed sets {key} to {at(key)}, but {why}.")
+    def refuse(key: str, why: str) -> NoReturn:
+        raise UserError(f"train.deepspeed sets {key} to {value_of(key)}, but {why}.")
 
     for key in ("zero_optimization", "bf16", "fp16", "optimizer", "scheduler", "tensor_parallel"):
         if not isinstance(given.get(key, {}), dict):
             refuse(key, "that key takes a mapping")
-    too_large = [
-        key for key in (*_UNSUPPORTED_SIZES, "zero_optimization.mics_shard_size") if at(key) not in (None, -1, 0, 1)
-    ]
-    for key in (*too_large, *filter(at, _UNSUPPORTED_PARTS)):
-        refuse(key, "training here is data-parallel, with ZeRO and AdamW alone. Remove it")
+    unsupported = [key for key in _UNSUPPORTED_SIZES if value_of(key) not in (None, -1, 0, 1)]
+    unsupported += [key for key in _UNSUPPORTED_PARTS if value_of(key)]
+    if unsupported:
+        refuse(unsupported[0], "training here is data-parallel, with ZeRO and AdamW alone. Remove the key")
     for key, why in _SET_ELSEWHERE.items():
-        if at(key):
-            refuse(key, f'{why}. Remove it, or set it to "auto"')
-    if str(at("optimizer.type") or "adamw").lower() not in ("adam", "adamw"):
-        refuse("optimizer.type", "the optimizer is AdamW")
-    if at("bf16.enabled") not in (None, dtype == torch.bfloat16):
-        refuse("bf16.enabled", f"model.dtype gives {dtype}")
-    stage = at("zero_optimization.stage")
-    if stage not in (None, 0, 1, 2, 3) or (stage is not None and train.zero_stage not in ("auto", stage)):
-        refuse("zero_optimization.stage", f"train.zero_stage is {train.zero_stage}")
+        if value_of(key):
+            refuse(key, f'{why}. Remove the key, or set it to "auto"')
+    if str(value_of("optimizer.type") or "adamw").lower() not in ("adam", "adamw"):
+        refuse("optimizer.type", "the optimizer is always AdamW. Remove the key")
+    if value_of("bf16.enabled") not in (None, dtype == torch.bfloat16):
+        refuse("bf16.enabled", f"model.dtype gives {dtype}. Remove the key, or change model.dtype")
+    stage = value_of("zero_optimization.stage")
+    if stage not in (None, 0, 1, 2, 3):
+        refuse("zero_optimization.stage", "ZeRO's stages are 0, 1, 2 and 3")
+    if stage is not None and train.zero_stage not in ("auto", stage):
+        refuse("zero_optimization.stage", f"train.zero_stage is {train.zero_stage}. Set only one of the two")
     for key in ("zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
-        if at(f"{key}.device") == "nvme" or at(f"{key}.ratio") not in (None, 1):
-            refuse(key, "checkpoints need it whole in host memory")
-    left_out = ("optimizer", "scheduler", "fp16", "tensor_parallel", "zero_force_ds_cpu_optimizer")
-    return {key: value for key, value in given.items() if key not in left_out}
+        if value_of(f"{key}.device") == "nvme" or value_of(f"{key}.ratio") not in (None, 1):
+            refuse(key, 'checkpoints need all offloaded state in host memory. Use the device "cpu", with no ratio')
 
 
-def _read(path: str) -> dict[str, Any]:
+def _read(path: str) -> dict[str, object]:
     if not Path(path).is_file():
         raise UserError(f"train.deepspeed: '{path}' does not exist.{nearest_path(path)}")
     try:
@@ -83,14 +109,21 @@ def _read(path: str) -> dict[str, Any]:
         raise UserError(f"train.deepspeed: '{path}' is not a JSON object: {first_line(error)}") from None
 
 
-def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
-    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in config.items() if v != "auto"}
+def _without_auto(config: dict[str, object]) -> dict[str, object]:
+    kept: dict[str, object] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            kept[key] = _without_auto(value)
+        elif value != "auto":
+            kept[key] = value
+    return kept
 
 
 def deepspeed_config(train: TrainConfig, layout: Layout, dtype: torch.dtype, trained: int) -> dict[str, Any]:
-    """For a model with `trained` trainable parameters. Without any, it is only ever sharded, by ZeRO-3."""
-    stage, bucket = layout.zero_stage, min(2 << trained.bit_length(), MAX_BUCKET_ELEMENTS)
-    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    """The config for a model with `trained` trainable parameters. A model with none uses DeepSpeed only for ZeRO-3."""
+    stage = layout.zero_stage
+    bucket = min(2 << trained.bit_length(), MAX_BUCKET_ELEMENTS)
+    zero: dict[str, object] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     config = {
         "train_micro_batch_size_per_gpu": 1,  # required, and unused: we mark the boundaries ourselves
         "gradient_clipping": train.max_grad_norm if stage else 0.0,
@@ -112,8 +145,9 @@ def deepspeed_config(train: TrainConfig, layout: Layout, dtype: torch.dtype, tra
 
 
 @contextmanager
-def _deepspeed(config: dict[str, Any]) -> Iterator[Any]:
-    if config["zero_optimization"]["stage"] == 3:  # it goes on reading this as it runs
+def _deepspeed(config: dict[str, Any]) -> Iterator[ModuleType]:
+    """Yields the `deepspeed` module, once it has accepted `config`."""
+    if config["zero_optimization"]["stage"] == 3:  # ZeRO-3 reads LOCAL_RANK as it runs, and not only as it starts
         os.environ.setdefault("LOCAL_RANK", str(groups.device().index or 0))
     with started_deepspeed() as deepspeed:
         try:
@@ -124,7 +158,7 @@ def _deepspeed(config: dict[str, Any]) -> Iterator[Any]:
 
 
 def check_config(config: dict[str, Any]) -> None:
-    """By DeepSpeed's own rules, before any model loads."""
+    """Checks the config by DeepSpeed's rules before any model loads, and warns of keys that look misspelt."""
     with _deepspeed(config) as deepspeed:
         names = vars(deepspeed.runtime.constants).values()
         known = {"zero_optimization", *(name for name in names if isinstance(name, str))}
@@ -135,19 +169,19 @@ def check_config(config: dict[str, Any]) -> None:
 
 def start_deepspeed(
     network: nn.Module, optimizer: torch.optim.Optimizer | None, config: dict[str, Any], has_user_keys: bool = False
-) -> Any:
+) -> "DeepSpeedEngine":
     with _deepspeed(config) as deepspeed:
         try:
             return deepspeed.initialize(model=network, optimizer=optimizer, config=config)[0]
         except Exception as error:
             if not has_user_keys or isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise UserError(f"train.deepspeed: DeepSpeed did not start with it: {one_line(error)}") from error
+            raise UserError(f"train.deepspeed: DeepSpeed did not start with this config: {one_line(error)}") from error
 
 
 @contextmanager
 def loading_sharded(config: dict[str, Any]) -> Iterator[None]:
-    """Under ZeRO-3, `from_pretrained` then makes each module as shards, and fills it from the mapped files."""
+    """In the block, under ZeRO-3, `from_pretrained` makes each module as shards and fills it from the mapped files."""
     if config["zero_optimization"]["stage"] < 3:
         yield
         return

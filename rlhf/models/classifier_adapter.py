@@ -1,7 +1,6 @@
 """A sequence classifier that was saved as a LoRA adapter with its head, as TRL's RewardTrainer leaves one."""
 
 from pathlib import Path
-from typing import Any
 
 import peft
 import torch
@@ -11,8 +10,10 @@ from rlhf.dist.ranks import ALONE
 from rlhf.errors import UserError, one_line, some
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.load import load_model, load_model_config, loading
+from rlhf.types import Model
 
 _KEY = "reward.model"
+_HEAD_NAMES = ("score.weight", "classifier.weight", "out_proj.weight")
 
 
 def is_adapter(path: str) -> bool:
@@ -26,26 +27,34 @@ class ClassifierAdapter:
             self.base = str(peft.PeftConfig.from_pretrained(path).base_model_name_or_path)
             saved = peft.load_peft_weights(path, device="cpu")
         self._names = set(saved)
-        heads = [
-            t for name, t in saved.items() if name.endswith(("score.weight", "classifier.weight", "out_proj.weight"))
-        ]
+        heads = [tensor for name, tensor in saved.items() if name.endswith(_HEAD_NAMES)]
         if not heads:
             raise UserError(
-                f"{_KEY}: the adapter '{path}' has no trained head to score with. Its task must be SEQ_CLS."
+                f"{_KEY}: the adapter '{path}' has no trained head to score with. "
+                "Give an adapter that was trained with PEFT's task_type SEQ_CLS."
             )
         self.config = load_model_config(f"{_KEY}'s base", self.base, trust_remote_code)
-        self.config.architectures = None  # the base's, which is often a language model
+        self.config.architectures = None  # it names the base's class, which is often a language model
         self.config.num_labels = min(map(len, heads))
 
-    def merged(self, dtype: torch.dtype) -> Any:
-        own = [name.removeprefix("base_model.model.") for name in self._names]
-        auto_class, trust = AutoModelForSequenceClassification, self._trust_remote_code
-        base = load_model(auto_class, f"{_KEY}'s base", self.base, dtype, trust, own, config=self.config)
+    def merged(self, dtype: torch.dtype) -> Model:
+        """The base model as a classifier, with the adapter merged into its weights."""
+        base = load_model(
+            AutoModelForSequenceClassification,
+            f"{_KEY}'s base",
+            self.base,
+            dtype,
+            self._trust_remote_code,
+            filled_later=[name.removeprefix("base_model.model.") for name in self._names],
+            config=self.config,
+        )
         try:
             adapted = peft.PeftModel.from_pretrained(base, self._path)
         except (RuntimeError, ValueError, KeyError) as error:
             raise UserError(f"{_KEY}: '{self._path}' does not fit its base '{self.base}': {one_line(error)}") from None
-        if odd := sorted(self._names ^ set(peft.get_peft_model_state_dict(adapted))):
-            raise UserError(f"{_KEY}: '{self._path}' does not fit '{self.base}'. Only one of them has {some(odd)}.")
+        if unmatched := sorted(self._names ^ set(peft.get_peft_model_state_dict(adapted))):
+            raise UserError(
+                f"{_KEY}: '{self._path}' does not fit '{self.base}'. Only one of them has {some(unmatched)}."
+            )
         check_loaded_across_ranks(adapted, _KEY, self._path, ALONE)
         return adapted.merge_and_unload().eval()

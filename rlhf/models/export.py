@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel
 from safetensors import SafetensorError
+from torch import Tensor
 from transformers import GenerationConfig
 
 from rlhf.dist import groups
@@ -24,10 +24,11 @@ from rlhf.types import Model, Tokenizer
 
 
 def gather_for_export(model: Model, tokenizer: Tokenizer) -> Callable[[Path], None]:
-    """Every rank calls this, and it gathers the weights. The function that it returns writes them, on rank 0."""
-    tensors, copies = exported_tensors(model), {}
+    """Gathers the weights, so every rank must call it. Returns a function that writes them, on rank 0."""
+    tensors = exported_tensors(model)
+    copies: dict[int, Tensor] = {}  # by the id of the model's tensor, so that tied weights stay tied
     for name, whole in gather_weights([Weight(name, [tensor]) for name, tensor in tensors.items()]):
-        # Copies, since ZeRO's parameters are views of one buffer; one a tensor, so that tied weights stay tied.
+        # They must be copied even on CPU, since ZeRO's parameters are views of one buffer.
         if groups.rank() == 0 and id(tensors[name]) not in copies:
             copies[id(tensors[name])] = whole.to("cpu", copy=True)
 
@@ -42,7 +43,8 @@ def gather_for_export(model: Model, tokenizer: Tokenizer) -> Callable[[Path], No
     return write
 
 
-def exported_tensors(model: Model) -> dict[str, Any]:
+def exported_tensors(model: Model) -> dict[str, Tensor]:
+    """All of a plain model's tensors. Of a PEFT model, those that are trained, and any embeddings that it brought."""
     tensors = model.state_dict(keep_vars=True)
     if not isinstance(model, PeftModel):
         return tensors
@@ -52,19 +54,24 @@ def exported_tensors(model: Model) -> dict[str, Any]:
 
 @contextmanager
 def _plain_generation_config(model: Model) -> Iterator[None]:
-    """transformers refuses to save some that it loads, such as one with a temperature and no do_sample."""
+    """transformers refuses to save some generation configs that it loads, such as a temperature with no do_sample."""
     inner = base_model(model)
-    own, inner.generation_config = inner.generation_config, GenerationConfig()
+    original = inner.generation_config
+    inner.generation_config = GenerationConfig()
     try:
         yield
     finally:
-        inner.generation_config = own
+        inner.generation_config = original
 
 
 def _write_settings(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
-    """So that the export starts and ends a response as training did."""
-    generation, ends = copy.deepcopy(base_model(model).generation_config), eos_ids(model, tokenizer)
-    generation.eos_token_id = ends[0] if len(ends) == 1 else list(ends) or None
+    """Writes the generation config and the tokenizer, so that the export starts and ends a response as training did."""
+    generation = copy.deepcopy(base_model(model).generation_config)
+    ends = eos_ids(model, tokenizer)
+    if len(ends) == 1:
+        generation.eos_token_id = ends[0]
+    else:
+        generation.eos_token_id = list(ends) if ends else None
     detach_from_model_config(generation)
     if generation.pad_token_id is not None and generation.pad_token_id < 0:
         generation.pad_token_id = None
@@ -73,14 +80,14 @@ def _write_settings(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
 
 
 def try_saving(model: Model, tokenizer: Tokenizer, output: Path) -> None:
-    """Everything but the weights, so that a save which cannot work costs no training."""
+    """Saves all but the weights to a temporary folder, so that a save which cannot work fails before any training."""
     try:
         with tempfile.TemporaryDirectory(prefix=".trial-", dir=output) as folder:
             configs = model.peft_config.values() if isinstance(model, PeftModel) else [model.config]
             for config in configs:
                 copy.deepcopy(config).save_pretrained(folder)
             _write_settings(Path(folder), model, tokenizer)
-    except Exception as error:  # each of these libraries refuses in a way of its own
+    except Exception as error:  # transformers, PEFT and tokenizers each raise other types
         raise UserError(
             f"The model could not be saved in '{output}', so training did not start: {one_line(error)}"
         ) from None
@@ -98,8 +105,9 @@ def write_on_all_ranks(ranks: Ranks, folder: Path, *writers: Callable[[Path], No
             for write in writers:
                 write(partial)
         with _failing_on_all_ranks(ranks, folder):
-            for path in (partial, *partial.rglob("*")) if os.environ.get("LOCAL_RANK", "0") == "0" else ():
-                flush(path)
+            if os.environ.get("LOCAL_RANK", "0") == "0":  # once on each machine
+                for path in (partial, *partial.rglob("*")):
+                    flush(path)
         with _failing_on_all_ranks(ranks, folder):
             if groups.rank() == 0:
                 discard(folder, then=lambda: partial.rename(folder))
@@ -110,7 +118,10 @@ def write_on_all_ranks(ranks: Ranks, folder: Path, *writers: Callable[[Path], No
 
 
 def discard(folder: Path, then: Callable[[], object] = lambda: None) -> None:
-    """It loses its name first, so that a kill leaves no half of it to be found."""
+    """Deletes a folder. It is renamed first, so that a kill cannot leave half of it under its name.
+
+    `then` runs as soon as the name is free.
+    """
     hidden = folder.with_name(f".{folder.name}.old")
     shutil.rmtree(hidden, ignore_errors=True)
     if folder.exists():
@@ -138,4 +149,4 @@ def _failing_on_all_ranks(ranks: Ranks, folder: Path) -> Iterator[None]:
             raise
         fault = first_line(error)
     if fault := ranks.all_reduce_first(fault):
-        raise UserError(f"Could not write '{folder}': {fault}. Earlier checkpoints are whole.")
+        raise UserError(f"Could not write '{folder}': {fault}. Earlier checkpoints are intact.")

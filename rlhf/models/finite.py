@@ -22,11 +22,15 @@ _CHECKED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def first_not_finite(named: Iterable[tuple[str, Tensor]]) -> str | None:
-    """Of this rank's shards. It copies no tensor, and waits for the device once."""
-    shards = ((name, own_shard(tensor)) for name, tensor in named)
-    extremes = {
-        name: torch.stack(t.aminmax()).float() for name, t in shards if t.numel() and t.dtype in _CHECKED_DTYPES
-    }
+    """The name of the first tensor whose shard on this rank holds NaN or infinity, if any does.
+
+    It copies no tensor, and waits for the device only once if all are finite.
+    """
+    extremes = {}
+    for name, tensor in named:
+        shard = own_shard(tensor)
+        if shard.numel() and shard.dtype in _CHECKED_DTYPES:
+            extremes[name] = torch.stack(shard.aminmax()).float()
     if not extremes or torch.cat([pair.to(groups.device()) for pair in extremes.values()]).isfinite().all():
         return None
     return next(name for name, pair in extremes.items() if not pair.isfinite().all())

@@ -10,9 +10,9 @@ from rlhf.types import Model
 
 
 def float32_product(left: Tensor, right: Tensor) -> Tensor:
-    """Of two matrices, without rounding the result to their own precision."""
+    """The product of two matrices, without rounding the result to their precision."""
     needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    if left.is_cuda and left.dtype != torch.float32 and not needs_gradient:  # this form has no derivative
+    if left.is_cuda and left.dtype != torch.float32 and not needs_gradient:  # mm with out_dtype has no derivative
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
 
@@ -23,7 +23,10 @@ def float32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 def use_float32_head(model: Model) -> None:
-    """The weights keep their dtype. The training pass and the engines follow `has_float32_head`."""
+    """Makes the head give float32 logits. Its weights keep their dtype.
+
+    The training pass and the engines ask `has_float32_head`, and do the same.
+    """
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
         raise UserError(

@@ -6,12 +6,18 @@ import pickle
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import constants as hub_constants
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from rlhf.config.schema import Config
 from rlhf.dist.groups import device
@@ -19,23 +25,25 @@ from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.errors import UserError, first_line, nearest, nearest_path, some
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.seeds import digest
-from rlhf.types import Model, Tokenizer
+from rlhf.types import Architecture, Model, Tokenizer
 
 _SAMPLE_TEXT = "The Café sold 1,200 cups,  and\nnothing else."
 
 
 def resolve_dtype(name: str) -> torch.dtype:
+    """model.dtype. "auto" is bfloat16 on a device that computes in it natively, and otherwise float32."""
     if name != "auto":
         return getattr(torch, name)
     if device().type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:  # emulated bfloat16 is many times slower than float32
-        native = any(has and "bf16" in feature for feature, has in torch.cpu.get_capabilities().items())
+        native = any(present for feature, present in torch.cpu.get_capabilities().items() if "bf16" in feature)
     return torch.bfloat16 if native else torch.float32
 
 
 @contextmanager
 def loading(key: str, path: str) -> Iterator[None]:
+    """Turns a library's failure to load `path` into an error that names `key`, the setting that gave the path."""
     try:
         yield
     except UserError:
@@ -53,11 +61,13 @@ def loading(key: str, path: str) -> Iterator[None]:
         ) from None
 
 
-def load_model_config(key: str, path: str, trust_remote_code: bool) -> Any:
+def load_model_config(key: str, path: str, trust_remote_code: bool) -> Architecture:
     if Path(path, "adapter_config.json").exists():
-        as_adapter = "Give the base model here, and the adapter as model.adapter."
-        merged = "Merge it into its base model, with PEFT's merge_and_unload, and give that."
-        raise UserError(f"{key}: '{path}' is an adapter. {as_adapter if key == 'model.path' else merged}")
+        if key == "model.path":
+            advice = "Give the base model here, and the adapter as model.adapter."
+        else:
+            advice = "Merge it into its base model, with PEFT's merge_and_unload, and give the merged model."
+        raise UserError(f"{key}: '{path}' is an adapter. {advice}")
     if Path(path).exists() and not Path(path, "config.json").exists():
         inner = next(Path(path).glob("*/config.json"), None)
         hint = f" Did you mean '{inner.parent}'?" if inner else ""
@@ -66,7 +76,7 @@ def load_model_config(key: str, path: str, trust_remote_code: bool) -> Any:
         return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
 
 
-def load_causal_config(key: str, path: str, trust_remote_code: bool) -> Any:
+def load_causal_config(key: str, path: str, trust_remote_code: bool) -> Architecture:
     config = load_model_config(key, path, trust_remote_code)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
         raise UserError(f"{key}: '{path}' is a {config.model_type} model, not a causal language model.")
@@ -80,21 +90,23 @@ def has_tokenizer(folder: str) -> bool:
 
 
 def tokenizer_identity(tokenizer: Tokenizer) -> str:
-    """It follows the tokens and the template, and not the folder's name."""
+    """A name that follows from the tokens and the chat template, and not from the folder."""
     parts = [sorted(tokenizer.get_vocab().items()), tokenizer.encode(_SAMPLE_TEXT), tokenizer.chat_template]
     return f"{len(tokenizer)} tokens ({digest([json.dumps([*parts, tokenizer.eos_token]).encode()])})"
 
 
-def load_tokenizer(key: str, path: str, trust_remote_code: bool) -> Any:
+def load_tokenizer(key: str, path: str, trust_remote_code: bool) -> Tokenizer:
     with loading(key, path):
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one from the config alone
-        raise UserError(f"{key}: '{path}' has no tokenizer files. For the policy, model.tokenizer names another.")
+        raise UserError(
+            f"{key}: '{path}' has no tokenizer files. For the policy, set model.tokenizer to a folder that has them."
+        )
     return tokenizer
 
 
-def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Any:
-    """model.tokenizer, or else the one saved beside model.adapter, or else that of the first of `paths`."""
+def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Tokenizer:
+    """From model.tokenizer, or else from model.adapter if it has a tokenizer, or else from the first of `paths`."""
     model, template = config.model, config.data.chat_template
     key, path = "model.path", paths[0]
     if model.tokenizer:
@@ -112,16 +124,16 @@ def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Any:
 
 
 def load_model(
-    auto_class: Any,
+    auto_class: type[AutoModel | AutoModelForCausalLM | AutoModelForSequenceClassification],
     key: str,
     path: str,
     dtype: torch.dtype,
     trust_remote_code: bool,
     filled_later: Collection[str] = (),
     sharded_over: Ranks = ALONE,
-    **options: Any,
-) -> Any:
-    """Refuses a checkpoint that would leave any weight random, but for those that the caller will fill."""
+    **options: object,
+) -> Model:
+    """Refuses a checkpoint that would leave any weight random, except those named in `filled_later`."""
     options |= {"dtype": dtype, "trust_remote_code": trust_remote_code}
     # transformers' default attention leaves out a soft cap on the scores, which vLLM applies and the model learnt with.
     if getattr(load_model_config(key, path, trust_remote_code).get_text_config(), "attn_logit_softcapping", None):
@@ -137,8 +149,8 @@ def load_model(
     return model.eval()
 
 
-def to_device(model: Model) -> Any:
-    """Weights that are still mapped from their file could be neither released nor kept from changing with it."""
+def to_device(model: Model) -> Model:
+    """Also copies weights that are still mapped from a file. Those cannot be offloaded, and change if the file does."""
     for parameter in model.to(device()).parameters():
         if not parameter.untyped_storage().resizable():
             parameter.data = parameter.data.clone()
@@ -146,7 +158,7 @@ def to_device(model: Model) -> Any:
 
 
 def model_identity(path: str) -> str:
-    """A folder goes by the end of each weights file, so it may move, and may not be trained over."""
+    """A hub model's name, or a digest of the end of each local weights file, which survives a move but not training."""
     inside = sorted(file for file in Path(path).glob("*") if file.suffix in (".safetensors", ".bin"))
     files = [Path(path)] if Path(path).is_file() else inside
     return f"local weights ({digest(map(_tail, files))})" if files else path
@@ -158,5 +170,5 @@ def _tail(path: Path) -> bytes:
         return file.read()
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: Architecture) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)

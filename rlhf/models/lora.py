@@ -4,12 +4,12 @@ import re
 import statistics
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import peft
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LoraConfig
@@ -24,7 +24,7 @@ from rlhf.types import Model
 _EMBEDDING = re.compile(r"\.(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings)(\.base_layer)?\.weight$")
 
 
-def add_lora(model: Model, config: LoraConfig, task_type: str | None = "CAUSAL_LM") -> Any:
+def add_lora(model: Model, config: LoraConfig, task_type: str | None = "CAUSAL_LM") -> peft.PeftModel:
     targets: str | list[str] = "all-linear"
     if config.targets != ("all-linear",):
         targets = list(config.targets)
@@ -41,7 +41,9 @@ def add_lora(model: Model, config: LoraConfig, task_type: str | None = "CAUSAL_L
         target_modules=targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
-    return _without_tied_targets(peft.get_peft_model(model, lora, autocast_adapter_dtype=False).eval())
+    adapted = peft.get_peft_model(model, lora, autocast_adapter_dtype=False).eval()
+    _refuse_tied_targets(adapted)
+    return adapted
 
 
 def check_adapter(path: str, alpha: float | None) -> None:
@@ -53,46 +55,50 @@ def check_adapter(path: str, alpha: float | None) -> None:
         raise UserError(f"model.adapter: a file of tensors does not say its alpha. Set model.lora.alpha for '{path}'.")
 
 
-def _load_raw(model: Model, path: str, alpha: float | None, trainable: bool) -> Any:
-    pairs = read_raw_adapter(path, {n for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)})
+def _load_raw(model: Model, path: str, alpha: float | None, trainable: bool) -> peft.PeftModel:
+    linear_layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    pairs = read_raw_adapter(path, linear_layers)
     ranks = {layer: len(pair["A"]) for layer, pair in pairs.items()}
-    usual = statistics.mode(ranks.values())
+    usual_rank = statistics.mode(ranks.values())
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM",
-        r=usual,
+        r=usual_rank,
         lora_alpha=alpha,  # type: ignore[arg-type]
         target_modules=list(pairs),
-        rank_pattern={layer: rank for layer, rank in ranks.items() if rank != usual},
+        rank_pattern={layer: rank for layer, rank in ranks.items() if rank != usual_rank},
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     adapted = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
     for layer, pair in pairs.items():
         for side, saved in pair.items():
-            own = model.get_submodule(f"{layer}.lora_{side}.default").weight
-            if own.shape != saved.shape:
-                shapes = f"{tuple(saved.shape)}, where the model takes {tuple(own.shape)}"
+            weight = model.get_submodule(f"{layer}.lora_{side}.default").weight
+            if weight.shape != saved.shape:
+                shapes = f"{tuple(saved.shape)}, where the model takes {tuple(weight.shape)}"
                 raise UserError(f"model.adapter: '{path}' does not fit model.path: {layer}.lora_{side} is {shapes}.")
-            own.requires_grad_(trainable).data.copy_(saved)
+            weight.requires_grad_(trainable).data.copy_(saved)
     return adapted
 
 
 def load_adapter(
     model: Model, path: str, trainable: bool, alpha: float | None = None, sharded_over: Ranks = ALONE
-) -> Any:
+) -> peft.PeftModel:
+    """From a PEFT folder, or from a file of tensors, which needs `alpha`."""
     check_adapter(path, alpha)
     model = _load_raw(model, path, alpha, trainable) if Path(path).is_file() else _load_folder(model, path, trainable)
     check_loaded_across_ranks(model, "model.adapter", path, sharded_over)
-    return _without_tied_targets(model.eval())
+    _refuse_tied_targets(model)
+    return model.eval()
 
 
-def _load_folder(model: Model, path: str, trainable: bool) -> Any:
+def _load_folder(model: Model, path: str, trainable: bool) -> peft.PeftModel:
     with loading("model.adapter", path):
         if not isinstance(peft.PeftConfig.from_pretrained(path), peft.LoraConfig):
             raise UserError(f"model.adapter: '{path}' is not a LoRA adapter.")
         saved = peft.load_peft_weights(path, device="cpu")
         if not saved or not all(tensor.numel() for tensor in saved.values()):
             raise UserError(
-                f"model.adapter: '{path}' has empty tensors, as a save under ZeRO-3 without gathering leaves."
+                f"model.adapter: '{path}' has empty tensors. It was probably saved under ZeRO-3 without gathering the "
+                "weights, and has to be saved again."
             )
         has_embeddings = _resize_to_fit(model, saved, path)
         try:
@@ -104,15 +110,18 @@ def _load_folder(model: Model, path: str, trainable: bool) -> Any:
             raise UserError(f"model.adapter: '{path}' does not fit model.path: {one_line(error)}") from None
     # peft at most warns of tensors that it could not place.
     expected = set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
-    optional = set(peft.get_peft_model_state_dict(model, save_embedding_layers=has_embeddings))
-    if odd := sorted((expected - set(saved)) | (set(saved) - optional)):
-        raise UserError(f"model.adapter: '{path}' does not fit model.path. Only one of them has {some(odd)}.")
+    allowed = set(peft.get_peft_model_state_dict(model, save_embedding_layers=has_embeddings))
+    if unmatched := sorted((expected - set(saved)) | (set(saved) - allowed)):
+        raise UserError(f"model.adapter: '{path}' does not fit model.path. Only one of them has {some(unmatched)}.")
     model.brings_embeddings = has_embeddings
     return model
 
 
 def _resize_to_fit(model: Model, saved: dict[str, Tensor], path: str) -> bool:
-    """An adapter that was trained with added tokens holds whole embeddings. Returns whether this one does."""
+    """Resizes the model's embeddings to the adapter's, and returns whether the adapter has any.
+
+    An adapter that was trained with added tokens holds whole embeddings.
+    """
     rows = next((len(tensor) for name, tensor in saved.items() if _EMBEDDING.search(name)), None)
     if rows is not None and rows != full_shape(model.get_input_embeddings().weight)[0]:
         head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
@@ -126,7 +135,9 @@ def _resize_to_fit(model: Model, saved: dict[str, Tensor], path: str) -> bool:
 def adapter_vocabulary(path: str) -> int | None:
     """How many tokens the adapter's own embeddings have, if it has any."""
     with suppress(OSError, SafetensorError), safe_open(Path(path, "adapter_model.safetensors"), "pt") as saved:
-        return next((saved.get_slice(n).get_shape()[0] for n in saved.offset_keys() if _EMBEDDING.search(n)), None)
+        for name in saved.offset_keys():
+            if _EMBEDDING.search(name):
+                return saved.get_slice(name).get_shape()[0]
     return None
 
 
@@ -144,7 +155,7 @@ def has_experts(model: nn.Module) -> bool:
     return any(name.endswith("experts") for name, _ in model.named_modules())
 
 
-def base_model(model: Model) -> Any:
+def base_model(model: Model) -> PreTrainedModel:
     """The transformers model inside a PEFT model. Its layers keep their adapters."""
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
 
@@ -155,14 +166,17 @@ def _check_targets(model: nn.Module, targets: list[str]) -> None:
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             hint = nearest(target, endings)
-            raise UserError(f"model.lora.targets: no layer is named '{target}'.{hint} There are {', '.join(endings)}.")
+            raise UserError(
+                f"model.lora.targets: no layer is named '{target}'.{hint} The model has {', '.join(endings)}."
+            )
 
 
-def _without_tied_targets(model: Model) -> Any:
+def _refuse_tied_targets(model: Model) -> None:
     inner = base_model(model)
-    ends = (inner.get_input_embeddings(), inner.get_output_embeddings())
-    if inner.config.get_text_config().tie_word_embeddings and any(isinstance(end, LoraLayer) for end in ends):
+    embeddings = (inner.get_input_embeddings(), inner.get_output_embeddings())
+    targets_embeddings = any(isinstance(layer, LoraLayer) for layer in embeddings)
+    if inner.config.get_text_config().tie_word_embeddings and targets_embeddings:
         raise UserError(
-            "LoRA cannot target a tied embedding or head: the merged model would differ from the trained one."
+            "LoRA cannot target a tied embedding or head: the merged model would differ from the trained one. "
+            "Leave both out of the adapter's targets (model.lora.targets)."
         )
-    return model

@@ -4,7 +4,6 @@ import pickle
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -20,26 +19,29 @@ Pairs = dict[str, dict[str, Tensor]]  # by the model's name for the layer, then 
 
 
 def read_raw_adapter(path: str, layers: Collection[str]) -> Pairs:
-    """Every tensor is placed, or there is an error."""
+    """Matches every tensor in the file to one of the model's `layers`, and raises if any is left over."""
     pairs: Pairs = {}
     unplaced = []
-    for key, tensor in _tensors(path).items():
+    for key, tensor in _read_file(path).items():
         match = _KEY.fullmatch(key)
-        layer = match and layer_named(match["module"], layers)
-        is_matrix = isinstance(tensor, Tensor) and tensor.ndim == 2
-        if match and layer and is_matrix and match["side"] not in pairs.get(layer, ()):
-            pairs.setdefault(layer, {})[match["side"]] = tensor
-        else:
+        if match is None or not isinstance(tensor, Tensor) or tensor.ndim != 2:
             unplaced.append(key)
-    unplaced += [
-        f"{layer}.lora_{side} (with no partner)" for layer, pair in pairs.items() for side in pair if len(pair) < 2
-    ]
+            continue
+        layer, side = layer_named(match["module"], layers), match["side"]
+        if not layer or side in pairs.get(layer, ()):
+            unplaced.append(key)
+        else:
+            pairs.setdefault(layer, {})[side] = tensor
+    for layer, pair in pairs.items():
+        if len(pair) < 2:
+            unplaced += [f"{layer}.lora_{side} (with no partner)" for side in pair]
     if unplaced:
         raise UserError(f"model.adapter: '{path}' does not fit model.path. There is no place for {some(unplaced)}.")
     return pairs
 
 
 def layer_named(saved: str, layers: Collection[str]) -> str | None:
+    """The one of `layers` that a saved name means, whichever wrappers' prefixes the name has."""
     name = ".".join(part for part in saved.split(".") if part not in _WRAPPERS)
     bare = name.removeprefix("base_model.")
     shorter, longer = bare.removeprefix("model."), f"model.{bare}"
@@ -47,7 +49,7 @@ def layer_named(saved: str, layers: Collection[str]) -> str | None:
     return next((spelling for spelling in spellings if spelling in layers), None)
 
 
-def _tensors(path: str) -> dict[str, Any]:
+def _read_file(path: str) -> dict[str, object]:
     try:
         saved = load_file(path) if Path(path).suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except (OSError, RuntimeError, EOFError, KeyError, SafetensorError, pickle.UnpicklingError) as error:

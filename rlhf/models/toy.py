@@ -32,5 +32,5 @@ def save_toy_model(folder: Path, width: int, layers: int) -> None:
 
 
 def toy_reward(completion_ids: list[list[int]]) -> list[float]:
-    """Differs within every group, so that every sample is trained on."""
+    """A reward that differs within every group, so that every sample is trained on."""
     return [sum(ids) % 97 / 97 for ids in completion_ids]

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.dist.deepspeed_compat import full_numel, gathered
@@ -24,9 +23,11 @@ BUCKET_ELEMENTS = 1 << 27
 
 @dataclass(frozen=True)
 class Weight:
+    """How to make one tensor of a checkpoint from the tensors of a live model."""
+
     name: str
-    parts: Sequence[Tensor]  # the model's own tensors, perhaps sharded
-    compute: Callable[..., Tensor] = lambda whole: whole
+    parts: Sequence[Tensor]  # the model's tensors, perhaps sharded
+    compute: Callable[..., Tensor] = lambda whole: whole  # from the gathered parts
     inputs_first: bool = False  # GPT-2 stores its matrices transposed
     tied: bool = False  # a second name for an earlier weight
 
@@ -59,7 +60,7 @@ def model_weights(model: Model, merge: bool) -> list[Weight]:
     """In module order, named as if there were no adapter. With `merge`, the active adapters are added in."""
     weights, seen = [], set()
 
-    def visit(module: Any, prefix: str) -> None:
+    def visit(module: nn.Module, prefix: str) -> None:
         lora = module if isinstance(module, BaseTunerLayer) else None
         if lora is not None:
             module = lora.get_base_layer()
@@ -80,21 +81,23 @@ def model_weights(model: Model, merge: bool) -> list[Weight]:
     return weights
 
 
-def lora_layers(model: Model) -> dict[str, Any]:
-    return {name: m for name, m in base_model(model).named_modules() if isinstance(m, BaseTunerLayer)}
+def lora_layers(model: Model) -> dict[str, BaseTunerLayer]:
+    return {name: module for name, module in base_model(model).named_modules() if isinstance(module, BaseTunerLayer)}
 
 
-def active_adapters(layer: Any) -> list[str]:
+def active_adapters(layer: BaseTunerLayer) -> list[str]:
     if not isinstance(layer, LoraLayer) or isinstance(layer, ParamWrapper):
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
-        raise UserError(f"vLLM can be given LoRA on whole layers only, not {kind}. Use the hf engine.")
+        raise UserError(
+            f"vLLM can be given LoRA on whole layers only, and this model has a {kind}. Set rollout.engine=hf."
+        )
     if layer.disable_adapters or layer.merged:
         return []
     return [adapter for adapter in layer.active_adapters if adapter in layer.r]
 
 
 def adapter_weights(model: Model) -> list[Weight]:
-    """The one active adapter's matrices, with its scale folded into B, so that rsLoRA and patterns need no more."""
+    """The active adapter's matrices. Its scale is folded into B, which covers rsLoRA and per-layer alphas too."""
     weights = []
     for name, layer in lora_layers(model).items():
         for adapter in active_adapters(layer):
@@ -107,20 +110,27 @@ def adapter_weights(model: Model) -> list[Weight]:
 def plain_adapter_rank(model: Model) -> int | None:
     """The largest rank, if the model has one adapter of plain LoRA on inner linear layers, and trains nothing else."""
     layers, inner = lora_layers(model).values(), base_model(model)
-    ends = (inner.get_input_embeddings(), inner.get_output_embeddings())
-    plain = all(
+    embeddings = (inner.get_input_embeddings(), inner.get_output_embeddings())
+    if not layers or not all(_is_plain_lora(layer) and layer not in embeddings for layer in layers):
+        return None
+    if any(parameter.requires_grad and "lora_" not in name for name, parameter in inner.named_parameters()):
+        return None
+    return max(rank for layer in layers for rank in layer.r.values())
+
+
+def _is_plain_lora(layer: BaseTunerLayer) -> bool:
+    return (
         len(active_adapters(layer)) == 1
-        and isinstance(layer.get_base_layer(), torch.nn.Linear)
-        and not (layer.lora_variant or any(layer.lora_bias.values()) or layer in ends)
-        for layer in layers
+        and isinstance(layer.get_base_layer(), nn.Linear)
+        and not layer.lora_variant
+        and not any(layer.lora_bias.values())
     )
-    trains_more = any(p.requires_grad and "lora_" not in name for name, p in inner.named_parameters())
-    return max(rank for layer in layers for rank in layer.r.values()) if layers and plain and not trains_more else None
 
 
 def _with_adapter(
-    layer: Any, adapter: str, parts: list[Tensor], compute: Callable[..., Tensor]
+    layer: LoraLayer, adapter: str, parts: list[Tensor], compute: Callable[..., Tensor]
 ) -> tuple[list[Tensor], Callable[..., Tensor]]:
+    """The `parts` and `compute` of a `Weight`, extended so that they merge in one more adapter."""
     if adapter in layer.lora_embedding_A:
         added, transposed = [layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]], True
     else:
@@ -132,7 +142,7 @@ def _with_adapter(
         base = compute(*wholes[: len(parts)])
         a, b, *magnitude = (whole.float() for whole in wholes[len(parts) :])
         weight = (base.T if transposed else base).float().addmm(b, a, alpha=layer.scaling[adapter])
-        if magnitude:
+        if magnitude:  # DoRA
             weight *= (magnitude[0] / weight.norm(dim=1))[:, None]
         return (weight.T if transposed else weight).to(base.dtype)
 

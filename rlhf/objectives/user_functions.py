@@ -52,15 +52,12 @@ def policy_loss(name: str) -> losses.PolicyLoss:
         parts = []
         for arguments in zip(*(tensor.split(lengths) for tensor in (logprobs, old, advantages)), strict=True):
             try:
-                parts.append(function(*arguments))
+                loss = function(*arguments)
             except Exception as error:
                 raise UserError(f"algo.loss raised {where(error)}") from None
-            if (
-                not isinstance(parts[-1], Tensor)
-                or parts[-1].shape != arguments[0].shape
-                or not parts[-1].requires_grad
-            ):
+            if not isinstance(loss, Tensor) or loss.shape != arguments[0].shape or not loss.requires_grad:
                 raise UserError("algo.loss must return a tensor with a loss for each token, which depends on logprobs.")
+            parts.append(loss)
         return torch.cat(parts), torch.zeros_like(logprobs)
 
     return checked

@@ -18,7 +18,7 @@ _GPU_RUNTIME = 1.5 * GB
 _ENGINE_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 _CPU_BATCH_ROWS = 256
 
-Parts = dict[str, float]
+Parts = dict[str, float]  # bytes, by what takes them
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Phase:
+    """The memory that one rank needs at the peak of one phase."""
+
     device: Parts
     host: Parts  # empty on CPU
 
@@ -48,80 +50,131 @@ class Phase:
 
 
 def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awake: bool = False) -> dict[str, Phase]:
-    size, kind, on_gpu = work.dtype.itemsize, machine.kind, machine.kind == "cuda"
-    sharing = machine.ranks if layout.zero_stage == 3 else 1
-    others = sum(shape.parameters for shape in (work.critic, work.reference) if shape) / sharing
-    state = sum(_optimizer(shape, layout, machine, size) for shape in work.learners)
+    """The phases train, sync, generate and save, by name."""
+    itemsize, on_gpu = work.dtype.itemsize, machine.kind == "cuda"
+    shards = machine.ranks if layout.zero_stage == 3 else 1
+
+    # The training state, and the part of it that stays on the device while the engine generates.
+    other_parameters = sum(shape.parameters for shape in (work.critic, work.reference) if shape) / shards
+    optimizer = sum(_optimizer_bytes(shape, layout, machine, itemsize) for shape in work.learners)
     resident = {
-        "policy": work.policy.parameters * size / sharing,
-        "other models": others * size,
-        "optimizer": 0 if layout.offload_optimizer and on_gpu else state,
+        "policy": work.policy.parameters * itemsize / shards,
+        "other models": other_parameters * itemsize,
+        "optimizer": 0 if layout.offload_optimizer and on_gpu else optimizer,
     }
-    # Dynamic sampling scores between its draws, while the engine is awake.
-    rewards = "reward models" if work.config.algo.refills else "other models"
-    resident[rewards] = resident.get(rewards, 0) + work.reward_parameters * size
-    moved = [name for name in layout.offloaded if work.uses_vllm or name != "policy"]
-    staying = {name: amount for name, amount in resident.items() if name not in moved}
-    runtime = (_GPU_RUNTIME if on_gpu else _HOST_RUNTIME[kind]) + work.uses_vllm * _VLLM_RUNTIME[kind]
-    host = {"runtime": _HOST_RUNTIME[kind], "offloaded": sum(resident[name] for name in moved)}
-    engine = {"engine": 0.0 if sharing == 1 else work.policy.parameters * size}  # hf gathers the policy
-    if work.uses_vllm:
-        engine = {"engine": work.policy.parameters * size / work.config.rollout.tensor_parallel}
+    if work.config.algo.refills:  # dynamic sampling scores between its draws, so the reward models cannot be offloaded
+        resident["reward models"] = work.reward_parameters * itemsize
+    else:
+        resident["other models"] += work.reward_parameters * itemsize
+    offloaded = [name for name in layout.offloaded if work.uses_vllm or name != "policy"]
+    offloaded_bytes = sum(resident[name] for name in offloaded)
+    staying = {name: amount for name, amount in resident.items() if name not in offloaded}
+
+    engine = {"engine": _engine_weight_bytes(work, shards)}
     cache = {"cache": layout.cache_bytes}
-    bucket = min(work.policy.trained, BUCKET_ELEMENTS + work.policy.largest) if sharing > 1 else work.policy.largest
-    phases = {
-        "train": resident | max((_training(work, s, layout, machine) for s in work.learners), key=_total),
-        "sync": staying | {"policy": resident["policy"], **engine, "bucket": bucket * size},
-        "generate": staying | engine | cache | {"activations": _generating(work, machine)},
+    bucket = work.policy.largest_tensor
+    if shards > 1:
+        bucket = min(work.policy.trained, BUCKET_ELEMENTS + work.policy.largest_tensor)
+    largest_pass = max((_training_parts(work, shape, layout, machine) for shape in work.learners), key=_total)
+    device_parts = {
+        "train": resident | largest_pass,
+        "sync": staying | {"policy": resident["policy"], **engine, "bucket": bucket * itemsize},
+        "generate": staying | engine | cache | {"activations": _generation_activation_bytes(work, machine)},
         "save": resident,
     }
-    saving = {"saved copy": work.policy.trained * size}
-    if not on_gpu:  # vLLM cannot sleep there
-        always = {"runtime": runtime, "offloaded": host["offloaded"]} | (engine | cache if work.uses_vllm else {})
-        return {n: Phase(parts | always | (saving if n == "save" else {}), {}) for n, parts in phases.items()}
-    host["optimizer"] = state * layout.offload_optimizer
-    if engine_stays_awake:
-        phases = {name: parts | engine | cache for name, parts in phases.items()}
-    elif work.uses_vllm and work.policy.is_adapter:
-        host["engine"] = engine["engine"]  # its base, while it sleeps
-    return {n: Phase(p | {"runtime": runtime}, host | (saving if n == "save" else {})) for n, p in phases.items()}
+
+    runtime = _GPU_RUNTIME if on_gpu else _HOST_RUNTIME[machine.kind]
+    if work.uses_vllm:
+        runtime += _VLLM_RUNTIME[machine.kind]
+    phases = {}
+    for name, parts in device_parts.items():
+        saved_copy = {"saved copy": work.policy.trained * itemsize} if name == "save" else {}
+        if on_gpu:
+            host = {
+                "runtime": _HOST_RUNTIME[machine.kind],
+                "offloaded": offloaded_bytes,
+                "optimizer": optimizer if layout.offload_optimizer else 0.0,
+            }
+            if engine_stays_awake:
+                parts = parts | engine | cache
+            elif work.uses_vllm and work.policy.is_adapter:
+                host |= engine  # vLLM keeps the base model on the host while it sleeps
+            phases[name] = Phase(parts | {"runtime": runtime}, host | saved_copy)
+        else:
+            parts = parts | {"runtime": runtime, "offloaded": offloaded_bytes}
+            if work.uses_vllm:  # which cannot sleep on a CPU
+                parts = parts | engine | cache
+            phases[name] = Phase(parts | saved_copy, {})
+    return phases
 
 
 def _total(parts: Parts) -> float:
     return sum(parts.values())
 
 
-def _optimizer(shape: Shape, layout: Layout, machine: Machine, size: int) -> float:
+def _engine_weight_bytes(work: Workload, shards: int) -> float:
+    policy_bytes = work.policy.parameters * work.dtype.itemsize
+    if work.uses_vllm:
+        return policy_bytes / work.config.rollout.tensor_parallel
+    return policy_bytes if shards > 1 else 0.0  # hf generates with the policy itself, gathered if it is sharded
+
+
+def _optimizer_bytes(shape: Shape, layout: Layout, machine: Machine, itemsize: int) -> float:
     """Adam's two moments, the float32 weights where they are a copy, and ZeRO-3's lasting gradient buffer."""
     if layout.zero_stage == 0:
-        return shape.trained * (8 if size == 4 else 12)
+        return shape.trained * (8 if itemsize == 4 else 12)
     return shape.trained * (16 if layout.zero_stage == 3 or layout.offload_optimizer else 12) / machine.ranks
 
 
-def _training(work: Workload, shape: Shape, layout: Layout, machine: Machine) -> Parts:
-    size, stage, rollout = work.dtype.itemsize, layout.zero_stage, work.config.rollout
-    groups = math.ceil(rollout.prompts / machine.ranks / work.config.train.minibatches)
-    tokens = max(min(layout.micro_batch_tokens, groups * work.group_tokens), work.max_length)
-    kept = shape.kept * (0.8 if shape.is_adapter else 1)  # frozen layers need not keep their inputs
-    per_token = shape.layers * shape.width + 2 * kept if layout.gradient_checkpointing else (shape.layers + 1) * kept
-    logits = min(tokens * shape.vocabulary, CHUNK_LOGITS[machine.kind]) if shape is work.policy else 0
-    own = 0 if layout.offload_optimizer else 4 * shape.trained / machine.ranks
-    buckets = 2 * size * min(shape.trained, MAX_BUCKET_ELEMENTS)
-    gradients = [shape.trained * size, shape.trained * size + buckets, own + buckets, buckets][stage]
-    # The embedding's, before it is added in. In bfloat16 the head's takes more: its float32 sum, and that rounded.
-    gradients += 0 if shape.is_adapter else shape.largest * (4 + size)
-    logit_size = 4 if work.config.model.float32_head else size
-    passing = {"activations": tokens * per_token * size, "logits": 2 * logit_size * logits}
-    passing["logits"] += 3 * 4 * min(logits, BLOCK_LOGITS[machine.kind])  # the float32 copies of a block
-    if stage == 3:
-        passing["gathered"] = size * min(shape.parameters, 4 * MAX_BUCKET_ELEMENTS + shape.largest)
+def _training_parts(work: Workload, shape: Shape, layout: Layout, machine: Machine) -> Parts:
+    """What training one model adds to the resident state: its gradients, and the larger of a pass and an update."""
+    itemsize = work.dtype.itemsize
+    float32_shard = 0 if layout.offload_optimizer else 4 * shape.trained / machine.ranks  # of the gradient
+    buckets = 2 * itemsize * min(shape.trained, MAX_BUCKET_ELEMENTS)
     # An update flattens its share of the gradient in float32, after the activations have gone.
-    flat = [4 * shape.trained * (size != 4), 2 * own, own, min(own, 4 * SUB_GROUP_ELEMENTS)][stage]
-    return {"gradients": gradients} | max(passing, {"update": flat}, key=_total)
+    gradients: float
+    flattened: float
+    if layout.zero_stage == 0:
+        gradients = shape.trained * itemsize
+        flattened = 0 if itemsize == 4 else 4 * shape.trained
+    elif layout.zero_stage == 1:
+        gradients = shape.trained * itemsize + buckets
+        flattened = 2 * float32_shard
+    elif layout.zero_stage == 2:
+        gradients = float32_shard + buckets
+        flattened = float32_shard
+    else:
+        gradients = buckets
+        flattened = min(float32_shard, 4 * SUB_GROUP_ELEMENTS)
+    if not shape.is_adapter:
+        # The embedding's gradient, before it is added in. In bfloat16 the head's gradient takes more: its float32 sum,
+        # and a rounded copy of that.
+        gradients += shape.largest_tensor * (4 + itemsize)
+    update = {"update": flattened}
+    return {"gradients": gradients} | max(_pass_parts(work, shape, layout, machine), update, key=_total)
 
 
-def _generating(work: Workload, machine: Machine) -> float:
-    samples = work.groups_a_replica(machine.ranks) * work.config.rollout.samples
+def _pass_parts(work: Workload, shape: Shape, layout: Layout, machine: Machine) -> Parts:
+    """The peak of one micro-batch's forward and backward pass."""
+    itemsize = work.dtype.itemsize
+    groups = math.ceil(work.config.rollout.prompts / machine.ranks / work.config.train.minibatches)
+    tokens = max(min(layout.micro_batch_tokens, groups * work.group_tokens), work.max_length)
+    per_layer = shape.layer_activations * (0.8 if shape.is_adapter else 1)  # frozen layers need not keep their inputs
+    if layout.gradient_checkpointing:
+        per_token = shape.layers * shape.width + 2 * per_layer
+    else:
+        per_token = (shape.layers + 1) * per_layer
+    logits = min(tokens * shape.vocabulary, CHUNK_LOGITS[machine.kind]) if shape is work.policy else 0
+    logit_itemsize = 4 if work.config.model.float32_head else itemsize
+    parts = {"activations": tokens * per_token * itemsize, "logits": 2 * logit_itemsize * logits}
+    parts["logits"] += 3 * 4 * min(logits, BLOCK_LOGITS[machine.kind])  # three float32 copies of a block
+    if layout.zero_stage == 3:
+        parts["gathered"] = itemsize * min(shape.parameters, 4 * MAX_BUCKET_ELEMENTS + shape.largest_tensor)
+    return parts
+
+
+def _generation_activation_bytes(work: Workload, machine: Machine) -> float:
+    samples = work.groups_per_replica(machine.ranks) * work.config.rollout.samples
     rows = batch_rows(samples) if machine.kind == "cuda" and work.uses_vllm else min(samples, _CPU_BATCH_ROWS)
-    logits = rows * work.policy.vocabulary
-    return _ENGINE_BATCH_TOKENS[machine.kind] * work.policy.kept * work.dtype.itemsize + 4 * 4 * logits
+    activations = _ENGINE_BATCH_TOKENS[machine.kind] * work.policy.layer_activations * work.dtype.itemsize
+    return activations + 4 * 4 * rows * work.policy.vocabulary  # and four float32 copies of the logits

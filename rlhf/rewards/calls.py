@@ -1,4 +1,4 @@
-"""Calling a reward function, in whichever process holds it. Workers import this, so it needs no torch."""
+"""Calling a reward function, in the trainer's process or in a worker. Workers import this, so it avoids torch."""
 
 import asyncio
 import inspect
@@ -9,106 +9,126 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlhf.errors import UserError
 from rlhf.rewards.graders import GRADERS
 from rlhf.user_code import identity, import_named, name_of, where
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 
 class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    seed: int = 0
+    """The arguments of one call of a reward function."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    seed: int = 0  # for a worker's random number generators
 
 
 @dataclass
 class Outcome:
-    value: Any = None
-    logged: dict[str, Any] = field(default_factory=dict)  # through TRL's log_metric and log_extra
-    failure: str | None = None  # as it would follow "the function ..."
+    """What one call returned, or why it failed."""
+
+    value: object = None
+    logged: dict[str, object] = field(default_factory=dict)  # through TRL's log_metric and log_extra
+    failure: str | None = None  # the rest of a sentence that begins "The function ..."
 
 
 @dataclass(frozen=True)
-class Description:
+class FunctionInfo:
+    """What the trainer needs to know of a reward function, which may be loaded only in a worker."""
+
     name: str
-    identity: str
-    names: tuple[str, ...]  # of its parameters
-    required: tuple[str, ...]
-    takes_any_keyword: bool
-    takes_any_position: bool
+    identity: str  # what a resumed run must find unchanged
+    parameters: tuple[str, ...]
+    required: tuple[str, ...]  # the parameters with no default
+    takes_any_keyword: bool  # it has **kwargs
+    takes_any_position: bool  # it has *args
     is_async: bool
 
 
-def resolve(given: str | Function) -> Function:
-    if callable(given):
-        return given
-    return import_named("reward.fn", given, list(GRADERS), usual=("compute_score", "reward_func"))
+def resolve(function: str | Function) -> Function:
+    """The function itself, imported if it is given by name."""
+    if callable(function):
+        return function
+    return import_named("reward.fn", function, list(GRADERS), usual=("compute_score", "reward_func"))
 
 
-def describe(function: Function) -> Description:
+def describe(function: Function) -> FunctionInfo:
     parameters = inspect.signature(function).parameters.values()
-    kinds = {p.kind for p in parameters}
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return Description(
-        name_of(function),
-        identity(function),
-        tuple(p.name for p in named),
-        tuple(p.name for p in named if p.default is p.empty),
-        inspect.Parameter.VAR_KEYWORD in kinds,
-        inspect.Parameter.VAR_POSITIONAL in kinds,
-        any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+    kinds = {parameter.kind for parameter in parameters}
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return FunctionInfo(
+        name=name_of(function),
+        identity=identity(function),
+        parameters=tuple(parameter.name for parameter in named),
+        required=tuple(parameter.name for parameter in named if parameter.default is parameter.empty),
+        takes_any_keyword=inspect.Parameter.VAR_KEYWORD in kinds,
+        takes_any_position=inspect.Parameter.VAR_POSITIONAL in kinds,
+        is_async=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
     )
 
 
 def run_calls(
     function: Function, calls: Sequence[Call], timeout: float, loop: asyncio.AbstractEventLoop
 ) -> list[Outcome]:
-    """An async function's calls run at the same time."""
-    outcomes = [Outcome() for _ in calls]
-    for call, outcome in zip(calls, outcomes, strict=True):
-        loggers = {name: outcome.logged.__setitem__ for name in ("log_metric", "log_extra") if name in call.kwargs}
-        try:
-            outcome.value = function(*call.args, **(call.kwargs | loggers))
-        except (Exception, SystemExit) as error:
-            outcome.failure = f"raised {where(error)}"
+    """Make each call. Those of an async function run at the same time on `loop`, and `timeout` applies only to them."""
+    outcomes = [_call(function, call) for call in calls]
+    pending = [(outcome, outcome.value) for outcome in outcomes if inspect.isawaitable(outcome.value)]
 
-    async def finish(outcome: Outcome) -> None:
+    async def finish(outcome: Outcome, awaitable: Awaitable[object]) -> None:
         try:
             async with asyncio.timeout(timeout) as limit:
-                outcome.value = await outcome.value
+                outcome.value = await awaitable
         except Exception as error:
             outcome.failure = timed_out(timeout) if limit.expired() else f"raised {where(error)}"
 
     async def finish_all() -> None:
-        await asyncio.gather(*(finish(outcome) for outcome in outcomes if inspect.isawaitable(outcome.value)))
+        await asyncio.gather(*(finish(outcome, awaitable) for outcome, awaitable in pending))
 
-    if any(inspect.isawaitable(outcome.value) for outcome in outcomes):
-        with ThreadPoolExecutor(1) as thread:  # a notebook's own loop is already running in this one
+    if pending:
+        with ThreadPoolExecutor(1) as thread:  # in a notebook, an event loop is already running in this thread
             thread.submit(loop.run_until_complete, finish_all()).result()
-    return [Outcome(None if o.failure else plain(o.value), plain(o.logged), o.failure) for o in outcomes]
+    return [_plain_outcome(outcome) for outcome in outcomes]
+
+
+def _call(function: Function, call: Call) -> Outcome:
+    outcome = Outcome()
+    loggers = {name: outcome.logged.__setitem__ for name in ("log_metric", "log_extra") if name in call.kwargs}
+    try:
+        outcome.value = function(*call.args, **(call.kwargs | loggers))
+    except (Exception, SystemExit) as error:
+        outcome.failure = f"raised {where(error)}"
+    return outcome
+
+
+def _plain_outcome(outcome: Outcome) -> Outcome:
+    value = None if outcome.failure else plain(outcome.value)
+    logged = {str(name): plain(each) for name, each in outcome.logged.items()}
+    return Outcome(value, logged, outcome.failure)
 
 
 def timed_out(seconds: float) -> str:
+    """The `Outcome.failure` of a call that took too long."""
     return f"was stopped after {seconds:g} s (reward.timeout)."
 
 
 class Unusable(str):
-    """The repr of a value that is no number, text or collection."""
+    """Stands in for a value that is not a number, a text or a collection, so that an error can quote it."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
-def plain(value: Any) -> Any:
-    """As floats, texts, lists and dicts."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+def plain(value: object) -> object:
+    """`value` as floats, strings, lists and dicts, which can be sent between processes and written as JSON."""
+    if hasattr(value, "tolist"):  # a tensor or an array
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -124,28 +144,32 @@ def plain(value: Any) -> Any:
 
 
 def serve(connection: Connection) -> None:
-    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+    """A worker process's main function: load the reward function, describe it, and then answer calls."""
+    threading.Thread(target=_exit_when_parent_ends, args=[os.getppid()], daemon=True).start()
     try:
         function = resolve(pickle.loads(connection.recv_bytes()))
         connection.send(describe(function))
-    except Exception as error:
-        hint = f"A worker process could not load the reward function: {where(error)} Try reward.isolate=false."
-        connection.send(error if isinstance(error, UserError) else UserError(hint))
+    except UserError as error:
+        connection.send(error)
         return
-    loop = asyncio.new_event_loop()  # one for all calls, since a client that the function keeps belongs to it
+    except Exception as error:
+        message = f"A worker process could not load the reward function: {where(error)} Try reward.isolate=false."
+        connection.send(UserError(message))
+        return
+    loop = asyncio.new_event_loop()  # shared by all calls, since a client that the function keeps is bound to its loop
     while True:
         try:
             calls, timeout = connection.recv()
         except EOFError:
             return
-        _seed(calls[0].seed)
+        _seed_generators(calls[0].seed)
         outcomes = run_calls(function, calls, timeout, loop)
         sys.stdout.flush()
         connection.send(outcomes)
 
 
-def _seed(seed: int) -> None:
-    """So that a function which draws random numbers draws the same after a resume."""
+def _seed_generators(seed: int) -> None:
+    """A function that draws random numbers must draw the same ones after a resume."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
@@ -153,7 +177,7 @@ def _seed(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def _end_with(parent: int) -> None:
+def _exit_when_parent_ends(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(0, signal.SIGKILL)  # this worker's process group, with whatever the function started

@@ -31,106 +31,149 @@ from rlhf.rewards.source import RewardSource
 from rlhf.special_tokens import added_ids
 from rlhf.types import Prompt
 
+_NO_LIMIT = 1 << 30  # tokens, for a model that states no context length
+
 
 class ClassifierReward(RewardSource):
-    """Checks its settings when made, and takes memory only in `load`."""
+    """A reward model. The constructor checks the settings, and only `load` reads the weights."""
 
     def __init__(self, config: RewardConfig, trust_remote_code: bool) -> None:
         assert config.model
-        self._path, self._trust_remote_code = config.model, trust_remote_code
-        self._adapter = adapter = ClassifierAdapter(self._path, trust_remote_code) if is_adapter(self._path) else None
-        model_config = adapter.config if adapter else load_model_config("reward.model", self._path, trust_remote_code)
-        kinds = model_config.architectures or []
-        if any(kind.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")) for kind in kinds):
-            raise UserError(f"reward.model: '{self._path}' is a {kinds[0]}, with no trained head to score with.")
-        self._label = _label_index(config, model_config.id2label)
-        tokenizer_path = adapter.base if adapter and not has_tokenizer(self._path) else self._path
+        self._path = config.model
+        self._trust_remote_code = trust_remote_code
+        self._adapter = ClassifierAdapter(self._path, trust_remote_code) if is_adapter(self._path) else None
+        if self._adapter:
+            self._architecture = self._adapter.config
+        else:
+            self._architecture = load_model_config("reward.model", self._path, trust_remote_code)
+        class_names = self._architecture.architectures or []
+        if any(name.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")) for name in class_names):
+            raise UserError(
+                f"reward.model: '{self._path}' is a {class_names[0]}, with no trained head to score with. "
+                "Set reward.model to a sequence classifier."
+            )
+        self._label = _label_index(config, self._architecture.id2label)
+
+        tokenizer_path = self._adapter.base if self._adapter and not has_tokenizer(self._path) else self._path
         self._tokenizer = load_tokenizer("reward.model", tokenizer_path, trust_remote_code)
-        self._adds_bos = added_ids(self._tokenizer)[0][:1] == [self._tokenizer.bos_token_id]
+        start_ids = added_ids(self._tokenizer)[0]
+        self._adds_bos = start_ids[:1] == [self._tokenizer.bos_token_id]
         self._tokenizer.truncation_side = "left"  # the response is at the end
-        self._limit = min(self._tokenizer.model_max_length, context_length(model_config) or 1 << 30)
-        self._saved = model_config
-        has_template = bool(self._tokenizer.chat_template)
-        self._input = config.input if config.input != "auto" else "chat" if has_template else "text"
-        if self._input == "chat" and not has_template:
-            raise UserError(f"reward.input is chat, but '{self._path}' has no chat template. Use text or response.")
-        self._warned = False
+        self._max_tokens = min(self._tokenizer.model_max_length, context_length(self._architecture) or _NO_LIMIT)
+        self._has_warned_of_truncation = False
+        self._input = _input_form(config, has_template=bool(self._tokenizer.chat_template))
+
         self.name = config.name or PurePath(self._path).name
         self.identity = f"{model_identity(self._path)} on {self._input}, label {self._label}"
-        self.uses = tokenizer_identity(self._tokenizer) + (f" on {model_identity(adapter.base)}" if adapter else "")
+        self.uses = tokenizer_identity(self._tokenizer)
+        if self._adapter:
+            self.uses += f" on {model_identity(self._adapter.base)}"
 
     def load(self, dtype: torch.dtype, engine: EngineConfig | None = None, replica: Ranks = ALONE) -> None:
-        """On transformers, unless `engine` asks for vLLM."""
+        """Load the model with transformers, or with vLLM if `engine` asks for it."""
         if engine and engine.engine == "deepspeed":
-            raise UserError("A reward model runs on rollout.engine=hf or vllm.")
+            raise UserError("A reward model cannot run on the deepspeed engine. Set rollout.engine=hf or vllm.")
         self._runner: HfClassifier | VllmClassifier
-        if engine and engine.engine != "hf" and (engine.engine == "vllm" or engine.tensor_parallel > 1 or engine.vllm):
+        if engine and _asks_for_vllm(engine):
             if self._adapter:
                 raise UserError(f"reward.model: '{self._path}' is an adapter, which needs rollout.engine=hf.")
-            self._limit = min(self._limit, engine.vllm.get("max_model_len", DEFAULT_MAX_LENGTH))
+            self._max_tokens = min(self._max_tokens, engine.vllm.get("max_model_len", DEFAULT_MAX_LENGTH))
             self._runner = VllmClassifier(
-                self._path, self._saved, dtype, self._trust_remote_code, engine, self._limit, replica
+                self._path, self._architecture, dtype, self._trust_remote_code, engine, self._max_tokens, replica
             )
+            return
+        if self._adapter:
+            model = self._adapter.merged(dtype)
         else:
-            auto_class, trust = AutoModelForSequenceClassification, self._trust_remote_code
-            if self._adapter:
-                self._runner = HfClassifier(self._adapter.merged(dtype))
-            else:
-                self._runner = HfClassifier(load_model(auto_class, "reward.model", self._path, dtype, trust))
-            self.model = self._runner.model
+            auto_class = AutoModelForSequenceClassification
+            model = load_model(auto_class, "reward.model", self._path, dtype, self._trust_remote_code)
+        self._runner = HfClassifier(model)
+        self.model = self._runner.model
 
     def try_on(self, batch: RewardBatch) -> None:
+        """The model is not loaded yet, so this tries only the template and the tokenizer."""
         self._encode(batch.prompts[0], batch.samples[0].text)
 
     def __call__(self, batch: RewardBatch) -> list[Score]:
-        rows = [self._encode(prompt, sample.text) for prompt, sample in batch.pairs]
-        scores = iter(self._scores([row for row in rows if row]) if any(rows) else ())
-        return [Score(next(scores) if row else None) for row in rows]  # a text of no tokens stays unscored
+        encoded = [self._encode(prompt, sample.text) for prompt, sample in batch.pairs]
+        scorable = [ids for ids in encoded if ids]  # a text of no tokens stays unscored
+        values = iter(self._rewards_of(scorable) if scorable else [])
+        return [Score(next(values) if ids else None) for ids in encoded]
+
+    def _text_to_score(self, prompt: Prompt, response: str) -> str:
+        if self._input == "response":
+            return response
+        if self._input == "text":
+            return prompt.text + response
+        chat = as_chat(prompt.content)
+        prefill = chat.pop()["content"] if chat[-1]["role"] == "assistant" else ""
+        chat.append({"role": "assistant", "content": prefill + response})
+        try:
+            return self._tokenizer.apply_chat_template(chat, tokenize=False)
+        except TemplateError as error:
+            raise UserError(f"{prompt.row}: the chat template of '{self._path}' refuses this chat: {error}") from None
 
     def _encode(self, prompt: Prompt, response: str) -> list[int]:
-        if self._input == "chat":
-            chat = as_chat(prompt.content)
-            prefill = chat.pop()["content"] if chat[-1]["role"] == "assistant" else ""
-            chat.append({"role": "assistant", "content": prefill + response})
-            try:
-                text = self._tokenizer.apply_chat_template(chat, tokenize=False)
-            except TemplateError as error:
-                raise UserError(f"{prompt.row}: the chat template of '{self._path}' refuses this: {error}") from None
-        else:
-            text = prompt.text + response if self._input == "text" else response
+        text = self._text_to_score(prompt, response)
         check_characters(prompt.row, "the text for the reward model", text)
-        special = self._input != "chat"
-        if special and self._adds_bos:  # the policy's template may have written one too
+        add_special_tokens = self._input != "chat"  # a chat template writes them itself
+        if add_special_tokens and self._adds_bos:  # the policy's template may have written a BOS token too
             text = text.removeprefix(self._tokenizer.bos_token)
-        text = shortened(self._tokenizer, text, self._limit)
-        ids = self._tokenizer.encode(text, add_special_tokens=special)
-        if len(ids) <= self._limit:
+        text = shortened(self._tokenizer, text, self._max_tokens)
+        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if len(ids) <= self._max_tokens:
             return ids
-        if not self._warned:
-            warn(f"'{self._path}' reads {self._limit} tokens. Longer texts, as for {prompt.row}, lose their start.")
-            self._warned = True
-        return self._tokenizer.encode(text, add_special_tokens=special, truncation=True, max_length=self._limit)
+        if not self._has_warned_of_truncation:
+            warn(
+                f"The reward model '{self._path}' reads {self._max_tokens} tokens at most. "
+                f"Longer texts, such as that for {prompt.row}, lose their start."
+            )
+            self._has_warned_of_truncation = True
+        return self._tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, truncation=True, max_length=self._max_tokens
+        )
 
-    def _scores(self, rows: list[list[int]]) -> list[float]:
-        logits = self._runner.logits(rows)
+    def _rewards_of(self, encoded: list[list[int]]) -> list[float]:
+        """The model's one output for each text, or if it has several labels, the probability of reward.label."""
+        logits = self._runner.logits(encoded)  # (texts, labels)
         if not logits.isfinite().all():
             raise UserError(f"reward.model: '{self._path}' gave a score that is not finite.")
         if self._label is None:
             return logits[:, 0].tolist()
-        independent = self._saved.problem_type == "multi_label_classification"
-        return (logits.sigmoid() if independent else logits.softmax(-1))[:, self._label].tolist()
+        labels_are_independent = self._architecture.problem_type == "multi_label_classification"
+        probabilities = logits.sigmoid() if labels_are_independent else logits.softmax(-1)
+        return probabilities[:, self._label].tolist()
+
+
+def _asks_for_vllm(engine: EngineConfig) -> bool:
+    if engine.engine == "hf":
+        return False
+    return engine.engine == "vllm" or engine.tensor_parallel > 1 or bool(engine.vllm)
+
+
+def _input_form(config: RewardConfig, has_template: bool) -> str:
+    """What the model reads: chat, text or response."""
+    if config.input == "auto":
+        return "chat" if has_template else "text"
+    if config.input == "chat" and not has_template:
+        raise UserError(
+            f"reward.input is chat, but '{config.model}' has no chat template. Set reward.input to text or response."
+        )
+    return config.input
 
 
 def _label_index(config: RewardConfig, labels: dict[int, str]) -> int | None:
-    if len(labels) == 1 and config.label is None:
-        return None
+    """The index of reward.label, which may be a name or a number. None for a model with one output."""
     if len(labels) == 1:
-        raise UserError(f"reward.label: '{config.model}' has one output, which is the reward. Leave the label out.")
+        if config.label is not None:
+            raise UserError(f"reward.label: '{config.model}' has one output, which is the reward. Leave the label out.")
+        return None
     listed = f"'{config.model}' has the labels {', '.join(labels.values())}."
     if config.label is None:
-        raise UserError(f"{listed} Set reward.label to the one whose probability is the reward.")
+        raise UserError(f"{listed} Set reward.label to the label whose probability is the reward.")
+    by_number = {str(index): index for index in labels}
     by_name = {name.casefold(): index for index, name in labels.items()}
-    index = ({str(index): index for index in labels} | by_name).get(config.label.casefold())
+    index = (by_number | by_name).get(config.label.casefold())
     if index is None:
         raise UserError(f"reward.label is '{config.label}', but {listed}{nearest(config.label, labels.values())}")
     return index

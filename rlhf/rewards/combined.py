@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from rlhf.config.schema import RewardConfig
 from rlhf.console import warn
@@ -13,6 +12,7 @@ from rlhf.data.columns import Row
 from rlhf.data.text import check_characters
 from rlhf.dist.rng import preserved_rng
 from rlhf.errors import UserError
+from rlhf.rewards.calls import Function
 from rlhf.rewards.classifier import ClassifierReward
 from rlhf.rewards.conventions import RewardBatch
 from rlhf.rewards.graders import GRADERS
@@ -21,42 +21,50 @@ from rlhf.rewards.server import ServerReward
 from rlhf.rewards.source import FunctionReward, GraderReward, RewardSource
 from rlhf.types import Group, Prompt, Sample, Trajectory
 
-_METRIC_NAMES = ("mean", "std", "min", "max", "unscored", "flat_groups", "source", "environment")  # under reward/
+# The run's metrics under reward/ have these names, so no source may take one.
+_RESERVED_NAMES = ("mean", "std", "min", "max", "unscored", "flat_groups", "source", "environment")
 
 
 class Rewards:
-    """`functions` take the place of the configs' sources. The configs' other keys still apply."""
+    """All the reward sources of a run.
+
+    If `functions` are given, they take the place of the configs' `fn`, `model` and `url`. The other keys still apply.
+    """
 
     def __init__(
-        self,
-        configs: Sequence[RewardConfig],
-        functions: Sequence[Callable[..., Any]] = (),
-        trust_remote_code: bool = False,
+        self, configs: Sequence[RewardConfig], functions: Sequence[Function] = (), trust_remote_code: bool = False
     ) -> None:
         for function in functions:
             if not callable(function):
                 raise UserError(f"reward must be a function or a list of functions, not {function!r:.60}.")
         if len(configs) > 1 and not functions and not all(config.has_source for config in configs):
             raise UserError("Each reward needs one of reward.fn, reward.model and reward.url.")
-        self._sources: dict[str, tuple[RewardSource, RewardConfig]] = {}
-        self.configs = _options_of_functions(configs, len(functions)) if functions else tuple(configs)  # as they apply
-        self._options_in_format_2 = (
-            next((c for c in configs if not c.has_source), RewardConfig()) if functions else None
-        )
-        for function, config in zip(functions, self.configs, strict=False):
-            self._add(FunctionReward(function, config), config)
-        for config in self.configs:
-            if config.has_source:
-                self._add(_source(config, trust_remote_code), config)
+        self._sources: dict[str, tuple[RewardSource, RewardConfig]] = {}  # by the name in the metrics
+        self._config_in_format_2: RewardConfig | None = None
+        if functions:
+            self.configs = _configs_for_functions(configs, len(functions))
+            self._config_in_format_2 = next((config for config in configs if not config.has_source), RewardConfig())
+            for function, config in zip(functions, self.configs, strict=True):
+                self._add(FunctionReward(function, config), config)
+        else:
+            self.configs = tuple(configs)
+            for config in self.configs:
+                if config.has_source:
+                    self._add(_make_source(config, trust_remote_code), config)
         self.classifiers = [source for source, _ in self._sources.values() if isinstance(source, ClassifierReward)]
 
     def _add(self, source: RewardSource, config: RewardConfig) -> None:
-        taken = {*self._sources, *_METRIC_NAMES}
-        names = (source.name, *(f"{source.name}_{number}" for number in range(2, len(taken) + 2)))
-        self._sources[next(name for name in names if name not in taken)] = source, config
+        name, number = source.name, 1
+        while name in self._sources or name in _RESERVED_NAMES:
+            number += 1
+            name = f"{source.name}_{number}"
+        self._sources[name] = source, config
 
-    def identity(self) -> dict[str, list[Any]]:
-        """What a job that goes on must find unchanged, by source. It may hold secrets, until `comparable` has it."""
+    def identity(self) -> dict[str, list[object]]:
+        """What a resumed run or job must find unchanged, with an entry for each source in each list.
+
+        It may hold secrets, so pass it through `comparable` before it is saved.
+        """
         pairs = self._sources.values()
         return {
             "reward": [f"{config.weight:g} x {source.identity}" for source, config in pairs],
@@ -65,9 +73,9 @@ class Rewards:
             "what the rewards use": [source.uses for source, _ in pairs],
         }
 
-    def identity_in_format_2(self) -> dict[str, list[Any]]:
-        """There, functions that were given to Trainer took the keys of the first config with no source."""
-        pairs = [(source, self._options_in_format_2 or config) for source, config in self._sources.values()]
+    def identity_in_format_2(self) -> dict[str, list[object]]:
+        """`identity` as format 2 recorded it, where functions given to Trainer took the first config with no source."""
+        pairs = [(source, self._config_in_format_2 or config) for source, config in self._sources.values()]
         return {
             "reward": [f"{config.weight:g} x {source.identity}" for source, config in pairs],
             "reward.kwargs": [config.kwargs if type(source) is FunctionReward else {} for source, config in pairs],
@@ -82,12 +90,14 @@ class Rewards:
         return any(source.needs_tokens for source, _ in self._sources.values())
 
     def choose_default(self, rows: Sequence[Row]) -> None:
-        """With no source given, rows that name their data source are graded by it."""
+        """If no reward was given, and every row has an answer and names its data set, use reward.fn=auto."""
         if not self._sources and rows and all(row.source and row.answer is not None for row in rows):
-            config = next(iter(self.configs), RewardConfig()).model_copy(update={"fn": "auto"})
+            config = self.configs[0] if self.configs else RewardConfig()
+            config = config.model_copy(update={"fn": "auto"})
             self._add(GraderReward(config), config)
 
     def check(self, rows: Sequence[Row], required: bool = True) -> None:
+        """Show the sources at least one row of each shape, before scoring. With `required`, a source must exist."""
         self.choose_default(rows)
         if not self._sources and required:
             raise UserError("There is no reward. Set reward.fn, reward.model or reward.url.")
@@ -95,17 +105,20 @@ class Rewards:
             source.check(rows)
 
     def check_answers(self, rows: Sequence[Row]) -> None:
-        """This is for every row of a run. `check` needs only one of each shape."""
+        """Refuse a gold answer that a built-in grader cannot use. Unlike `check`, this must see every row."""
         for source, _ in self._sources.values():
             if isinstance(source, GraderReward):
                 source.check(rows)
 
-    def try_on(self, prompt: Prompt, samples: int, encode: Callable[[str], list[int]], state: Any) -> None:
-        """So that a mistake shows before any model has loaded."""
+    def try_on(self, prompt: Prompt, samples: int, encode: Callable[[str], list[int]], state: object) -> None:
+        """Try each source on a made-up group of `samples` responses, so that a mistake shows before a model loads."""
         text = "The answer is 1." if prompt.answer is None else str(prompt.answer)
         check_characters(prompt.row, "the answer", text)
         ids = encode(text) or [0]
-        trial = [Sample(Trajectory(prompt.ids, ids, [True] * len(ids), [], "eos"), n, text) for n in range(samples)]
+        trial = []
+        for index in range(samples):
+            trajectory = Trajectory(prompt.ids, ids, action_mask=[True] * len(ids), logprobs=[], finish="eos")
+            trial.append(Sample(trajectory, index, text))
         try:
             with preserved_rng():
                 for source, _ in self._sources.values():
@@ -115,7 +128,7 @@ class Rewards:
 
     @contextmanager
     def scoring_ahead(self, seed: int) -> Iterator[Callable[[Group], None]]:
-        """Yields a function that starts to score one group. `score`, called in the block, takes up the results."""
+        """Yields a function that starts to score a group in the background. Call `score` in the block to collect."""
 
         def start(group: Group) -> None:
             for source, _ in self._sources.values():
@@ -124,13 +137,16 @@ class Rewards:
         try:
             yield start
         except BaseException:
-            self.close()  # or the calls that were started would be waited for
+            self.close()  # or the process would wait for the calls that were started
             raise
 
     def score(
-        self, groups: Sequence[Group], state: Any = None, seed: int = 0, models_only: bool = False
+        self, groups: Sequence[Group], state: object = None, seed: int = 0, models_only: bool = False
     ) -> list[Group]:
-        """The groups, with their samples' rewards. With `models_only`, this rank only serves the reward models."""
+        """New groups, whose samples have their rewards. `state` is TRL's `trainer_state`.
+
+        With `models_only`, this rank only takes part in the reward models' forward passes, and gets no rewards.
+        """
         samples = [sample for group in groups for sample in group.samples]
         if not samples or not self._sources:
             return list(groups)
@@ -139,34 +155,41 @@ class Rewards:
             for classifier in self.classifiers:
                 classifier(batch)
             return list(groups)
-        with ThreadPoolExecutor(len(self._sources)) as threads:
-            try:
-                aside = {
-                    n: threads.submit(contextvars.copy_context().run, s, batch)
-                    for n, (s, _) in self._sources.items()
-                    if s.runs_aside
-                }
-                results = {name: source(batch) for name, (source, _) in self._sources.items() if name not in aside}
-                results |= {name: future.result() for name, future in aside.items()}
-            except BaseException:
-                self.close()  # or the threads would be waited for
-                raise
+        scores = self._scores_by_source(batch)
         scored = (
-            self._with_scores(sample, {name: results[name][number] for name in self._sources}, prompt.row)
-            for number, (prompt, sample) in enumerate(batch.pairs)
+            self._with_scores(sample, {name: scores[name][index] for name in self._sources}, prompt.row)
+            for index, (prompt, sample) in enumerate(batch.pairs)
         )
         return [Group(group.prompt, [next(scored) for _ in group.samples]) for group in groups]
 
-    def _with_scores(self, sample: Sample, scores: Mapping[str, Score], row: str) -> Sample:
-        """As in TRL, a source that gives None is left out of the sum. If all do, or any fails, it is unscored."""
-        reward = sample.reward  # an environment's, if there is one
+    def _scores_by_source(self, batch: RewardBatch) -> dict[str, list[Score]]:
+        """Sources that run in other processes are waited for in threads, while the rest run here in turn."""
+        with ThreadPoolExecutor(len(self._sources)) as threads:
+            try:
+                futures = {
+                    name: threads.submit(contextvars.copy_context().run, source, batch)
+                    for name, (source, _) in self._sources.items()
+                    if source.runs_in_other_processes
+                }
+                scores = {name: source(batch) for name, (source, _) in self._sources.items() if name not in futures}
+                return scores | {name: future.result() for name, future in futures.items()}
+            except BaseException:
+                self.close()  # or leaving the pool would wait for its threads
+                raise
+
+    def _with_scores(self, sample: Sample, scores: Mapping[str, Score], place: str) -> Sample:
+        """The sample with the weighted sum of `scores` as its reward.
+
+        As in TRL, a source that gives None is left out of the sum. If all do, or any fails, the sample is unscored.
+        """
+        reward = sample.reward  # the environment's reward, if there is one
         for name, (_, config) in self._sources.items():
             if (value := scores[name].value) is not None:
                 reward = (reward or 0.0) + config.weight * value
         failed = tuple(name for name, score in scores.items() if score.has_failed)
-        if failed:  # the sum of the others would count the failure as a 0
+        if failed:  # the sum of the other sources would count the failure as a 0
             reward = None
-        check_size("The weighted sum of the rewards", reward or 0.0, row)
+        check_size("The weighted sum of the rewards", reward or 0.0, place)
         rewards = {**sample.rewards, **{name: score.value for name, score in scores.items()}}
         extras = {f"{name}/{key}": value for name, score in scores.items() for key, value in score.extras.items()}
         return replace(sample, reward=reward, rewards=rewards, extras=extras, failed=failed)
@@ -176,8 +199,8 @@ class Rewards:
             source.close()
 
 
-def _options_of_functions(configs: Sequence[RewardConfig], count: int) -> tuple[RewardConfig, ...]:
-    """One config is for all the functions, and as many configs as functions pair up in order."""
+def _configs_for_functions(configs: Sequence[RewardConfig], count: int) -> tuple[RewardConfig, ...]:
+    """A config for each of `count` functions. A single config serves them all, and `count` configs pair up in order."""
     options = [config.without_source() for config in configs] or [RewardConfig()]
     if len(options) == count:
         return tuple(options)
@@ -185,16 +208,18 @@ def _options_of_functions(configs: Sequence[RewardConfig], count: int) -> tuple[
         return tuple(options * count)
     mismatch = f"the config lists {len(options)} rewards, and Trainer was given {count}"
     if not any(config.has_source for config in configs):
-        raise UserError(f"reward: {mismatch}. List one for each function, or one for all.")
+        raise UserError(f"reward: {mismatch}. List one reward for each function, or a single one for all of them.")
     warn(f"{mismatch} in their place, so only the reward keys that they all share apply.")
     values = [option.model_dump() for option in options]
     shared = {key: value for key, value in values[0].items() if all(other[key] == value for other in values)}
     return (RewardConfig(**shared),) * count
 
 
-def _source(config: RewardConfig, trust_remote_code: bool) -> RewardSource:
+def _make_source(config: RewardConfig, trust_remote_code: bool) -> RewardSource:
     if config.model:
         return ClassifierReward(config, trust_remote_code)
     if config.url:
         return ServerReward(config)
-    return GraderReward(config) if config.fn in GRADERS else FunctionReward(str(config.fn), config)
+    if config.fn in GRADERS:
+        return GraderReward(config)
+    return FunctionReward(str(config.fn), config)

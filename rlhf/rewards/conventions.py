@@ -2,31 +2,30 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rlhf.data.columns import column
 from rlhf.data.tables import folded
 from rlhf.errors import UserError, nearest
-from rlhf.rewards.calls import Call, Description
+from rlhf.rewards.calls import Call, FunctionInfo
 from rlhf.seeds import derive_seed
-from rlhf.types import Prompt, Sample
+from rlhf.types import Messages, Prompt, Sample
 
-_MARKS = {
+# The parameter names that show which convention a function follows.
+_TELLING_PARAMETERS = {
     "trl": {"completions", "completion_ids"},
     "verl": {"solution_str"},
     "verl_batch": {"solution_strs"},
     "openrlhf": {"queries"},
 }
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 @dataclass(frozen=True)
 class RewardBatch:
-    """One entry of `prompts` for each of `samples`."""
+    """Samples to be scored. `prompts[i]` is the prompt of `samples[i]`."""
 
     prompts: Sequence[Prompt]
     samples: Sequence[Sample]
-    state: Any = None  # TRL's trainer_state
+    state: object = None  # TRL's trainer_state
     seed: int = 0
 
     @property
@@ -34,67 +33,97 @@ class RewardBatch:
         return zip(self.prompts, self.samples, strict=True)
 
 
-def convention_of(function: Description) -> str:
-    found = [name for name, marks in _MARKS.items() if marks & set(function.names)]
-    if len(found) == 1:
-        return found[0]
-    takes_anything = not function.names and (function.takes_any_position or function.name == "compute_score")
-    by_position = len(function.required) in (3, 4) and not set(function.required) & {"prompts", "trainer_state"}
-    if found or takes_anything or by_position or function.name in ("reward_func", "compute_score"):
+def convention_of(function: FunctionInfo) -> str:
+    """The convention that the function's signature shows. It is TRL's unless something points to another."""
+    fitting = [name for name, telling in _TELLING_PARAMETERS.items() if telling & set(function.parameters)]
+    if len(fitting) == 1:
+        return fitting[0]
+    takes_only_varargs = not function.parameters and function.takes_any_position
+    has_trl_parameter = bool(set(function.required) & {"prompts", "trainer_state"})
+    may_expect_positions = len(function.required) in (3, 4) and not has_trl_parameter  # as in OpenRLHF and verl
+    has_other_frameworks_name = function.name in ("reward_func", "compute_score")
+    if fitting or takes_only_varargs or may_expect_positions or has_other_frameworks_name:
         raise UserError(
-            f"The signature of '{function.name}' ({', '.join(function.names)}) does not show how to call it. Name an "
-            "argument completions (TRL), solution_str or solution_strs (verl) or queries (OpenRLHF), or set "
-            f"reward.convention to one of {', '.join(_MARKS)}."
+            f"The signature of '{function.name}' ({', '.join(function.parameters)}) does not show how to call it. "
+            "Name an argument completions (TRL), solution_str or solution_strs (verl) or queries (OpenRLHF), or set "
+            f"reward.convention to one of {', '.join(_TELLING_PARAMETERS)}."
         )
     return "trl"
 
 
-def needs_answers(convention: str, function: Description) -> bool:
+def needs_answers(convention: str, function: FunctionInfo) -> bool:
     return convention.startswith("verl") and bool({"ground_truth", "ground_truths"} & set(function.required))
 
 
 def calls_for(
-    convention: str, function: Description, batch: RewardBatch, columns: Sequence[str], fixed: Mapping[str, Any]
+    convention: str, function: FunctionInfo, batch: RewardBatch, columns: Sequence[str], kwargs: Mapping[str, object]
 ) -> list[Call]:
-    """One for the batch, or one for each sample."""
+    """One call for the whole batch, or under verl's convention, one for each sample. `kwargs` is reward.kwargs."""
     seeds = [derive_seed(batch.seed, sample.index) for sample in batch.samples]
+
+    def by_keyword(arguments: Mapping[str, object], seed: int) -> Call:
+        return Call((), _accepted_arguments(function, {**arguments, **kwargs}), seed)
+
     if convention == "openrlhf":
-        return [Call(tuple(openrlhf_lists(batch).values()), dict(fixed), seeds[0])]
+        return [Call(tuple(openrlhf_lists(batch).values()), dict(kwargs), seeds[0])]
     if convention == "trl":
-        return [Call((), _taken(function, _trl_arguments(batch, columns) | dict(fixed)), seeds[0])]
-    values = [(p.source, s.text, p.answer, p.columns.get("extra_info") or {}) for p, s in batch.pairs]
-    rows = [dict(zip(_VERL, each, strict=True)) for each in values]
+        return [by_keyword(_trl_arguments(batch, columns), seeds[0])]
+    per_sample = [_verl_arguments(prompt, sample) for prompt, sample in batch.pairs]
     if convention == "verl":
-        return [Call((), _taken(function, row | dict(fixed)), seed) for row, seed in zip(rows, seeds, strict=True)]
-    lists = {f"{name}s": [row[name] for row in rows] for name in _VERL}
-    return [Call((), _taken(function, lists | dict(fixed)), seeds[0])]
+        return [by_keyword(arguments, seed) for arguments, seed in zip(per_sample, seeds, strict=True)]
+    # verl's batch form takes the same arguments as lists, under plural names.
+    lists = {f"{name}s": [arguments[name] for arguments in per_sample] for name in per_sample[0]}
+    return [by_keyword(lists, seeds[0])]
 
 
-def openrlhf_lists(batch: RewardBatch) -> dict[str, list[Any]]:
-    queries = [prompt.text + (sample.raw_text or sample.text) for prompt, sample in batch.pairs]
-    return {"query": queries, "prompts": [p.text for p in batch.prompts], "labels": [p.answer for p in batch.prompts]}
+def openrlhf_lists(batch: RewardBatch) -> dict[str, list[object]]:
+    """What OpenRLHF sends to a server, and in this order gives to a function. A query is a prompt and its response."""
+    return {
+        "query": [prompt.text + (sample.raw_text or sample.text) for prompt, sample in batch.pairs],
+        "prompts": [prompt.text for prompt in batch.prompts],
+        "labels": [prompt.answer for prompt in batch.prompts],
+    }
 
 
-def _trl_arguments(batch: RewardBatch, columns: Sequence[str]) -> dict[str, Any]:
-    # A column is also offered in lower case, so that the header `Answer` serves the argument `answer`.
-    arguments: dict[str, Any] = {}
+def _verl_arguments(prompt: Prompt, sample: Sample) -> dict[str, object]:
+    return {
+        "data_source": prompt.source,
+        "solution_str": sample.text,
+        "ground_truth": prompt.answer,
+        "extra_info": prompt.columns.get("extra_info") or {},
+    }
+
+
+def _trl_arguments(batch: RewardBatch, columns: Sequence[str]) -> dict[str, object]:
+    arguments: dict[str, object] = {}
     for name in columns:
-        arguments[name] = [column(p.columns, name) for p in batch.prompts]
-        arguments.setdefault(folded(name), arguments[name])
-    completions = [
-        s.text if isinstance(p.content, str) else s.turns or [{"role": "assistant", "content": s.text}]
-        for p, s in batch.pairs
-    ]
-    arguments["prompts"], arguments["completions"] = [p.content for p in batch.prompts], completions
-    arguments["completion_ids"] = [sample.trajectory.response_ids for sample in batch.samples]
-    return arguments | {"trainer_state": batch.state, "log_metric": None, "log_extra": None}
+        arguments[name] = [column(prompt.columns, name) for prompt in batch.prompts]
+        arguments.setdefault(folded(name), arguments[name])  # so the header `Answer` serves the argument `answer`
+    return arguments | {
+        "prompts": [prompt.content for prompt in batch.prompts],
+        "completions": [_trl_completion(prompt, sample) for prompt, sample in batch.pairs],
+        "completion_ids": [sample.trajectory.response_ids for sample in batch.samples],
+        "trainer_state": batch.state,
+        "log_metric": None,  # `run_calls` fills these two in, in the process that makes the call
+        "log_extra": None,
+    }
 
 
-def _taken(function: Description, offered: dict[str, Any]) -> dict[str, Any]:
+def _trl_completion(prompt: Prompt, sample: Sample) -> str | Messages:
+    """TRL answers a string with a string, and a chat with a list of messages."""
+    if isinstance(prompt.content, str):
+        return sample.text
+    return sample.turns or [{"role": "assistant", "content": sample.text}]
+
+
+def _accepted_arguments(function: FunctionInfo, offered: dict[str, object]) -> dict[str, object]:
+    """Those of the `offered` keyword arguments that the function takes."""
     for name in function.required:
         if name not in offered:
             raise UserError(
                 f"Reward function '{function.name}' needs the argument '{name}', which is not a column of the data "
                 f"or in reward.kwargs.{nearest(name, offered)} It is called by keyword with {', '.join(offered)}."
             )
-    return {name: value for name, value in offered.items() if function.takes_any_keyword or name in function.names}
+    if function.takes_any_keyword:
+        return offered
+    return {name: value for name, value in offered.items() if name in function.parameters}

@@ -18,8 +18,8 @@ _REASONING = {
     "<|channel|>analysis": "<|channel|>final<|message|>",
 }
 MAX_ANSWER_CHARS = 2000
-MAX_MARKERS = 200  # looked at, from the end
-_MOST_WORDS_IN_AN_ANSWER = 3
+MAX_MARKERS = 200  # only this many, from the end of a response, are looked at
+_MAX_WORDS_IN_AN_ANSWER = 3  # a span with more is a sentence
 
 _MARKER = re.compile(
     r"(?P<box>\\(?:boxed|fbox|framebox) ?\{)|(?P<tags><answer>)"
@@ -27,7 +27,7 @@ _MARKER = re.compile(
     re.IGNORECASE,
 )
 _VALUE_START = re.compile(r"[-\u2212\u2013+$€£¥₹(\[{.\s]*(?:[\d\\√π]|sqrt\(|[a-zA-Z] ?[=^+]|[A-Z]\)?[*. ]*(?:\n|\Z))")
-# "Final answer:" marks one. "Wrong answer:" and "Confidence in this answer:" do not.
+# "Final answer:" marks an answer. "Wrong answer:" and "Confidence in this answer:" do not.
 _SPEAKS_OF_AN_ANSWER = re.compile(r"(?i)\b(?:wrong|incorrect|previous|earlier|(?:in|of)(?: the| this| my)?) \Z")
 _LONE_BULLET = re.compile(r"[*_ ]*\n\s*[-•] +(?=[^\n]*(?:\Z|\n(?!\s*[-•] )))")
 _HEADING_NUMBER = r"(?:(?i:step|part|case|section) ?\d+|\d+(?:\.\d+)*(?:[.):]| -)\**(?= +\**[^\W\d]))"
@@ -38,9 +38,11 @@ _WORD = re.compile(r"(?<![\\\w])[^\W\d]{2,}")
 
 
 class Marked(NamedTuple):
+    """A span that a response marks as an answer."""
+
     marker: Marker
     text: str
-    end: int  # in the response
+    end: int  # the position in the response at which the span ends
 
 
 def without_reasoning(response: str) -> str:
@@ -51,7 +53,7 @@ def without_reasoning(response: str) -> str:
 
 
 def reasoning_opened_by(prompt: str) -> str:
-    """The opening tag, if the prompt ends with one, as many chat templates have it."""
+    """The tag that opens reasoning, if the prompt ends with it, as under many chat templates. Otherwise empty."""
     return next((opening for opening in _REASONING if prompt.rstrip().endswith(opening)), "")
 
 
@@ -63,18 +65,25 @@ def marked_answers(text: str) -> Iterator[Marked]:
     """The spans that `text` marks as answers, the last one first."""
     for match in reversed(deque(_MARKER.finditer(text), MAX_MARKERS)):
         following = text[match.end() : match.end() + MAX_ANSWER_CHARS]
+        # Each reader gives the span, and how many characters of `following` it took. With 0, nothing is marked.
         marker: Marker
         if match["box"]:
-            marker, (span, length) = "box", _inside_braces(following)
+            marker = "box"
+            span, length = _inside_braces(following)
         elif match["tags"]:
-            marker, (span, length) = "tags", _inside_tags(following)
+            marker = "tags"
+            span, length = _inside_tags(following)
         elif match["hashes"]:
-            marker, (span, length) = "####", _value_on_line(following)
-        elif _SPEAKS_OF_AN_ANSWER.search(text[max(match.start() - 16, 0) : match.start()]):
-            continue
+            marker = "####"
+            span, length = _value_on_line(following)
         else:
-            marker, (span, length) = "Answer:", _value_on_line(following)
-            length = 0 if _begins_a_solution(span, following[length:]) else length
+            marker = "Answer:"
+            preceding = text[max(match.start() - 16, 0) : match.start()]
+            if _SPEAKS_OF_AN_ANSWER.search(preceding):
+                continue
+            span, length = _value_on_line(following)
+            if _begins_a_solution(span, following[length:]):
+                continue
         if length:
             yield Marked(marker, span, match.end() + length)
 
@@ -92,20 +101,25 @@ def _inside_braces(following: str) -> tuple[str, int]:
     """An empty box only repeats the instructions. A box that was cut off is an answer with no value."""
     depth = 1
     for brace in re.finditer(r"\\.|[{}]", following):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if depth == 0:
             inside = following[: brace.start()].strip()
-            return inside, brace.end() if inside else 0
+            return (inside, brace.end()) if inside else ("", 0)
     return "", len(following)
 
 
 def _inside_tags(following: str) -> tuple[str, int]:
     inside, closing, _ = following.partition("</answer>")
-    return inside.strip(), len(inside + closing) if closing and inside.strip() else 0
+    if not closing or not inside.strip():
+        return "", 0
+    return inside.strip(), len(inside + closing)
 
 
 def _value_on_line(following: str) -> tuple[str, int]:
-    """The line up to any remark, if it starts with a value. A heading starts with a word, or with its number."""
+    """The line up to any remark, if it starts with a value and is not a numbered heading, such as "#### 2. Check"."""
     bullet = _LONE_BULLET.match(following)
     rest = following[bullet.end() if bullet else 0 :].lstrip("*_` \t\r\n")
     if not _VALUE_START.match(rest) or _NUMBERED_TITLE.match(rest):
@@ -116,11 +130,12 @@ def _value_on_line(following: str) -> tuple[str, int]:
 
 def _begins_a_solution(span: str, rest: str) -> bool:
     """`Answer:` also heads worked solutions, whose first line is a sentence or a step of the working."""
-    return is_sentence(span) or ("=" in span and bool(rest.partition("\n")[2].strip()))
+    has_more_lines = bool(rest.partition("\n")[2].strip())
+    return is_sentence(span) or ("=" in span and has_more_lines)
 
 
 def is_sentence(span: str) -> bool:
-    return len(_WORD.findall(span)) > _MOST_WORDS_IN_AN_ANSWER
+    return len(_WORD.findall(span)) > _MAX_WORDS_IN_AN_ANSWER
 
 
 def _trimmed(span: str) -> str:

@@ -1,4 +1,7 @@
-"""Gold answers as people and spreadsheets store them. One that cannot be graded against is refused."""
+"""Reading gold answers as people and spreadsheets store them, and refusing those that cannot be graded against.
+
+The errors here are clauses, which `GraderReward.check` completes with the row's place and a full stop.
+"""
 
 import math
 import re
@@ -14,6 +17,7 @@ _SPREADSHEET_ERROR = re.compile(r"#(?:[A-Z/0]+[!?]|N/A)|Err:\d{3}|#{5,}")
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"-?\d\.\d{5}E\+\d\d")
 _DATE_OR_DEBIT = re.compile(r"\d+-(?:[A-Za-z]{3})?|\(\W?[\d,.]+\)")
 _DIGITS_OF_A_DOUBLE = 15
+_DIGITS_OF_A_FLOAT32 = 7
 
 
 def gold_texts(answer: object) -> list[str]:
@@ -34,14 +38,15 @@ def _spellings(item: object) -> list[str]:
     if isinstance(item, float | Decimal):
         return _spellings_of_a_fraction(item)
     if isinstance(item, dict | list | tuple | bytes):
-        hint = " Name one of its fields in data.answer_key, as COLUMN.FIELD" if isinstance(item, dict) else ""
-        raise UserError(f"the answer {item!r:.80} is not a text, a number or a list of them.{hint}".rstrip("."))
+        hint = ". Name one of its fields in data.answer_key, as COLUMN.FIELD" if isinstance(item, dict) else ""
+        raise UserError(f"the answer {item!r:.80} is not a text, a number or a list of them{hint}")
     text = "" if item is None else without_reasoning(str(item)).strip()
     if not text:
         raise UserError("the answer is empty")
     if text[0] in "#E" and _SPREADSHEET_ERROR.fullmatch(text):
         raise UserError(f"the answer {text!r} is a spreadsheet's error value")
-    if "." in text and (whole := re.fullmatch(r"(-?\d+)\.0+", text)):  # as pandas saves a column of integers with a gap
+    # pandas saves a column of integers as floats if any of its cells is empty.
+    if "." in text and (whole := re.fullmatch(r"(-?\d+)\.0+", text)):
         return [text, whole[1]]
     return [text]
 
@@ -53,7 +58,8 @@ def _spellings_of_a_fraction(value: float | Decimal) -> list[str]:
     if isinstance(value, float) and not value.is_integer() and len(str(value)) > _DIGITS_OF_A_DOUBLE:
         # 0.1 + 0.2, and 0.1 in a float32 column, come with digits that nobody meant.
         is_float32 = struct.unpack("f", struct.pack("f", value))[0] == value
-        spellings.append(f"{value:.{7 if is_float32 else _DIGITS_OF_A_DOUBLE}g}")
+        digits = _DIGITS_OF_A_FLOAT32 if is_float32 else _DIGITS_OF_A_DOUBLE
+        spellings.append(f"{value:.{digits}g}")
     return spellings
 
 

@@ -1,9 +1,8 @@
-"""Built-in rewards. All but the length penalty give 1 or 0."""
+"""The built-in rewards. They give 1 or 0, except for the length penalty and reasoning-gym's partial credit."""
 
 import re
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
 
 from rlhf.data import gym
 from rlhf.errors import UserError
@@ -17,17 +16,19 @@ from rlhf.rewards.final_answer import (
     without_reasoning,
 )
 from rlhf.rewards.gold import gold_numbers, gold_texts
+from rlhf.types import Columns
 
 Grader = Callable[..., float]
 _MATH_SETS = ("math", "math-lighteval", "math-500")
 
 
 def exact(response: str, answer: object) -> float:
-    """Equal but for the white space around them."""
+    """Whether the response, without its reasoning and the white space around it, is the answer."""
     return float(without_reasoning(response).strip() in gold_texts(answer))
 
 
 def gsm8k(response: str, answer: object) -> float:
+    """Whether the number in the last marked span is the answer. With no marked span, the last number counts."""
     text = without_reasoning(response)
     return float(_final_number(text, next(marked_answers(text), None)) in gold_numbers(answer))
 
@@ -54,23 +55,25 @@ def _final_number(text: str, marked: Marked | None) -> Decimal | None:
         return numbers.last_number(without_heading_numbers(text))
     if marked.marker == "tags" and is_sentence(marked.text):
         return numbers.last_number(marked.text)
-    if marked.marker == "box" and re.search(r"\d!", marked.text):  # a factorial, where elsewhere it is an exclamation
+    if marked.marker == "box" and re.search(r"\d!", marked.text):  # in a box, 5! is a factorial, not an exclamation
         return None
     return numbers.only_number(marked.text)
 
 
 def math(response: str, answer: object) -> float:
+    """Whether the response's final answer is mathematically equal to the gold answer."""
     text = without_reasoning(response)
     return float(any(equality.is_equal(gold, text) for gold in gold_texts(answer)))
 
 
 def math_dapo(response: str, answer: object) -> float:
-    """These prompts ask for a last line that starts with `Answer:`, so nothing else counts."""
+    """As `math`, on the last `Answer:` line alone, since that is what DAPO's prompts ask for."""
     line = last_answer_line(without_reasoning(response))
     return math(f"<answer>{line}</answer>", answer) if line else 0.0
 
 
-def by_source(response: str, answer: object, source: str, columns: dict[str, Any]) -> float:
+def by_source(response: str, answer: object, source: str, columns: Columns) -> float:
+    """The score from the grader that belongs to the row's data set."""
     if source.startswith(gym.PREFIX):
         return gym.gym_score(source, without_reasoning(response), answer, columns)
     return grader_for_source(source)(response, answer)
@@ -81,6 +84,7 @@ def matches(response: str, pattern: str) -> float:
 
 
 def length_penalty(tokens: int, free_tokens: int) -> float:
+    """-1 for each token beyond `free_tokens`."""
     return min(free_tokens - tokens, 0)
 
 
@@ -90,9 +94,10 @@ def grader_for_source(source: str | None) -> Grader:
         return gym.gym_score
     if name in ("openai/gsm8k", "gsm8k"):
         return gsm8k_strict
-    if name.rpartition("/")[2] in ("math_dapo", "math_dapo_reasoning"):
+    without_owner = name.rpartition("/")[2]
+    if without_owner in ("math_dapo", "math_dapo_reasoning"):
         return math_dapo
-    if name.rpartition("/")[2] in _MATH_SETS or name.startswith(("aime", "numina_")):
+    if without_owner in _MATH_SETS or name.startswith(("aime", "numina_")):
         return math
     raise UserError(f"there is no built-in grader for the data source {source!r}. Set reward.fn")
 
@@ -108,7 +113,7 @@ def check_answer(grader: Grader, answer: object) -> None:
         gold_numbers(answer)
 
 
-# Each names the arguments that it wants.
+# By their names in reward.fn. Each is called with the arguments that it names, from those in `GraderReward._calls`.
 GRADERS: dict[str, Grader] = {
     "exact": exact,
     "gsm8k": gsm8k,
@@ -120,4 +125,4 @@ GRADERS: dict[str, Grader] = {
     "auto": by_source,
 }
 NEED_MATH_VERIFY = (math, math_dapo)
-MAY_HANG = ("math", "format", "auto")  # on a model's text, so they run in workers
+MAY_HANG = ("math", "format", "auto")  # these can hang on a model's text, so they run in worker processes

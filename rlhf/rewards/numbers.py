@@ -4,9 +4,9 @@ import re
 from decimal import Decimal
 
 _CURRENCY = "$€£¥₹"
-_CONTEXT_CHARS = 24
+_CONTEXT_CHARS = 24  # how far before a number to look for an operator
 
-# Spelling that leaves a value as it is, in the order in which it is undone.
+# Notation that does not change a value, such as LaTeX's spacing, with what replaces it. The order matters.
 _SPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -27,12 +27,14 @@ _SPELLINGS = [
         (r"(?<![a-zA-Z\\])([ms]|[a-z]{2,12})(\}?)(?:\^\{?[23]\}?|[²³])", r"\1\2"),  # the power of a unit
     ]
 ]
+# The digits may be grouped in the Western way (1,234,567) or the Indian way (12,34,567).
 _NUMBER = re.compile(
     rf"(?P<minus>(?<![\w)}}])-[{_CURRENCY}]?)?"
     r"(?P<digits>(?:(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?P<exponent>[eE][-+]?\d{1,3}(?!\d))?"
 )
 _OPERATOR = r"[-+*/\u00d7÷·^±]"
+# What stands before or after a number that is only part of an expression.
 _OPERAND_BEFORE = re.compile(
     rf"(?:(?:[\d)]|(?<![\w'])[b-zA-Z]) ?{_OPERATOR}|\d \*|\d ?x|[\^√∛/±]|\\[a-zA-Z]+(?:\[\d\])?"
     r"|\bsqrt|\b(?:minus|negative))"
@@ -57,12 +59,12 @@ def with_plain_signs(text: str) -> str:
 
 
 def without_denied_numbers(text: str) -> str:
-    """In "not 18", "more than 18" and "between 10 and 18", 18 is not given as the answer."""
+    """Blank out "not 18", "more than 18" and "between 10 and 18", none of which gives 18 as the answer."""
     return _DENIED.sub("?", text)
 
 
 def last_number(text: str) -> Decimal | None:
-    """None if there is no number, or if the last one belongs to an expression, as in 3/8."""
+    """The last number in the text. None if there is none, or if it belongs to an expression, as in 3/8."""
     text = without_denied_numbers(_plainly_spelled(text))
     numbers = list(_NUMBER.finditer(text))
     return _value(numbers[-1]) if numbers else None
@@ -72,10 +74,12 @@ def only_number(span: str) -> Decimal | None:
     """The value of a span that is one number, perhaps with a unit or as the result of an equation."""
     span = _plainly_spelled(span).strip()
     working, _, result = span.rpartition("=")
-    if working.endswith(("<", ">", "!")) or re.search(r"=.*(?:[,;]\s|\band\b|\bor\b|,[a-z])", working):
+    is_inequality = working.endswith(("<", ">", "!"))
+    has_several_equations = re.search(r"=.*(?:[,;]\s|\band\b|\bor\b|,[a-z])", working)
+    if is_inequality or has_several_equations:
         return None
-    result = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", result.strip())
-    result = re.sub(rf"^([{_CURRENCY}{{ ]*)- ", r"\1-", result)
+    result = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", result.strip())  # "1 200" is 1,200
+    result = re.sub(rf"^([{_CURRENCY}{{ ]*)- ", r"\1-", result)  # "- 5" is -5
     numbers = list(_NUMBER.finditer(result))
     if len(numbers) != 1:
         return None
@@ -99,6 +103,7 @@ def _plainly_spelled(text: str) -> str:
 
 
 def _value(number: re.Match[str]) -> Decimal | None:
+    """The value of a match of `_NUMBER`, or None if the text around it makes it part of an expression."""
     before = number.string[max(number.start() - _CONTEXT_CHARS, 0) : number.start()]
     if _OPERAND_BEFORE.search(before) or _OPERAND_AFTER.match(number.string, number.end()):
         return None

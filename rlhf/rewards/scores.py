@@ -1,8 +1,11 @@
-"""From what a reward function or server returned to a score for each sample."""
+"""Turning what a reward function or server returned into a score for each sample.
+
+`name` is the reward source's name, and `places` has the file and line of each sample's row, for messages.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlhf.console import warn
 from rlhf.errors import UserError, some
@@ -12,65 +15,100 @@ from rlhf.types import MAX_REWARD
 
 
 class Score(NamedTuple):
-    value: float | None  # None abstains, unless the source has failed
-    extras: Mapping[str, Any] = {}
+    """What one source makes of one sample."""
+
+    value: float | None  # None if the source abstains, or has failed
+    extras: Mapping[str, object] = {}  # what the source reports beside the value
     has_failed: bool = False
 
 
-def failed_scores(name: str, failure: str, rows: Sequence[str], on_error: str) -> list[Score]:
-    """`rows` has an entry for each sample that was lost."""
-    message = f"Reward '{name}', on {some(list(dict.fromkeys(rows)))}, {failure}"
+def failed_scores(name: str, failure: str, places: Sequence[str], on_error: str) -> list[Score]:
+    """Stop the run, or with reward.on_error=skip, warn and give a failed score for each of `places`."""
+    distinct_places = list(dict.fromkeys(places))
+    message = f"Reward '{name}', on {some(distinct_places)}, {failure}"
     if on_error == "stop":
         raise UserError(message)
-    warn(f"{message} It leaves {len(rows)} unscored.", every_rank=True)
-    return [Score(None, has_failed=True)] * len(rows)
+    samples = "sample" if len(places) == 1 else "samples"
+    warn(f"{message} It leaves {len(places)} unscored {samples}.", every_rank=True)
+    return [Score(None, has_failed=True)] * len(places)
 
 
-def scores_of_batch(name: str, outcome: Outcome, rows: Sequence[str]) -> list[Score]:
+def scores_of_batch(name: str, outcome: Outcome, places: Sequence[str]) -> list[Score]:
+    """The scores from a call on a whole batch, which returned a list, or OpenRLHF's dict with a list in it."""
+    count = len(places)
     values, logged = outcome.value, outcome.logged
-    if isinstance(values, dict) and "rewards" in values:  # OpenRLHF's, which may give one query a bare number
-        extra_logs = values.get("extra_logs")
-        logged = logged | {"scores": values.get("scores")} | (extra_logs if isinstance(extra_logs, dict) else {})
+    if isinstance(values, dict) and "rewards" in values:
+        logged = logged | {"scores": values.get("scores")}
+        if isinstance(values.get("extra_logs"), dict):
+            logged |= values["extra_logs"]
         values = values["rewards"]
-        values = [values] if len(rows) == 1 and isinstance(values, float) else values
-    if not isinstance(values, list) or len(values) != len(rows):
-        got = f"{len(values)} values" if isinstance(values, list) else f"1 value, {_quoted(values)},"
-        raise UserError(f"Reward '{name}' returned {got} for {len(rows)} completions.")
-    scores, logged = [], {key: value for key, value in logged.items() if value is not None}
-    for index, (value, row) in enumerate(zip(values, rows, strict=True)):
-        own = {k: v[index] if isinstance(v, list) and len(v) == len(rows) else v for k, v in logged.items()}
-        score = score_of_sample(name, value, row)
-        scores.append(Score(score.value, _without_secrets(own) | dict(score.extras)))
+        if count == 1 and isinstance(values, float):  # OpenRLHF allows a bare number for a single query
+            values = [values]
+    if not isinstance(values, list) or len(values) != count:
+        returned = f"{len(values)} values" if isinstance(values, list) else f"1 value, {_quoted(values)},"
+        completions = "1 completion" if count == 1 else f"{count} completions"
+        raise UserError(
+            f"Reward '{name}' returned {returned} for {completions}. It must return a list with a reward for each."
+        )
+    scores = []
+    for index, (value, place) in enumerate(zip(values, places, strict=True)):
+        score = score_of_sample(name, value, place)
+        extras = _redacted_extras(_logged_for_sample(logged, index, count))
+        scores.append(Score(score.value, extras | dict(score.extras)))
     return scores
 
 
-def score_of_sample(name: str, given: Any, row: str) -> Score:
-    extras = dict(given) if isinstance(given, dict) and "score" in given else {}
-    value = extras.pop("score", given)
+def _logged_for_sample(logged: Mapping[str, object], index: int, count: int) -> dict[str, object]:
+    """A logged list as long as the batch has an entry for each sample. Every other value is the whole batch's."""
+    extras = {}
+    for key, value in logged.items():
+        if isinstance(value, list) and len(value) == count:
+            extras[key] = value[index]
+        elif value is not None:
+            extras[key] = value
+    return extras
+
+
+def score_of_sample(name: str, returned: object, place: str) -> Score:
+    """The score from a number, from None or NaN, which abstain, or from a dict with "score" and any extras."""
+    value = returned
+    extras: dict[str, object] = {}
+    if isinstance(returned, dict) and "score" in returned:
+        extras = dict(returned)
+        value = extras.pop("score")
     if isinstance(value, list) and len(value) == 1:  # from a tensor of one column
         (value,) = value
-    if value is not None and (not isinstance(value, float) or math.isinf(value)):
-        wanted = "a finite number, None or a dict with 'score'"
-        raise UserError(f"Reward '{name}' returned {_quoted(given)} for {row}, not {wanted}.")
-    if value is None or math.isnan(value):
-        return Score(None, _without_secrets(extras))
-    check_size(f"Reward '{name}'", value, row)
-    return Score(value, _without_secrets(extras))
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return Score(None, _redacted_extras(extras))
+    if not isinstance(value, float) or math.isinf(value):
+        raise UserError(
+            f"Reward '{name}' returned {_quoted(returned)} for {place}, "
+            "which is not a finite number, None or a dict with 'score'."
+        )
+    check_size(f"Reward '{name}'", value, place)
+    return Score(value, _redacted_extras(extras))
 
 
-def check_size(what: str, value: float, row: str) -> None:
-    if not abs(value) <= MAX_REWARD:
-        raise UserError(f"{what} is {value:g} for {row}, past the limit of {MAX_REWARD:.1e} that float32 can hold.")
+def check_size(what: str, value: float, place: str) -> None:
+    if math.isnan(value) or abs(value) > MAX_REWARD:
+        raise UserError(
+            f"{what} is {value:g} for {place}, past the limit of {MAX_REWARD:.1e} that float32 can hold. "
+            "Scale the reward down."
+        )
 
 
-def _quoted(value: Any) -> str:
-    return redacted(repr(value))[:60]  # in this order, since half a secret would not be found
+def _quoted(value: object) -> str:
+    return redacted(repr(value))[:60]  # redacted before it is cut, since half a secret would not be recognised
 
 
-def _without_secrets(value: Any) -> Any:
-    """A judge's reply may quote the key that it was asked with."""
+def _redacted_extras(extras: Mapping[str, object]) -> dict[str, object]:
+    """A judge's reply may quote the API key with which it was asked."""
+    return {key: _without_secrets(value) for key, value in extras.items()}
+
+
+def _without_secrets(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _without_secrets(inner) for key, inner in value.items()}
+        return _redacted_extras(value)
     if isinstance(value, list):
         return [_without_secrets(inner) for inner in value]
     return redacted(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""A reward server, asked as OpenRLHF asks it."""
+"""Rewards from an HTTP server that speaks OpenRLHF's protocol."""
 
 import asyncio
 import itertools
@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import cache
-from typing import Any
 
 import httpx
 
@@ -24,28 +23,33 @@ from rlhf.rewards.source import RewardSource
 
 MAX_REPLY_BYTES = 64 << 20
 MAX_RETRY_AFTER_SECONDS = 900
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 8
-_REQUESTS_AT_A_TIME = 4
+_BACKOFF_SECONDS = 0.25  # doubled before each retry
+_MAX_BACKOFF_SECONDS = 8
+_REQUESTS_AT_A_TIME = 4  # unless reward.workers is set
 
 
 class _BadReply(Exception):
-    pass
+    """The message is the rest of a sentence that begins "The server ..."."""
 
 
 class _OneRewardForMany(Exception):
-    pass
+    """The server answered several queries with a single number, so it has to be sent one query at a time."""
 
 
 class ServerReward(RewardSource):
-    identity, runs_aside = "a server", True
+    identity = "a server"
+    runs_in_other_processes = True
 
     def __init__(self, config: RewardConfig) -> None:
-        self._config, self.name, self._batch_size = config, config.name or "server", config.batch_size
+        self.name = config.name or "server"
+        self._config = config
+        self._batch_size = config.batch_size
         try:
+            # For messages, so without the parts of the URL that may hold a secret.
             self._address = httpx.URL(str(config.url)).copy_with(userinfo=b"", query=None, fragment=None)
         except httpx.InvalidURL:  # whose message may quote the password
             raise UserError("reward.url is not a valid address. In a password, percent-encode / ? # and @.") from None
-        self._paused_until = 0.0  # as the server asked, for all requests
+        self._paused_until = 0.0  # set by a Retry-After header, and heeded by all requests
         self._running: Future[list[Score]] | None = None
 
     def __call__(self, batch: RewardBatch) -> list[Score]:
@@ -60,9 +64,10 @@ class ServerReward(RewardSource):
             self._running.cancel()
 
     async def _score_all(self, batch: RewardBatch) -> list[Score]:
-        turns = asyncio.Semaphore(self._config.workers or _REQUESTS_AT_A_TIME)
+        slots = asyncio.Semaphore(self._config.workers or _REQUESTS_AT_A_TIME)
+        parts = _split_into_requests(batch, self._batch_size)
         async with httpx.AsyncClient(timeout=None) as client:
-            tasks = [asyncio.create_task(self._score(client, turns, part)) for part in _parts(batch, self._batch_size)]
+            tasks = [asyncio.create_task(self._score(client, slots, part)) for part in parts]
             try:
                 return [score for scores in await asyncio.gather(*tasks) for score in scores]
             except _OneRewardForMany:
@@ -74,24 +79,25 @@ class ServerReward(RewardSource):
                 await asyncio.gather(*tasks, return_exceptions=True)
         return await self._score_all(batch)
 
-    async def _score(self, client: httpx.AsyncClient, turns: asyncio.Semaphore, batch: RewardBatch) -> list[Score]:
-        async with turns:
-            outcome = await self._ask(client, openrlhf_lists(batch))
-        rows = [prompt.row for prompt in batch.prompts]
+    async def _score(self, client: httpx.AsyncClient, slots: asyncio.Semaphore, batch: RewardBatch) -> list[Score]:
+        async with slots:
+            outcome = await self._ask_with_retries(client, openrlhf_lists(batch))
+        places = [prompt.row for prompt in batch.prompts]
         if outcome.failure:
-            return failed_scores(self.name, outcome.failure, rows, self._config.on_error)
-        return scores_of_batch(self.name, outcome, rows)
+            return failed_scores(self.name, outcome.failure, places, self._config.on_error)
+        return scores_of_batch(self.name, outcome, places)
 
-    async def _ask(self, client: httpx.AsyncClient, request: dict[str, list[Any]]) -> Outcome:
+    async def _ask_with_retries(self, client: httpx.AsyncClient, request: dict[str, list[object]]) -> Outcome:
         timeout = self._config.timeout
         for attempt in range(self._config.retries + 1):
-            await asyncio.sleep(min(_FIRST_WAIT_SECONDS * 2**attempt, _LONGEST_WAIT_SECONDS) if attempt else 0)
+            backoff = min(_BACKOFF_SECONDS * 2**attempt, _MAX_BACKOFF_SECONDS) if attempt else 0
+            await asyncio.sleep(backoff)
             while (pause := self._paused_until - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
             try:
-                async with asyncio.timeout(timeout):  # for the whole reply: httpx's own starts again with every byte
+                async with asyncio.timeout(timeout):  # for the whole reply: httpx's timeout restarts with every byte
                     body = await _post(client, str(self._config.url), request)
-                return Outcome(plain(_checked(body, len(request["query"]))))
+                return Outcome(plain(_parse_reply(body, len(request["query"]))))
             except TimeoutError:
                 fault = f"gave no whole reply within {timeout:g} s (reward.timeout)"
             except httpx.HTTPStatusError as error:
@@ -104,7 +110,7 @@ class ServerReward(RewardSource):
                     break
                 self._paused_until = max(self._paused_until, time.monotonic() + wait)
             except httpx.HTTPError as error:
-                fault = f"could not be reached ({error or type(error).__name__})"
+                fault = f"could not be reached ({str(error) or type(error).__name__})"
             except _BadReply as error:
                 fault = str(error)
         return Outcome(failure=f"failed: {self._address} {fault}, on try {attempt + 1}.")
@@ -112,14 +118,14 @@ class ServerReward(RewardSource):
 
 @cache
 def _background_loop() -> asyncio.AbstractEventLoop:
-    """In a thread of its own, since a notebook's loop is already running in the main one."""
+    """An event loop in a separate thread, since in a notebook a loop is already running in the main thread."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
-def _parts(batch: RewardBatch, size: int) -> Iterator[RewardBatch]:
-    """Of at most `size` samples. A prompt's samples stay together where they fit."""
+def _split_into_requests(batch: RewardBatch, size: int) -> Iterator[RewardBatch]:
+    """Batches of at most `size` samples. A prompt's samples stay together where they fit."""
     parts: list[list[int]] = [[]]
     for _, members in itertools.groupby(range(len(batch.samples)), key=lambda index: id(batch.prompts[index])):
         group = list(members)
@@ -132,7 +138,7 @@ def _parts(batch: RewardBatch, size: int) -> Iterator[RewardBatch]:
 
 
 def _retry_after(response: httpx.Response) -> float:
-    """In seconds. The header holds a number of them, or a date."""
+    """The seconds to wait, from a Retry-After header that holds a number or a date. With no such header, 0."""
     header = response.headers.get("retry-after", "")
     with suppress(ValueError):
         return max(0.0, float(header))
@@ -141,8 +147,9 @@ def _retry_after(response: httpx.Response) -> float:
     return 0.0
 
 
-async def _post(client: httpx.AsyncClient, url: str, request: dict[str, list[Any]]) -> bytes:
-    body, headers = bytearray(), {"content-type": "application/json"}
+async def _post(client: httpx.AsyncClient, url: str, request: dict[str, list[object]]) -> bytes:
+    headers = {"content-type": "application/json"}
+    body = bytearray()
     async with client.stream("POST", url, content=json.dumps(request, default=str), headers=headers) as response:
         async for part in response.raise_for_status().aiter_bytes():
             body += part
@@ -151,7 +158,8 @@ async def _post(client: httpx.AsyncClient, url: str, request: dict[str, list[Any
     return bytes(body)
 
 
-def _checked(body: bytes, count: int) -> dict[str, Any]:
+def _parse_reply(body: bytes, count: int) -> dict[str, object]:
+    """The server's reply, with a list of `count` rewards under "rewards"."""
     try:
         reply = json.loads(body)
         rewards = reply["rewards"]
@@ -161,7 +169,8 @@ def _checked(body: bytes, count: int) -> dict[str, Any]:
         if count > 1:
             raise _OneRewardForMany
         rewards = [rewards]
-    are_numbers = isinstance(rewards, list) and all(isinstance(r, int | float | None) for r in rewards)
+    are_numbers = isinstance(rewards, list) and all(isinstance(reward, int | float | None) for reward in rewards)
     if not are_numbers or len(rewards) != count:
-        raise _BadReply(f"sent the rewards {rewards!r:.60}, which are not {count} numbers")
+        expected = "1 number" if count == 1 else f"{count} numbers"
+        raise _BadReply(f"sent the rewards {rewards!r:.60}, which are not {expected}")
     return reply | {"rewards": rewards}

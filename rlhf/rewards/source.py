@@ -1,4 +1,4 @@
-"""Reward sources that are code: the user's functions and the graders."""
+"""The base class of reward sources, and the sources that are code: the user's functions and the built-in graders."""
 
 import os
 import re
@@ -20,49 +20,60 @@ from rlhf.rewards.final_answer import reasoning_opened_by
 from rlhf.rewards.scores import Score, failed_scores, score_of_sample, scores_of_batch
 from rlhf.rewards.workers import InProcess, Workers
 
-_MOST_WORKERS = 8
+_MAX_DEFAULT_WORKERS = 8
 _LIST_AS_TEXT = re.compile(r"\[['\"].*['\"]\]")
 
 
 class RewardSource:
+    """One term of the reward: a function, a built-in grader, a model or a server."""
+
     name: str
     identity: str  # what a resumed run must find unchanged
-    uses = ""  # and the same for what it depends on: local modules, or a tokenizer
-    needs_answers = needs_tokens = False
-    runs_aside = False  # in other processes, so that this one can go on to the next source
+    uses = ""  # the identity of what the source depends on, such as local modules or a tokenizer
+    needs_answers = False  # whether each row must have a gold answer
+    needs_tokens = False  # whether each sample must have its token ids, and not only its text
+    runs_in_other_processes = False  # if so, the trainer's process can meanwhile go on to the next source
 
     def check(self, rows: Sequence[Row]) -> None:
-        """Sees every row before it is scored."""
+        """Look at rows before they are scored, and raise UserError for any that cannot be."""
 
     def try_on(self, batch: RewardBatch) -> None:
+        """Raise, on a made-up batch, the errors that scoring would raise later."""
         self(batch)
 
     def start(self, batch: RewardBatch) -> None:
-        """May begin on one group in the background. The call that has its samples then takes up the results."""
+        """Optionally begin to score one group in the background. The next call of the source collects the results."""
 
     def __call__(self, batch: RewardBatch) -> list[Score]:
+        """A score for each sample."""
         raise NotImplementedError
 
     def close(self) -> None:
-        pass
+        """Cancel any work in progress, and end any processes. The source can still be called afterwards."""
 
 
 class FunctionReward(RewardSource):
+    """A user's function, called as TRL, verl or OpenRLHF would call it."""
+
     def __init__(self, function: str | Function, config: RewardConfig) -> None:
-        self._config, self._columns, self.runs_aside = config, dict[str, None](), config.isolate
-        cores = max((os.cpu_count() or 1) // local_world_size(), 1)
-        count, timeout = config.workers or min(cores, _MOST_WORKERS), config.timeout
-        self._runner = Workers(function, timeout, count) if config.isolate else InProcess(function, timeout)
-        self._function = self._runner.description
-        self._started: dict[int, Future[Outcome]] = {}
+        self._config = config
+        self._runner: Workers | InProcess
+        if config.isolate:
+            self._runner = Workers(function, config.timeout, config.workers or _default_worker_count())
+        else:
+            self._runner = InProcess(function, config.timeout)
+        self._function = self._runner.function_info
+        self._columns: dict[str, None] = {}  # an ordered set of the names of all the columns seen
+        self._started: dict[int, Future[Outcome]] = {}  # by the sample's index
         self.name = config.name or self._function.name
         self.identity = self._function.identity
         self.uses = code_used_by(function)
+        self.runs_in_other_processes = config.isolate
         self._choose_convention()
 
     def _choose_convention(self) -> None:
-        given = self._config.convention
-        self._convention = conventions.convention_of(self._function) if given == "auto" else given
+        configured = self._config.convention
+        self._convention = conventions.convention_of(self._function) if configured == "auto" else configured
         self._is_per_sample = self._convention == "verl"
         self.needs_answers = conventions.needs_answers(self._convention, self._function)
         self.needs_tokens = "completion_ids" in self._function.required
@@ -74,35 +85,45 @@ class FunctionReward(RewardSource):
         return conventions.calls_for(self._convention, self._function, batch, list(self._columns), self._config.kwargs)
 
     def start(self, batch: RewardBatch) -> None:
-        """Not for a function of a batch, which may compare its samples, nor an async one, which runs all at once."""
+        # A function of a batch may compare its samples, and an async function runs all its calls at once anyway.
         if self._is_per_sample and isinstance(self._runner, Workers) and not self._function.is_async:
-            indices = [sample.index for sample in batch.samples]
-            self._started |= zip(indices, map(self._runner.start, self._calls(batch)), strict=True)
+            for sample, call in zip(batch.samples, self._calls(batch), strict=True):
+                self._started[sample.index] = self._runner.start(call)
 
     def _outcomes(self, batch: RewardBatch) -> list[Outcome]:
-        calls, started = self._calls(batch), self._started
-        self._started = {}
+        calls = self._calls(batch)
+        started, self._started = self._started, {}
         if not started:
             return self._runner.run(calls)
         assert isinstance(self._runner, Workers)
-        pairs = zip(batch.samples, calls, strict=True)
-        futures = [started.get(sample.index) or self._runner.start(call) for sample, call in pairs]
+        futures = [
+            started[sample.index] if sample.index in started else self._runner.start(call)
+            for sample, call in zip(batch.samples, calls, strict=True)
+        ]
         return [future.result() for future in futures]
 
     def __call__(self, batch: RewardBatch) -> list[Score]:
-        outcomes, rows = self._outcomes(batch), [prompt.row for prompt in batch.prompts]
-        on_error = self._config.on_error
-        if not self._is_per_sample:
-            (outcome,) = outcomes
-            if outcome.failure:
-                return failed_scores(self.name, outcome.failure, rows, on_error)
-            return scores_of_batch(self.name, outcome, rows)
-        lost_rows = [row for outcome, row in zip(outcomes, rows, strict=True) if outcome.failure]
-        first_failure = next((outcome.failure for outcome in outcomes if outcome.failure), None)
-        lost = iter(failed_scores(self.name, first_failure, lost_rows, on_error) if first_failure else ())
+        outcomes = self._outcomes(batch)
+        places = [prompt.row for prompt in batch.prompts]
+        if self._is_per_sample:
+            return self._scores_of_samples(outcomes, places)
+        (outcome,) = outcomes
+        if outcome.failure:
+            return failed_scores(self.name, outcome.failure, places, self._config.on_error)
+        return scores_of_batch(self.name, outcome, places)
+
+    def _scores_of_samples(self, outcomes: Sequence[Outcome], places: Sequence[str]) -> list[Score]:
+        """All the failures are reported together, in one message that gives the cause of the first."""
+        failures = {index: outcome.failure for index, outcome in enumerate(outcomes) if outcome.failure}
+        failed: dict[int, Score] = {}
+        if failures:
+            first_failure = failures[min(failures)]
+            failed_places = [places[index] for index in failures]
+            scores = failed_scores(self.name, first_failure, failed_places, self._config.on_error)
+            failed = dict(zip(failures, scores, strict=True))
         return [
-            next(lost) if outcome.failure else score_of_sample(self.name, outcome.value, row)
-            for outcome, row in zip(outcomes, rows, strict=True)
+            failed[index] if index in failed else score_of_sample(self.name, outcome.value, place)
+            for index, (outcome, place) in enumerate(zip(outcomes, places, strict=True))
         ]
 
     def close(self) -> None:
@@ -111,8 +132,11 @@ class FunctionReward(RewardSource):
 
 
 class GraderReward(FunctionReward):
+    """A built-in grader, called once for each sample."""
+
     def __init__(self, config: RewardConfig) -> None:
-        self._grader, self._has_warned = graders.GRADERS[str(config.fn)], False
+        self._grader = graders.GRADERS[str(config.fn)]
+        self._has_warned = False
         if config.fn == "math":
             _require_math_verify("reward.fn=math")
         isolate = config.isolate and config.fn in graders.MAY_HANG
@@ -121,10 +145,13 @@ class GraderReward(FunctionReward):
 
     def _choose_convention(self) -> None:
         self._is_per_sample = True
-        self.needs_answers, self.needs_tokens = "answer" in self._function.names, "tokens" in self._function.names
+        self.needs_answers = "answer" in self._function.parameters
+        self.needs_tokens = "tokens" in self._function.parameters
 
     def check(self, rows: Sequence[Row]) -> None:
-        for row in rows if self.needs_answers else ():
+        if not self.needs_answers:
+            return
+        for row in rows:
             try:
                 grader = graders.grader_for_source(row.source) if self._config.fn == "auto" else self._grader
                 if grader in graders.NEED_MATH_VERIFY:
@@ -152,14 +179,21 @@ class GraderReward(FunctionReward):
                 "response": opening + sample.final_text,
                 "tokens": sample.trajectory.action_count,
                 "answer": prompt.answer,
+                "source": prompt.source,
+                "columns": prompt.columns,
+                "pattern": self._config.pattern,
+                "free_tokens": self._config.free_tokens,
             }
-            offered |= {"source": prompt.source, "columns": prompt.columns}
-            offered |= {"pattern": self._config.pattern, "free_tokens": self._config.free_tokens}
-            calls.append(Call((), {name: offered[name] for name in self._function.names}))
+            calls.append(Call((), {name: offered[name] for name in self._function.parameters}))
         return calls
 
 
+def _default_worker_count() -> int:
+    cores_per_rank = max((os.cpu_count() or 1) // local_world_size(), 1)
+    return min(cores_per_rank, _MAX_DEFAULT_WORKERS)
+
+
 @cache
-def _require_math_verify(who: str) -> None:
+def _require_math_verify(needed_by: str) -> None:
     if not find_spec("math_verify"):
-        raise UserError(f"{who} needs math-verify. Install this package with its math extra")
+        raise UserError(f"{needed_by} needs math-verify. Install this package with its math extra")

@@ -8,6 +8,6 @@ from rlhf.config.schema import Config
 
 
 def trainer_state(config: Config, steps_done: int, prompt_count: int) -> SimpleNamespace:
-    """As a namespace, so that a worker need not import transformers to read it."""
+    """A `TrainerState`'s fields in a namespace, so that a worker need not import transformers to read them."""
     epoch = steps_done * config.rollout.prompts / prompt_count
     return SimpleNamespace(**vars(TrainerState(global_step=steps_done, max_steps=config.train.steps, epoch=epoch)))

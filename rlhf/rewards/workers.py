@@ -1,4 +1,4 @@
-"""Where a reward function runs: in processes that can be killed, or in this one."""
+"""Where a reward function runs: in worker processes, which can be killed, or in the trainer's process."""
 
 import asyncio
 import contextvars
@@ -19,21 +19,26 @@ import cloudpickle
 
 from rlhf.console import terminal, user_prints
 from rlhf.errors import UserError, first_line
-from rlhf.rewards.calls import Call, Description, Function, Outcome, describe, resolve, run_calls, timed_out
+from rlhf.rewards.calls import Call, Function, FunctionInfo, Outcome, describe, resolve, run_calls, timed_out
 
-_START_SECONDS = 600  # its imports may load a model
-_ASYNC_MARGIN_SECONDS = 2  # for the worker's own, gentler timeout to come first
+_START_SECONDS = 600  # long, since importing a reward function may load a model
+_ASYNC_MARGIN_SECONDS = 2  # lets the worker cancel an async call itself, before it would be killed
 _PROGRAM = "import sys; from rlhf.rewards.calls import Connection, serve; serve(Connection(int(sys.argv[1])))"
 
 
 class InProcess:
-    def __init__(self, given: str | Function, timeout: float) -> None:
-        self._function, self._timeout, self._loop = resolve(given), timeout, asyncio.new_event_loop()
+    """Calls the function in the trainer's process, where only an async function can be stopped at the timeout."""
+
+    def __init__(self, function: str | Function, timeout: float) -> None:
+        self._function = resolve(function)
+        self._timeout = timeout
+        self._loop = asyncio.new_event_loop()
         weakref.finalize(self, self._loop.close)
-        self.description = describe(self._function)
+        self.function_info = describe(self._function)
 
     def run(self, calls: Sequence[Call]) -> list[Outcome]:
-        with user_prints():  # on copies, so that a function which edits its arguments cannot change what is trained
+        with user_prints():
+            # Copied, so that a function which edits its arguments cannot change what is trained on.
             return run_calls(self._function, copy.deepcopy(calls), self._timeout, self._loop)
 
     def close(self) -> None:
@@ -41,46 +46,53 @@ class InProcess:
 
 
 class Workers:
-    """Up to `count` processes, started as they are needed. One that overruns is killed, and replaced."""
+    """Up to `count` processes, started as they are needed. A process that overruns is killed and replaced."""
 
-    def __init__(self, given: str | Function, timeout: float, count: int) -> None:
+    def __init__(self, function: str | Function, timeout: float, count: int) -> None:
         try:
-            self._function = cloudpickle.dumps(given)
+            self._pickled_function = cloudpickle.dumps(function)
         except Exception as error:
             raise UserError(
                 f"The reward function cannot be copied to a worker ({first_line(error)}). Set reward.isolate=false."
             ) from None
-        self._timeout, self._threads = timeout, ThreadPoolExecutor(count)
+        self._timeout = timeout
+        self._threads = ThreadPoolExecutor(count)  # each thread waits for one worker
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._all: weakref.WeakSet[_Worker] = weakref.WeakSet()
-        self._epoch = 0
-        worker = self._take()
-        self.description: Description = worker.description
+        self._times_closed = 0  # a call that was queued under an earlier count is cancelled
+        worker = self._take_worker()
+        self.function_info: FunctionInfo = worker.function_info
         self._idle.put(worker)
 
     def run(self, calls: Sequence[Call]) -> list[Outcome]:
-        epoch = self._epoch
-        if self.description.is_async and len(calls) > 1:
-            outcomes = self._ask(calls, epoch)
+        times_closed = self._times_closed
+        if self.function_info.is_async and len(calls) > 1:
+            outcomes = self._run_in_a_worker(calls, times_closed)
             if len(outcomes) == len(calls):
                 return outcomes
-        # Also after one of an async function's calls blocked the others: that one alone must be lost.
-        return [future.result() for future in [self._submit(call, epoch) for call in calls]]
+            # One call blocked or ended the worker. Run them separately, so that only that call is lost.
+        futures = [self._submit(call, times_closed) for call in calls]
+        return [future.result() for future in futures]
 
     def start(self, call: Call) -> Future[Outcome]:
         """Run `call` as soon as a process is free, without waiting for it."""
-        return self._submit(call, self._epoch)
+        return self._submit(call, self._times_closed)
 
-    def _submit(self, call: Call, epoch: int) -> Future[Outcome]:
-        return self._threads.submit(contextvars.copy_context().run, lambda: self._ask([call], epoch)[0])
+    def _submit(self, call: Call, times_closed: int) -> Future[Outcome]:
+        context = contextvars.copy_context()
+        return self._threads.submit(context.run, lambda: self._run_in_a_worker([call], times_closed)[0])
 
-    def _ask(self, calls: Sequence[Call], epoch: int) -> list[Outcome]:
-        if epoch != self._epoch:
+    def _run_in_a_worker(self, calls: Sequence[Call], times_closed: int) -> list[Outcome]:
+        """An outcome for each call, or a single failure if the worker as a whole did not answer."""
+        if times_closed != self._times_closed:
             return [Outcome(failure="was cancelled.")]
-        worker = self._take()
+        seconds = self._timeout
+        if self.function_info.is_async:
+            seconds += _ASYNC_MARGIN_SECONDS
+        worker = self._take_worker()
         try:
             worker.connection.send((calls, self._timeout))
-            outcomes = worker.answer(self._timeout + _ASYNC_MARGIN_SECONDS * self.description.is_async)
+            outcomes = worker.receive(seconds)
         except TimeoutError:
             return [Outcome(failure=timed_out(self._timeout))]
         except (EOFError, OSError):
@@ -88,60 +100,70 @@ class Workers:
         self._idle.put(worker)
         return outcomes
 
-    def _take(self) -> "_Worker":
+    def _take_worker(self) -> "_Worker":
         with suppress(queue.Empty):
             return self._idle.get_nowait()
         worker = _Worker()
         self._all.add(worker)
-        worker.load(self._function)
+        worker.load(self._pickled_function)
         return worker
 
     def close(self) -> None:
-        """Also cancels a `run` in another thread. A later one starts new processes."""
-        self._epoch, self._idle = self._epoch + 1, queue.SimpleQueue()
+        """Kill the processes, which also cancels a `run` in another thread. A later `run` starts new processes."""
+        self._times_closed += 1
+        self._idle = queue.SimpleQueue()
         for worker in list(self._all):
             worker.kill()
 
 
 class _Worker:
-    description: Description
+    """One process that runs `calls.serve`."""
+
+    function_info: FunctionInfo
 
     def __init__(self) -> None:
-        self.connection, theirs = Pipe()
-        output = None
+        self.connection, workers_end = Pipe()
+        stdout = None
         with suppress(OSError, AttributeError):  # a notebook's stream has no descriptor
-            output = terminal().file.fileno()
-        # In a session of its own, so that Ctrl-C spares it, and a kill reaches whatever it started.
-        command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())]
+            stdout = terminal().file.fileno()
+        command = [sys.executable, "-P", "-c", _PROGRAM, str(workers_end.fileno())]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
+            stdout=stdout,
+            pass_fds=[workers_end.fileno()],
+            start_new_session=True,  # so that Ctrl-C spares the worker, and a kill reaches whatever it started
             env=environment,
         )
-        theirs.close()
-        self._end = weakref.finalize(self, _kill, self._process)
+        workers_end.close()
+        self._kill_once = weakref.finalize(self, _kill, self._process)
 
-    def load(self, function: bytes) -> None:
+    def load(self, pickled_function: bytes) -> None:
         try:
-            self.connection.send_bytes(function)
-            self.description = self.answer(_START_SECONDS)
+            self.connection.send_bytes(pickled_function)
+            reply = self.receive(_START_SECONDS)
+        except TimeoutError:
+            raise UserError(
+                f"The reward function did not load within {_START_SECONDS} s, so its process was stopped. "
+                "With reward.isolate=false it has no such limit."
+            ) from None
         except (EOFError, OSError):
             raise UserError(f"The reward function's process ended as it loaded, with status {self.kill()}.") from None
-        if isinstance(self.description, UserError):
-            raise self.description
+        if isinstance(reply, UserError):
+            raise reply
+        self.function_info = reply
 
-    def answer(self, seconds: float) -> Any:
+    def receive(self, seconds: float) -> Any:
+        """The worker's next message. If none comes in time, the worker is killed and TimeoutError is raised."""
         if not self.connection.poll(seconds):
             self.kill()
             raise TimeoutError
         return self.connection.recv()
 
     def kill(self) -> int:
-        self._end()
+        """Returns the exit status."""
+        self._kill_once()
         return self._process.wait()
 
 

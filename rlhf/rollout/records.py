@@ -29,8 +29,13 @@ def gather_records(
                 "finish": sample.trajectory.finish,
                 "tokens": sample.trajectory.action_count,
             }
-            optional = {"source": group.prompt.source, "extras": sample.extras, "turns": sample.turns}
-            record |= {key: value for key, value in (optional | {"failed": sample.failed}).items() if value}
+            optional = {
+                "source": group.prompt.source,
+                "extras": sample.extras,
+                "turns": sample.turns,
+                "failed": sample.failed,
+            }
+            record |= {key: value for key, value in optional.items() if value}
             record |= (notes or {}).get(sample.index, {})
             records.append((sample.index, record))
     numbered = (pair for of_rank in ranks.gather(records) for pair in of_rank)
@@ -59,12 +64,17 @@ def _summarize(records: Sequence[Record]) -> Metrics:
         if numbers := [value for value in values if isinstance(value, float) and abs(value) <= MAX_REWARD]:
             metrics[f"reward/{name}"] = mean(numbers)
     for source in dict.fromkeys(record["source"] for record in records if "source" in record):
-        metrics[f"reward/source/{source}"] = mean(r["reward"] for r in records if r.get("source") == source)
+        of_source = [record for record in records if record.get("source") == source]
+        metrics[f"reward/source/{source}"] = mean(record["reward"] for record in of_source)
     if "turns" in records[0]:
-        metrics["response/turns_mean"] = mean(sum(turn["role"] == "assistant" for turn in r["turns"]) for r in records)
+        metrics["response/turns_mean"] = mean(_policy_turns(record) for record in records)
     if "kl" in records[0]:
         metrics["kl/ref"] = mean(record["kl"] for record in records)
     return metrics
+
+
+def _policy_turns(record: Record) -> int:
+    return sum(turn["role"] == "assistant" for turn in record["turns"])
 
 
 def mean(values: Iterable[float | None]) -> float:

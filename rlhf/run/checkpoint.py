@@ -46,7 +46,7 @@ class RunState:
 
     step: int
     objective: dict[str, float]
-    rng: dict[str, Any]
+    rng: dict[str, object]
     layout: Layout
     wandb_id: str
 

@@ -22,13 +22,16 @@ def write_checksums(checkpoint: Path) -> None:
 
 
 def damage_in(checkpoint: Path) -> str | None:
-    """What is wrong with it, if anything. Format 2 has no checksums, so there only its state file can tell."""
-    name, expected = "resume/state.json", dict[str, str]()
+    """What is wrong with the checkpoint, if anything. In format 2, which has no checksums, only the state is read."""
+    name = "resume/state.json"
+    expected: dict[str, str] = {}
     try:
         state = json.loads((checkpoint / name).read_bytes())
         if state["format"] > FORMAT_VERSION:  # which is refused as such when it is read
             return None
-        for rank in range(len(state["rng"]) if state["format"] > 2 else 0):
+        if state["format"] <= 2:
+            return None
+        for rank in range(len(state["rng"])):  # it has the random state of each rank that wrote files
             name = f"resume/checksums.{rank}.json"
             expected |= json.loads((checkpoint / name).read_bytes())
     except (OSError, ValueError, KeyError, TypeError):

@@ -13,14 +13,19 @@ from rlhf.run import format_2
 from rlhf.run.inputs import Inputs
 from rlhf.user_code import identity, import_named
 
-# Length, layout and logging. The data's paths too: their rows are compared instead, so that files may move.
+# The keys that may change when a run resumes. A name that ends in a dot stands for a whole section.
 _FREE = (
-    *("output", "resume", "checkpoint.", "eval.", "wandb.", "ray.", "data.train", "data.eval", "data.chat_template"),
-    *("model.dtype", "model.trust_remote_code", "train.steps", "train.max_minutes", "train.zero_stage"),
-    *("train.micro_batch_tokens", "train.gradient_checkpointing", "train.offload_optimizer", "train.deepspeed"),
+    # Its length, saving and logging.
+    *("output", "resume", "train.steps", "train.max_minutes", "checkpoint.", "eval.", "wandb."),
+    # Its layout, and what changes only the rounding.
+    *("ray.", "cluster.", "model.dtype", "model.float32_head", "model.trust_remote_code", "env.timeout"),
+    *("train.zero_stage", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.offload_optimizer"),
+    *("train.deepspeed", "train.compile"),
     *("rollout.engine", "rollout.tensor_parallel", "rollout.offload", "rollout.max_logprob_gap", "rollout.vllm"),
-    *("data.input", "data.keep", "rollout.deepspeed", "generate.", "score.", "task.", "env.timeout", "env.tools"),
-    *("cluster.", "model.float32_head", "train.compile"),
+    # Paths, whose contents are compared instead, so that files may move.
+    *("data.train", "data.eval", "data.chat_template", "env.tools"),
+    # The keys of the batch jobs.
+    *("data.input", "data.keep", "rollout.deepspeed", "generate.", "score.", "task."),
 )
 _MODELS = ("model.path", "model.adapter", "critic.path", "reference.path")
 
@@ -33,27 +38,32 @@ class Experiment:
         facts |= {key: model_identity(values[key]) for key in _MODELS if values[key]}
         facts["data.train"] = inputs.train.identity
         facts["data.eval"] = {name or "rows": prompts.identity for name, prompts in inputs.eval.items()}
-        facts["env.path"] = inputs.episodes and inputs.episodes.identity
-        facts["what the environment uses"] = inputs.episodes and inputs.episodes.uses
+        facts["env.path"] = inputs.episodes.identity if inputs.episodes else None
+        facts["what the environment uses"] = inputs.episodes.uses if inputs.episodes else None
         for key in ("algo.advantage", "algo.loss"):
-            if "." in values[key] or ":" in values[key]:
+            names_user_code = "." in values[key] or ":" in values[key]
+            if names_user_code:
                 facts[key] = identity(import_named(key, values[key]))
                 facts[f"what {key} uses"] = code_used_by(values[key])
         self.facts = json.loads(json.dumps(comparable(facts | inputs.rewards.identity(), config)))
 
     def differences(self, description: Mapping[str, Any]) -> list[str]:
-        """From the run that this run.json describes."""
+        """A phrase for each fact in which this experiment differs from the run that a run.json describes."""
         saved = description["experiment"]
         if description["format"] == 2:
             saved = format_2.upgraded(saved, self._config, self._inputs)
             if set(self._changed(saved)) <= {"data.train", "data.eval"}:  # only then is it worth reading them again
                 saved |= format_2.upgraded_data(saved, self.facts, self._config, self._inputs)
         return [
-            f"{k} was {json.dumps(v)} and is now {json.dumps(self.facts[k])}" for k, v in self._changed(saved).items()
+            f"{key} was {json.dumps(before)} and is now {json.dumps(self.facts[key])}"
+            for key, before in self._changed(saved).items()
         ]
 
-    def _changed(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """A key that the saving version lacked counts as its default. Any other fact that it lacked is not compared."""
+    def _changed(self, saved: Mapping[str, object]) -> dict[str, object]:
+        """The saved values of the facts that differ.
+
+        A key that the saving version lacked counts as its default. Any other fact that it lacked is not compared.
+        """
         keys = {key: info for key, info in leaf_keys().items() if not key.startswith("reward.")}
         before = {key: json.loads(json.dumps(info.default)) for key, info in keys.items()} | dict(saved)
         return {key: before[key] for key, now in self.facts.items() if before.get(key, now) != now}

@@ -21,15 +21,17 @@ from rlhf.models.load import load_policy_tokenizer
 from rlhf.rewards.format_2 import upgraded_rewards
 from rlhf.run.inputs import Inputs, eval_sources
 from rlhf.seeds import digest
-from rlhf.types import Tokenizer
+from rlhf.types import Columns, Tokenizer
 
 
 def upgraded(saved: Mapping[str, Any], config: Config, inputs: Inputs) -> dict[str, Any]:
-    """Its settings may hold secrets, and its rewards were one text each."""
+    """The saved facts in today's form. Format 2 kept secrets among them, and described each reward by one text."""
     return json.loads(json.dumps(comparable(saved, config) | upgraded_rewards(saved["reward"], inputs.rewards, config)))
 
 
-def upgraded_data(saved: Mapping[str, Any], now: Mapping[str, Any], config: Config, inputs: Inputs) -> dict[str, Any]:
+def upgraded_data(
+    saved: Mapping[str, object], now: Mapping[str, object], config: Config, inputs: Inputs
+) -> dict[str, object]:
     """Today's identity of each data key whose files, read as format 2 read them, are the ones that it recorded."""
 
     def identity(sources: Sequence[str]) -> str:
@@ -70,7 +72,7 @@ def _digested_rows(sources: Sequence[str], tokenizer: Tokenizer, config: DataCon
         yield digested(ids, {name: value for name, value in row.items() if not name == key == "prompt"})
 
 
-def _rows(sources: Sequence[str], config: DataConfig) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rows(sources: Sequence[str], config: DataConfig) -> Iterator[tuple[str, Columns]]:
     """A folder gave every uncompressed file in it, whatever its name. Parquet's maps and JSON were not decoded."""
     for source in sources:
         folder, names = Path(source).expanduser(), [source]

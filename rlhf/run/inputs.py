@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES
 from rlhf.config.schema import Config
@@ -15,6 +14,7 @@ from rlhf.data.prompt_set import PromptSet, batches, build_prompts
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.engines.select import check_engine_settings
+from rlhf.environment import Environment
 from rlhf.errors import UserError
 from rlhf.learner.zero import user_config
 from rlhf.models.load import context_length, load_causal_config, load_policy_tokenizer, load_tokenizer, resolve_dtype
@@ -37,27 +37,21 @@ class Inputs:
     eval: dict[str, PromptSet]  # a single set has the empty name
     rewards: Rewards
     episodes: Episodes | None
-    group_advantage: GroupAdvantage | None  # None for those that go by the token
+    group_advantage: GroupAdvantage | None  # None where each token has its own advantage, as in PPO
     loss: PolicyLoss
-    prompt_tokens: int  # of the longest
+    prompt_tokens: int  # of the longest prompt
     max_length: int  # of a prompt with its response
-    prompt_limit: int  # in tokens
+    prompt_limit: int  # the most tokens that a prompt may have
 
 
 def read_inputs_across_ranks(
-    config: Config, functions: Sequence[Callable[..., Any]], environment: Callable[[], Any] | None, ranks: Ranks
+    config: Config,
+    functions: Sequence[Callable[..., object]],
+    environment: Callable[[], Environment] | None,
+    ranks: Ranks,
 ) -> Inputs:
-    data, trust = config.data, config.model.trust_remote_code
-    for message, is_wrong in {
-        "model.path is required.": not config.model.path,
-        "data.train is required.": not data.train,
-        "training needs rollout.temperature above 0; eval.temperature may be 0.": config.rollout.temperature == 0,
-        "rollout.engine=deepspeed is for batch jobs. Train with vllm or hf.": config.rollout.engine == "deepspeed",
-        "model.dtype=float16 is for batch jobs. Train in bfloat16 or float32.": config.model.dtype == "float16",
-    }.items():
-        if is_wrong:
-            raise UserError(message)
-    has_environment = bool(environment or config.env.path or config.env.tools)
+    _check_training_keys(config)
+    trust = config.model.trust_remote_code
     rewards = Rewards(config.reward, functions, trust)
     advantage = None if config.algo.advantage in PER_TOKEN_ADVANTAGES else group_advantage(config.algo.advantage)
     loss = policy_loss(config.algo.loss)
@@ -67,15 +61,10 @@ def read_inputs_across_ranks(
     check_engine_settings(config.rollout)
     user_config(config.train, resolve_dtype(config.model.dtype))
 
-    new_tokens, limit = max(config.rollout.max_tokens, config.eval.max_tokens or 0), data.max_prompt_tokens
-    if context is not None:
-        if new_tokens >= context:
-            raise UserError(f"max_tokens={new_tokens} leaves no room for a prompt in the model's context of {context}.")
-        limit = min(limit, context - new_tokens)
+    new_tokens = max(config.rollout.max_tokens, config.eval.max_tokens or 0)
+    limit = _prompt_limit(config, new_tokens, context)
     needs_reward = not (environment or config.env.path)
-    vocabulary = (
-        config.model.adapter and adapter_vocabulary(config.model.adapter)
-    ) or policy.get_text_config().vocab_size
+    vocabulary = _vocabulary_size(config, policy)
     sets: dict[str, PromptSet] = {}
     with raise_on_all_ranks(ranks):  # one rank reads for all
         if ranks.rank == 0:
@@ -83,23 +72,65 @@ def read_inputs_across_ranks(
             _check_prompts(sets, vocabulary)
     sets = ranks.broadcast_object(sets)
     rewards.check(_shapes(sets), needs_reward)
+    _try_rewards(config, rewards, sets, tokenizer)
+
     train = sets["data.train"]
-    encode = partial(tokenizer.encode, add_special_tokens=False)
-    examples = {shape: prompt for prompts in reversed(sets.values()) for shape, prompt in prompts.examples.items()}
-    for prompt in [train[0], *(each for each in examples.values() if each.row != train[0].row)][:_MOST_TRIALS]:
-        rewards.try_on(prompt, config.rollout.samples, encode, trainer_state(config, 0, len(train)))
     longest = max(prompts.longest for prompts in sets.values())
     episodes = None
-    if has_environment:  # which may make its own prompts
-        episodes, longest = Episodes(config, tokenizer, environment, limit), limit
+    if environment or config.env.path or config.env.tools:
+        episodes = Episodes(config, tokenizer, environment, limit)
         episodes.try_on(train[0], Request(train[0].ids, Sampling(new_tokens), seed=0))
+        longest = limit  # an environment may make its own prompts
     held_out = {name: sets[_eval_key(name)] for name in eval_sources(config)}
     return Inputs(tokenizer, train, held_out, rewards, episodes, advantage, loss, longest, longest + new_tokens, limit)
 
 
+def _check_training_keys(config: Config) -> None:
+    """The config itself allows these values, since a batch job may have them."""
+    if not config.model.path:
+        raise UserError("model.path is required. Set it to a model's folder or its id on the hub.")
+    if not config.data.train:
+        raise UserError("data.train is required. Set it to a file or folder of prompts, or a data set's id on the hub.")
+    if config.rollout.temperature == 0:
+        raise UserError("training needs rollout.temperature above 0; eval.temperature may be 0.")
+    if config.rollout.engine == "deepspeed":
+        raise UserError("rollout.engine=deepspeed is for batch jobs. Train with vllm or hf.")
+    if config.model.dtype == "float16":
+        raise UserError("model.dtype=float16 is for batch jobs. Train in bfloat16 or float32.")
+
+
+def _prompt_limit(config: Config, new_tokens: int, context: int | None) -> int:
+    if context is None:
+        return config.data.max_prompt_tokens
+    if new_tokens >= context:
+        raise UserError(
+            f"max_tokens={new_tokens} leaves no room for a prompt in the model's context of {context}. "
+            "Lower rollout.max_tokens and eval.max_tokens."
+        )
+    return min(config.data.max_prompt_tokens, context - new_tokens)
+
+
+def _vocabulary_size(config: Config, policy: Architecture) -> int:
+    """An adapter may bring embeddings for more tokens than its base model has."""
+    of_adapter = adapter_vocabulary(config.model.adapter) if config.model.adapter else None
+    return of_adapter or policy.get_text_config().vocab_size
+
+
+def _try_rewards(config: Config, rewards: Rewards, sets: dict[str, PromptSet], tokenizer: Tokenizer) -> None:
+    """On the first prompt, and on one prompt of each other shape."""
+    train = sets["data.train"]
+    examples = {shape: prompt for prompts in reversed(sets.values()) for shape, prompt in prompts.examples.items()}
+    others = [prompt for prompt in examples.values() if prompt.row != train[0].row]
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    for prompt in [train[0], *others][:_MOST_TRIALS]:
+        rewards.try_on(prompt, config.rollout.samples, encode, trainer_state(config, 0, len(train)))
+
+
 def eval_sources(config: Config) -> dict[str, tuple[str, ...]]:
     given = config.data.eval
-    return given if isinstance(given, dict) else {"": given} if given else {}
+    if isinstance(given, dict):
+        return given
+    return {"": given} if given else {}
 
 
 def _eval_key(name: str) -> str:

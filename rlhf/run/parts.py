@@ -79,7 +79,7 @@ def build_parts_on_all_ranks(
         length=inputs.max_length,
         tempered_logprobs=sampling.is_plain_softmax,
         layout=plan.layout,
-        samples=work.groups_a_replica(ranks.size) * config.rollout.samples,
+        samples=work.groups_per_replica(ranks.size) * config.rollout.samples,
         may_stay_awake=plan.engine_stays_awake,
         compiles_on_cpu=should_compile_cpu_engine(work, plan.machine),
     )

@@ -19,6 +19,8 @@ from rlhf.track.folder import RunFolder, checkpoints, numbered, writing
 
 @dataclass(frozen=True)
 class Start:
+    """Where a run writes, and the checkpoint that it goes on from, if any."""
+
     output: Path
     checkpoint: Path | None
     progress: Progress | None
@@ -34,8 +36,10 @@ def take_folder_across_ranks(config: Config, experiment: Experiment, ranks: Rank
     folder = start = None
     with raise_on_all_ranks(ranks):
         if ranks.rank == 0:
-            given = config.output and RunFolder(Path(config.output).expanduser())
-            folder = given or _default_folder(config, experiment)
+            if config.output:
+                folder = RunFolder(Path(config.output).expanduser())
+            else:
+                folder = _default_folder(config, experiment)
             folder.lock()
             try:
                 start = _start(folder, config, experiment)
@@ -56,55 +60,56 @@ def latest_step(folder: RunFolder) -> int:
 
 
 def _default_folder(config: Config, experiment: Experiment) -> RunFolder:
+    """The first under runs/ that is free, or that holds an unfinished run of this experiment."""
     for folder in map(RunFolder, numbered(f"runs/{config.algo.name}")):
         if not folder.path.exists():
             break
-        with suppress(UserError):
+        with suppress(UserError):  # it is damaged or in use, so the next is tried
             saved = folder.description()
-            is_open = config.resume != "never" and "experiment" in saved and latest_step(folder) < config.train.steps
-            if is_open and not experiment.differences(saved):
+            can_resume = config.resume != "never" and "experiment" in saved
+            if can_resume and latest_step(folder) < config.train.steps and not experiment.differences(saved):
                 folder.lock()
                 break
     return folder
 
 
 def _start(folder: RunFolder, config: Config, experiment: Experiment) -> Start:
-    def refuse(why: str, how: str = "") -> UserError:
-        free = next(path for path in numbered(str(folder.path)) if not path.exists())
-        return UserError(f"output: '{folder.path}' {why} Choose another, such as output={free}{how and '.'}{how}")
-
     if foreign := folder.foreign_files():
-        raise refuse(f"has a {foreign[0]} that is not a run's, and would be overwritten.")
+        raise _refusal(folder, f"has a {foreign[0]} that is not a run's, and would be overwritten.")
     fork = None if config.resume in ("auto", "never") else Path(config.resume).expanduser()
+    description = {
+        "experiment": experiment.facts,
+        "wandb_id": secrets.token_hex(4),
+        "steps": config.train.steps,
+        "forked_from": str(fork.resolve()) if fork else None,
+    }
     saved, step = folder.description(), latest_step(folder)
-    description = {"experiment": experiment.facts, "wandb_id": secrets.token_hex(4), "steps": config.train.steps}
-    description["forked_from"] = fork and str(fork.resolve())
     damaged: dict[Path, str] = {}
-    # A start that failed before its first step may be tried again with other settings.
-    if step or (folder.path / "final").exists() or folder.read_lines("metrics.jsonl"):
-        if config.resume == "never" or "experiment" not in saved:
-            why = "and resume is never" if "experiment" in saved else "from a version without checkpoints"
-            raise refuse(f"already holds a run, {why}.")
-        if changed := experiment.differences(saved):
-            how = f" To go on from it with the change, give resume={folder.path}/checkpoint-{step} too." * bool(step)
-            raise refuse(f"holds a different experiment: {'; '.join(changed)}.", how)
-        if fork and description["forked_from"] != saved["forked_from"]:
-            raise refuse(f"already holds a run, which a fork from '{fork}' would overwrite.")
+    # A start that failed before its first step does not count, so it may be tried again with other settings.
+    holds_a_run = step or (folder.path / "final").exists() or folder.read_lines("metrics.jsonl")
+    if holds_a_run:
+        _check_same_run(folder, config, experiment, fork)
         step, damaged = _latest_whole(folder)
         last = max((number for number, path in checkpoints(folder.path).items() if path not in damaged), default=0)
         if step < last or (not step and (folder.path / "final").exists()):
-            raise refuse("holds a run whose last checkpoint, or its resume state, has been removed.")
+            raise _refusal(folder, "holds a run whose last checkpoint, or its resume state, has been removed.")
         if saved["steps"] != config.train.steps and config.train.schedule != "constant":
             warn(f"train.steps was {saved['steps']}, so the {config.train.schedule} schedule jumps to its new curve.")
-        description |= {key: saved[key] for key in ("wandb_id", "forked_from")}
+        description |= {"wandb_id": saved["wandb_id"], "forked_from": saved["forked_from"]}
         if not step and saved["forked_from"]:
             fork = Path(saved["forked_from"])
-    checkpoint = checkpoints(folder.path)[step] if step else fork
+
     if fork and not step and (fork / "resume").is_dir() and (damage := damage_in(fork)):
         raise UserError(f"resume: '{fork}' is damaged: {damage}. Name another checkpoint.")
+    checkpoint = checkpoints(folder.path)[step] if step else fork
     progress = read_progress(checkpoint) if checkpoint else None
-    if progress and progress.step >= config.train.steps + bool(step):
-        raise UserError(f"train.steps is {config.train.steps}, but '{checkpoint}' is at step {progress.step} already.")
+    # A finished run may be opened again, but a fork must have a step left to take.
+    last_allowed = config.train.steps if step else config.train.steps - 1
+    if progress and progress.step > last_allowed:
+        raise UserError(
+            f"train.steps is {config.train.steps}, but '{checkpoint}' is at step {progress.step} already. "
+            "Raise train.steps to go on from it."
+        )
     for path, damage in damaged.items():
         aside = next(each for each in numbered(f"{path}.damaged") if not each.exists())
         with writing(path):
@@ -113,8 +118,29 @@ def _start(folder: RunFolder, config: Config, experiment: Experiment) -> Start:
     return Start(folder.path, checkpoint, progress, description)
 
 
+def _check_same_run(folder: RunFolder, config: Config, experiment: Experiment, fork: Path | None) -> None:
+    """Raises unless the command means to go on with the run that the folder holds."""
+    saved = folder.description()
+    if "experiment" not in saved:
+        raise _refusal(folder, "already holds a run, from a version without checkpoints.")
+    if config.resume == "never":
+        raise _refusal(folder, "already holds a run, and resume is never.")
+    if changed := experiment.differences(saved):
+        advice = ""
+        if step := latest_step(folder):
+            advice = f". To go on from it with the change, give resume={folder.path}/checkpoint-{step} too."
+        raise _refusal(folder, f"holds a different experiment: {'; '.join(changed)}.", advice)
+    if fork and str(fork.resolve()) != saved["forked_from"]:
+        raise _refusal(folder, f"already holds a run, which a fork from '{fork}' would overwrite.")
+
+
+def _refusal(folder: RunFolder, why: str, advice: str = "") -> UserError:
+    free = next(path for path in numbered(str(folder.path)) if not path.exists())
+    return UserError(f"output: '{folder.path}' {why} Choose another, such as output={free}{advice}")
+
+
 def _latest_whole(folder: RunFolder) -> tuple[int, dict[Path, str]]:
-    """Its step, and what is wrong with each later one."""
+    """The step of the latest undamaged checkpoint, and what is wrong with each later checkpoint."""
     damaged: dict[Path, str] = {}
     for step, path in reversed(checkpoints(folder.path).items()):
         if (path / "resume").is_dir():

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from rlhf.config.schema import Config
 from rlhf.config.secrets import remember_secrets
@@ -30,8 +30,9 @@ from rlhf.track.clock import Clock, peak_memory_gb
 from rlhf.track.tracker import Tracker
 from rlhf.types import Metrics, Model
 
-RewardFunction = Callable[..., Any]
-_UNSCORED_STEPS, _UNSCORED_PROMPTS = 3, 8  # so many in a row, of both, end a run
+RewardFunction = Callable[..., object]
+# A run ends once it has gone without any reward for both this many steps and this many prompts.
+_UNSCORED_STEPS, _UNSCORED_PROMPTS = 3, 8
 
 
 class Trainer(HasTrainingState):
@@ -182,7 +183,7 @@ class Trainer(HasTrainingState):
                 self._folder.rewind(self.step)
 
     def _adopt_edited_weights(self) -> None:
-        """After the user's code has had them. The next sync then sends every weight, and is probed."""
+        """The user's code may have changed the weights. The next sync then sends every weight, and is probed."""
         policy = self.parts.models.policy
         adopt_edits(policy)
         self.parts.source.publish(policy.weights(version=self.step))
@@ -246,7 +247,7 @@ class Trainer(HasTrainingState):
             checkpoint.prune(self._folder, self.config.checkpoint)
 
 
-def _listed(reward: RewardFunction | Sequence[RewardFunction] | None) -> list[Any]:
+def _listed(reward: RewardFunction | Sequence[RewardFunction] | None) -> list[RewardFunction]:
     if reward is None:
         return []
-    return list(reward) if isinstance(reward, list | tuple) else [reward]
+    return list(reward) if isinstance(reward, list | tuple) else [cast(RewardFunction, reward)]

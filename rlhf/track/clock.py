@@ -13,7 +13,10 @@ from rlhf.types import Metrics
 
 
 class Clock:
-    """Time inside a nested phase counts for that phase alone. It never waits for a GPU, which would undo overlaps."""
+    """Times the phases of a step. Time inside a nested phase counts for that phase alone.
+
+    The clock never waits for a GPU, since waiting would stop the host's work from overlapping with the GPU's.
+    """
 
     def __init__(self) -> None:
         self._start = time.perf_counter()
@@ -27,12 +30,14 @@ class Clock:
         self._seconds[name] += time.perf_counter() - start - nested
 
     def metrics(self, whole: str) -> Metrics:
+        """The seconds of each phase, and under the name `whole`, the seconds since the clock was made."""
         seconds = {whole: time.perf_counter() - self._start, **self._seconds}
         return {f"time/{name}": spent for name, spent in seconds.items()}
 
 
 def peak_memory_gb() -> float:
-    """Since the process began: what torch allocated on the GPU, or else the resident size."""
+    """The peak since the process began: of what torch allocated on the GPU, or else of the resident size."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts in bytes, and Linux in KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

@@ -7,26 +7,36 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 from rlhf.config.schema import Config
 from rlhf.config.secrets import as_yaml
 from rlhf.console import warn
 from rlhf.dist import groups
 from rlhf.errors import UserError, some
+from rlhf.types import Messages, Metrics
 
 FORMAT_VERSION = 3  # 2 had no checksums; 1 had no checkpoints, and no experiment in run.json
-_OURS = ("metrics.jsonl", "final", "config.yaml", "run.json", "rollouts", "evals", "report.html")
+_RUN_FILES = ("metrics.jsonl", "final", "config.yaml", "run.json", "rollouts", "evals", "report.html")
+
+
+class LoggedSample(TypedDict):
+    """The fields that every line in rollouts/ and evals/ has."""
+
+    row: str
+    prompt: str | Messages
+    response: str
+    reward: float | None
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.log = path, path / "logs" / f"rank-{groups.rank()}.log"
         self._lock: IO[str] | None = None
-        self._damaged: set[str] = set()  # files that have been warned of
+        self._warned_of_damage: set[str] = set()  # the files' names
 
     def lock(self) -> None:
         self._lock = lock_file(self.path / ".lock", self.path, self._lock)
@@ -37,33 +47,48 @@ class RunFolder:
             self._lock = None
 
     def description(self) -> dict[str, Any]:
-        """run.json, or nothing in a folder that holds no run."""
+        """The content of run.json. It is empty if the folder holds no run."""
         return read_versioned(self.path / "run.json") if (self.path / "run.json").exists() else {}
 
     def foreign_files(self) -> list[str]:
         """Names that a run would overwrite, in a folder that is not a run's."""
-        names = [*_OURS, *(path.name for path in checkpoints(self.path).values())]
+        names = [*_RUN_FILES, *(path.name for path in checkpoints(self.path).values())]
         return [] if self.description() else [name for name in names if (self.path / name).exists()]
 
-    def describe(self, config: Config, description: Mapping[str, Any]) -> None:
+    def describe(self, config: Config, description: Mapping[str, object]) -> None:
+        """Writes run.json and config.yaml."""
         replace_text(self.path / "run.json", json.dumps({"format": FORMAT_VERSION, **description}, indent=1) + "\n")
         replace_text(self.path / "config.yaml", as_yaml(config.model_copy(update={"output": str(self.path)})))
 
-    def note(self, **facts: Any) -> None:
+    def note(self, **facts: object) -> None:
+        """Adds `facts` to run.json."""
         replace_text(self.path / "run.json", json.dumps(self.description() | facts, indent=1) + "\n")
 
-    def read_lines(self, name: str) -> list[dict[str, Any]]:
-        """Without a last line that a kill cut short, or any that is damaged: a log must never block a resume."""
+    def read_lines(self, name: str) -> list[Metrics]:
+        """The rows of a metrics file. Each has an integer `step`, and a figure that was not finite reads as None."""
+        return self._read_log(name, _is_metrics_row)
+
+    def read_samples(self, name: str) -> list[LoggedSample]:
+        return self._read_log(name, _is_sample_row)
+
+    def _read_log(self, name: str, is_whole: Callable[[Mapping[str, object]], bool]) -> list[Any]:
+        """Skips damaged lines, and a last line that a kill cut short: a log must never block a resume."""
         path = self.path / name
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        rows = {number: _logged_row(line, name) for number, line in enumerate(lines, start=1) if line.strip()}
-        damaged = [str(number) for number, row in rows.items() if row is None]
-        if damaged and name not in self._damaged:
-            self._damaged.add(name)
-            warn(f"'{path}' is damaged, so line {some(damaged)} of it is left out.")
-        return [row for row in rows.values() if row is not None]
+        rows, damaged = [], []
+        for number, line in enumerate(lines, start=1):
+            row = _json_object(line)
+            if row is not None and is_whole(row):
+                rows.append(row)
+            elif line.strip():
+                damaged.append(str(number))
+        if damaged and name not in self._warned_of_damage:
+            self._warned_of_damage.add(name)
+            which = f"line {damaged[0]} is" if len(damaged) == 1 else f"lines {some(damaged)} are"
+            warn(f"'{path}' is damaged, so {which} left out.")
+        return rows
 
-    def write_lines(self, name: str, records: Iterable[Mapping[str, Any]], append: bool = False) -> None:
+    def write_lines(self, name: str, records: Iterable[Mapping[str, object]], append: bool = False) -> None:
         path, text = self.path / name, "".join(map(json_line, records))
         with writing(path):
             path.parent.mkdir(exist_ok=True)
@@ -77,36 +102,42 @@ class RunFolder:
         """Forget what was logged after the checkpoint of `step`, since those steps will be done again."""
         for name in ("metrics.jsonl", "evals/metrics.jsonl"):
             if (self.path / name).exists():
-                self.write_lines(name, [row for row in self.read_lines(name) if row["step"] <= step and step])
+                kept = [row for row in self.read_lines(name) if row["step"] <= step]
+                self.write_lines(name, kept if step > 0 else [])  # with no checkpoint, step 0 is evaluated again too
         for path in self.path.glob("*/step-*.jsonl"):
             number = path.stem.removeprefix("step-")
             if path.parent.name in ("rollouts", "evals") and number.isdigit() and int(number) > step:
                 path.unlink()
 
     def best_step(self) -> int | None:
-        """The earliest with the highest held-out reward, among those that have a checkpoint."""
+        """The earliest step with the highest held-out reward, among the steps that have a checkpoint."""
         saved = checkpoints(self.path)
         rows = [row for row in self.read_lines("evals/metrics.jsonl") if row["step"] in saved]
         scored = [row for row in rows if row.get("eval/reward") is not None]
-        return max(scored, key=lambda row: row["eval/reward"])["step"] if scored else None
+        return int(max(scored, key=lambda row: row["eval/reward"])["step"]) if scored else None
 
 
-def _logged_row(line: bytes, name: str) -> dict[str, Any] | None:
+def _json_object(line: bytes) -> dict[str, object] | None:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    if not isinstance(row, dict):
-        return None
-    if name.endswith("metrics.jsonl"):
-        is_whole = isinstance(row.get("step"), int) and all(isinstance(v, int | float | None) for v in row.values())
-    else:
-        is_whole = {"row", "prompt", "response", "reward"} <= row.keys()
-    return row if is_whole else None
+    return row if isinstance(row, dict) else None
+
+
+def _is_metrics_row(row: Mapping[str, object]) -> bool:
+    return isinstance(row.get("step"), int) and all(isinstance(value, int | float | None) for value in row.values())
+
+
+def _is_sample_row(row: Mapping[str, object]) -> bool:
+    return LoggedSample.__required_keys__ <= row.keys()
 
 
 def lock_file(path: Path, output: Path, file: IO[str] | None = None) -> IO[str]:
-    """Held until the file is closed. The system drops it with the process, however that ends."""
+    """Locks `path` on behalf of `output`, until the returned file is closed or the process ends in any way.
+
+    `file` is what an earlier call returned, if this process may hold the lock already.
+    """
     is_first_try = file is None
     with writing(output):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -115,23 +146,26 @@ def lock_file(path: Path, output: Path, file: IO[str] | None = None) -> IO[str]:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         file.close()
-        raise UserError(f"output: another run is live in '{output}'. Stop it, or choose another.") from None
+        raise UserError(
+            f"output: another run is live in '{output}'. Stop that run, or choose another output."
+        ) from None
     except OSError as error:  # as on Lustre mounted without flock, and NFS without its lock daemon
         if is_first_try:
             warn(
                 f"the file system of '{output}' cannot lock files ({error.strerror}), so nothing keeps a second run "
-                "out of it. Start only one at a time."
+                "out of this output. Start only one run at a time."
             )
     return file
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, in numeric order."""
+    """The checkpoints in `folder`, by step, in numeric order."""
     matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*") if path.is_dir())
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
+    """Reads a JSON file that has a `format` number, and refuses a format that is newer than this code."""
     try:
         values = json.loads(path.read_bytes())
         is_newer = values["format"] > FORMAT_VERSION
@@ -144,6 +178,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into an error for the user."""
     try:
         yield
     except OSError as error:
@@ -151,18 +186,23 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def replace_text(path: Path, text: str) -> None:
+    """Writes atomically, so that a kill leaves either the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         os.replace(partial, path)
 
 
-def json_line(record: Mapping[str, Any]) -> str:
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}  # no NaN
+def json_line(record: Mapping[str, object]) -> str:
+    """One line of JSON Lines. JSON has no NaN or infinity, so such a field becomes null."""
+    finite = dict(record)
+    for key, value in record.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            finite[key] = None
     return json.dumps(finite, ensure_ascii=False, default=_as_text) + "\n"
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     """For the values that JSON has no type for."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
@@ -170,4 +210,7 @@ def _as_text(value: Any) -> str:
 
 
 def numbered(stem: str) -> Iterator[Path]:
-    return map(Path, itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2))))
+    """The paths stem, stem-2, stem-3 and so on, without end."""
+    yield Path(stem)
+    for number in itertools.count(2):
+        yield Path(f"{stem}-{number}")

@@ -2,20 +2,19 @@
 
 import base64
 import io
-import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import yaml
 
 from rlhf.config.secrets import shown_from_file
 from rlhf.errors import UserError, nearest_path
-from rlhf.track.folder import RunFolder, replace_text
+from rlhf.track.folder import LoggedSample, RunFolder, replace_text
 from rlhf.track.warnings import diagnose
+from rlhf.types import Messages, Metrics
 
 _CURVES = {
     "reward/mean": "Reward (dots: held out)",
@@ -26,26 +25,36 @@ _CURVES = {
     "memory/peak_gb": "Peak memory so far, GB",
 }
 _PHASES = ("generate", "reward", "train", "switch")
-_PAIRS, _SEARCHED_STEPS, _SHOWN_CHARS = 6, 20, 2000
-Row = dict[str, Any]
+_SHOWN_PROMPTS = 6
+_SEARCHED_STEPS = 20  # at each end of a run, for training prompts that were answered at both
+_SHOWN_CHARS = 2000
+
+
+@dataclass(frozen=True)
+class _Answer:
+    step: int
+    sample: LoggedSample
 
 
 @dataclass(frozen=True)
 class _Run:
+    """What the template shows of one run."""
+
     name: str
-    steps: list[Row]
-    evaluations: list[Row]
+    steps: list[Metrics]
+    evaluations: list[Metrics]
     settings: dict[str, str]
-    pairs: list[tuple[Row, Row]]
-    memory: dict[str, dict[str, float]]
+    pairs: list[tuple[_Answer, _Answer]]  # an early and a late answer to the same prompt
+    memory: dict[str, dict[str, float]]  # the planner's estimate in GB, by phase and part
 
     @property
     def seconds(self) -> dict[str, float]:
-        means = {
-            n: sum(row.get(f"time/{n}") or 0 for row in self.steps) / max(len(self.steps), 1)
-            for n in (*_PHASES, "step")
-        }
-        return {name: means[name] for name in _PHASES} | {"other": max(2 * means["step"] - sum(means.values()), 0)}
+        """The mean time of each phase of a step. `other` is the rest of the step."""
+        phases = {name: self._mean_seconds(name) for name in _PHASES}
+        return phases | {"other": max(self._mean_seconds("step") - sum(phases.values()), 0)}
+
+    def _mean_seconds(self, name: str) -> float:
+        return sum(row.get(f"time/{name}") or 0 for row in self.steps) / max(len(self.steps), 1)
 
     @property
     def warnings(self) -> list[str]:
@@ -53,73 +62,84 @@ class _Run:
 
 
 def write_report(folders: Sequence[Path], path: Path) -> None:
+    """Writes a report on one run, or a comparison of several, to `path`."""
     names = [folder.resolve().name for folder in folders]
-    runs = [_read(folder, has_namesake=names.count(folder.resolve().name) > 1) for folder in folders]
+    runs = [_read_run(folder, has_namesake=names.count(folder.resolve().name) > 1) for folder in folders]
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     templates.filters["shown"] = _shown
+    charts = {title: _chart(runs, key) for key, title in _CURVES.items()}
     page = templates.get_template("report.html").render(
         runs=runs,
-        charts={title: chart for key, title in _CURVES.items() if (chart := _chart(runs, key))},
+        charts={title: chart for title, chart in charts.items() if chart},
         keys=keys,
         differing=[key for key in keys if key != "output" and len({run.settings.get(key) for run in runs}) > 1],
     )
     replace_text(path, page)
 
 
-def _read(path: Path, has_namesake: bool) -> _Run:
+def _read_run(path: Path, has_namesake: bool) -> _Run:
     folder = RunFolder(path)
-    if not (description := folder.description()) or not (path / "config.yaml").exists():
+    description = folder.description()
+    if not description or not (path / "config.yaml").exists():
         hint = "" if path.exists() else nearest_path(path)
         raise UserError(f"'{path}' is not a run's folder: it has no run.json and config.yaml.{hint}")
     steps, evaluations = folder.read_lines("metrics.jsonl"), folder.read_lines("evals/metrics.jsonl")
-    settings = _flat(shown_from_file(yaml.safe_load((path / "config.yaml").read_bytes())))
-    pairs = _pairs(folder, "evals", evaluations) or _pairs(folder, "rollouts", steps)
+    settings = _flattened(shown_from_file(yaml.safe_load((path / "config.yaml").read_bytes())))
+    pairs = _answer_pairs(folder, "evals", evaluations) or _answer_pairs(folder, "rollouts", steps)
     name = str(path) if has_namesake else path.resolve().name
     return _Run(name, steps, evaluations, settings, pairs, description.get("memory", {}))
 
 
-def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+def _flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, str]:
+    """A config's values as JSON text, by dotted key."""
     flat: dict[str, str] = {}
     for key, value in values.items():
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):  # the rewards
-            value = value[0] if len(value) == 1 else dict(enumerate(value))
+            value = value[0] if len(value) == 1 else {str(index): item for index, item in enumerate(value)}
         if value and isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{key}.")
+            flat |= _flattened(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = json.dumps(value, ensure_ascii=False, default=str)
     return flat
 
 
-def _pairs(folder: RunFolder, kind: str, rows: Sequence[Row]) -> list[tuple[Row, Row]]:
-    """The earliest and the latest answer to prompts that have both."""
+def _answer_pairs(folder: RunFolder, kind: str, rows: Sequence[Metrics]) -> list[tuple[_Answer, _Answer]]:
+    """The earliest and the latest answer to a few prompts that have both. `kind` is the folder rollouts or evals."""
 
-    def first_answers(part: Sequence[Row]) -> dict[str, Row]:
-        answers: dict[str, Row] = {}
-        for row in part:
-            for record in folder.read_lines(f"{kind}/step-{row['step']}.jsonl"):
-                answers.setdefault(record["row"], record | {"step": row["step"]})
+    def first_answers(steps: Sequence[int]) -> dict[str, _Answer]:
+        answers: dict[str, _Answer] = {}
+        for step in steps:
+            for sample in folder.read_samples(f"{kind}/step-{step}.jsonl"):
+                answers.setdefault(sample["row"], _Answer(step, sample))
         return answers
 
-    count = min(len(rows) // 2, _SEARCHED_STEPS if kind == "rollouts" else 1)
-    early, late = first_answers(rows[:count]), first_answers(rows[::-1][:count])
-    both = [(record, late[row]) for row, record in early.items() if row in late]
-    return list(itertools.islice(both, 0, None, max(len(both) // _PAIRS, 1)))[:_PAIRS]
+    steps = [int(row["step"]) for row in rows]
+    count = min(len(steps) // 2, _SEARCHED_STEPS if kind == "rollouts" else 1)
+    early, late = first_answers(steps[:count]), first_answers(steps[::-1][:count])
+    pairs = [(answer, late[row]) for row, answer in early.items() if row in late]
+    stride = max(len(pairs) // _SHOWN_PROMPTS, 1)
+    return pairs[::stride][:_SHOWN_PROMPTS]
 
 
-def _shown(text: Any) -> str:
-    whole = text if isinstance(text, str) else "\n".join(f"{m['role']}: {m.get('content')}" for m in text)
-    return whole[:_SHOWN_CHARS] + "…" * (len(whole) > _SHOWN_CHARS)
+def _shown(content: str | Messages) -> str:
+    if not isinstance(content, str):
+        content = "\n".join(f"{message['role']}: {message.get('content')}" for message in content)
+    return content[:_SHOWN_CHARS] + "…" if len(content) > _SHOWN_CHARS else content
+
+
+def _curve(rows: Sequence[Metrics], key: str) -> tuple[list[float], list[float]]:
+    """The steps that have the metric `key`, and its values there."""
+    present = [row for row in rows if row.get(key) is not None]
+    return [row["step"] for row in present], [row[key] for row in present]
 
 
 def _chart(runs: Sequence[_Run], key: str) -> str | None:
+    """The runs' curves of one metric, as an SVG image in base64, or None if no run has that metric."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    def points(rows: Sequence[Row], name: str) -> list[tuple[float, ...]]:
-        return list(zip(*((row["step"], row[name]) for row in rows if row.get(name) is not None), strict=True))
-
-    if not any(points(run.steps, key) for run in runs):
+    if not any(row.get(key) is not None for run in runs for row in run.steps):
         return None
     figure = Figure(figsize=(4.4, 2.6), layout="constrained")
     axes = figure.add_subplot(xlabel="step")
@@ -127,10 +147,13 @@ def _chart(runs: Sequence[_Run], key: str) -> str | None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
     axes.grid(alpha=0.25)
     for number, run in enumerate(runs):
-        axes.plot(
-            *points(run.steps, key), color=f"C{number % 10}", linewidth=1.4, marker="." if len(run.steps) < 3 else None
-        )
-        if key == "reward/mean" and (held_out := points(run.evaluations, "eval/reward")):
-            axes.plot(*held_out, "o", color=f"C{number % 10}", markeredgecolor="black")
-    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+        color = f"C{number % 10}"
+        steps, values = _curve(run.steps, key)
+        if steps:
+            axes.plot(steps, values, color=color, linewidth=1.4, marker="." if len(run.steps) < 3 else None)
+        steps, values = _curve(run.evaluations, "eval/reward")
+        if key == "reward/mean" and steps:
+            axes.plot(steps, values, "o", color=color, markeredgecolor="black")
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
     return base64.b64encode(image.getvalue()).decode()

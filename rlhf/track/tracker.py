@@ -3,14 +3,14 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Self
+from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from rlhf.config.schema import Config
-from rlhf.console import say, terminal, warn
+from rlhf.console import counted, say, terminal, warn
 from rlhf.dist import groups
 from rlhf.track.folder import RunFolder
 from rlhf.track.report import write_report
@@ -18,20 +18,28 @@ from rlhf.track.wandb_log import WandbLog
 from rlhf.track.warnings import RECENT_STEPS, diagnose
 from rlhf.types import Metrics
 
-Records = Sequence[dict[str, Any]]
-_SHOWN_ANSWERS, _SHOWN_CHARS, _PACE_STEPS = 3, 160, 10
+Records = Sequence[Mapping[str, object]]  # one for each sample
+_SHOWN_ANSWERS = 3  # in the closing summary
+_SHOWN_CHARS = 160
+_PACE_STEPS = 10  # the time left is estimated from so many recent steps
 
 
 class Tracker:
-    """Picks up what the folder holds from before a resume."""
+    """Logs a run's steps and evaluations, after those that the folder holds from before a resume.
+
+    Every rank has a tracker, and only that of rank 0 does anything.
+    """
 
     def __init__(self, config: Config, folder: RunFolder, wandb_id: str) -> None:
-        self._folder, self._steps, self._is_main = folder, config.train.steps, groups.rank() == 0
-        self._history: list[dict[str, Any]] = folder.read_lines("metrics.jsonl") if self._is_main else []
-        self._evaluations: list[dict[str, Any]] = folder.read_lines("evals/metrics.jsonl") if self._is_main else []
-        self._start, self._steps_before = time.monotonic(), len(self._history)
-        logs = self._is_main and config.wandb.mode != "disabled"
-        self._wandb = WandbLog(config, folder.path, wandb_id) if logs else None
+        self._folder = folder
+        self._steps = config.train.steps
+        self._is_main = groups.rank() == 0
+        self._history = folder.read_lines("metrics.jsonl") if self._is_main else []
+        self._evaluations = folder.read_lines("evals/metrics.jsonl") if self._is_main else []
+        self._start = time.monotonic()
+        self._steps_before = len(self._history)
+        uses_wandb = self._is_main and config.wandb.mode != "disabled"
+        self._wandb = WandbLog(config, folder.path, wandb_id) if uses_wandb else None
         self._warned: set[str] = set()
         self.finished = False
         self._bar = Progress(
@@ -56,14 +64,14 @@ class Tracker:
         if self._wandb:
             self._wandb.finish(failed=error_type is not None)
         if self._is_main and self._history:
-            self._warn()
+            self._warn_of_new_problems()
         if self.finished and self._is_main:
             self._summarize()
         if self._is_main and self._history and error_type is None:
             write_report([self._folder.path], self._folder.path / "report.html")
             say(f"Report: {self._folder.path / 'report.html'}")
 
-    def _warn(self) -> None:
+    def _warn_of_new_problems(self) -> None:
         for kind, message in diagnose(self._history).items():
             if kind not in self._warned:
                 self._warned.add(kind)
@@ -74,7 +82,7 @@ class Tracker:
         return self._history[-1] if self._history else {}
 
     def steps_without_reward(self) -> tuple[int, int]:
-        """How many of the last steps had no scored sample, and how many steps there are."""
+        """How many of the last steps had no scored sample, and how many steps have been logged."""
         unscored = itertools.takewhile(lambda row: "reward/max" not in row, reversed(self._history))
         return len(list(unscored)), len(self._history)
 
@@ -82,17 +90,18 @@ class Tracker:
         return any(row["step"] == step for row in self._evaluations)
 
     def is_best(self, reward: float) -> bool:
-        """Among the evaluations after step 0."""
-        earlier = [
-            row["eval/reward"] for row in self._evaluations if row["step"] and row.get("eval/reward") is not None
-        ]
+        """Whether `reward` beats every held-out reward so far, not counting that of step 0."""
+        after_training = [row for row in self._evaluations if row["step"] != 0]
+        earlier = [row["eval/reward"] for row in after_training if row.get("eval/reward") is not None]
         return reward > max(earlier, default=-math.inf)
 
     def show_stopped(self, step: int, by_mistake: bool) -> None:
-        if (saved := self._folder.path / f"checkpoint-{step}").exists():
+        """`by_mistake` says that an error stopped the run, and not a signal or the time limit."""
+        saved = self._folder.path / f"checkpoint-{step}"
+        if saved.exists():
             say(f"Stopped after step {step}, saved in {saved}. Run again to go on.")
             if by_mistake:
-                say(f"If mending it changes the reward's code or a setting, add resume={saved} and a new output.")
+                say(f"If fixing the error changes the reward's code or a setting, add resume={saved} and a new output.")
         else:
             say("Stopped before the first step was done.")
 
@@ -104,14 +113,14 @@ class Tracker:
         if self._wandb:
             self._wandb.log(step, metrics, "train", records)
         if metrics["reward/unscored"] and not any(earlier.get("reward/unscored") for earlier in self._history):
-            warn(f"{metrics['reward/unscored']} of {len(records)} samples of step {step} got no reward.")
+            warn(f"{metrics['reward/unscored']} of {counted(len(records), 'sample')} of step {step} got no reward.")
         self._history.append({"step": step, **metrics})
         if len(self._history) >= RECENT_STEPS:
-            self._warn()
+            self._warn_of_new_problems()
         recent = self._history[-_PACE_STEPS:]
-        left = (self._steps - step) * sum(earlier.get("time/step") or 0 for earlier in recent) / len(recent)
+        seconds_left = (self._steps - step) * sum(row.get("time/step") or 0 for row in recent) / len(recent)
         kl = f"  KL {metrics['kl/ref']:.2f}" if "kl/ref" in metrics else ""
-        status = f"reward {metrics['reward/mean']:.3f}{kl}  {_duration(left)} left"
+        status = f"reward {metrics['reward/mean']:.3f}{kl}  {_duration(seconds_left)} left"
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:
             say(f"step {step}/{self._steps}  {status}")
@@ -131,31 +140,40 @@ class Tracker:
         if self._wandb:
             self._wandb.log(step, metrics, "eval", records)
         self._bar.update(self._task, description="")
-        say(f"held-out reward {f'after step {step}' if step else 'before training'}: {metrics['eval/reward']:.3f}")
+        when = f"after step {step}" if step else "before training"
+        say(f"held-out reward {when}: {metrics['eval/reward']:.3f}")
 
     def _summarize(self) -> None:
-        if len(self._history) == self._steps_before:
+        steps = len(self._history) - self._steps_before
+        if steps == 0:
             say(f"This run had reached step {self._steps} already. A larger train.steps extends it.")
             return
         first, last = self._history[0], self._history[-1]
-        took, steps = _duration(time.monotonic() - self._start), len(self._history) - self._steps_before
-        say(f"\nTrained {steps} step{'s' * (steps > 1)} in {took}. The model is in {self._folder.path / 'final'}")
-        if (best := self._folder.best_step()) not in (None, last["step"]):
+        took = _duration(time.monotonic() - self._start)
+        say(f"\nTrained {counted(steps, 'step')} in {took}. The model is in {self._folder.path / 'final'}")
+        best = self._folder.best_step()
+        if best not in (None, last["step"]):
             say(f"The best by held-out reward is {self._folder.path}/checkpoint-{best}")
-        start, end = (f"{_figure(row.get('reward/mean'))} at step {row['step']}" for row in (first, last))
-        say(f"Training reward: {start}, {end}")
+        ends = [first] if first is last else [first, last]
+        rewards = ", ".join(f"{_figure(row.get('reward/mean'))} at step {row['step']}" for row in ends)
+        say(f"Training reward: {rewards}")
         gap = max(row.get("sync/logprob_gap") or 0 for row in self._history)
         say(f"Largest gap between engine and trainer: {gap:.1e}")
-        if len(self._evaluations) < 2:
-            return
-        before, after = self._evaluations[0], self._evaluations[-1]
-        early, late = (self._folder.read_lines(f"evals/step-{row['step']}.jsonl") for row in (before, after))
-        stride = max(len(early) // _SHOWN_ANSWERS, 1)
-        for old, new in list(zip(early, late, strict=False))[::stride][: _SHOWN_ANSWERS * (len(early) == len(late))]:
-            prompt = old["prompt"] if isinstance(old["prompt"], str) else str(old["prompt"][-1]["content"])
-            say(f"\n  {_shown(prompt)}\n    before: {_shown(old['response'])}\n    after:  {_shown(new['response'])}")
+        if len(self._evaluations) >= 2:
+            self._compare_evaluations(self._evaluations[0], self._evaluations[-1])
+
+    def _compare_evaluations(self, before: Metrics, after: Metrics) -> None:
+        early = self._folder.read_samples(f"evals/step-{before['step']}.jsonl")
+        late = self._folder.read_samples(f"evals/step-{after['step']}.jsonl")
+        if len(early) == len(late):  # otherwise the lines are not answers to the same prompts
+            stride = max(len(early) // _SHOWN_ANSWERS, 1)
+            for old, new in list(zip(early, late, strict=True))[::stride][:_SHOWN_ANSWERS]:
+                prompt = old["prompt"] if isinstance(old["prompt"], str) else str(old["prompt"][-1]["content"])
+                say(f"\n  {_quoted(prompt)}")
+                say(f"    before: {_quoted(old['response'])}")
+                say(f"    after:  {_quoted(new['response'])}")
         kl = f", at a KL of {after['eval/kl']:.1f} nats a response" if "eval/kl" in after else ""
-        start, end = (_figure(row.get("eval/reward")) for row in (before, after))
+        start, end = _figure(before.get("eval/reward")), _figure(after.get("eval/reward"))
         say(f"\nHeld-out reward: {start} before, {end} after{kl}")
 
 
@@ -163,7 +181,7 @@ def _figure(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"
 
 
-def _shown(text: str) -> str:
+def _quoted(text: str) -> str:
     """Quoted, so that control characters in a model's text cannot act on the terminal."""
     return repr(text[:_SHOWN_CHARS]) + ("..." if len(text) > _SHOWN_CHARS else "")
 

@@ -28,7 +28,8 @@ def find_checkpoints(config: Config) -> list[Checkpoint]:
     run = Path(path).expanduser()
     found = checkpoints(run)
     if not found and (run / "run.json").exists() and (run / "final").is_dir():  # format 1, or its checkpoints removed
-        found = {max((row["step"] for row in RunFolder(run).read_lines("metrics.jsonl")), default=0): run / "final"}
+        steps = [int(row["step"]) for row in RunFolder(run).read_lines("metrics.jsonl")]
+        found = {max(steps, default=0): run / "final"}
     if not found:
         number = run.resolve().name.removeprefix("checkpoint-")
         weights = ModelFiles(path, config.model.adapter) if config.model.adapter else _weights(run, path)
