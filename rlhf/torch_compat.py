@@ -21,6 +21,11 @@ def set_every_group_timeout(timeout: timedelta) -> None:
         distributed_c10d._set_pg_timeout(timeout, group)
 
 
+def request_amx() -> None:
+    """Linux kills a process that uses Intel's matrix instructions before it has asked for them."""
+    torch.cpu._init_amx()
+
+
 def own_saved_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The parameters and buffers that a module saves, without those of its children."""
     buffers = {name: each for name, each in module._buffers.items() if name not in module._non_persistent_buffers_set}

@@ -17,6 +17,7 @@ VLLM_LAYERS = "vllm.model_executor.layers"
 ATTRIBUTES = [
     "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
     "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
+    "torch:cpu._init_amx",
     "torch._dynamo:config.recompile_limit",
     "torch.fx.experimental._config:use_duck_shape",
     "torch.distributed.distributed_c10d:_set_pg_timeout",

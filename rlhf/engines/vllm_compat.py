@@ -27,6 +27,7 @@ from rlhf.engines.draw import draw
 from rlhf.models.checksum import checksum
 from rlhf.models.lora import base_model
 from rlhf.models.weights import NamedTensors
+from rlhf.torch_compat import request_amx
 from rlhf.types import Model
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ def import_vllm() -> ModuleType:
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     if groups.device().type == "cpu":
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # `tune_for_cpu` is written for the V1 runner
+        request_amx()  # vLLM's bfloat16 attention uses them without asking
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     import vllm
 
