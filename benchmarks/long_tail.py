@@ -41,7 +41,7 @@ with tempfile.TemporaryDirectory() as folder:
         "rollout.engine=vllm",
     ]
     trainer = Trainer(load_config(None, settings + sys.argv[1:]))
-    rollout = RolloutSettings(trainer.config.rollout.samples, trainer.parts.sampling, True, None, trainer.parts.stop)
+    rollout = RolloutSettings(trainer.config.rollout.samples, trainer.parts.sampling, True, None, trainer.stop)
     times = {0: [], EXTRA: []}
     lengths = {0: [], EXTRA: []}
     for number in range(ROUNDS):

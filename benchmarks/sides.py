@@ -120,7 +120,7 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
 
     def finish_and_perhaps_stop(finish: object = trainer.parts.objective.finish_step) -> object:
         if reward.has_won or (len(flops) == job["steps"] and not job["race"]):
-            trainer.parts.stop.reason = TIME_LIMIT
+            trainer.stop.reason = TIME_LIMIT
         return finish()
 
     trainer.parts.objective.prepare, trainer.parts.objective.finish_step = watched, finish_and_perhaps_stop

@@ -17,6 +17,7 @@ from rlhf.redact import redacted
 _QUIET_SECONDS = 1  # work that ends sooner shows no progress
 _SECONDS_BETWEEN_LINES = 5
 _terminal: ContextVar[Console | None] = ContextVar("terminal", default=None)
+_speaks: ContextVar[bool | None] = ContextVar("speaks", default=None)
 
 
 def terminal() -> Console:
@@ -26,8 +27,21 @@ def terminal() -> Console:
 
 def say(message: str, every_rank: bool = False) -> None:
     """Prints a message without its secrets. Only rank 0 prints, unless `every_rank` is set."""
-    if every_rank or os.environ.get("RANK", "0") == "0":
+    speaks = _speaks.get()
+    if speaks is None:
+        speaks = os.environ.get("RANK", "0") == "0"
+    if every_rank or speaks:
         terminal().print(redacted(message), soft_wrap=True)
+
+
+@contextmanager
+def speaking(speaks: bool) -> Iterator[None]:
+    """In the block, whether this rank prints in place of rank 0, for work that rank 0 has no part in."""
+    token = _speaks.set(speaks)
+    try:
+        yield
+    finally:
+        _speaks.reset(token)
 
 
 def warn(message: str, every_rank: bool = False) -> None:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib import import_module
+from typing import cast
 
 import torch
+import torch.distributed as td
 from torch import Tensor, nn
-from torch.distributed import distributed_c10d
+from torch.distributed import Store, distributed_c10d
 
 # Unlike the public function, these give and take the log-sum-exp, by which two parts of one attention are mixed.
 cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -19,6 +21,22 @@ def set_every_group_timeout(timeout: timedelta) -> None:
     distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = timeout
     for group in list(distributed_c10d._world.pg_map):
         distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def default_store() -> Store:
+    """The store through which the ranks of the default group met."""
+    return distributed_c10d._get_default_store()
+
+
+def standalone_group(
+    store: Store, rank: int, size: int, timeout: timedelta, device_type: str = "cpu"
+) -> td.ProcessGroup:
+    """A group that torch does not register, so that it outlives the default group. Use its own methods on it."""
+    if device_type == "cuda":
+        options = td.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return cast(td.ProcessGroup, td.ProcessGroupNCCL(store, rank, size, options))
+    return cast(td.ProcessGroup, td.ProcessGroupGloo(store, rank, size, timeout))
 
 
 def request_amx() -> None:

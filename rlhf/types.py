@@ -65,6 +65,7 @@ class Request:
     sampling: Sampling
     seed: int
     logprobs: bool = False
+    priority: int = 0  # an engine that reorders its waiting requests takes those with the lowest first
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,21 @@ class Trajectory:
     @property
     def action_count(self) -> int:
         return sum(self.action_mask)
+
+    def followed_by(self, later: Trajectory) -> Trajectory:
+        """`later` was sampled with this trajectory's prompt and response as its prompt."""
+        return Trajectory(
+            prompt_ids=self.prompt_ids,
+            response_ids=self.response_ids + later.response_ids,
+            action_mask=self.action_mask + later.action_mask,
+            logprobs=self.logprobs + later.logprobs,
+            finish=later.finish,
+            versions=self.versions + later.versions,
+        )
+
+    def staleness(self, step: int) -> list[int]:
+        """For each action, by how many steps its weights are older than those that `step` trains."""
+        return [step - 1 - version for version in self.versions if version is not None]
 
 
 @dataclass(frozen=True)

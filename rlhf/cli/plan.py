@@ -25,7 +25,17 @@ def plan_for(
     dtype = resolve_dtype(config.model.dtype)
     if gpu_memory and config.model.dtype == "auto":  # the GPU that is described need not be on this machine
         dtype = torch.bfloat16
-    if machine.ranks % config.rollout.tensor_parallel:
+    if dedicated := config.rollout.dedicated_ranks:
+        ranks = gpus or dedicated + 1
+        if ranks <= dedicated:
+            raise UserError(
+                f"rollout.dedicated_ranks={dedicated} leaves none of --gpus {ranks} to train. "
+                "Raise --gpus, or lower rollout.dedicated_ranks."
+            )
+        machine = replace(machine, ranks=ranks - dedicated)
+        if machine.kind == "cpu" and not host_memory:
+            machine = replace(machine, device_bytes=machine.device_bytes / ranks, host_bytes=machine.host_bytes / ranks)
+    elif machine.ranks % config.rollout.tensor_parallel:
         raise UserError(
             f"rollout.tensor_parallel={config.rollout.tensor_parallel} must divide --gpus, which is {machine.ranks}."
         )
@@ -58,7 +68,11 @@ def show_plan(work: Workload, plan: Plan) -> None:
         f"{work.config.model.path}: {work.policy.parameters / 1e6:,.0f}M parameters, {work.policy.trained / 1e6:,.0f}M "
         f"trained, in {str(work.dtype).removeprefix('torch.')}, generating on {'vllm' if work.uses_vllm else 'hf'}"
     )
-    say(f"{machine.ranks} x {'GPU' if machine.kind == 'cuda' else 'CPU'} with {machine.device_bytes / GB:.1f} GB")
+    ranks = machine.ranks + rollout.dedicated_ranks
+    split = f": {machine.ranks} to train, and {rollout.dedicated_ranks} to generate" if rollout.dedicated_ranks else ""
+    say(f"{ranks} x {'GPU' if machine.kind == 'cuda' else 'CPU'} with {machine.device_bytes / GB:.1f} GB{split}")
+    if rollout.max_staleness:
+        say(f"In flight: up to {counted(rollout.prompts * (1 + rollout.max_staleness), 'prompt')}")
     say(
         f"A step: {counted(rollout.prompts, 'prompt')} of up to {counted(work.prompt_tokens, 'token')}, "
         f"each with {counted(rollout.samples, 'response')} of up to {counted(rollout.max_tokens, 'token')}\n"
@@ -67,9 +81,12 @@ def show_plan(work: Workload, plan: Plan) -> None:
     for name, phase in plan.phases.items():
         host = f"{phase.host_bytes / GB:.1f}" if phase.host else "-"
         say(f"{name:<10}{phase.device_bytes / GB:>8.1f}{host:>8}  {_listed(phase.device)}")
-    say(f"\nOffloaded while generating: {', '.join(plan.layout.offloaded) or 'nothing'}")
-    if machine.kind == "cuda" and work.uses_vllm:
-        say(f"While training, vLLM {'stays awake' if plan.engine_stays_awake else 'sleeps'}.")
+    if rollout.dedicated_ranks:
+        say("\nThe generate phase is a generating rank's, and the others are a training rank's.")
+    else:
+        say(f"\nOffloaded while generating: {', '.join(plan.layout.offloaded) or 'nothing'}")
+        if machine.kind == "cuda" and work.uses_vllm:
+            say(f"While training, vLLM {'stays awake' if plan.engine_stays_awake else 'sleeps'}.")
     if plan.fits:
         say(f"It fits with: {' '.join(settings(plan.layout))}")
     else:

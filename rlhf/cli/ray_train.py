@@ -97,7 +97,7 @@ def _train_on_worker(arguments: _WorkerArguments) -> None:
     def pass_signal_on() -> None:
         while not (numbers := ray.get(mailbox.get.remote("signal"))):
             time.sleep(0.5)
-        trainer.parts.stop.reason = numbers[0]
+        trainer.stop.reason = numbers[0]
 
     try:
         enter_folder(arguments["folder"])

@@ -283,6 +283,12 @@ class RolloutConfig(SamplingConfig, EngineConfig):
     extra_prompts: Count = 0
     """Prompts started in each step on top of rollout.prompts, so that the slowest need not be waited for. Only the
     first rollout.prompts to finish are kept, which favours short responses."""
+    max_staleness: Annotated[Count, Field(le=64)] = 0
+    """Steps by which a trained token may be older than the policy, up to 64. Above 0, unfinished responses pause for
+    an update and go on after it. With 0, each step samples all of its responses from the current weights."""
+    dedicated_ranks: Count = 0
+    """Ranks that only generate, counted from the last, while the others only train. With 0, every rank does both in
+    turn."""
     deepspeed: dict[str, Any] = {}
     """Extra keyword arguments to pass to deepspeed.init_inference, for rollout.engine=deepspeed."""
 
@@ -341,6 +347,8 @@ class AlgoConfig(Section):
     importance_cap: Annotated[Number, Field(ge=1)] | None = 2.0
     """Cap on the importance weights that correct for the difference between the trainer's and the engine's
     probabilities. With null, no correction is made."""
+    importance_mask: bool = False
+    """Give weight 0 to a token whose importance weight is over algo.importance_cap, in place of capping the weight."""
     correction: Literal["token", "sequence"] = "token"
     """Whether the importance weights that correct for the engine's probabilities are computed for each token (token) or
     for each whole response (sequence)."""
@@ -593,6 +601,33 @@ class Config(Section):
         if self.model.float32_head and engine == "deepspeed":
             raise ValueError(
                 "model.float32_head needs rollout.engine=vllm or hf, since DeepSpeed's engine replaces the head"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_asynchrony(self) -> Self:
+        rollout, algo = self.rollout, self.algo
+        if rollout.extra_prompts and (rollout.max_staleness or rollout.dedicated_ranks):
+            key = "rollout.max_staleness" if rollout.max_staleness else "rollout.dedicated_ranks"
+            raise ValueError(
+                f"rollout.extra_prompts drops the slowest prompts, and a run with {key} keeps every prompt. "
+                "Set one of the two to 0"
+            )
+        if algo.importance_cap is None and (rollout.max_staleness or algo.importance_mask):
+            key = "rollout.max_staleness" if rollout.max_staleness else "algo.importance_mask"
+            raise ValueError(
+                f"{key} needs importance weights, which algo.importance_cap=null turns off. "
+                "Set algo.importance_cap to a number, such as 2"
+            )
+        if rollout.dedicated_ranks % rollout.tensor_parallel:
+            raise ValueError(
+                f"rollout.tensor_parallel={rollout.tensor_parallel} must divide rollout.dedicated_ranks, which is "
+                f"{rollout.dedicated_ranks}, since each copy of the engine takes that many generating ranks"
+            )
+        if 0 < self.ray.workers <= rollout.dedicated_ranks:
+            raise ValueError(
+                f"rollout.dedicated_ranks={rollout.dedicated_ranks} leaves none of ray.workers={self.ray.workers} to "
+                "train. Raise ray.workers, or lower rollout.dedicated_ranks"
             )
         return self
 

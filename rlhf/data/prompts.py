@@ -158,17 +158,15 @@ def fitted_prompts(
     return prompts, overlong
 
 
-def prompts_for_step(prompts: Sequence[Prompt], step: int, count: int, seed: int | None) -> list[Prompt]:
-    """The `count` prompts of `step`, which counts from 1. With no seed, they come in the file's order.
+def indices_for_step(size: int, step: int, count: int, seed: int | None) -> list[int]:
+    """Which `count` of `size` prompts belong to `step`, which counts from 1. With no seed, they keep the file's order.
 
     They follow from the step alone, so a checkpoint need not record a position in the data.
     """
     chosen = []
     for position in range((step - 1) * count, step * count):
-        epoch, index = divmod(position, len(prompts))
-        if seed is not None:
-            index = _shuffled_order(len(prompts), seed, epoch)[index]
-        chosen.append(prompts[index])
+        epoch, index = divmod(position, size)
+        chosen.append(index if seed is None else _shuffled_order(size, seed, epoch)[index])
     return chosen
 
 

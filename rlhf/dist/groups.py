@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 
@@ -20,6 +21,15 @@ from rlhf.torch_compat import set_every_group_timeout
 _world_messages: dict[td.ProcessGroup | None, td.ProcessGroup] = {}
 
 
+@dataclass
+class _Process:
+    job_rank: int | None = None  # set once the default group is only one side of the job
+    libraries_have_joined: bool = False
+
+
+_process = _Process()
+
+
 def device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -28,6 +38,11 @@ def device() -> torch.device:
 
 def rank() -> int:
     return td.get_rank() if td.is_initialized() else int(os.environ.get("RANK", "0"))
+
+
+def job_rank() -> int:
+    """The rank that the launcher gave this process. It differs from `rank` on a rank that only generates."""
+    return rank() if _process.job_rank is None else _process.job_rank
 
 
 def world_size() -> int:
@@ -41,7 +56,8 @@ def local_world_size() -> int:
 def initialize(cluster: ClusterConfig | None = None, store: td.Store | None = None) -> Ranks:
     """Join torchrun's processes, or form a world of one. Without `cluster`, groups that exist keep their timeouts."""
     die_with_launcher()
-    choose_interface(on_one_machine=world_size() == local_world_size())
+    if _process.job_rank is None:
+        choose_interface(on_one_machine=world_size() == local_world_size())
     if not td.is_initialized():
         _form_world(store)
         cluster = cluster or ClusterConfig()
@@ -54,18 +70,33 @@ def initialize(cluster: ClusterConfig | None = None, store: td.Store | None = No
 
 
 def world() -> Ranks:
-    """All the ranks of the job. Before `initialize`, that is this process alone."""
+    """All the ranks of the job, or with dedicated ranks, of this side. Before `initialize`, this process alone."""
     if not td.is_initialized():
         return ALONE
     return Ranks(rank(), world_size(), message_group=_world_messages.get(td.group.WORLD))
 
 
+def replace_world(store: td.Store, new_rank: int, size: int) -> None:
+    """Leaves torch's default group, and every group made from it, for one of some of the ranks."""
+    _process.job_rank = rank()
+    td.destroy_process_group()
+    td.init_process_group(_backend(), store=store, rank=new_rank, world_size=size)
+
+
+def libraries_have_joined() -> bool:
+    """Whether DeepSpeed or vLLM has started here. Each keeps the groups that it then found, in its globals."""
+    return _process.libraries_have_joined
+
+
+def _backend() -> str:
+    return "nccl" if device().type == "cuda" else "gloo"
+
+
 def _form_world(store: td.Store | None) -> None:
     """Uses torch's default timeout, so that a rank which never arrives is not awaited for all of cluster.timeout."""
-    backend = "gloo"
+    backend = _backend()
     if device().type == "cuda":
         torch.cuda.set_device(device())
-        backend = "nccl"
     if world_size() > 1 and store is None:
         td.init_process_group(backend)
     else:
@@ -79,10 +110,11 @@ def launcher_environment() -> Iterator[None]:
     Left set, they would make child processes believe that they are ranks. LOCAL_WORLD_SIZE and LD_PRELOAD are restored
     too, since vLLM overwrites them.
     """
-    ours = {"RANK": rank(), "WORLD_SIZE": world_size(), "LOCAL_RANK": device().index or 0}
-    before = {name: os.environ.get(name) for name in (*ours, "LOCAL_WORLD_SIZE", "LD_PRELOAD")}
-    for name, number in ours.items():
-        os.environ.setdefault(name, str(number))
+    _process.libraries_have_joined = True
+    ours = {"RANK": str(rank()), "WORLD_SIZE": str(world_size())}
+    before = {name: os.environ.get(name) for name in (*ours, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LD_PRELOAD")}
+    os.environ.update(ours)
+    os.environ.setdefault("LOCAL_RANK", str(device().index or 0))
     try:
         yield
     finally:
@@ -93,14 +125,14 @@ def launcher_environment() -> Iterator[None]:
                 os.environ[name] = value
 
 
-def check_tensor_parallel(size: int) -> None:
-    if world_size() % size:
-        raise UserError(f"rollout.tensor_parallel={size} must divide the number of processes, {world_size()}.")
+def check_tensor_parallel(size: int, rank_count: int) -> None:
+    if rank_count % size:
+        raise UserError(f"rollout.tensor_parallel={size} must divide the number of processes, {rank_count}.")
 
 
 def split_into_replicas(ranks: Ranks, size: int) -> Ranks:
     """This rank's replica: `size` consecutive ranks that share an engine, as in vLLM. All of `ranks` must call this."""
-    check_tensor_parallel(size)
+    check_tensor_parallel(size, ranks.size)
     if size == ranks.size:
         return ranks
     return Ranks(ranks.rank % size, size, *_consecutive_groups(size, ranks.tensor_group or td.group.WORLD))

@@ -19,6 +19,7 @@ import torch.distributed as td
 from rlhf.dist.network import connections_kept_alive
 from rlhf.dist.ranks import Ranks
 from rlhf.launcher import kill_launcher_if_stuck
+from rlhf.torch_compat import default_store, standalone_group
 
 _MESSAGE_BYTES = 8192
 _OUT_OF_REACH = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN)
@@ -37,10 +38,11 @@ class Ring:
     def __init__(self, world: Ranks, report: Callable[[str], None], peer_timeout: float) -> None:
         self._report, self._peer_timeout = report, peer_timeout
         with connections_kept_alive(peer_timeout):
-            self._group = td.new_group(backend="gloo")
-            td.barrier(self._group)  # gloo can be told to connect only on first use
+            # Not one of torch's own groups, which end when a job is split into a training and a generating side.
+            self._group = standalone_group(td.PrefixStore("ring", default_store()), world.rank, world.size, _FOR_EVER)
+            self._group.barrier().wait()  # gloo can be told to connect only on first use
         self._hosts = world.all_gather(socket.gethostname())
-        self._before, self._after = ((td.get_rank() + shift) % td.get_world_size() for shift in (-1, 1))
+        self._before, self._after = ((world.rank + shift) % world.size for shift in (-1, 1))
         self._sent = threading.Lock()  # never released, so that only the first message is sent
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()

@@ -57,6 +57,7 @@ class HfEngine:
         self._until_sleep: ExitStack | None = None
         self._waiting: deque[_Row] = deque()
         self._running: Iterator[Finished] = iter(())
+        self._decoding: list[_Row] = []  # the rows of the running batch that have not ended
         self._use_model(model)
 
     def _use_model(self, model: Model) -> None:
@@ -101,9 +102,14 @@ class HfEngine:
             finished = next(self._running)
         return finished or []
 
+    def pause(self) -> Finished:
+        paused: Finished = [(row.key, _trajectory(row, "length")) for row in self._decoding]
+        self.abort()
+        return paused
+
     def abort(self) -> None:
         self._waiting.clear()
-        self._running = iter(())
+        self._running, self._decoding = iter(()), []
 
     @torch.no_grad()
     def score(self, texts: Sequence[ScoreRequest]) -> list[list[float]]:
@@ -127,10 +133,10 @@ class HfEngine:
         return {name: value for name, value in options.items() if name in self._forward_parameters}
 
     def _next_batch(self) -> list[_Row]:
-        """Takes waiting rows that have the same sampling settings, those with the shortest prompts first."""
+        """Takes waiting rows that have the same sampling settings: by priority, and then the shortest prompts first."""
         settings = self._waiting[0].request.sampling.with_any_length()
         alike = [row for row in self._waiting if row.request.sampling.with_any_length() == settings]
-        batch = sorted(alike, key=lambda row: len(row.request.prompt_ids))[:BATCH_ROWS]
+        batch = sorted(alike, key=lambda row: (row.request.priority, len(row.request.prompt_ids)))[:BATCH_ROWS]
         taken = set(map(id, batch))
         self._waiting = deque(row for row in self._waiting if id(row) not in taken)
         return batch
@@ -154,14 +160,15 @@ class HfEngine:
             for row in rows:
                 row.versions.append(self._version)
             finishes = [self._finish(row) for row in rows]
-            yield [(row.key, _trajectory(row, finish)) for row, finish in zip(rows, finishes, strict=True) if finish]
             kept = [index for index, finish in enumerate(finishes) if finish is None]
+            self._decoding = [rows[index] for index in kept]
+            yield [(row.key, _trajectory(row, finish)) for row, finish in zip(rows, finishes, strict=True) if finish]
             if not kept:
                 return
             is_first_token = len(rows[0].tokens) == 1  # the cache still has a row for each prompt, not each sample
             if cache is not None and (is_first_token or len(kept) < len(rows)):
                 cache.reorder_cache(place_in_cache[kept])
-            rows = [rows[index] for index in kept]
+            rows = self._decoding
             place_in_cache = torch.arange(len(kept), device=device)
             ids = torch.cat([ids, chosen], 1)[kept]
             mask = torch.cat([mask, torch.ones_like(chosen)], 1)[kept]

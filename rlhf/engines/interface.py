@@ -54,11 +54,17 @@ class Engine(Protocol):
     def advance(self) -> Finished:
         """Work for about one token, and return the requests that have ended."""
 
+    def pause(self) -> Finished:
+        """Drop every request that has not ended, and return the tokens so far of those that have any."""
+
     def abort(self) -> None:
         """Drop every request that has not ended."""
 
     def score(self, texts: Sequence[ScoreRequest]) -> list[list[float]]:
-        """For each text, the log-probabilities of its tokens from `start` on, at temperature 1."""
+        """For each text, the log-probabilities of its tokens from `start` on, at temperature 1.
+
+        No request may be running.
+        """
 
     def sleep(self) -> None:
         """Give the device's memory back, until the next `load`."""

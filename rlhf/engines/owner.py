@@ -20,7 +20,7 @@ class EngineOwner:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, make_room: Offload = nullcontext) -> None:
         self.config, self.plan = config, EnginePlan()
         self.replica = ALONE  # the ranks that share the engine
-        self._tokenizer, self._make_room = tokenizer, make_room
+        self.tokenizer, self._make_room = tokenizer, make_room
         self._engine: Engine | None = None
 
     @property
@@ -47,7 +47,7 @@ class EngineOwner:
             self.replica = groups.split_into_replicas(ranks, self.config.tensor_parallel)
             with self._make_room():
                 self._engine = start_engine_on_all_ranks(
-                    model, self._tokenizer, self.config, self.plan, offloads_model, self._make_room, ranks, self.replica
+                    model, self.tokenizer, self.config, self.plan, offloads_model, self._make_room, ranks, self.replica
                 )
         return self.engine
 

@@ -27,9 +27,9 @@ from rlhf.types import Model, Tokenizer
 _WAIT_FOR_OTHER_STARTS_SECONDS = 45
 
 
-def check_engine_settings(config: EngineConfig) -> None:
-    """Refuses the mistakes that can be found before a model loads."""
-    groups.check_tensor_parallel(config.tensor_parallel)
+def check_engine_settings(config: EngineConfig, rank_count: int | None = None) -> None:
+    """Refuses the mistakes that can be found before a model loads. By default, all ranks are taken to generate."""
+    groups.check_tensor_parallel(config.tensor_parallel, rank_count or groups.world_size())
     if config.engine == "hf" and config.tensor_parallel > 1:
         raise UserError(
             "rollout.tensor_parallel above 1 needs vLLM, but rollout.engine is hf. "

@@ -189,7 +189,6 @@ class VllmEngine:
         self._until_sleep.enter_context(offload_model())
         self._wake_cache()
         engine_logprobs = torch.tensor(self.score([ScoreRequest(ids)])[0])
-        self.reset_prefix_cache()
         probe.check_probe(engine_logprobs, expected, limit)
         return engine_logprobs
 
@@ -326,14 +325,30 @@ class VllmEngine:
     def advance(self) -> Finished:
         with vllm_compat.without_needless_compiling(self.llm):
             outputs = [output for output in self.llm.llm_engine.step() if output.finished]
-        version = self._loaded_version.version if self._loaded_version else None
         finished = []
         for output in outputs:
-            if output.request_id == self._first_request_after_reset and output.num_cached_tokens:
-                raise SyncError("vLLM answered from a prefix cache that was computed with the old weights.")
+            self._check_cache_was_reset(output.request_id, output.num_cached_tokens)
             key, request = self._requests.pop(output.request_id)
-            finished.append((key, _trajectory(request, output.outputs[0], version)))
+            finished.append((key, _trajectory(request, output.outputs[0], self._version)))
         return finished
+
+    def pause(self) -> Finished:
+        paused = []
+        for request_id, ids, logprobs, cached_tokens in vllm_compat.tokens_so_far(self.llm):
+            self._check_cache_was_reset(request_id, cached_tokens)
+            key, request = self._requests[request_id]
+            versions = [self._version] * len(ids)
+            paused.append((key, Trajectory(request.prompt_ids, ids, [True] * len(ids), logprobs, "length", versions)))
+        self.abort()
+        return paused
+
+    @property
+    def _version(self) -> int | None:
+        return self._loaded_version.version if self._loaded_version else None
+
+    def _check_cache_was_reset(self, request_id: str, cached_tokens: int | None) -> None:
+        if request_id == self._first_request_after_reset and cached_tokens:
+            raise SyncError("vLLM answered from a prefix cache that was computed with the old weights.")
 
     def abort(self) -> None:
         if self.is_closed:
@@ -350,11 +365,11 @@ class VllmEngine:
             return []
         parameters = self._vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
         prompts = [{"prompt_token_ids": text.ids} for text in texts]
-        self._cache_is_empty = False
         with vllm_compat.without_needless_compiling(self.llm):
             outputs = self.llm.generate(
                 prompts, parameters, lora_request=self.adapter if with_adapter else None, use_tqdm=False
             )
+        self.reset_prefix_cache()  # scoring never reads it, and what it leaves there would change later rounding
         return [
             [output.prompt_logprobs[place][text.ids[place]].logprob for place in range(text.start, len(text.ids))]
             for text, output in zip(texts, outputs, strict=True)

@@ -196,6 +196,17 @@ def has_work_in_flight(llm: "LLM") -> bool:
     return bool(core.scheduler.has_requests() or core.batch_queue)
 
 
+def tokens_so_far(llm: "LLM") -> Iterator[tuple[str, list[int], list[float], int]]:
+    """For each running request that has sampled: its id, tokens, log-probabilities, and the cached tokens it found.
+
+    vLLM gives no output for an aborted request, and streaming every token out would slow each step.
+    """
+    for state in llm.llm_engine.output_processor.request_states.values():
+        if ids := list(state.detokenizer.output_token_ids):
+            logprobs = state.logprobs_processor.logprobs
+            yield state.external_req_id, ids, list(logprobs.logprobs) if logprobs else [], state.num_cached_tokens
+
+
 def without_needless_compiling(llm: "LLM") -> AbstractContextManager[object]:
     """Even an eager vLLM would compile a sampler helper on a CPU, which needs a C++ compiler and about 15 s."""
     is_eager = groups.device().type == "cpu" and llm.llm_engine.model_config.enforce_eager

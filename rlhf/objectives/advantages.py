@@ -60,19 +60,25 @@ def token_rewards(score: float, kl: Tensor, kl_coef: float) -> Tensor:
     return rewards
 
 
-def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+def gae(
+    rewards: Tensor, values: Tensor, gamma: float, lam: float, traces: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Generalized advantage estimation (Schulman et al. 2016): the advantages and returns of one trajectory.
 
     All are of shape (actions,). Nothing follows the last action, even in a response that was cut off.
+    `traces` are V-trace's truncated importance weights (Espeholt et al. 2018), for actions that an older policy took.
+    An action's own weight is left out of its advantage, since the policy's loss applies it.
     """
+    traces = torch.ones_like(values) if traces is None else traces
     next_values = torch.cat([values[1:], values.new_zeros(1)])
     deltas = (rewards + gamma * next_values - values).tolist()
-    backwards, advantage = [], 0.0
-    for delta in reversed(deltas):
-        advantage = delta + gamma * lam * advantage
+    backwards, later = [], 0.0
+    for delta, trace in zip(reversed(deltas), reversed(traces.tolist()), strict=True):
+        advantage = delta + gamma * lam * later
         backwards.append(advantage)
+        later = trace * advantage
     advantages = values.new_tensor(backwards[::-1])
-    return advantages, advantages + values
+    return advantages, traces * advantages + values
 
 
 def whitened(advantages: Tensor, mean: float, variance: float, eps: float = 1e-8) -> Tensor:

@@ -49,12 +49,13 @@ class AdvantageEstimator:
     ranks: Ranks
 
     def estimate_across_ranks(
-        self, groups: Sequence[Group], scores: Mapping[int, Scores], kl_coef: float
+        self, groups: Sequence[Group], scores: Mapping[int, Scores], kl_coef: float, step: int
     ) -> tuple[list[list[Experience]], Metrics]:
         """`scores` is by the samples' indices, and may be empty where the rewards alone give the advantages."""
         if self.of_group is None:
             by_token = [
-                [self._by_token(sample, scores[sample.index], kl_coef) for sample in group.samples] for group in groups
+                [self._by_token(sample, scores[sample.index], kl_coef, step) for sample in group.samples]
+                for group in groups
             ]
             return self._whiten_across_ranks(by_token)
         with raise_on_all_ranks(self.ranks):  # the user's own function may fail on one rank's rewards
@@ -75,13 +76,17 @@ class AdvantageEstimator:
             for sample, own, advantage in zip(group.samples, own_scores, of_group(rewards), strict=True)
         ]
 
-    def _by_token(self, sample: Sample, scores: Scores, kl_coef: float) -> Experience:
+    def _by_token(self, sample: Sample, scores: Scores, kl_coef: float, step: int) -> Experience:
         """PPO: GAE over the tokens' rewards. With no critic it gives the discounted returns, as in REINFORCE++."""
         algo = self.config.algo
         rewards = advantages.token_rewards(self._shaped_reward(sample) or 0.0, self._kl(sample, scores), kl_coef)
         if scores.values is None:
             return Experience(sample, scores, *advantages.gae(rewards, torch.zeros_like(rewards), algo.gamma, lam=1))
-        return Experience(sample, scores, *advantages.gae(rewards, scores.values, algo.gamma, algo.lam))
+        traces = None
+        is_stale = torch.tensor(sample.trajectory.staleness(step)) > 0
+        if scores.old is not None and is_stale.any():  # the critic is to learn this policy's values, not an older one's
+            traces = torch.where(is_stale, losses.importance_weights(scores.old.sampler_log_ratio, cap=1.0), 1.0)
+        return Experience(sample, scores, *advantages.gae(rewards, scores.values, algo.gamma, algo.lam, traces))
 
     def _whiten_across_ranks(self, groups: list[list[Experience]]) -> tuple[list[list[Experience]], Metrics]:
         """An unscored sample stays out of the mean and the variance, and gets advantage 0."""

@@ -26,24 +26,27 @@ def check_gap_across_ranks(
         if any(old.logprobs.isnan().any() for _, old in seen):
             raise UserError(f"Step {batch.step}: {NOT_FINITE_OUTPUT}")
 
+    log_ratios = torch.cat([torch.empty(0), *(old.sampler_log_ratio for _, old in seen)])
+    weights = importance_weights(log_ratios)
+    capped = (weights > (config.algo.importance_cap or math.inf)).sum().item()
+    sums = ranks.all_reduce_sums({"tokens": len(log_ratios), "gap": log_ratios.abs().sum().item(), "capped": capped})
+    metrics = {
+        "sync/importance_max": ranks.all_reduce_objects(weights.max().item() if len(weights) else 0.0, max),
+        "sync/importance_capped": sums["capped"] / sums["tokens"],
+    }
+    if batch.metrics.get("rollout/staleness_max"):  # a stale token's gap is no fault, so the source has used a probe
+        return metrics
+
     # Each replica by itself, since one mean over all of them would dilute a stale one's gap.
     gap_and_tokens: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2))
     for sample, old in seen:
         gap_and_tokens[sample.replica] += torch.tensor([old.sampler_log_ratio.abs().sum(), len(old.logprobs)])
     own = {replica: pair.tolist() for replica, pair in gap_and_tokens.items()}
     gap, replica = ranks.all_reduce_objects(own, _largest_gap)
-    which = f" on replica {replica}" if ranks.size > config.rollout.tensor_parallel else ""
+    has_replicas = (config.rollout.dedicated_ranks or ranks.size) > config.rollout.tensor_parallel
+    which = f" on replica {replica}" if has_replicas else ""
     check_gap(gap, batch.max_logprob_gap, f"at step {batch.step}{which}, before its update")
-
-    log_ratios = torch.cat([torch.empty(0), *(old.sampler_log_ratio for _, old in seen)])
-    weights = importance_weights(log_ratios)
-    capped = (weights > (config.algo.importance_cap or math.inf)).sum().item()
-    sums = ranks.all_reduce_sums({"tokens": len(log_ratios), "gap": log_ratios.abs().sum().item(), "capped": capped})
-    return {
-        "sync/logprob_gap": sums["gap"] / sums["tokens"],
-        "sync/importance_max": ranks.all_reduce_objects(weights.max().item() if len(weights) else 0.0, max),
-        "sync/importance_capped": sums["capped"] / sums["tokens"],
-    }
+    return {"sync/logprob_gap": sums["gap"] / sums["tokens"]} | metrics
 
 
 def _largest_gap(by_rank: list[dict[int, list[float]]]) -> tuple[float, int]:

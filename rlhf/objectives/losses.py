@@ -77,9 +77,12 @@ def sequence_sums(values: Tensor, lengths: list[int]) -> Tensor:
     return torch.cat([part.sum().expand(len(part)) for part in values.split(lengths)])
 
 
-def importance_weights(mismatch: Tensor, cap: float | None = None) -> Tensor:
-    """The trainer's probability over the engine's, from the difference of their logarithms."""
-    return mismatch.clamp(max=_MAX_LOG_RATIO).exp().clamp(max=cap or torch.inf)
+def importance_weights(log_ratio: Tensor, cap: float | None = None, mask: bool = False) -> Tensor:
+    """The trainer's probability over the sampler's. One over `cap` becomes the cap, or with `mask` becomes 0."""
+    ratio = log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+    if cap is None:
+        return ratio
+    return ratio.masked_fill(ratio > cap, 0.0 if mask else cap)
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:

@@ -153,7 +153,9 @@ class PolicyGradient:
     def _with_advantages(
         self, groups: Sequence[Group], scores: Mapping[int, Scores]
     ) -> list[tuple[Prompt, list[Experience]]]:
-        experience, metrics = self._estimator.estimate_across_ranks(groups, scores, self._kl_coef)
+        experience, metrics = self._estimator.estimate_across_ranks(
+            groups, scores, self._kl_coef, self._step.batch.step
+        )
         self._step.metrics |= metrics
         return [(group.prompt, own) for group, own in zip(groups, experience, strict=True)]
 
@@ -179,6 +181,8 @@ class PolicyGradient:
     def _notes_on(self, each: Experience) -> dict[str, float]:
         """For the sample's record."""
         notes = {"advantage": each.advantages.mean().item()}
+        if self._config.rollout.max_staleness:
+            notes["staleness"] = max(each.sample.trajectory.staleness(self._step.batch.step))
         if each.scores.reference_logprobs is not None:
             notes["kl"] = (self._step.old[each.sample.index].logprobs - each.scores.reference_logprobs).sum().item()
         return notes

@@ -45,6 +45,7 @@ class PpoLoss:
 
     def __init__(self, config: Config, surrogate: losses.PolicyLoss, engine_applies_temperature: bool) -> None:
         self._algo, self._max_tokens = config.algo, config.rollout.max_tokens
+        self._has_stale_samples = config.rollout.max_staleness > 0
         self._surrogate, self._engine_applies_temperature = surrogate, engine_applies_temperature
         self._clip = losses.Clip(config.algo.clip, config.algo.clip_high or config.algo.clip, config.algo.dual_clip)
         self._sums: dict[str, float | Tensor] = defaultdict(float)  # left on the device until the step ends
@@ -67,17 +68,23 @@ class PpoLoss:
         # The clipped surrogate.
         loss, is_clipped = self._surrogate(new.logprobs, old.logprobs, advantages, lengths, self._clip)
 
-        # Truncated importance sampling, since the engine that sampled is not exactly the old policy.
+        # Decoupled PPO (Hilton et al. 2022): the clip is around the old policy, and an importance weight corrects for
+        # the sampler, which rounds otherwise and may have had older weights.
+        weights: Tensor | float = 1.0
         if algo.importance_cap:
             log_ratio = old.sampler_log_ratio
             if algo.correction == "sequence":
                 log_ratio = losses.sequence_sums(log_ratio, lengths)
-            loss = loss * losses.importance_weights(log_ratio, algo.importance_cap)
+            weights = losses.importance_weights(log_ratio, algo.importance_cap, algo.importance_mask)
+        loss = loss * weights
 
         # The KL penalty, unless it is in the reward already.
         if kl_coef and algo.kl_in == "loss":
             reference_logprobs = _joined((each.scores.reference_logprobs for each in experience), new)
-            loss = loss + kl_coef * losses.KL_ESTIMATORS[algo.kl_estimator](new.logprobs, reference_logprobs)
+            kl = losses.KL_ESTIMATORS[algo.kl_estimator](new.logprobs, reference_logprobs)
+            if self._has_stale_samples:  # the estimators assume that the policy drew the token
+                kl = kl * weights
+            loss = loss + kl_coef * kl
 
         # The entropy bonus.
         if algo.entropy_coef:

@@ -1,7 +1,6 @@
 """Settling the `auto` keys: the fastest layout that is expected to fit."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -63,7 +62,7 @@ def make_plan(work: Workload, machine: Machine, earlier: Layout | None = None) -
     A resumed run keeps its `earlier` layout where that still fits, so that it rounds as before.
     """
     plans = [_plan_generation(work, layout, machine) for layout in _training_layouts(work, machine)]
-    if work.uses_vllm and machine.kind == "cuda":
+    if work.uses_vllm and machine.kind == "cuda" and not work.config.rollout.dedicated_ranks:
         plans = [*_plans_with_engine_awake(work, plans), *plans]
     if earlier:
         plans.sort(key=lambda plan: not _trains_alike(plan.layout, earlier))
@@ -134,7 +133,8 @@ def _plan_generation(work: Workload, layout: Layout, machine: Machine) -> Plan:
     for offloaded in _offload_choices(work, machine):
         layout = replace(layout, offloaded=offloaded, cache_bytes=0)
         phases = estimate(work, layout, machine)
-        phases_with_cache = [phases["generate"]] if machine.kind == "cuda" else phases.values()
+        cache_is_freed = machine.kind == "cuda" or work.config.rollout.dedicated_ranks  # or is on other ranks
+        phases_with_cache = [phases["generate"]] if cache_is_freed else phases.values()
         room = usable - max(phase.device_bytes for phase in phases_with_cache)
         if room >= wanted and phases["sync"].device_bytes <= usable:
             break
@@ -144,6 +144,8 @@ def _plan_generation(work: Workload, layout: Layout, machine: Machine) -> Plan:
 
 def _offload_choices(work: Workload, machine: Machine) -> list[tuple[str, ...]]:
     """What may be moved to the host while generating, the least first."""
+    if work.config.rollout.dedicated_ranks:
+        return [()]
     offload = work.config.rollout.offload
     if offload != "auto":
         return [OFFLOADABLE if offload else ()]
@@ -156,7 +158,7 @@ def _cache_sizes(work: Workload, machine: Machine) -> tuple[int, int]:
     """Bytes of key-value cache: the least that can run, and enough for all of a replica's samples at once."""
     rollout, options = work.config.rollout, work.config.rollout.vllm
     if not work.uses_vllm:
-        rows = min(math.ceil(rollout.prompts / machine.ranks) * rollout.samples, BATCH_ROWS)
+        rows = min(work.groups_per_replica(machine.ranks) * rollout.samples, BATCH_ROWS)
         size = rows * work.max_length * work.cache_bytes_per_token
         return size, size
     if "kv_cache_memory_bytes" in options:
@@ -202,7 +204,8 @@ def _ways_to_save_memory(work: Workload, machine: Machine, largest_phase: str) -
         yield "more ranks"
     if not work.policy.is_adapter:
         yield "model.lora.rank=16"
-    if largest_phase != "train" and machine.ranks > work.config.rollout.tensor_parallel:
+    rollout = work.config.rollout
+    if largest_phase != "train" and (rollout.dedicated_ranks or machine.ranks) > rollout.tensor_parallel:
         yield "a larger rollout.tensor_parallel"
     if work.reference is not None:
         yield "algo.kl_coef=0, which needs no reference"

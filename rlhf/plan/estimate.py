@@ -24,7 +24,7 @@ Parts = dict[str, float]  # bytes, by what takes them
 @dataclass(frozen=True)
 class Machine:
     kind: str  # cpu or cuda
-    ranks: int
+    ranks: int  # that train
     device_bytes: float  # what one rank may use. On CPU the device is the host.
     host_bytes: float
 
@@ -82,6 +82,10 @@ def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awak
         "generate": staying | engine | cache | {"activations": _generation_activation_bytes(work, machine)},
         "save": resident,
     }
+    if work.config.rollout.dedicated_ranks:
+        device_parts["sync"] = resident | {"bucket": bucket * itemsize}
+        host_optimizer = optimizer if layout.offload_optimizer else 0.0
+        return _phases_of_two_sides(work, layout, machine, device_parts, host_optimizer)
 
     runtime = _GPU_RUNTIME if on_gpu else _HOST_RUNTIME[machine.kind]
     if work.uses_vllm:
@@ -105,6 +109,33 @@ def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awak
             if work.uses_vllm:  # which cannot sleep on a CPU
                 parts = parts | engine | cache
             phases[name] = Phase(parts | saved_copy, {})
+    return phases
+
+
+def _phases_of_two_sides(
+    work: Workload, layout: Layout, machine: Machine, device_parts: dict[str, Parts], host_optimizer: float
+) -> dict[str, Phase]:
+    """With dedicated ranks, the generate phase is that of a generating rank, and the others are a training rank's."""
+    itemsize, policy = work.dtype.itemsize, work.policy
+    generating = {"cache": layout.cache_bytes, "activations": _generation_activation_bytes(work, machine)}
+    host_parts: dict[str, Parts] = {name: {"optimizer": host_optimizer} for name in device_parts}
+    host_parts["save"]["saved copy"] = policy.trained * itemsize
+    if work.uses_vllm:
+        generating["engine"] = _engine_weight_bytes(work, shards=1)
+        generating["bucket"] = min(policy.trained, BUCKET_ELEMENTS + policy.largest_tensor) * itemsize
+        generating["vLLM's runtime"] = _VLLM_RUNTIME[machine.kind]
+        host_parts["generate"] = {"policy": policy.parameters * itemsize}
+    else:
+        generating["policy"] = policy.parameters * itemsize
+        host_parts["generate"] = {}
+
+    phases = {}
+    for name, parts in (device_parts | {"generate": generating}).items():
+        host = host_parts[name] | {"runtime": _HOST_RUNTIME[machine.kind]}
+        if machine.kind == "cuda":
+            phases[name] = Phase(parts | {"runtime": _GPU_RUNTIME}, host)
+        else:
+            phases[name] = Phase(host | parts, {})
     return phases
 
 

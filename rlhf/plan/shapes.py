@@ -58,8 +58,10 @@ class Workload:
         return [self.policy, self.critic] if self.critic else [self.policy]
 
     def groups_per_replica(self, ranks: int) -> int:
+        """The most that one engine has in flight. `ranks` counts the training ranks."""
         rollout = self.config.rollout
-        return math.ceil((rollout.prompts + rollout.extra_prompts) / ranks) * rollout.tensor_parallel
+        in_flight = rollout.prompts * (1 + rollout.max_staleness) + rollout.extra_prompts
+        return math.ceil(in_flight / (rollout.dedicated_ranks or ranks)) * rollout.tensor_parallel
 
     @property
     def group_tokens(self) -> int:

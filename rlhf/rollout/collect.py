@@ -1,25 +1,18 @@
-"""Sampling a group of responses for each prompt. Episodes advance independently, a token of the engine at a time."""
+"""Sampling a whole group of responses for each prompt, from one version of the weights."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import cast
 
+from rlhf.config.schema import Config
 from rlhf.dist.balance import balanced_ranks
-from rlhf.dist.ranks import ALONE, Ranks
+from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import StopRequest
-from rlhf.engines.interface import Finished
-from rlhf.engines.requests import check_length
-from rlhf.errors import UserError
-from rlhf.hybrid.predictor import Predictor
+from rlhf.rollout.driver import EngineHost, EpisodeDriver
 from rlhf.rollout.episodes import Episode, Episodes, single_turn
+from rlhf.rollout.task import eval_sampling, eval_seed
 from rlhf.seeds import derive_seed
-from rlhf.types import Group, Prompt, Request, Sample, Sampling
-
-_IDLE_SECONDS = 0.05
-EpisodeKey = tuple[int, int]  # the group's number among those that a replica started, and the sample's in its group
-Requests = list[tuple[EpisodeKey, Request]]
+from rlhf.types import Group, Prompt, Request, Sample, Sampling, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -30,9 +23,19 @@ class RolloutSettings:
     episodes: Episodes | None  # None for one turn with no environment
     stop: StopRequest
 
+    def episode(self, tokenizer: Tokenizer, prompt: Prompt, seed: int, priority: int = 0) -> Episode:
+        request = Request(prompt.ids, self.sampling, seed, self.logprobs, priority)
+        return self.episodes(prompt, request) if self.episodes else single_turn(tokenizer, request)
+
+
+def group_in_slot(prompt: Prompt, samples: Sequence[Sample], slot: int, replica: int) -> Group:
+    """A group's slot is its place in the step, from which its samples get their indices."""
+    numbered = enumerate(samples, start=slot * len(samples))
+    return Group(prompt, [replace(sample, index=index, replica=replica) for index, sample in numbered])
+
 
 def collect_across_ranks(
-    predictor: Predictor,
+    host: EngineHost,
     ranks: Ranks,
     prompts: Mapping[int, Prompt],
     settings: RolloutSettings,
@@ -40,12 +43,12 @@ def collect_across_ranks(
     spare: Sequence[Prompt] = (),
     on_group: Callable[[Group], None] = lambda _: None,
 ) -> list[Group]:
-    """This rank's share of the groups. `prompts` is by slot, which is a group's place in the step.
+    """This rank's share of the groups. `prompts` is by slot.
 
     Seeds follow the slots, so the samples are the same on any ranks. `spare` prompts are started too, and the first
     groups to finish on a replica take its slots. `on_group` may be given a group as it ends, while others generate.
     """
-    replica_size = predictor.replica.size
+    replica_size = host.replica.size
     replica, replica_count = ranks.rank // replica_size, ranks.size // replica_size
     costs = [len(prompt.ids) + settings.samples * settings.sampling.max_tokens for prompt in prompts.values()]
     owner_rank = dict(zip(prompts, balanced_ranks(costs, ranks.size), strict=True))
@@ -53,110 +56,65 @@ def collect_across_ranks(
     own_spare = [(-1 - number, prompt) for number, prompt in enumerate(spare)][replica::replica_count]
     started = [(slot, prompts[slot]) for slot in slots] + own_spare
 
-    start_episode = settings.episodes or partial(single_turn, predictor.tokenizer)
-    episodes = {}
+    driver = EpisodeDriver(host, has_environment=settings.episodes is not None)
     for group_number, (slot, prompt) in enumerate(started):
         for number in range(settings.samples):
-            request = Request(prompt.ids, settings.sampling, derive_seed(seed, slot, number), settings.logprobs)
-            episodes[group_number, number] = start_episode(prompt, request)
-
-    def group_in_slot(slot: int, group_number: int, samples: list[Sample]) -> Group:
-        first = slot * settings.samples
-        numbered = [replace(sample, index=index, replica=replica) for index, sample in enumerate(samples, first)]
-        return Group(started[group_number][1], numbered)
+            episode = settings.episode(host.tokenizer, prompt, derive_seed(seed, slot, number))
+            driver.start((group_number, number), episode)
 
     def on_finished(group_number: int, samples: list[Sample]) -> None:
         if own_spare:  # then which group takes which slot is known only at the end
             return
-        if owner_rank[slots[group_number]] == ranks.rank:
-            on_group(group_in_slot(slots[group_number], group_number, samples))
+        slot, prompt = started[group_number]
+        if owner_rank[slot] == ranks.rank:
+            on_group(group_in_slot(prompt, samples, slot, replica))
 
-    rollout = _Rollout(episodes, settings.samples, len(slots), on_finished)
-    finished = _run_across_replica(predictor, rollout, settings)
+    finished = _first_groups_across_replica(host, driver, len(slots), settings, on_finished)
     return [
-        group_in_slot(slot, group_number, finished[group_number])
+        group_in_slot(started[group_number][1], finished[group_number], slot, replica)
         for slot, group_number in zip(slots, sorted(finished), strict=True)
         if owner_rank[slot] == ranks.rank
     ]
 
 
-class _Rollout:
-    """The episodes of one replica. Each waits either for the engine or for its environment."""
-
-    def __init__(
-        self,
-        episodes: Mapping[EpisodeKey, Episode],
-        group_size: int,
-        groups_wanted: int,
-        on_finished: Callable[[int, list[Sample]], None],
-    ) -> None:
-        self._episodes, self._group_size, self._groups_wanted = episodes, group_size, groups_wanted
-        self._on_finished = on_finished
-        self._ready: dict[EpisodeKey, object] = dict.fromkeys(episodes)  # with what each episode is to be sent
-        self._waiting: dict[Future[object], EpisodeKey] = {}
-        self._unfinished: dict[int, dict[int, Sample]] = {}
-        self.finished: dict[int, list[Sample]] = {}
-
-    def next_requests(self, generated: Finished, engine_is_idle: bool) -> Requests | None:
-        """Advances every episode that can go on. Returns None once enough groups are whole."""
-        if self._waiting:
-            timeout = _IDLE_SECONDS if engine_is_idle and not generated else 0
-            for future in wait(self._waiting, timeout, FIRST_COMPLETED).done:
-                self._ready[self._waiting.pop(future)] = future.result()
-        ready = self._ready | {cast(EpisodeKey, key): trajectory for key, trajectory in generated}
-        self._ready, requests = {}, []
-        for key in sorted(ready):
-            try:
-                awaited = self._episodes[key].send(ready[key])
-            except StopIteration as end:
-                self._finish(key, end.value)
-                continue
-            if isinstance(awaited, Future):
-                self._waiting[awaited] = key
-            else:
-                requests.append((key, awaited))
-        return requests if len(self.finished) < self._groups_wanted else None
-
-    def _finish(self, key: EpisodeKey, sample: Sample) -> None:
-        group_number, number = key
-        group = self._unfinished.setdefault(group_number, {})
-        group[number] = sample
-        if len(group) == self._group_size and len(self.finished) < self._groups_wanted:
-            self.finished[group_number] = [group[number] for number in sorted(group)]
-            self._on_finished(group_number, self.finished[group_number])
-
-    def cancel(self) -> None:
-        for future in self._waiting:
-            future.cancel()
+def collect_held_out_across_ranks(
+    host: EngineHost, ranks: Ranks, sets: Mapping[str, Sequence[Prompt]], training: RolloutSettings, config: Config
+) -> dict[str, list[Group]]:
+    """This rank's share of each named set, sampled as the eval keys say."""
+    sampling = eval_sampling(config, training.sampling)
+    settings = replace(training, samples=config.eval.samples, sampling=sampling, logprobs=False)
+    return {
+        name: collect_across_ranks(host, ranks, dict(enumerate(prompts)), settings, eval_seed(config))
+        for name, prompts in sets.items()
+    }
 
 
-def _run_across_replica(predictor: Predictor, rollout: _Rollout, settings: RolloutSettings) -> dict[int, list[Sample]]:
-    """The lockstep driver: the ranks of a replica must submit the same requests between the same two tokens."""
-    engine, replica = predictor.engine, predictor.replica
-    # An environment answers when it will. So only the first rank runs it, and tells the others what to submit.
-    followers = replica if settings.episodes else ALONE
-    generated: Finished = []
-    running = 0
+def _first_groups_across_replica(
+    host: EngineHost,
+    driver: EpisodeDriver,
+    wanted: int,
+    settings: RolloutSettings,
+    on_finished: Callable[[int, list[Sample]], None],
+) -> dict[int, list[Sample]]:
+    """Generates until `wanted` groups are whole, and drops the rest."""
+    engine = host.engine
+    ended: dict[int, dict[int, Sample]] = defaultdict(dict)
+    finished: dict[int, list[Sample]] = {}
     try:
         while True:
-            settings.stop.check_across_ranks(replica)
-            requests: Requests | UserError | None = None
-            if followers.rank == 0:
-                try:
-                    requests = rollout.next_requests(generated, engine_is_idle=not running)
-                except UserError as error:
-                    requests = error
-            requests = followers.broadcast_object(requests)
-            if isinstance(requests, UserError):
-                raise requests
-            if requests is None:
-                return followers.broadcast_object(rollout.finished)
-            for key, request in requests:
-                check_length(engine, request)
-                engine.submit(key, request)
-            running += len(requests)
-            generated = engine.advance() if running else []
-            running -= len(generated)
+            settings.stop.check_across_ranks(host.replica)
+            for (group_number, number), sample in driver.step_episodes_across_replica().items():
+                group = ended[group_number]
+                group[number] = sample
+                if len(group) == settings.samples and len(finished) < wanted:
+                    finished[group_number] = [group[number] for number in sorted(group)]
+                    on_finished(group_number, finished[group_number])
+            if len(finished) == wanted:
+                return finished
+            if driver.is_idle:
+                driver.wait_for_an_environment()
+            else:
+                driver.step_engine()
     finally:
-        rollout.cancel()
+        driver.cancel()
         engine.abort()

@@ -32,7 +32,7 @@ _TOOLS_IN_WORDS = (
 )
 
 
-def single_turn(tokenizer: Tokenizer, _: Prompt, request: Request) -> Episode:
+def single_turn(tokenizer: Tokenizer, request: Request) -> Episode:
     trajectory = yield request
     return sample_of(tokenizer, trajectory, 0, request.sampling.stop)
 
@@ -92,9 +92,9 @@ class Episodes:
         for turn in range(self._config.max_turns):
             room = max_tokens - len(so_far.response_ids)
             sampling = replace(request.sampling, max_tokens=min(room, self._config.turn_tokens or room))
-            seed = derive_seed(request.seed, turn)
-            action = yield Request(opening.ids + so_far.response_ids, sampling, seed, request.logprobs)
-            so_far = _with_action(so_far, action)
+            context, seed = opening.ids + so_far.response_ids, derive_seed(request.seed, turn)
+            action = yield replace(request, prompt_ids=context, sampling=sampling, seed=seed)
+            so_far = so_far.followed_by(action)
             text = response_text(self._tokenizer, action, stop=())  # a stop string is often the end of a tool call
             turns.append({"role": "assistant", "content": text})
 
@@ -197,21 +197,18 @@ class Episodes:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
+def episodes_for(
+    config: Config, tokenizer: Tokenizer, factory: Callable[[], Environment] | None, prompt_tokens: int
+) -> Episodes | None:
+    """None if the run has no environment."""
+    has_environment = factory or config.env.path or config.env.tools
+    return Episodes(config, tokenizer, factory, prompt_tokens) if has_environment else None
+
+
 def _row_for_reset(prompt: Prompt) -> Columns:
     """A copy, which the environment may change. Each column is also under its name in lower case."""
     in_lower_case = {folded(name): value for name, value in prompt.columns.items()}
     return copy.deepcopy(in_lower_case | prompt.columns | {"prompt": prompt.content, "answer": prompt.answer})
-
-
-def _with_action(so_far: Trajectory, action: Trajectory) -> Trajectory:
-    return Trajectory(
-        prompt_ids=so_far.prompt_ids,
-        response_ids=so_far.response_ids + action.response_ids,
-        action_mask=so_far.action_mask + [True] * len(action.response_ids),
-        logprobs=so_far.logprobs + action.logprobs,
-        finish=action.finish,
-        versions=so_far.versions + action.versions,
-    )
 
 
 def _with_observation(so_far: Trajectory, ids: list[int]) -> Trajectory:

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from rlhf.rollout.schedule import SavedRollouts
 from rlhf.track.clock import Clock
 from rlhf.types import Batch, Group, PolicyWeights
 
@@ -16,4 +17,10 @@ class Source(Protocol):
         """The scored groups of a step, counted from 1. `clock` is told where the time goes."""
 
     def held_out(self, steps_done: int) -> dict[str, list[Group]]:
-        """The scored groups of each named set of data.eval."""
+        """The scored groups of each named set of data.eval, all sampled from the published weights."""
+
+    def state(self) -> SavedRollouts | None:
+        """On the first rank, what a checkpoint of the last published step must hold of the rollouts in flight."""
+
+    def close(self) -> None:
+        """Abandon the rollouts in flight. This does not communicate."""

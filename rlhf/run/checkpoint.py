@@ -16,8 +16,10 @@ from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.errors import UserError, first_line, nearest_path
 from rlhf.learner.state import load_state, save_state, updates_done
 from rlhf.models.export import discard, exported_tensors, flush, gather_for_export, try_saving, write_on_all_ranks
+from rlhf.rollout.schedule import SavedRollouts
 from rlhf.run.checksums import write_checksums
 from rlhf.run.models import Models
+from rlhf.run.saved_rollouts import write_rollouts
 from rlhf.track.folder import FORMAT_VERSION, RunFolder, checkpoints, read_versioned
 from rlhf.types import Layout, Tokenizer
 
@@ -49,6 +51,8 @@ class RunState:
     rng: dict[str, object]
     layout: Layout
     wandb_id: str
+    rollouts: SavedRollouts | None  # in flight; the first rank has them all
+    sampled_under: dict[str, object]
 
 
 def save_checkpoint_on_all_ranks(
@@ -70,6 +74,8 @@ def save_checkpoint_on_all_ranks(
             save_state(learner, partial / "resume", role)
         if ranks.rank == 0:
             (partial / _STATE).write_text(json.dumps({"format": FORMAT_VERSION, **asdict(saved)}))
+            if state.rollouts and state.rollouts.versions:
+                write_rollouts(partial, state.rollouts, state.sampled_under)
             for log in folder.path.glob("metrics.jsonl"):  # after a power cut it must not be behind the checkpoint
                 flush(log)
 

@@ -21,6 +21,7 @@ _FREE = (
     *("ray.", "cluster.", "model.dtype", "model.float32_head", "model.trust_remote_code", "env.timeout"),
     *("train.zero_stage", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.offload_optimizer"),
     *("train.deepspeed", "train.compile"),
+    "rollout.dedicated_ranks",
     *("rollout.engine", "rollout.tensor_parallel", "rollout.offload", "rollout.max_logprob_gap", "rollout.vllm"),
     # Paths, whose contents are compared instead, so that files may move.
     *("data.train", "data.eval", "data.chat_template", "env.tools"),

@@ -24,7 +24,7 @@ from rlhf.objectives.losses import PolicyLoss
 from rlhf.objectives.user_functions import group_advantage, policy_loss
 from rlhf.rewards.combined import Rewards
 from rlhf.rewards.trl_state import trainer_state
-from rlhf.rollout.episodes import Episodes
+from rlhf.rollout.episodes import Episodes, episodes_for
 from rlhf.types import Architecture, Request, Sampling, Tokenizer
 
 _MOST_TRIALS = 8  # of the rewards, on rows of different shapes
@@ -58,7 +58,7 @@ def read_inputs_across_ranks(
     policy = load_causal_config("model.path", config.model.path, trust)
     tokenizer = load_policy_tokenizer(config, [config.model.path])
     context = _check_models(config, policy, tokenizer)
-    check_engine_settings(config.rollout)
+    check_engine_settings(config.rollout, config.rollout.dedicated_ranks or ranks.size)
     user_config(config.train, resolve_dtype(config.model.dtype))
 
     new_tokens = max(config.rollout.max_tokens, config.eval.max_tokens or 0)
@@ -76,9 +76,8 @@ def read_inputs_across_ranks(
 
     train = sets["data.train"]
     longest = max(prompts.longest for prompts in sets.values())
-    episodes = None
-    if environment or config.env.path or config.env.tools:
-        episodes = Episodes(config, tokenizer, environment, limit)
+    episodes = episodes_for(config, tokenizer, environment, limit)
+    if episodes:
         episodes.try_on(train[0], Request(train[0].ids, Sampling(new_tokens), seed=0))
         longest = limit  # an environment may make its own prompts
     held_out = {name: sets[_eval_key(name)] for name in eval_sources(config)}

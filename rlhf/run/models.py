@@ -7,6 +7,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from rlhf.config.schema import Config
 from rlhf.dist.deepspeed_compat import gathered
+from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.learner.deepspeed import AdapterOff, DeepSpeedLearner, LearnerSettings, PackedScorer
 from rlhf.learner.heads import ValueHead
 from rlhf.learner.interface import Role
@@ -38,16 +39,21 @@ class Models:
         return [each.network for each in (self.critic, self.reference) if isinstance(each, PackedScorer)]
 
 
-def load_policy(config: Config, settings: LearnerSettings, trainable: bool = True) -> Model:
-    with loading_sharded(settings.deepspeed_config()):
-        model = _load(AutoModelForCausalLM, "model.path", config.model.path, config, settings)
-        if config.model.adapter:
-            model = load_adapter(model, config.model.adapter, trainable, config.model.lora.alpha, settings.sharded_over)
-        else:
-            model = _with_new_adapter(model, config, "CAUSAL_LM")
+def load_policy(config: Config, dtype: torch.dtype, sharded_over: Ranks = ALONE, trainable: bool = True) -> Model:
+    key, path, trust = "model.path", config.model.path, config.model.trust_remote_code
+    model = load_model(AutoModelForCausalLM, key, path, dtype, trust, sharded_over=sharded_over)
+    if config.model.adapter:
+        model = load_adapter(model, config.model.adapter, trainable, config.model.lora.alpha, sharded_over)
+    else:
+        model = _with_new_adapter(model, config, "CAUSAL_LM")
     if config.model.float32_head:
         use_float32_head(model)
     return model
+
+
+def load_policy_for_learner(config: Config, settings: LearnerSettings, trainable: bool = True) -> Model:
+    with loading_sharded(settings.deepspeed_config()):
+        return load_policy(config, settings.dtype, settings.sharded_over, trainable)
 
 
 def build_models(config: Config, model: Model, settings: LearnerSettings) -> Models:
@@ -79,7 +85,7 @@ def _reference(config: Config, policy: DeepSpeedLearner, settings: LearnerSettin
     elif config.model.lora.rank:
         return AdapterOff(policy)
     else:
-        frozen = load_policy(config, settings, trainable=False)
+        frozen = load_policy_for_learner(config, settings, trainable=False)
     return PackedScorer(Network(frozen.requires_grad_(False)), "reference", settings)
 
 

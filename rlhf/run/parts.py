@@ -19,11 +19,18 @@ from rlhf.objectives.policy_gradient import PolicyGradient
 from rlhf.plan.choose import Plan, advice, machine_across_ranks, make_plan, settings
 from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
 from rlhf.plan.shapes import Workload, workload_of
-from rlhf.rollout.colocated import ColocatedSource, Task
+from rlhf.rollout import messages
+from rlhf.rollout.asynchronous import AsyncColocatedSource
+from rlhf.rollout.colocated import ColocatedSource
+from rlhf.rollout.dedicated import DedicatedSource
 from rlhf.rollout.interface import Source
+from rlhf.rollout.replicas import Replicas
+from rlhf.rollout.task import Task
 from rlhf.run.checkpoint import Progress
 from rlhf.run.inputs import Inputs
-from rlhf.run.models import Models, build_models, load_policy
+from rlhf.run.models import Models, build_models, load_policy_for_learner
+from rlhf.run.resume import Start
+from rlhf.run.saved_rollouts import read_rollouts, sampled_under
 from rlhf.special_tokens import eos_ids
 from rlhf.track.folder import RunFolder
 from rlhf.types import Layout, Sampling
@@ -38,7 +45,6 @@ class Parts:
     task: Task
     sampling: Sampling
     layout: Layout
-    stop: StopRequest
 
 
 def build_parts_on_all_ranks(
@@ -46,15 +52,20 @@ def build_parts_on_all_ranks(
     config: Config,
     inputs: Inputs,
     folder: RunFolder,
-    resumed: Progress | None,
+    start: Start,
     stop: StopRequest,
     ranks: Ranks,
+    replicas: Replicas | None,
 ) -> Parts:
+    """`ranks` are the training ranks. `replicas` is None unless other ranks generate for them."""
     dtype = resolve_dtype(config.model.dtype)
     if fault := driver_fault():
         warn(fault)
     work = workload_of(config, dtype, inputs.prompt_tokens)
-    plan = _plan_across_ranks(work, folder, resumed, ranks)
+    plan = _plan_across_ranks(work, folder, start.progress, ranks)
+    engine_plan = _engine_plan(work, plan)
+    if replicas:
+        replicas.order_all(messages.Setup(folder.path, start.steps_done, engine_plan, inputs.prompt_limit))
 
     learner_settings = LearnerSettings(
         train=config.train,
@@ -69,21 +80,16 @@ def build_parts_on_all_ranks(
     if config.train.deepspeed:
         check_config(learner_settings.deepspeed_config())
     say(f"Loading {config.model.path} in {str(dtype).removeprefix('torch.')}. Libraries log to {folder.log}")
-    model = load_policy(config, learner_settings)
+    model = load_policy_for_learner(config, learner_settings)
     sampling = sampling_of(config.rollout, eos_ids(model, inputs.tokenizer))
 
-    # The engine starts before DeepSpeed, while the device is still empty.
-    predictor = Predictor(model, inputs.tokenizer, **config.rollout.model_dump(include=set(EngineConfig.model_fields)))
+    engine_options = config.rollout.model_dump(include=set(EngineConfig.model_fields))
+    if replicas:  # an engine starts here only if the user's own code enters a guard
+        engine_options["tensor_parallel"] = 1
+    predictor = Predictor(model, inputs.tokenizer, **engine_options)
     GuardState.of(model).predictors[id(model)] = predictor
-    engine_plan = EnginePlan(
-        length=inputs.max_length,
-        tempered_logprobs=sampling.is_plain_softmax,
-        layout=plan.layout,
-        samples=work.groups_per_replica(ranks.size) * config.rollout.samples,
-        may_stay_awake=plan.engine_stays_awake,
-        compiles_on_cpu=should_compile_cpu_engine(work, plan.machine),
-    )
-    predictor.start_on_all_ranks(engine_plan, stop.check_across_ranks, ranks)
+    if not replicas:  # before DeepSpeed, while the device is still empty
+        predictor.start_on_all_ranks(engine_plan, stop.check_across_ranks, ranks)
 
     models = build_models(config, model, learner_settings)
     for classifier in inputs.rewards.classifiers:
@@ -98,9 +104,31 @@ def build_parts_on_all_ranks(
         reference=models.reference,
         ranks=ranks,
     )
-    task = Task(inputs.train, inputs.eval, inputs.rewards, inputs.episodes)
-    source = ColocatedSource(trainer, config, task, sampling, stop, ranks)
-    return Parts(source, objective, models, predictor, task, sampling, plan.layout, stop)
+
+    task = Task(config, inputs.train, inputs.eval, inputs.rewards, inputs.episodes, stop)
+    checkpoint = start.checkpoint if ranks.rank == 0 else None
+    saved = read_rollouts(checkpoint, start.steps_done, sampled_under(config, inputs))
+    source: Source
+    if replicas:
+        weights = models.policy.weights(version=start.steps_done)
+        source = DedicatedSource(task, replicas, models.policy, weights, inputs.tokenizer, ranks, saved)
+    elif config.rollout.max_staleness:
+        source = AsyncColocatedSource(trainer, task, sampling, ranks, predictor, models.policy, saved)
+    else:
+        source = ColocatedSource(trainer, task, sampling, ranks)
+    return Parts(source, objective, models, predictor, task, sampling, plan.layout)
+
+
+def _engine_plan(work: Workload, plan: Plan) -> EnginePlan:
+    rollout = work.config.rollout
+    return EnginePlan(
+        length=work.max_length,
+        tempered_logprobs=sampling_of(rollout, eos_ids=()).is_plain_softmax,
+        layout=plan.layout,
+        samples=work.groups_per_replica(plan.machine.ranks) * rollout.samples,
+        may_stay_awake=plan.engine_stays_awake or rollout.dedicated_ranks > 0,
+        compiles_on_cpu=should_compile_cpu_engine(work, plan.machine),
+    )
 
 
 def _plan_across_ranks(work: Workload, folder: RunFolder, resumed: Progress | None, ranks: Ranks) -> Plan:

@@ -27,6 +27,10 @@ class Start:
     description: dict[str, Any]  # for run.json
 
     @property
+    def steps_done(self) -> int:
+        return self.progress.step if self.progress else 0
+
+    @property
     def wandb_id(self) -> str:
         return self.description["wandb_id"]
 

@@ -1,30 +1,38 @@
 """Trainer: the life of a run around its steps, which is resuming, evaluating, saving and stopping."""
 
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, cast
 
 from rlhf.config.schema import Config
 from rlhf.config.secrets import remember_secrets
 from rlhf.console import noise_to, say
 from rlhf.dist import groups
+from rlhf.dist.link import Link
 from rlhf.dist.rng import preserved_rng, rng_state, set_rng_state
+from rlhf.dist.sides import join_side_on_all_ranks
 from rlhf.dist.stop import TIME_LIMIT, Stopped, StopRequest, raise_on_all_ranks
 from rlhf.dist.threads import one_thread_on_gpu
-from rlhf.errors import UserError
+from rlhf.environment import Environment
+from rlhf.errors import SyncError, UserError
 from rlhf.hybrid.guard_state import GuardState
 from rlhf.hybrid.state import HasTrainingState, TrainingState
 from rlhf.launcher import HeapTrimmer
 from rlhf.learner.state import adopt_edits
 from rlhf.models.export import gather_for_export, write_on_all_ranks
-from rlhf.rollout.colocated import eval_sampling
+from rlhf.rollout import messages
 from rlhf.rollout.records import Record
+from rlhf.rollout.replicas import Replicas
+from rlhf.rollout.task import eval_sampling
 from rlhf.run import checkpoint, evaluation
 from rlhf.run.callbacks import Callbacks
 from rlhf.run.experiment import Experiment
+from rlhf.run.generating import GeneratingSide
 from rlhf.run.inputs import read_inputs_across_ranks
 from rlhf.run.parts import build_parts_on_all_ranks
 from rlhf.run.resume import latest_step, take_folder_across_ranks
+from rlhf.run.saved_rollouts import sampled_under
 from rlhf.run.step import train_step
 from rlhf.track.clock import Clock, peak_memory_gb
 from rlhf.track.tracker import Tracker
@@ -39,9 +47,10 @@ class Trainer(HasTrainingState):
     """Trains as `config` says. `reward` is a function, or a list of them, to use in place of the config's.
 
     `environment` makes an `Environment` for each episode. A callback has `on_step(trainer, metrics)` or
-    `on_evaluation(trainer, metrics)`, is called on every rank, and ends the run by returning True.
+    `on_evaluation(trainer, metrics)`, is called on every training rank, and ends the run by returning True.
     If `output` holds this experiment, the trainer is built as it stood at the latest checkpoint.
-    Public attributes: `config`, `model`, `tokenizer`, `output` (the run's folder) and `step` (the last one done).
+    Public attributes: `config`, `model`, `tokenizer`, `output` (the run's folder), `step` (the last one done) and
+    `trains`.
     Its methods are `fit` and `close`, which all ranks call together. Its other members may change between releases.
     """
 
@@ -58,50 +67,60 @@ class Trainer(HasTrainingState):
         if config.ray.workers and config.ray.workers != groups.world_size():
             raise UserError("ray.workers is for the commands. A Trainer runs in the processes that make it.")
         remember_secrets(config.model_dump(mode="json"), config.variables)
-        stop, self._callbacks = StopRequest(config.train.max_minutes), Callbacks(callbacks)
-        self._ranks = ranks = groups.initialize(config.cluster)
-        inputs = read_inputs_across_ranks(config, _listed(reward), environment, ranks)
-        as_it_applies = config.model_copy(update={"reward": inputs.rewards.configs})
-        self._folder, self._start = take_folder_across_ranks(as_it_applies, Experiment(config, inputs), ranks)
-        self.config = config.model_copy(update={"output": str(self._folder.path)})
-        self.output, self.tokenizer, self.step = self._folder.path, inputs.tokenizer, 0
+        self.stop, self._callbacks = StopRequest(config.train.max_minutes), Callbacks(callbacks)
         # True only while `fit` runs our own code. At other times the user may change the weights unseen.
         self._sees_every_change = False
         self._has_fitted = False
+        self._generating: GeneratingSide | None = None
+        self._replicas: Replicas | None = None
+        self.step = 0
 
-        resumed = self._start.progress
-        with noise_to(self._folder.log), preserved_rng():
-            self.parts = build_parts_on_all_ranks(self, self.config, inputs, self._folder, resumed, stop, ranks)
-            self.model = self.parts.predictor.model
-            if self._start.checkpoint and resumed:
-                checkpoint.load_learners_on_all_ranks(self._start.checkpoint, resumed, self.parts.models, ranks)
-                self.parts.objective.load_state(resumed.algorithm)
-                self.step = resumed.step
-                say(f"Resuming from {self._start.checkpoint}")
-        self._saved_step = self.step
+        self._ranks, sides = join_side_on_all_ranks(config.rollout.dedicated_ranks, config.cluster)
+        link = Link(sides, config.rollout.tensor_parallel, config.cluster.timeout) if sides else None
+        if link and link.sides.is_generating:
+            self._generating = side = GeneratingSide(config, environment, self.stop, self._ranks, link)
+            self.config = config.model_copy(update={"output": str(side.output)})
+            self.output, self.tokenizer, self.step = side.output, side.tokenizer, side.step
+            self.model: Model = None
+            return
+        if link:
+            self._replicas = Replicas(link, self._ranks, self.stop)
+        with self._ending_the_generating_ranks_too():
+            self._build(config, _listed(reward), environment)
+
+    @property
+    def trains(self) -> bool:
+        """False on a rank that only generates, under rollout.dedicated_ranks. There, `model` is None."""
+        return self._generating is None
 
     def fit(self) -> Metrics:
         """Train up to step `train.steps` and write `final/`. Returns the last step's metrics.
 
         SIGTERM, Ctrl-C and `train.max_minutes` save the last whole step. The first two then raise as they usually do.
         """
-        if GuardState.of(self.model).enabled_predictor:
+        if self.trains and GuardState.of(self.model).enabled_predictor:
             raise UserError("fit cannot run inside infer_guard.")
         if self._has_fitted:  # an interrupted step may have left half a gradient behind
             raise UserError("fit can be called once. A new Trainer with the same output goes on from the checkpoint.")
         self._has_fitted = True
-        try:
-            self._reclaim_folder()
-            with noise_to(self._folder.log), self.parts.stop.listening(), one_thread_on_gpu():
-                with Tracker(self.config, self._folder, self._start.wandb_id) as tracker:
-                    self._fit_until_stopped(tracker)
-                return self._ranks.broadcast_object(tracker.latest)
-        finally:
-            self._sees_every_change = False
-            self._folder.unlock()
+        if self._generating:
+            try:
+                return self._generating.serve()
+            finally:
+                self.step = self._generating.step
+        with self._ending_the_generating_ranks_too():
+            metrics = self._train()
+        if self._replicas:
+            self._replicas.end(messages.End(self.step, metrics))
+        return metrics
 
     def close(self) -> None:
         """Free the generation engines and the run's folder. The model and the process group stay."""
+        if self._generating:
+            self._generating.close()
+            return
+        if self._replicas:
+            self._replicas.end(messages.End(self.step))
         for predictor in GuardState.of(self.model).predictors.values():
             predictor.close()
         self.parts.task.rewards.close()
@@ -115,6 +134,11 @@ class Trainer(HasTrainingState):
 
     def training_state(self) -> TrainingState:
         """What `infer_guard` is to send to the engine, and what it may offload."""
+        if not self.trains:
+            raise UserError(
+                "This rank only generates for the run (rollout.dedicated_ranks), and holds no model for infer_guard. "
+                "Enter the guard only where trainer.trains is true."
+            )
         models = self.parts.models
         weights = models.policy.weights(version=self.step if self._sees_every_change else None)
         optimizers = [learner.engine.optimizer for learner in models.learners.values()]
@@ -124,19 +148,65 @@ class Trainer(HasTrainingState):
             others += [classifier.model for classifier in self.parts.task.rewards.classifiers]
         return TrainingState(weights, self.tokenizer, optimizers, others, self.config.data.chat_template_kwargs)
 
+    def _build(
+        self, config: Config, rewards: list[RewardFunction], environment: Callable[[], Environment] | None
+    ) -> None:
+        ranks = self._ranks
+        inputs = read_inputs_across_ranks(config, rewards, environment, ranks)
+        as_it_applies = config.model_copy(update={"reward": inputs.rewards.configs})
+        self._folder, self._start = take_folder_across_ranks(as_it_applies, Experiment(config, inputs), ranks)
+        self.config = config.model_copy(update={"output": str(self._folder.path)})
+        self.output, self.tokenizer = self._folder.path, inputs.tokenizer
+        self._sampled_under = sampled_under(config, inputs)
+
+        resumed = self._start.progress
+        with noise_to(self._folder.log), preserved_rng():
+            self.parts = build_parts_on_all_ranks(
+                self, self.config, inputs, self._folder, self._start, self.stop, ranks, self._replicas
+            )
+            self.model = self.parts.predictor.model
+            if self._start.checkpoint and resumed:
+                checkpoint.load_learners_on_all_ranks(self._start.checkpoint, resumed, self.parts.models, ranks)
+                self.parts.objective.load_state(resumed.algorithm)
+                self.step = resumed.step
+                say(f"Resuming from {self._start.checkpoint}")
+        self._saved_step = self.step
+
+    def _train(self) -> Metrics:
+        try:
+            self._reclaim_folder()
+            with noise_to(self._folder.log), self.stop.listening(), one_thread_on_gpu():
+                with Tracker(self.config, self._folder, self._start.wandb_id) as tracker:
+                    self._fit_until_stopped(tracker)
+                return self._ranks.broadcast_object(tracker.latest)
+        finally:
+            self._sees_every_change = False
+            self.parts.source.close()
+            self._folder.unlock()
+
+    @contextmanager
+    def _ending_the_generating_ranks_too(self) -> Iterator[None]:
+        """They raise the same. After any other exception they may be out of reach, and the launcher ends them."""
+        try:
+            yield
+        except (UserError, SyncError, KeyboardInterrupt, SystemExit) as error:
+            if self._replicas:
+                self._replicas.end(messages.End(self.step, error))
+            raise
+
     def _loop(self, tracker: Tracker) -> None:
         parts, steps, save_every = self.parts, self.config.train.steps, self.config.checkpoint.every
         heap, is_last = HeapTrimmer(), False
         if self._evaluation_is_due() and not self._ranks.broadcast_object(tracker.has_evaluated(self.step)):
             is_last = self._evaluate(tracker) and self.step > 0
         while self.step < steps and not is_last:
-            parts.stop.check_across_ranks(self._ranks)
+            self.stop.check_across_ranks(self._ranks)
             metrics, records = train_step(self.step + 1, parts.source, parts.objective, parts.models.learners)
             metrics["memory/peak_gb"] = self._ranks.all_reduce_objects(peak_memory_gb(), max)
             heap.after_step()
             self.step += 1
             self._rng = rng_state()
-            parts.stop.mid_update = False
+            self.stop.mid_update = False
 
             tracker.log_step(self.step, metrics, records)
             if "reward/max" not in metrics:
@@ -163,7 +233,7 @@ class Trainer(HasTrainingState):
         except (Stopped, UserError) as error:
             if isinstance(error, UserError) and not error.is_raised_on_all_ranks:
                 raise  # the other ranks may be elsewhere, and a save needs them all
-            if not self.parts.stop.mid_update:
+            if not self.stop.mid_update:
                 self._save()
                 tracker.show_stopped(self.step, by_mistake=isinstance(error, UserError))
             if isinstance(error, UserError):
@@ -236,7 +306,15 @@ class Trainer(HasTrainingState):
         if self.step == self._saved_step:
             return
         parts = self.parts
-        state = checkpoint.RunState(self.step, parts.objective.state(), self._rng, parts.layout, self._start.wandb_id)
+        state = checkpoint.RunState(
+            step=self.step,
+            objective=parts.objective.state(),
+            rng=self._rng,
+            layout=parts.layout,
+            wandb_id=self._start.wandb_id,
+            rollouts=parts.source.state(),
+            sampled_under=self._sampled_under,
+        )
         checkpoint.save_checkpoint_on_all_ranks(self._folder, parts.models, self.tokenizer, state, self._ranks)
         self._saved_step = self.step
         if prune:

@@ -29,6 +29,9 @@ class Clock:
         nested = sum(self._seconds.values()) - counted
         self._seconds[name] += time.perf_counter() - start - nested
 
+    def add(self, name: str, seconds: float) -> None:
+        self._seconds[name] += seconds
+
     def metrics(self, whole: str) -> Metrics:
         """The seconds of each phase, and under the name `whole`, the seconds since the clock was made."""
         seconds = {whole: time.perf_counter() - self._start, **self._seconds}

@@ -19,7 +19,7 @@ from rlhf.dist import groups
 from rlhf.errors import UserError, some
 from rlhf.types import Messages, Metrics
 
-FORMAT_VERSION = 3  # 2 had no checksums; 1 had no checkpoints, and no experiment in run.json
+FORMAT_VERSION = 4  # 3 had no rollouts in flight; 2 had no checksums; 1 had no checkpoints, and no experiment
 _RUN_FILES = ("metrics.jsonl", "final", "config.yaml", "run.json", "rollouts", "evals", "report.html")
 
 
@@ -34,7 +34,7 @@ class LoggedSample(TypedDict):
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.log = path, path / "logs" / f"rank-{groups.rank()}.log"
+        self.path, self.log = path, path / "logs" / f"rank-{groups.job_rank()}.log"
         self._lock: IO[str] | None = None
         self._warned_of_damage: set[str] = set()  # the files' names
 

@@ -13,7 +13,7 @@ import yaml
 from rlhf.config.secrets import shown_from_file
 from rlhf.errors import UserError, nearest_path
 from rlhf.track.folder import LoggedSample, RunFolder, replace_text
-from rlhf.track.warnings import diagnose
+from rlhf.track.warnings import diagnose, who_waits
 from rlhf.types import Messages, Metrics
 
 _CURVES = {
@@ -22,9 +22,10 @@ _CURVES = {
     "policy/entropy": "Entropy, nats a token",
     "response/tokens_mean": "Tokens a response",
     "sync/logprob_gap": "Gap between engine and trainer",
+    "rollout/staleness_mean": "Staleness of the trained tokens, in steps",
     "memory/peak_gb": "Peak memory so far, GB",
 }
-_PHASES = ("generate", "reward", "train", "switch")
+_PHASES = ("generate", "reward", "train", "switch", "wait")
 _SHOWN_PROMPTS = 6
 _SEARCHED_STEPS = 20  # at each end of a run, for training prompts that were answered at both
 _SHOWN_CHARS = 2000
@@ -51,10 +52,16 @@ class _Run:
     def seconds(self) -> dict[str, float]:
         """The mean time of each phase of a step. `other` is the rest of the step."""
         phases = {name: self._mean_seconds(name) for name in _PHASES}
+        if not phases["wait"]:
+            del phases["wait"]
         return phases | {"other": max(self._mean_seconds("step") - sum(phases.values()), 0)}
 
     def _mean_seconds(self, name: str) -> float:
         return sum(row.get(f"time/{name}") or 0 for row in self.steps) / max(len(self.steps), 1)
+
+    @property
+    def who_waits(self) -> str | None:
+        return who_waits(self.steps)
 
     @property
     def warnings(self) -> list[str]:
@@ -68,7 +75,9 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     templates.filters["shown"] = _shown
-    charts = {title: _chart(runs, key) for key, title in _CURVES.items()}
+    has_stale_tokens = any(row.get("rollout/staleness_max") for run in runs for row in run.steps)
+    curves = {key: title for key, title in _CURVES.items() if has_stale_tokens or key != "rollout/staleness_mean"}
+    charts = {title: _chart(runs, key) for key, title in curves.items()}
     page = templates.get_template("report.html").render(
         runs=runs,
         charts={title: chart for title, chart in charts.items() if chart},

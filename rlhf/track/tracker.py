@@ -15,7 +15,7 @@ from rlhf.dist import groups
 from rlhf.track.folder import RunFolder
 from rlhf.track.report import write_report
 from rlhf.track.wandb_log import WandbLog
-from rlhf.track.warnings import RECENT_STEPS, diagnose
+from rlhf.track.warnings import RECENT_STEPS, diagnose, who_waits
 from rlhf.types import Metrics
 
 Records = Sequence[Mapping[str, object]]  # one for each sample
@@ -159,6 +159,8 @@ class Tracker:
         say(f"Training reward: {rewards}")
         gap = max(row.get("sync/logprob_gap") or 0 for row in self._history)
         say(f"Largest gap between engine and trainer: {gap:.1e}")
+        if advice := who_waits(self._history):
+            say(advice)
         if len(self._evaluations) >= 2:
             self._compare_evaluations(self._evaluations[0], self._evaluations[-1])
 

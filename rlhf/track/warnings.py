@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rlhf.types import Metrics
 
 RECENT_STEPS = 5
+_LONG_WAIT = 0.15  # of a step
 
 
 def diagnose(rows: Sequence[Metrics]) -> dict[str, str]:
@@ -43,6 +44,32 @@ def diagnose(rows: Sequence[Metrics]) -> dict[str, str]:
             "Raise algo.kl_coef, set algo.kl_target, or lower train.lr."
         )
     return found
+
+
+def who_waits(rows: Sequence[Metrics]) -> str | None:
+    """In an asynchronous run or one with dedicated ranks, which side waits and what to change."""
+    rows = [row for row in rows if row.get("time/wait") is not None]
+    rows = rows[1:] or rows  # the first step always waits for its own samples
+    if not rows:
+        return None
+    step = _mean(rows, "time/step")
+    training, engines = _mean(rows, "time/wait") / step, min(_mean(rows, "time/engines_wait") / step, 1)
+    if "time/engines_wait" not in rows[-1]:
+        if training < _LONG_WAIT:
+            return None
+        return f"The run waits for its environment for {training:.0%} of a step. Raise rollout.max_staleness."
+
+    found = f"The training ranks wait for {training:.0%} of a step, and the generating ranks for {engines:.0%}."
+    if min(training, engines) >= _LONG_WAIT:
+        return f"{found} They take turns, so raise rollout.max_staleness to let them overlap."
+    if training >= _LONG_WAIT:
+        return (
+            f"{found} Generation is the slower side, so raise rollout.dedicated_ranks. If a few long answers or a slow "
+            "environment are the cause, raise rollout.max_staleness."
+        )
+    if engines >= _LONG_WAIT:
+        return f"{found} Training is the slower side, so lower rollout.dedicated_ranks, or add ranks that train."
+    return f"{found} The two sides are balanced."
 
 
 def _mean(rows: Sequence[Metrics], key: str) -> float:

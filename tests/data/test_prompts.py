@@ -18,7 +18,7 @@ from rlhf import UserError
 from rlhf.config.schema import DataConfig
 from rlhf.data import parallel
 from rlhf.data.prompt_set import build_prompts
-from rlhf.data.prompts import encode, prompts_for_step
+from rlhf.data.prompts import encode, indices_for_step
 from rlhf.data.tokenize import encode_all
 
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"properties": {"city": {"type": "string"}}}}}]
@@ -190,7 +190,7 @@ def test_overlong_prompts(tmp_path, capsys):
 
 @given(st.integers(1, 9), st.integers(1, 12), st.integers(0, 99))
 def test_every_prompt_is_taken_once_in_each_pass(size, count, seed):
-    taken = [p for step in range(1, size + 1) for p in prompts_for_step(range(size), step, count, seed)]
+    taken = [p for step in range(1, size + 1) for p in indices_for_step(size, step, count, seed)]
     assert all(sorted(taken[start : start + size]) == list(range(size)) for start in range(0, len(taken), size))
 
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 
 def test_looking_for_a_stop_between_tokens_reads_no_tensor(make_trainer):
-    stop = make_trainer().parts.stop
+    stop = make_trainer().stop
     with stop.listening(), no_waiting():
         assert stop.check_across_ranks(ALONE) is None
         with pytest.raises(AssertionError if not tiny.ON_GPU else (AssertionError, RuntimeError)):

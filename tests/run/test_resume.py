@@ -307,7 +307,7 @@ def test_a_damaged_log_never_blocks_a_resume(make_trainer, capsys):
     folder = fit(make_trainer())
     (folder / "metrics.jsonl").write_bytes(b'\x00\xff{"step\n[]\n{"step": 2}\n')
     assert make_trainer(f"output={folder}", "train.steps=3").fit()["step"] == 3
-    assert "line 1, 2 of it is left out" in capsys.readouterr().out
+    assert "lines 1, 2 are left out" in capsys.readouterr().out
 
 
 def test_an_edit_to_a_module_that_the_reward_imports_is_refused(make_trainer, tmp_path):

@@ -1,0 +1,92 @@
+"""The channels between the training ranks and the generating ranks."""
+
+import itertools
+import pickle
+import queue
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as td
+from torch import Tensor
+
+from rlhf.dist import groups
+from rlhf.dist.sides import Sides
+from rlhf.torch_compat import standalone_group
+
+_FOR_EVER = timedelta(days=365)  # a listener may hear nothing for a whole run
+_GOODBYE_SECONDS = 5
+_link_numbers = itertools.count()
+
+
+class Link:
+    """Objects go between each training rank and the first rank of each replica, in the order in which they are sent.
+
+    Tensors are broadcast from rank 0 to every generating rank. All ranks of the job make their links together.
+    """
+
+    def __init__(self, sides: Sides, replica_size: int, timeout_seconds: float) -> None:
+        self.sides = sides
+        self.leaders = sides.generating[::replica_size]  # the first rank of each replica
+        self.timeout_seconds = timeout_seconds
+        store, timeout = td.PrefixStore(f"link-{next(_link_numbers)}", sides.store), timedelta(seconds=timeout_seconds)
+        self._objects = standalone_group(td.PrefixStore("objects", store), sides.rank, sides.generating.stop, timeout)
+
+        members = [0, *sides.generating]
+        if sides.rank in members:
+            own_store, own_rank = td.PrefixStore("tensors", store), members.index(sides.rank)
+            self._tensors = standalone_group(own_store, own_rank, len(members), timeout, groups.device().type)
+
+        self._peers: Sequence[int] = self.leaders
+        if sides.is_generating:
+            self._peers = sides.training if sides.rank in self.leaders else ()
+        # A send lasts until it is received, so a thread always listens to each peer.
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._listeners = [threading.Thread(target=self._listen, args=[peer], daemon=True) for peer in self._peers]
+        for listener in self._listeners:
+            listener.start()
+
+    def send(self, peer: int, message: object) -> None:
+        payload = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+        self._objects.send([torch.tensor([len(payload)], device="cpu")], peer, 0).wait()
+        self._objects.send([payload], peer, 0).wait()
+
+    def receive(self, seconds: float) -> list[object]:
+        """All that has arrived. If nothing has, this waits up to `seconds` for the next message."""
+        messages = []
+        with suppress(queue.Empty):
+            messages.append(self._inbox.get(timeout=seconds))
+            while True:
+                messages.append(self._inbox.get_nowait())
+        for message in messages:
+            if isinstance(message, ConnectionError):
+                raise message
+        return messages
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Rank 0 sends `tensor`, and each generating rank receives into its own."""
+        self._tensors.broadcast([tensor]).wait()
+        return tensor
+
+    def close(self) -> None:
+        """Says goodbye to each peer, and waits a moment for theirs. The link then sends nothing more."""
+        peers, self._peers = self._peers, ()
+        for peer in peers:
+            with suppress(RuntimeError):  # that rank is gone already
+                self._objects.send([torch.tensor([0], device="cpu")], peer, 0).wait()
+        for listener in self._listeners:
+            listener.join(_GOODBYE_SECONDS)
+
+    def _listen(self, peer: int) -> None:
+        try:
+            while size := int(self._received(torch.tensor([0], device="cpu"), peer)):
+                payload = self._received(torch.empty(size, dtype=torch.uint8, device="cpu"), peer)
+                self._inbox.put(pickle.loads(payload.numpy().tobytes()))
+        except Exception as error:  # it would otherwise end this thread alone, and leave the rank waiting
+            self._inbox.put(ConnectionError(f"The link to rank {peer} broke: {error}"))
+
+    def _received(self, tensor: Tensor, peer: int) -> Tensor:
+        self._objects.recv([tensor], peer, 0).wait(_FOR_EVER)
+        return tensor

@@ -1,0 +1,166 @@
+"""The source for rollout.dedicated_ranks: other ranks generate while these train. See `generating_rank.py`."""
+
+from dataclasses import replace
+from functools import partial
+
+from rlhf.dist.balance import balanced_ranks
+from rlhf.dist.ranks import Ranks
+from rlhf.dist.rng import preserved_rng
+from rlhf.dist.stop import raise_on_all_ranks
+from rlhf.engines.probe import probe_ids
+from rlhf.learner.interface import Scorer
+from rlhf.rollout import messages, sync_probe
+from rlhf.rollout.admission import Admissions
+from rlhf.rollout.records import mean
+from rlhf.rollout.refills import draw_with_refills_across_ranks
+from rlhf.rollout.replicas import Replicas
+from rlhf.rollout.schedule import SavedRollouts, Ticket
+from rlhf.rollout.staleness import with_staleness_across_ranks
+from rlhf.rollout.task import Task, draw_seed, eval_seed
+from rlhf.rollout.weight_stream import names_to_send, send_weights_across_ranks
+from rlhf.track.clock import Clock
+from rlhf.types import Batch, Group, PolicyWeights, Tokenizer
+
+
+class DedicatedSource:
+    """The first rank keeps the schedule. Rewards are computed here, by the rank that a group is delivered to."""
+
+    def __init__(
+        self,
+        task: Task,
+        replicas: Replicas,
+        policy: Scorer,
+        weights: PolicyWeights,
+        tokenizer: Tokenizer,
+        ranks: Ranks,
+        saved: SavedRollouts,
+    ) -> None:
+        """Waits for the engines to start. Only the first rank needs the groups in `saved`."""
+        self._task, self._config, self._replicas, self._policy, self._ranks = task, task.config, replicas, policy, ranks
+        self._admissions = Admissions(task, replicas.count, saved)
+        self._schedule_at_last_step = saved
+        self._tokens: dict[Ticket, int] = {}  # of each group that is done
+        self._requests = [0] * replicas.count  # in each engine
+
+        ready = ranks.broadcast_object(replicas.replies_across_ranks(messages.Ready))
+        self._max_length = ready[0].max_length
+        ids = probe_ids(weights.model, tokenizer, self._max_length)
+        self._probe = [sync_probe.probe_text(ids[:1], ids[1:])]  # until there are samples
+        self._published = weights
+        self._sent: PolicyWeights | None = None
+        self._max_logprob_gap = self._probe_gap = self._engines_waited = 0.0
+
+    def publish(self, weights: PolicyWeights) -> None:
+        """They are sent with the next batch or evaluation, at the moment that costs the engines least."""
+        self._published = weights
+        self._schedule_at_last_step = self._admissions.schedule.saved()
+
+    def next_batch(self, step: int, clock: Clock) -> Batch:
+        config, ranks = self._config, self._ranks
+        batch = draw_with_refills_across_ranks(partial(self._draw_across_ranks, step, clock), config, ranks)
+        self._probe = ranks.all_reduce_first(sync_probe.probe_from(batch.groups, self._max_length)) or self._probe
+        waited, self._engines_waited = self._engines_waited, 0.0
+        metrics = batch.metrics | {"sync/logprob_gap": self._probe_gap, "time/engines_wait": waited}
+        return with_staleness_across_ranks(replace(batch, metrics=metrics), config.rollout.max_staleness, ranks)
+
+    def held_out(self, steps_done: int) -> dict[str, list[Group]]:
+        task, seed = self._task, eval_seed(self._config)
+        self._sync_across_ranks()
+        self._replicas.order_all(messages.Evaluate({name: list(prompts) for name, prompts in task.held_out.items()}))
+        sampled = self._receive_across_ranks()
+        with preserved_rng(), raise_on_all_ranks(self._ranks):  # how often a run is evaluated must not change it
+            scored = {name: task.score(groups, steps_done, seed) for name, groups in sampled.items()}
+        return scored
+
+    def state(self) -> SavedRollouts | None:
+        """A group that an abandoned step has taken has no progress here, and is sampled again after a resume."""
+        if not self._config.rollout.max_staleness:
+            return None
+        self._replicas.order_all(messages.SendProgress())
+        progress = dict(self._admissions.resumed)
+        for reply in self._replicas.replies_across_ranks(messages.Progress, even_if_stopped=True):
+            progress |= reply.groups
+        return replace(self._schedule_at_last_step, progress=progress)
+
+    def close(self) -> None:
+        """The generating ranks drop their groups when the run ends."""
+
+    def _draw_across_ranks(self, step: int, clock: Clock, slots: list[int], refill: int) -> Batch:
+        groups = None
+        if refill == 0:
+            # After a sync every running request is prefilled again. So while the step has to wait in any case, the
+            # sync waits too, until the engines are short of work and need the prompts that it lets in.
+            with clock.phase("wait"):
+                groups = self._groups_across_ranks(step, slots, unless_short_of_work=True)
+            with clock.phase("switch"):
+                self._sync_across_ranks()
+        if self._ranks.rank == 0:
+            for replica, assignments in enumerate(self._admissions.admit(step, refill, slots)):
+                self._replicas.order(replica, messages.Start(assignments))
+        if groups is None:
+            with clock.phase("wait"):
+                groups = self._groups_across_ranks(step, slots) or []
+        with raise_on_all_ranks(self._ranks), clock.phase("reward"):
+            groups = self._task.score(groups, step - 1, draw_seed(self._config, step, refill))
+        return Batch(step, groups, self._max_logprob_gap)
+
+    def _groups_across_ranks(
+        self, step: int, slots: list[int], unless_short_of_work: bool = False
+    ) -> list[Group] | None:
+        """Waits for the schedule to fill the slots, and returns this rank's groups. None if the wait was given up."""
+        schedule, rollout = self._admissions.schedule, self._config.rollout
+        chosen: list[Ticket] | None = None
+
+        def is_over() -> bool:
+            nonlocal chosen
+            for status in self._replicas.read(messages.Status):
+                schedule.mark_done(status.done)
+                self._tokens |= status.done
+                self._requests[status.replica] = status.requests
+            chosen = schedule.choose(step, len(slots))
+            is_short_of_work = sum(self._requests) <= rollout.prompts * rollout.samples / 2
+            return chosen is not None or (unless_short_of_work and is_short_of_work)
+
+        self._replicas.wait_across_ranks(is_over if self._ranks.rank == 0 else lambda: True)
+        if not self._ranks.all_reduce_any(chosen is not None):
+            return None
+        if chosen:
+            schedule.remove(chosen)
+            self._order_delivery(chosen, slots)
+        return self._receive_across_ranks()[""]
+
+    def _order_delivery(self, tickets: list[Ticket], slots: list[int]) -> None:
+        destinations = balanced_ranks([self._tokens.pop(ticket) for ticket in tickets], self._ranks.size)
+        addresses = dict(zip(tickets, zip(slots, destinations, strict=True), strict=True))
+        for replica in range(self._replicas.count):
+            own = {ticket: to for ticket, to in addresses.items() if self._admissions.replica_of(ticket) == replica}
+            self._replicas.order(replica, messages.Deliver(own))
+
+    def _receive_across_ranks(self) -> dict[str, list[Group]]:
+        deliveries = self._replicas.replies_across_ranks(messages.Delivery, on_every_rank=True)
+        received = {
+            name: [group for each in deliveries for group in each.groups[name]] for name in deliveries[0].groups
+        }
+        return {name: sorted(groups, key=lambda group: group.samples[0].index) for name, groups in received.items()}
+
+    def _sync_across_ranks(self) -> None:
+        """Sends the published weights, which each engine verifies as it loads them. Then both sides score the probe."""
+        weights, sent, ranks = self._published, self._sent, self._ranks
+        assert weights.version is not None
+        was_edited = sent is None or sent.edits != weights.edits  # the user's code may change frozen weights too
+        is_new = was_edited or (sent is not None and sent.version != weights.version)
+        names = names_to_send(weights.model, frozen_too=was_edited) if is_new else []
+        self._replicas.order_all(messages.Load(weights.version, weights.edits, names, self._probe))
+        send_weights_across_ranks(weights.model, names, self._replicas.link)
+        self._sent = weights
+
+        temperature = self._config.rollout.temperature
+        of_trainer = sync_probe.trainer_logprobs_across_ranks(self._policy, self._probe, temperature)
+        replies = sorted(self._replicas.replies_across_ranks(messages.Loaded), key=lambda reply: reply.replica)
+        for reply in replies:
+            self._admissions.schedule.renew(reply.without_tokens, weights.version)
+        replies, of_trainer = ranks.broadcast_object((replies, of_trainer))  # so that all ranks reach one verdict
+        self._max_logprob_gap = replies[0].max_logprob_gap
+        self._engines_waited += mean(reply.waited_seconds for reply in replies)
+        of_replicas = [reply.probe_logprobs for reply in replies]
+        self._probe_gap = sync_probe.checked_gap(of_replicas, of_trainer, self._max_logprob_gap, weights.version)

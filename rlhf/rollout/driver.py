@@ -1,0 +1,175 @@
+"""The lockstep driver, which moves one replica's episodes forward a token of the engine at a time."""
+
+from bisect import bisect_left
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from typing import Protocol, cast
+
+from rlhf.dist.ranks import ALONE, Ranks
+from rlhf.engines.interface import Engine, Finished
+from rlhf.engines.requests import check_length
+from rlhf.engines.text import decode_after
+from rlhf.errors import UserError
+from rlhf.rollout.episodes import Episode
+from rlhf.seeds import derive_seed
+from rlhf.types import Request, Sample, Tokenizer, Trajectory
+
+EpisodeKey = tuple[int, ...]  # the episodes that sort first are submitted first
+_IDLE_SECONDS = 0.05
+
+
+class EngineHost(Protocol):
+    """What holds a running engine: a `Predictor` beside a trainer, or an `EngineOwner` on a generating rank."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def replica(self) -> Ranks: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+
+class EpisodeDriver:
+    """Each episode waits either for the engine or for its environment.
+
+    The ranks of a replica must submit the same requests between the same two tokens, so they make the same calls here.
+    """
+
+    def __init__(self, host: EngineHost, has_environment: bool) -> None:
+        self._host = host
+        # An environment answers when it will. So only the first rank runs it, and tells the others what to submit.
+        self._followers = host.replica if has_environment else ALONE
+        self._episodes: dict[EpisodeKey, Episode] = {}
+        self._ready: dict[EpisodeKey, object] = {}  # with what each episode is to be sent
+        self._waiting: dict[Future[object], EpisodeKey] = {}  # for their environments
+        self._requests: dict[EpisodeKey, Request] = {}  # that have not ended
+        self._unsubmitted: set[EpisodeKey] = set()
+        self.sampled: dict[EpisodeKey, Trajectory] = {}  # for each request, its tokens up to the last pause
+
+    @property
+    def request_count(self) -> int:
+        return len(self._requests)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing can happen until an environment answers."""
+        return not self._requests and not self._ready
+
+    def start(self, key: EpisodeKey, episode: Episode, sampled: Trajectory | None = None) -> None:
+        """With `sampled`, the episode's first request goes on from those tokens."""
+        self._episodes[key], self._ready[key] = episode, None
+        if sampled:
+            self.sampled[key] = sampled
+
+    def step_episodes_across_replica(self) -> dict[EpisodeKey, Sample]:
+        """Advances every episode that can go on, and returns those that have ended."""
+        ready, self._ready = self._ready, {}
+        outcome: tuple[dict[EpisodeKey, Request], dict[EpisodeKey, Sample]] | UserError = ({}, {})
+        if self._followers.rank == 0:
+            try:
+                outcome = self._step_episodes(ready)
+            except UserError as error:
+                outcome = error
+        outcome = self._followers.broadcast_object(outcome)
+        if isinstance(outcome, UserError):
+            raise outcome
+        requests, ended = outcome
+        self._requests |= requests
+        self._unsubmitted.update(requests)
+        for key in ended:
+            del self._episodes[key]
+        return ended
+
+    def step_engine(self) -> list[EpisodeKey]:
+        """Returns the episodes whose requests have ended."""
+        engine = self._host.engine
+        for key in sorted(self._unsubmitted):
+            request = _rest_of(self._requests[key], self.sampled.get(key))
+            check_length(engine, request)
+            engine.submit(key, request)
+        self._unsubmitted.clear()
+        finished = _by_key(engine.advance() if self._requests else [])
+        for key, trajectory in finished.items():
+            self._end_request(key, trajectory)
+        return list(finished)
+
+    def wait_for_an_environment(self) -> None:
+        """Only for a moment, so that the caller can still look for a reason to stop."""
+        if self._waiting:
+            wait(self._waiting, _IDLE_SECONDS, FIRST_COMPLETED)
+
+    def pause(self) -> list[EpisodeKey]:
+        """Empties the engine, and returns the episodes that had tokens in it. `step_engine` goes on from them."""
+        has_submitted = len(self._unsubmitted) < len(self._requests)
+        paused = _by_key(self._host.engine.pause() if has_submitted else [])
+        for key, trajectory in paused.items():
+            self.sampled[key] = _joined(self.sampled.get(key), trajectory)
+        self._unsubmitted = set(self._requests)
+        return list(paused)
+
+    def cancel(self) -> None:
+        for future in self._waiting:
+            future.cancel()
+
+    def _step_episodes(
+        self, ready: dict[EpisodeKey, object]
+    ) -> tuple[dict[EpisodeKey, Request], dict[EpisodeKey, Sample]]:
+        for future in [future for future in self._waiting if future.done()]:
+            ready[self._waiting.pop(future)] = future.result()
+        requests, ended = {}, {}
+        for key in sorted(ready):
+            try:
+                awaited = self._episodes[key].send(ready[key])
+            except StopIteration as end:
+                ended[key] = end.value
+                continue
+            if isinstance(awaited, Future):
+                self._waiting[awaited] = key
+            else:
+                requests[key] = awaited
+        return requests, ended
+
+    def _end_request(self, key: EpisodeKey, trajectory: Trajectory) -> None:
+        stop = self._requests.pop(key).sampling.stop
+        if earlier := self.sampled.pop(key, None):
+            trajectory = _cut_at_stop_string(_joined(earlier, trajectory), stop, self._host.tokenizer)
+        self._ready[key] = trajectory
+
+
+def _by_key(finished: Finished) -> dict[EpisodeKey, Trajectory]:
+    return {cast(EpisodeKey, key): trajectory for key, trajectory in finished}
+
+
+def _rest_of(request: Request, sampled: Trajectory | None) -> Request:
+    if sampled is None:
+        return request
+    count = len(sampled.response_ids)
+    return replace(
+        request,
+        prompt_ids=request.prompt_ids + sampled.response_ids,
+        sampling=replace(request.sampling, max_tokens=request.sampling.max_tokens - count),
+        seed=derive_seed(request.seed, "after", count),  # the same seed would repeat the first tokens' random numbers
+    )
+
+
+def _joined(earlier: Trajectory | None, later: Trajectory) -> Trajectory:
+    return earlier.followed_by(later) if earlier else later
+
+
+def _cut_at_stop_string(trajectory: Trajectory, stop: tuple[str, ...], tokenizer: Tokenizer) -> Trajectory:
+    """The engine misses a stop string that begins before a pause and ends after it."""
+    ids = trajectory.response_ids
+
+    def has_stopped(length: int) -> bool:
+        text = decode_after(tokenizer, trajectory.prompt_ids, ids[:length])
+        return any(string in text for string in stop)
+
+    if not stop or not has_stopped(len(ids)):
+        return trajectory
+    length = bisect_left(range(len(ids) + 1), True, key=has_stopped)
+    if length == len(ids) and trajectory.finish == "eos":
+        return trajectory
+    logprobs, versions = trajectory.logprobs[:length], trajectory.versions[:length]
+    return Trajectory(trajectory.prompt_ids, ids[:length], [True] * length, logprobs, "stop", versions)

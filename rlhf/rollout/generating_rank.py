@@ -1,0 +1,141 @@
+"""The loop of a rank that only generates: obey rank 0's orders, and between them sample a token at a time."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlhf.config.schema import Config
+from rlhf.dist.link import Link
+from rlhf.dist.ranks import Ranks
+from rlhf.dist.stop import Stopped
+from rlhf.engines.owner import EngineOwner
+from rlhf.errors import SyncError, UserError
+from rlhf.models.weights import lora_layers
+from rlhf.rollout import messages, sync_probe
+from rlhf.rollout.collect import RolloutSettings, collect_held_out_across_ranks
+from rlhf.rollout.in_flight import InFlight
+from rlhf.rollout.weight_stream import IncomingWeights
+from rlhf.types import Group, Model, PolicyWeights
+
+_IDLE_SECONDS = 0.05
+_ENDS_THE_RUN = (UserError, SyncError, Stopped)
+
+
+class GeneratingRank:
+    """The ranks of a replica run this in lockstep. Replicas meet each other only in the broadcast of the weights."""
+
+    def __init__(
+        self, config: Config, model: Model, owner: EngineOwner, settings: RolloutSettings, ranks: Ranks, link: Link
+    ) -> None:
+        """`ranks` are all the generating ranks."""
+        self._config, self._model, self._owner, self._settings = config, model, owner, settings
+        self._ranks, self._link, self._replica = ranks, link, owner.replica
+        self._replica_number = ranks.rank // owner.replica.size
+        self._in_flight = InFlight(owner, settings, self._replica_number)
+        # An adapter is merged into, or probed on, a model that is held here. And the hf engine runs on that model.
+        self._loads_in_place = bool(lora_layers(model)) or not owner.engine.copies_weights
+        self._has_failed = False
+        self._reported_requests = 0
+        self._waited_seconds: float | None = None  # None until the first load
+
+    def serve(self) -> messages.End:
+        try:
+            while True:
+                for order in self._orders_across_replica():
+                    if isinstance(order, messages.End):
+                        return order
+                    self._obey(order)
+                if not self._has_failed:
+                    self._generate()
+        finally:
+            self._in_flight.driver.cancel()
+
+    def _orders_across_replica(self) -> list[object]:
+        has_work = self._in_flight.has_unfinished_groups and not self._has_failed
+        started = time.perf_counter()
+        orders = self._link.receive(0 if has_work else _IDLE_SECONDS) if self._replica.rank == 0 else []
+        if not has_work and self._waited_seconds is not None:
+            self._waited_seconds += time.perf_counter() - started
+        return self._replica.all_reduce_first(orders) or []
+
+    def _obey(self, order: object) -> None:
+        in_flight = self._in_flight
+        try:
+            match order:
+                case messages.Load():
+                    self._load(order)
+                case messages.Start(assignments):
+                    in_flight.start(assignments)
+                case messages.Deliver(slot_and_rank):
+                    groups = [in_flight.take(ticket, slot) for ticket, (slot, _) in slot_and_rank.items()]
+                    self._deliver({"": list(zip(groups, (rank for _, rank in slot_and_rank.values()), strict=True))})
+                case messages.Evaluate() if not self._has_failed:
+                    self._evaluate(order)
+                case messages.SendProgress():
+                    if self._owner.is_running:
+                        in_flight.pause()
+                    self._tell(messages.Progress(in_flight.progress()))
+        except _ENDS_THE_RUN as error:
+            self._fail(error)
+
+    def _generate(self) -> None:
+        in_flight, driver = self._in_flight, self._in_flight.driver
+        try:
+            self._settings.stop.check_across_ranks(self._replica)
+            in_flight.step_engine()
+            done = in_flight.step_episodes_across_replica()
+        except _ENDS_THE_RUN as error:
+            self._fail(error)
+            return
+        if done or driver.request_count != self._reported_requests:
+            self._reported_requests = driver.request_count
+            self._tell(messages.Status(self._replica_number, done, driver.request_count))
+        if driver.is_idle:
+            driver.wait_for_an_environment()
+
+    def _load(self, order: messages.Load) -> None:
+        incoming = IncomingWeights(self._model, order.names, self._link, self._loads_in_place)
+        weights = PolicyWeights(self._model, order.version, order.edits)
+        try:
+            if self._has_failed:
+                return
+            self._in_flight.pause()
+            if order.names and not self._loads_in_place:
+                self._owner.load(replace(weights, stand_ins=incoming))
+        finally:
+            incoming.receive_the_rest()
+        if order.names and self._loads_in_place:
+            self._owner.load(weights)
+
+        engine, without_tokens = self._owner.engine, self._in_flight.without_tokens()
+        logprobs = sync_probe.engine_logprobs(engine, order.probe)
+        waited, self._waited_seconds = self._waited_seconds or 0.0, 0.0
+        self._tell(messages.Loaded(self._replica_number, logprobs, engine.max_logprob_gap, without_tokens, waited))
+
+    def _evaluate(self, order: messages.Evaluate) -> None:
+        """The groups in flight wait meanwhile."""
+        self._in_flight.pause()
+        sets = collect_held_out_across_ranks(self._owner, self._ranks, order.sets, self._settings, self._config)
+        training_ranks, samples = len(self._link.sides.training), self._config.eval.samples
+        addressed = {}
+        for name, own in sets.items():
+            groups = [group for of_rank in self._replica.gather(own) for group in of_rank]
+            addressed[name] = [(group, group.samples[0].index // samples % training_ranks) for group in groups]
+        self._deliver(addressed)
+
+    def _deliver(self, addressed: dict[str, list[tuple[Group, int]]]) -> None:
+        for rank in self._link.sides.training:
+            groups = {name: _addressed_to(rank, pairs) for name, pairs in addressed.items()}
+            self._tell(messages.Delivery(groups), rank)
+
+    def _fail(self, error: BaseException) -> None:
+        self._has_failed = True
+        self._tell(messages.Failed(error))
+
+    def _tell(self, message: object, training_rank: int = 0) -> None:
+        if self._replica.rank == 0:
+            self._link.send(training_rank, message)
+
+
+def _addressed_to(rank: int, pairs: Sequence[tuple[Group, int]]) -> list[Group]:
+    return [group for group, destination in pairs if destination == rank]

@@ -1,0 +1,107 @@
+"""What the training ranks and the generating ranks say to each other. A replica obeys its orders between two tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf.engines.interface import EnginePlan
+from rlhf.rollout.admission import Assignment
+from rlhf.rollout.schedule import GroupProgress, Ticket
+from rlhf.types import Group, Metrics, Prompt, Trajectory
+
+# Orders, from rank 0 to the first rank of each replica.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first order. The training ranks have read the data and planned the memory."""
+
+    output: Path
+    steps_done: int
+    plan: EnginePlan
+    prompt_limit: int
+
+
+@dataclass(frozen=True)
+class Load:
+    """Pause, receive these tensors by broadcast, and score the probe. With no names, the weights are unchanged."""
+
+    version: int
+    edits: int
+    names: Sequence[str]
+    probe: Sequence[Trajectory]
+
+
+@dataclass(frozen=True)
+class Start:
+    assignments: Sequence[Assignment]
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Send each whole group, under its slot in the step, to the training rank that is named."""
+
+    slot_and_rank: Mapping[Ticket, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    sets: Mapping[str, Sequence[Prompt]]
+
+
+@dataclass(frozen=True)
+class SendProgress:
+    """For a checkpoint."""
+
+
+@dataclass(frozen=True)
+class End:
+    """The last order. The generating ranks return what the training ranks return, or raise what they raise."""
+
+    steps_done: int = 0
+    outcome: Metrics | BaseException | None = None
+
+
+# Replies, from the first rank of a replica. Groups go to their own training ranks, and the others to rank 0.
+
+
+@dataclass(frozen=True)
+class Ready:
+    max_length: int | None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    replica: int
+    probe_logprobs: list[float]
+    max_logprob_gap: float
+    without_tokens: list[Ticket]
+    waited_seconds: float  # since the last load, with no group to sample
+
+
+@dataclass(frozen=True)
+class Status:
+    """Sent unasked, whenever it changes."""
+
+    replica: int
+    done: Mapping[Ticket, int]  # the groups that have become whole, with their tokens
+    requests: int  # in the engine
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Every replica sends one to every training rank, even with no groups."""
+
+    groups: Mapping[str, list[Group]]  # by the name of the held-out set; those to train on have the empty name
+
+
+@dataclass(frozen=True)
+class Progress:
+    groups: Mapping[Ticket, GroupProgress]
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The replica generates no more, but still obeys, so that the run can save before it ends."""
+
+    error: BaseException

@@ -1,0 +1,58 @@
+"""The check of a sync when a step's samples are stale, and so cannot show whether the engine's weights are right.
+
+Each engine and the trainer score the same few texts at the same version. They are samples of the policy, since on any
+other text the rounding of bfloat16 grows as the policy sharpens.
+"""
+
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+from rlhf.engines.interface import Engine, ScoreRequest
+from rlhf.engines.probe import check_gap
+from rlhf.learner.interface import Scorer
+from rlhf.types import Group, Trajectory
+
+_ACTIONS, _TOKENS = 64, 256  # a probe takes samples until it has this many actions, or this many tokens in all
+
+
+def probe_from(groups: Sequence[Group], max_length: int | None) -> list[Trajectory]:
+    """The first actions of the samples that have the shortest prompts."""
+    trajectories = [sample.trajectory for group in groups for sample in group.samples]
+    probe, actions, tokens = [], 0, 0
+    for trajectory in sorted(trajectories, key=lambda each: len(each.prompt_ids)):
+        if actions >= _ACTIONS or tokens >= _TOKENS:
+            break
+        length = min([*trajectory.action_mask, False].index(False), _ACTIONS)  # of its first turn
+        if max_length:
+            length = min(length, max_length - len(trajectory.prompt_ids) - 1)  # to score a text, vLLM samples a token
+        if length > 0:
+            probe.append(probe_text(trajectory.prompt_ids, trajectory.response_ids[:length]))
+            actions += length
+            tokens += len(trajectory.prompt_ids) + length
+    return probe
+
+
+def probe_text(prompt_ids: list[int], scored_ids: list[int]) -> Trajectory:
+    return Trajectory(prompt_ids, scored_ids, [True] * len(scored_ids), [], "length")
+
+
+def engine_logprobs(engine: Engine, probe: Sequence[Trajectory]) -> list[float]:
+    texts = [ScoreRequest(each.prompt_ids + each.response_ids, len(each.prompt_ids)) for each in probe]
+    return [logprob for of_text in engine.score(texts) for logprob in of_text]
+
+
+def trainer_logprobs_across_ranks(policy: Scorer, probe: Sequence[Trajectory], temperature: float) -> list[float]:
+    """At temperature 1, like the engine's. The pass is given the run's own temperature, for which it was compiled."""
+    return torch.cat([outputs.raw_logprobs for outputs in policy.score(probe, temperature)]).tolist()
+
+
+def checked_gap(of_replicas: Sequence[list[float]], of_trainer: list[float], limit: float, version: int) -> float:
+    """The mean gap. Raises `SyncError` if any one replica's is over the limit."""
+    gaps = []
+    for replica, logprobs in enumerate(of_replicas):
+        gaps.append(statistics.fmean(abs(ours - theirs) for ours, theirs in zip(of_trainer, logprobs, strict=True)))
+        which = f" on replica {replica}" if len(of_replicas) > 1 else ""
+        check_gap(gaps[-1], limit, f"on the probe{which}, with the weights after step {version}")
+    return statistics.fmean(gaps)

@@ -1,0 +1,87 @@
+"""The policy's tensors on their way from the training ranks to the generating ranks, each with a checksum."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from rlhf.dist import groups
+from rlhf.dist.link import Link
+from rlhf.errors import SyncError
+from rlhf.models.checksum import checksum
+from rlhf.models.weights import Weight, gather_weights
+from rlhf.types import Model
+
+
+def names_to_send(model: Model, frozen_too: bool) -> list[str]:
+    """Tied tensors go once, under their first name. With LoRA, the adapter alone is trained."""
+    first_names: dict[int, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if frozen_too or tensor.requires_grad:
+            first_names.setdefault(id(tensor), name)
+    return list(first_names.values())
+
+
+def send_weights_across_ranks(model: Model, names: Sequence[str], link: Link) -> None:
+    """All training ranks gather the tensors, a bucket at a time, and the first broadcasts them."""
+    tensors = model.state_dict(keep_vars=True)
+    for _, whole in gather_weights([Weight(name, [tensors[name]]) for name in names]):
+        if link.sides.rank == 0:
+            link.broadcast(whole.to(groups.device()).contiguous())
+            link.broadcast(torch.tensor([checksum(whole)], device=groups.device()))
+
+
+class IncomingWeights(Mapping[int, Tensor]):
+    """Stand-ins for a model's tensors, by their ids. Each is received when it is asked for, so few are held at once.
+
+    With `in_place`, they are written into the model. Frozen tensors always are, since later syncs leave them out.
+    """
+
+    def __init__(self, model: Model, names: Sequence[str], link: Link, in_place: bool) -> None:
+        self._link, self._in_place = link, in_place
+        named = model.state_dict(keep_vars=True)
+        self._own = {id(tensor): tensor for tensor in named.values()}
+        self._tied = {key for key, count in Counter(map(id, named.values())).items() if count > 1}
+        self._to_come = {id(named[name]): name for name in names}  # in the order of the broadcast
+        self._arrived: dict[int, Tensor] = {}
+        self._damaged: list[str] = []
+
+    def __getitem__(self, key: int) -> Tensor:
+        while key in self._to_come:
+            self._receive_next()
+        if self._is_written_in_place(self._own[key]):
+            return self._own[key]
+        return self._arrived[key] if key in self._tied else self._arrived.pop(key)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._own)
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def receive_the_rest(self) -> None:
+        """Must be called after a failure too, since the sender waits for every tensor to be taken."""
+        while self._to_come:
+            self._receive_next()
+            self._arrived.clear()
+        if self._damaged:
+            raise SyncError(f"The generating ranks received {self._damaged[0]} otherwise than the trainer sent it.")
+
+    def _is_written_in_place(self, own: Tensor) -> bool:
+        return self._in_place or not own.requires_grad
+
+    def _receive_next(self) -> None:
+        key = next(iter(self._to_come))
+        name, own, device = self._to_come.pop(key), self._own[key], groups.device()
+        tensor = self._link.broadcast(torch.empty(own.shape, dtype=own.dtype, device=device))
+        expected = int(self._link.broadcast(torch.tensor([0], device=device)))
+        if self._is_written_in_place(own):
+            # An unchanged frozen tensor stays mapped from its file, whose pages the ranks of a machine share.
+            if own.requires_grad or not torch.equal(own, tensor.to(own.device)):
+                own.data.copy_(tensor)
+            tensor = own
+        else:
+            self._arrived[key] = tensor
+        if checksum(tensor) != expected:
+            self._damaged.append(name)

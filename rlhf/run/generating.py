@@ -1,0 +1,93 @@
+"""What a `Trainer` is on a rank that only generates."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rlhf.config.schema import Config, EngineConfig
+from rlhf.console import noise_to, speaking
+from rlhf.dist import groups
+from rlhf.dist.link import Link
+from rlhf.dist.ranks import Ranks
+from rlhf.dist.rng import preserved_rng
+from rlhf.dist.stop import StopRequest
+from rlhf.dist.threads import one_thread_on_gpu
+from rlhf.engines.owner import EngineOwner
+from rlhf.engines.requests import sampling_of
+from rlhf.environment import Environment
+from rlhf.errors import UserError
+from rlhf.models.load import load_policy_tokenizer, resolve_dtype, to_device
+from rlhf.rollout import messages
+from rlhf.rollout.collect import RolloutSettings
+from rlhf.rollout.episodes import episodes_for
+from rlhf.rollout.generating_rank import GeneratingRank
+from rlhf.run.models import load_policy
+from rlhf.special_tokens import eos_ids
+from rlhf.track.folder import RunFolder
+from rlhf.types import Metrics
+
+
+class GeneratingSide:
+    """It reads no data and writes only its log. The training ranks tell it what it needs."""
+
+    def __init__(
+        self, config: Config, environment: Callable[[], Environment] | None, stop: StopRequest, ranks: Ranks, link: Link
+    ) -> None:
+        self._link, self._stop = link, stop
+        replica = groups.split_into_replicas(ranks, config.rollout.tensor_parallel)
+        setup = replica.broadcast_object(self._first_order() if replica.rank == 0 else None)
+        if isinstance(setup, messages.End):
+            self._end(setup)
+        assert isinstance(setup, messages.Setup)
+        self.output, self.step = setup.output, setup.steps_done
+        self._log = RunFolder(setup.output).log
+
+        with self._telling_of_mistakes(replica), noise_to(self._log), preserved_rng(), speaking(ranks.rank == 0):
+            self.tokenizer = load_policy_tokenizer(config, [config.model.path])
+            model = load_policy(config, resolve_dtype(config.model.dtype))  # in host memory
+            engine_config = EngineConfig(**config.rollout.model_dump(include=set(EngineConfig.model_fields)))
+            self._owner = EngineOwner(engine_config, self.tokenizer)
+            self._owner.plan = setup.plan
+            engine = self._owner.start_on_all_ranks(model, ranks)
+            if not engine.copies_weights:
+                to_device(model)
+            sampling = sampling_of(config.rollout, eos_ids(model, self.tokenizer))
+            episodes = episodes_for(config, self.tokenizer, environment, setup.prompt_limit)
+        settings = RolloutSettings(config.rollout.samples, sampling, True, episodes, stop)
+        self._rank = GeneratingRank(config, model, self._owner, settings, ranks, link)
+        if replica.rank == 0:
+            link.send(0, messages.Ready(engine.max_length))
+
+    def serve(self) -> Metrics:
+        """Returns or raises as `fit` does on the training ranks."""
+        with noise_to(self._log), self._stop.listening(), one_thread_on_gpu():
+            end = self._rank.serve()
+        self.step = end.steps_done
+        return self._end(end)
+
+    def close(self) -> None:
+        self._owner.close()
+        self._link.close()
+
+    def _first_order(self) -> object:
+        orders = self._link.receive(self._link.timeout_seconds)
+        if not orders:
+            raise UserError(
+                f"The training ranks did not start within {self._link.timeout_seconds:g} s (cluster.timeout)."
+            )
+        return orders[-1]  # if there are two, the second ends the run
+
+    def _end(self, end: messages.End) -> Metrics:
+        self._link.close()
+        if isinstance(end.outcome, BaseException):
+            raise end.outcome
+        return end.outcome or {}
+
+    @contextmanager
+    def _telling_of_mistakes(self, replica: Ranks) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            if replica.rank == 0:
+                self._link.send(0, messages.Failed(error))
+            self._link.close()
+            raise

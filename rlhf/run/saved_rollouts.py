@@ -1,0 +1,92 @@
+"""The rollouts in flight, as one file of a checkpoint.
+
+It is a safetensors file. The tokens of all trajectories lie end to end in four tensors. A fifth, `index`, holds the
+bytes of a JSON text, which lists the groups and their samples in the same order.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from rlhf.config.schema import Config
+from rlhf.console import warn
+from rlhf.rollout.schedule import SavedRollouts, Ticket
+from rlhf.run.inputs import Inputs
+from rlhf.types import Sample, Trajectory
+
+_FILE = "resume/rollouts.0.safetensors"
+_COLUMNS = {"response_ids": torch.int32, "action_mask": torch.bool, "logprobs": torch.float32, "versions": torch.int32}
+_ROLLOUT_KEYS = {"prompts", "samples", "max_staleness", "max_tokens", "temperature", "top_p", "top_k"}
+_ROLLOUT_KEYS |= {"repetition_penalty", "stop"}
+
+
+def sampled_under(config: Config, inputs: Inputs) -> dict[str, object]:
+    """What must be unchanged for a fork to take over a checkpoint's rollouts."""
+    facts = {f"rollout.{key}": value for key, value in config.rollout.model_dump(include=_ROLLOUT_KEYS).items()}
+    facts |= {"seed": config.seed, "data.train": inputs.train.identity, "data.shuffle": config.data.shuffle}
+    facts["the environment"] = inputs.episodes and [inputs.episodes.identity, inputs.episodes.uses]
+    return json.loads(json.dumps(facts))
+
+
+def write_rollouts(checkpoint: Path, rollouts: SavedRollouts, facts: Mapping[str, object]) -> None:
+    columns: dict[str, list[float]] = {name: [] for name in _COLUMNS}
+    groups = []
+    for ticket, version in rollouts.versions.items():
+        entries = []
+        for number, so_far in rollouts.progress.get(ticket, {}).items():
+            trajectory = so_far.trajectory if isinstance(so_far, Sample) else so_far
+            for name, values in columns.items():
+                values += getattr(trajectory, name)
+            entries.append({"number": number, **_described(trajectory), "sample": _sample_fields(so_far)})
+        groups.append({"ticket": ticket, "version": version, "samples": entries})
+    index = {"sampled_under": facts, "admitted_steps": rollouts.admitted_steps, "groups": groups}
+    tensors = {name: torch.tensor(values, dtype=_COLUMNS[name]) for name, values in columns.items()}
+    tensors["index"] = torch.frombuffer(bytearray(json.dumps(index, default=str).encode()), dtype=torch.uint8)
+    save_file(tensors, checkpoint / _FILE)
+
+
+def read_rollouts(checkpoint: Path | None, steps_done: int, facts: Mapping[str, object]) -> SavedRollouts:
+    """Where there are none to go on with, the run takes up the data after the prompts of `steps_done` steps."""
+    none_in_flight = SavedRollouts(steps_done, {}, {})
+    if checkpoint is None or not (checkpoint / _FILE).exists():
+        return none_in_flight
+    tensors = load_file(checkpoint / _FILE)
+    index = json.loads(tensors.pop("index").numpy().tobytes())
+    if changed := [name for name, value in facts.items() if index["sampled_under"].get(name) != value]:
+        warn(
+            f"{changed[0]} has changed, so the rollouts that '{checkpoint}' has in flight are dropped. The data goes "
+            f"on after the prompts of step {steps_done}, so a few prompts may be skipped or seen twice in this pass."
+        )
+        return none_in_flight
+    columns = {name: iter(tensor.tolist()) for name, tensor in tensors.items()}
+    versions, progress = {}, {}
+    for group in index["groups"]:
+        ticket = Ticket(*group["ticket"])
+        versions[ticket] = group["version"]
+        progress[ticket] = {entry["number"]: _restored(entry, columns) for entry in group["samples"]}
+    return SavedRollouts(index["admitted_steps"], versions, progress)
+
+
+def _described(trajectory: Trajectory) -> dict[str, object]:
+    lengths = {name: len(getattr(trajectory, name)) for name in _COLUMNS}
+    return {"prompt_ids": trajectory.prompt_ids, "finish": trajectory.finish, "lengths": lengths}
+
+
+def _sample_fields(so_far: Sample | Trajectory) -> dict[str, object] | None:
+    if isinstance(so_far, Trajectory):
+        return None
+    return {field.name: getattr(so_far, field.name) for field in fields(Sample) if field.name != "trajectory"}
+
+
+def _restored(entry: dict[str, Any], columns: Mapping[str, Iterator[Any]]) -> Sample | Trajectory:
+    values = {name: list(islice(columns[name], length)) for name, length in entry["lengths"].items()}
+    trajectory = Trajectory(prompt_ids=entry["prompt_ids"], finish=entry["finish"], **values)
+    if entry["sample"] is None:
+        return trajectory
+    return Sample(trajectory, **entry["sample"] | {"failed": tuple(entry["sample"]["failed"])})

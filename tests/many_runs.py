@@ -1,0 +1,82 @@
+"""rollout/test_dedicated_ranks.py runs this under torchrun: many runs in one set of ranks, which take long to start.
+
+Each run is a list of settings. A word that starts with "+" is not a setting, and says what is to happen to the run.
+"""
+
+import gc
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import tiny
+import torch
+from shortcuts import write_report_without_charts
+
+import rlhf
+from rlhf.dist.link import Link
+from rlhf.engines.vllm_compat import import_vllm
+from rlhf.track import tracker
+
+RANK = os.environ["RANK"]
+
+
+def often_flat(completion_ids):
+    return [float(len(ids) > 8) for ids in completion_ids]
+
+
+class Breaks(rlhf.Environment):
+    def reset(self, row):
+        self.breaks = row["prompt"].startswith("12:")
+
+    def step(self, action):
+        return rlhf.Step(reward=1 / (not self.breaks) * len(action), done=True)
+
+
+class Events:
+    def __init__(self, events):
+        self.events = events
+
+    def on_step(self, trainer, metrics):
+        if "+signal" in self.events and trainer.step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if "+edit" in self.events:
+            trainer.model.get_input_embeddings().weight.data.mul_(1.5)
+
+
+def broadcast(link, tensor, usual=Link.broadcast):
+    usual(link, tensor)
+    if tensor.is_floating_point():
+        seen["elements broadcast"] += tensor.numel()
+        if "+damage" in words and link.sides.is_generating:
+            tensor.view(-1)[0] += 1e-3
+    return tensor
+
+
+def receive(link, seconds, usual=Link.receive):
+    messages = usual(link, seconds)
+    deliveries = [each for each in messages if type(each).__name__ == "Delivery"]
+    seen["groups received"] += sum(len(groups) for each in deliveries for groups in each.groups.values())
+    return messages
+
+
+import_vllm().LLM  # noqa: B018
+gc.freeze()  # as conftest.py does, and for the same reason
+gc.freeze = gc.unfreeze = lambda: None
+tracker.write_report = write_report_without_charts
+for words in json.loads(Path(sys.argv[1]).read_text()):
+    seen = {"elements broadcast": 0, "groups received": 0}
+    config = rlhf.load_config(None, [*(word for word in words if not word.startswith("+")), "reward.isolate=false"])
+    options = {"callbacks": [Events(words)], "environment": Breaks if "+breaks" in words else None}
+    try:
+        with (
+            mock.patch.multiple(Link, broadcast=broadcast, receive=receive),
+            rlhf.Trainer(config, reward=often_flat if "+flat" in words else tiny.varied, **options) as trainer,
+        ):
+            seen |= {"metrics": trainer.fit(), "step": trainer.step, "trains": trainer.trains}
+    except (rlhf.UserError, rlhf.SyncError, SystemExit) as error:
+        seen["error"] = f"{type(error).__name__}: {error}"
+    Path(f"{config.output}.{RANK}.json").write_text(json.dumps(seen))
+torch.distributed.destroy_process_group()

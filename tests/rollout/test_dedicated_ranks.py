@@ -1,0 +1,151 @@
+"""Dedicated ranks, and asynchronous runs on several ranks, under torchrun."""
+
+import json
+
+import psutil
+import pytest
+import tiny
+from comparing import assert_same_steps, outcome
+from processes import finish, ranks, run, start, wait_for
+from shortcuts import wide
+from uneven import UNEVEN, assert_each_prompt_once_within_the_bound, distinct_prompts
+
+HELD_OUT = ("data.eval=builtin:reviews-eval", "eval.every=2", "eval.max_tokens=2")
+EPISODES = ("env.path=tests/delays.py:Delayed", "env.turn_tokens=8", "data.max_prompt_tokens=40")
+
+
+def often_flat(completion_ids):
+    return [float(len(ids) > 8) for ids in completion_ids]
+
+
+@pytest.fixture
+def run_all(settings_for, tmp_path):
+    """Runs each (name, settings) in one set of ranks. Returns what each rank saw, by the runs' names."""
+
+    def ran(count, common, runs, model="llama-tied"):
+        jobs = [settings_for(*common, *words, f"output={tmp_path / name}", model=model) for name, words in runs]
+        (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+        run(*ranks(count), "tests/many_runs.py", tmp_path / "jobs.json")
+        return {
+            name: [json.loads((tmp_path / f"{name}.{rank}.json").read_text()) for rank in range(count)]
+            for name, _ in runs
+        }
+
+    return ran
+
+
+@pytest.mark.ranks(2)
+def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
+    ppo = ("algo.kl_coef=0.1", "train.steps=4", "rollout.engine=vllm", *HELD_OUT)
+    dapo = ("algo.name=dapo", "rollout.samples=2")
+    stale = (*UNEVEN, distinct_prompts(tmp_path))
+    lora = ("rollout.engine=vllm", "model.lora.rank=4", "train.lr=1e-2")
+    seen = run_all(
+        2,
+        ["rollout.dedicated_ranks=1"],
+        [
+            ("ppo", ppo),
+            ("ppo-resumed", (*ppo, "+signal")),
+            ("ppo-resumed", ppo),
+            ("dapo", (*dapo, "+flat")),
+            ("stale", (*stale, *HELD_OUT, "rollout.engine=vllm", "+signal")),
+            ("stale", (*stale, *HELD_OUT, "rollout.engine=vllm")),
+            ("lora", (*stale, *lora)),
+            ("edited", (*stale, *lora, "+edit")),
+            ("episodes", (*stale, *EPISODES)),
+            ("broken", (*stale, "data.shuffle=false", "data.max_prompt_tokens=40", "+breaks")),
+            ("damaged", ("rollout.engine=vllm", "+damage")),
+            ("no-data", ("data.train=missing.jsonl",)),
+            ("no-engine", ("rollout.engine=vllm", "rollout.vllm.kv_cache_memory_bytes=1")),
+        ],
+    )
+
+    # Without staleness, the steps are those of a colocated run, and a resume is exact.
+    for name, trainer in [
+        ("ppo", make_trainer(*ppo, model="llama-tied")),
+        ("dapo", make_trainer(*dapo, model="llama-tied", reward=often_flat)),
+    ]:
+        metrics = trainer.fit()
+        assert_same_steps(tmp_path / name, trainer.output)
+        for key in ("eval/reward", "rollout/refilled", "rollout/staleness_max"):
+            assert seen[name][0]["metrics"].get(key) == pytest.approx(metrics.get(key))
+    assert any(row["rollout/refilled"] for row in outcome(tmp_path / "dapo")[0])
+    assert outcome(tmp_path / "ppo-resumed") == outcome(tmp_path / "ppo")
+    training, generating = seen["ppo"]
+    assert (training["trains"], generating["trains"]) == (True, False)
+    assert (generating["metrics"], generating["step"]) == (training["metrics"], 4)
+
+    for name in ("stale", "lora", "edited", "episodes"):
+        assert_each_prompt_once_within_the_bound(tmp_path / name)
+    assert "The training ranks wait for" in (tmp_path / "stale/report.html").read_text()
+    whole = sum(parameter.numel() for parameter in tiny.model("llama-tied").parameters())
+    assert whole < seen["lora"][1]["elements broadcast"] < 2 * whole < seen["edited"][1]["elements broadcast"]
+
+    errors = {
+        "broken": "UserError: The environment, on ",
+        "damaged": "SyncError: The generating ranks received model.embed_tokens.weight otherwise",
+        "no-data": "missing.jsonl",
+        "no-engine": "UserError: rollout.engine is vllm, but vLLM did not start",
+    }
+    for name, message in errors.items():
+        assert all(message in of_rank["error"] for of_rank in seen[name]), seen[name]
+    steps_done = len(tiny.read_lines(tmp_path / "broken/metrics.jsonl"))
+    assert steps_done >= 2 and (tmp_path / f"broken/checkpoint-{steps_done}/resume/rollouts.0.safetensors").exists()
+
+
+@pytest.mark.wide
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+def test_two_ranks_on_each_side(run_all, make_trainer, tmp_path, tensor_parallel):
+    ppo = ("algo.kl_coef=0.1", "rollout.engine=vllm", *HELD_OUT)
+    stale = (*UNEVEN, distinct_prompts(tmp_path), "rollout.engine=vllm")
+    layout = ["rollout.dedicated_ranks=2", f"rollout.tensor_parallel={tensor_parallel}", "train.zero_stage=3"]
+    runs = [("ppo", ppo), ("stale", (*stale, "+signal")), ("stale", stale), ("episodes", (*stale, *EPISODES))]
+    seen = run_all(4, layout, [*runs, ("lora", (*stale, "model.lora.rank=4"))])
+
+    colocated = make_trainer(*ppo, model="llama-tied")
+    assert colocated.fit()["eval/reward"] == pytest.approx(seen["ppo"][1]["metrics"]["eval/reward"])
+    assert_same_steps(tmp_path / "ppo", colocated.output)
+    for name in ("stale", "episodes", "lora"):
+        assert_each_prompt_once_within_the_bound(tmp_path / name)
+    first, second = (of_rank["groups received"] for of_rank in seen["lora"][:2])
+    assert first + second == 18 and min(first, second) >= 6
+
+
+@pytest.mark.ranks(2)
+def test_colocated_ranks_resume_to_the_bit_and_in_another_layout(run_all, make_trainer, tmp_path):
+    stale = (*UNEVEN, distinct_prompts(tmp_path))
+    layouts = {"replicas": (), "parallel": ("rollout.engine=vllm", "rollout.tensor_parallel=2", "train.zero_stage=3")}
+    runs = [("moved", ("+signal",)), ("episodes", (*layouts["parallel"], *EPISODES))]
+    for name, layout in layouts.items():
+        runs += [(name, layout), (f"{name}-resumed", (*layout, "+signal")), (f"{name}-resumed", layout)]
+    run_all(2, stale, runs)
+    make_trainer(*stale, f"output={tmp_path}/moved", model="llama-tied").fit()
+    for name in layouts:
+        assert outcome(tmp_path / f"{name}-resumed") == outcome(tmp_path / name)
+    for name in (*layouts, "moved", "episodes"):
+        assert_each_prompt_once_within_the_bound(tmp_path / name)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("victim", [1, wide(0)], ids=["generating", "training"])
+def test_a_dead_rank_stops_both_sides_and_the_run_resumes_colocated(settings_for, make_trainer, tmp_path, victim):
+    settings = (*UNEVEN, distinct_prompts(tmp_path, steps=20), "train.steps=20", *EPISODES, f"output={tmp_path}/run")
+    words = settings_for(*settings, "checkpoint.every=2", "rollout.dedicated_ranks=1")
+    job = start(*ranks(2), "launch/grpo.py", *words)
+    wait_for((tmp_path / "run/checkpoint-2").exists, job)
+    children = {child.environ().get("RANK"): child for child in psutil.Process(job.pid).children()}
+    children[str(victim)].kill()
+    printed = finish(job, status=None, timeout=60)
+    assert printed.count("rlhf: error:") == 1 and f"rank {victim} ended without a word" in printed, printed
+    assert "Engine: hf, as asked." in printed and not any(child.is_running() for child in children.values())
+    make_trainer(*settings, reward=None).fit()
+    assert_each_prompt_once_within_the_bound(tmp_path / "run")
+
+
+@pytest.mark.wide
+@pytest.mark.ranks(2)
+def test_dedicated_ranks_on_ray(settings_for, tmp_path):
+    settings = (*UNEVEN, distinct_prompts(tmp_path), "reward.fn=tests/varied_reward.py", f"output={tmp_path}/run")
+    run("-m", "rlhf", "grpo", *settings_for(*settings, "ray.workers=2", "rollout.dedicated_ranks=1"))
+    assert_each_prompt_once_within_the_bound(tmp_path / "run")
