@@ -51,7 +51,7 @@ WORKLOADS = {
         "env.max_turns=3 env.turn_tokens=8 data.max_prompt_tokens=128",
     ),
     "even": ([STORY], "rollout.prompts=4 rollout.samples=8 rollout.max_tokens=64 train.steps=6"),
-    "dedicated": ([STORY], "rollout.prompts=4 rollout.samples=4 rollout.max_tokens=64 train.steps=10"),
+    "dedicated": ([STORY], "rollout.prompts=4 rollout.samples=3 rollout.max_tokens=96 train.steps=10"),
 }
 
 

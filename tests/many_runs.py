@@ -18,6 +18,8 @@ from shortcuts import write_report_without_charts
 import rlhf
 from rlhf.dist.link import Link
 from rlhf.engines.vllm_compat import import_vllm
+from rlhf.models import weights
+from rlhf.rollout import weight_stream
 from rlhf.track import tracker
 
 RANK = os.environ["RANK"]
@@ -65,6 +67,7 @@ def receive(link, seconds, usual=Link.receive):
 import_vllm().LLM  # noqa: B018
 gc.freeze()  # as conftest.py does, and for the same reason
 gc.freeze = gc.unfreeze = lambda: None
+weights.BUCKET_ELEMENTS = weight_stream.BUCKET_ELEMENTS = 20_000  # so that a tiny model takes several
 tracker.write_report = write_report_without_charts
 for words in json.loads(Path(sys.argv[1]).read_text()):
     seen = {"elements broadcast": 0, "groups received": 0}

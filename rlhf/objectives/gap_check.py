@@ -34,7 +34,7 @@ def check_gap_across_ranks(
         "sync/importance_max": ranks.all_reduce_objects(weights.max().item() if len(weights) else 0.0, max),
         "sync/importance_capped": sums["capped"] / sums["tokens"],
     }
-    if batch.metrics.get("rollout/staleness_max"):  # a stale token's gap is no fault, so the source has used a probe
+    if config.rollout.max_staleness and batch.step > 1:  # a stale token's gap is no fault, so the source uses a probe
         return metrics
 
     # Each replica by itself, since one mean over all of them would dilute a stale one's gap.

@@ -122,7 +122,7 @@ def _phases_of_two_sides(
     host_parts["save"]["saved copy"] = policy.trained * itemsize
     if work.uses_vllm:
         generating["engine"] = _engine_weight_bytes(work, shards=1)
-        generating["bucket"] = min(policy.trained, BUCKET_ELEMENTS + policy.largest_tensor) * itemsize
+        generating["buckets"] = min(policy.trained, 2 * BUCKET_ELEMENTS + 3 * policy.largest_tensor) * itemsize
         generating["vLLM's runtime"] = _VLLM_RUNTIME[machine.kind]
         host_parts["generate"] = {"policy": policy.parameters * itemsize}
     else:

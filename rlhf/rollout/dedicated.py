@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from rlhf.dist.balance import balanced_ranks
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.rng import preserved_rng
 from rlhf.dist.stop import raise_on_all_ranks
-from rlhf.engines.probe import probe_ids
 from rlhf.learner.interface import Scorer
 from rlhf.rollout import messages, sync_probe
 from rlhf.rollout.admission import Admissions
@@ -20,6 +20,11 @@ from rlhf.rollout.task import Task, draw_seed, eval_seed
 from rlhf.rollout.weight_stream import names_to_send, send_weights_across_ranks
 from rlhf.track.clock import Clock
 from rlhf.types import Batch, Group, PolicyWeights, Tokenizer
+
+
+class _Sync(NamedTuple):
+    version: int
+    trainer_logprobs: list[float]  # on the probe
 
 
 class DedicatedSource:
@@ -44,16 +49,16 @@ class DedicatedSource:
 
         ready = ranks.broadcast_object(replicas.replies_across_ranks(messages.Ready))
         self._max_length = ready[0].max_length
-        ids = probe_ids(weights.model, tokenizer, self._max_length)
-        self._probe = [sync_probe.probe_text(ids[:1], ids[1:])]  # until there are samples
+        self._probe = sync_probe.fixed_probe(weights.model, tokenizer, self._max_length)  # until there are samples
         self._published = weights
         self._sent: PolicyWeights | None = None
+        self._unchecked: _Sync | None = None  # until the engines have scored the probe
         self._max_logprob_gap = self._probe_gap = self._engines_waited = 0.0
 
     def publish(self, weights: PolicyWeights) -> None:
         """They are sent with the next batch or evaluation, at the moment that costs the engines least."""
         self._published = weights
-        self._schedule_at_last_step = self._admissions.schedule.saved()
+        self._schedule_at_last_step = replace(self._admissions.schedule.saved(), logprob_gap=self._probe_gap)
 
     def next_batch(self, step: int, clock: Clock) -> Batch:
         config, ranks = self._config, self._ranks
@@ -67,6 +72,7 @@ class DedicatedSource:
         task, seed = self._task, eval_seed(self._config)
         self._sync_across_ranks()
         self._replicas.order_all(messages.Evaluate({name: list(prompts) for name, prompts in task.held_out.items()}))
+        self._check_sync_across_ranks()
         sampled = self._receive_across_ranks()
         with preserved_rng(), raise_on_all_ranks(self._ranks):  # how often a run is evaluated must not change it
             scored = {name: task.score(groups, steps_done, seed) for name, groups in sampled.items()}
@@ -80,6 +86,8 @@ class DedicatedSource:
         progress = dict(self._admissions.resumed)
         for reply in self._replicas.replies_across_ranks(messages.Progress, even_if_stopped=True):
             progress |= reply.groups
+        # A replica answers in order, so each that has not failed has scored the last probe by now.
+        self._compare_across_ranks(self._replicas.read(messages.Loaded))
         return replace(self._schedule_at_last_step, progress=progress)
 
     def close(self) -> None:
@@ -88,6 +96,8 @@ class DedicatedSource:
     def _draw_across_ranks(self, step: int, clock: Clock, slots: list[int], refill: int) -> Batch:
         groups = None
         if refill == 0:
+            with clock.phase("switch"):
+                self._check_sync_across_ranks()
             # After a sync every running request is prefilled again. So while the step has to wait in any case, the
             # sync waits too, until the engines are short of work and need the prompts that it lets in.
             with clock.phase("wait"):
@@ -98,6 +108,8 @@ class DedicatedSource:
             for replica, assignments in enumerate(self._admissions.admit(step, refill, slots)):
                 self._replicas.order(replica, messages.Start(assignments))
         if groups is None:
+            with clock.phase("switch"):
+                self._check_sync_across_ranks()
             with clock.phase("wait"):
                 groups = self._groups_across_ranks(step, slots) or []
         with raise_on_all_ranks(self._ranks), clock.phase("reward"):
@@ -145,7 +157,8 @@ class DedicatedSource:
 
     def _sync_across_ranks(self) -> None:
         """Sends the published weights, which each engine verifies as it loads them. Then both sides score the probe."""
-        weights, sent, ranks = self._published, self._sent, self._ranks
+        self._check_sync_across_ranks()
+        weights, sent = self._published, self._sent
         assert weights.version is not None
         was_edited = sent is None or sent.edits != weights.edits  # the user's code may change frozen weights too
         is_new = was_edited or (sent is not None and sent.version != weights.version)
@@ -156,11 +169,23 @@ class DedicatedSource:
 
         temperature = self._config.rollout.temperature
         of_trainer = sync_probe.trainer_logprobs_across_ranks(self._policy, self._probe, temperature)
-        replies = sorted(self._replicas.replies_across_ranks(messages.Loaded), key=lambda reply: reply.replica)
+        self._unchecked = _Sync(weights.version, of_trainer)
+
+    def _check_sync_across_ranks(self) -> None:
+        """Training does not wait for the engines to load. But nothing that they then sample is used before this."""
+        if self._unchecked:
+            self._compare_across_ranks(self._replicas.replies_across_ranks(messages.Loaded))
+
+    def _compare_across_ranks(self, replies: list[messages.Loaded]) -> None:
+        sync, self._unchecked = self._unchecked, None
+        replies, sync = self._ranks.broadcast_object((replies, sync))  # so that all ranks reach one verdict
+        if not (replies and sync):
+            return
         for reply in replies:
-            self._admissions.schedule.renew(reply.without_tokens, weights.version)
-        replies, of_trainer = ranks.broadcast_object((replies, of_trainer))  # so that all ranks reach one verdict
+            self._admissions.schedule.renew(reply.without_tokens, sync.version)
         self._max_logprob_gap = replies[0].max_logprob_gap
         self._engines_waited += mean(reply.waited_seconds for reply in replies)
-        of_replicas = [reply.probe_logprobs for reply in replies]
-        self._probe_gap = sync_probe.checked_gap(of_replicas, of_trainer, self._max_logprob_gap, weights.version)
+        of_replicas = {reply.replica: reply.probe_logprobs for reply in replies}
+        self._probe_gap = sync_probe.checked_gap(
+            of_replicas, sync.trainer_logprobs, self._max_logprob_gap, sync.version
+        )

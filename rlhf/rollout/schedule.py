@@ -31,6 +31,7 @@ class SavedRollouts:
     admitted_steps: int
     versions: Mapping[Ticket, int]
     progress: Mapping[Ticket, GroupProgress]
+    logprob_gap: float = 0.0  # at the latest sync, which a step that needs no sync reports
 
 
 class Schedule:

@@ -5,14 +5,14 @@ other text the rounding of bfloat16 grows as the policy sharpens.
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from rlhf.engines.interface import Engine, ScoreRequest
-from rlhf.engines.probe import check_gap
+from rlhf.engines.probe import check_gap, probe_ids
 from rlhf.learner.interface import Scorer
-from rlhf.types import Group, Trajectory
+from rlhf.types import Group, Model, Tokenizer, Trajectory
 
 _ACTIONS, _TOKENS = 64, 256  # a probe takes samples until it has this many actions, or this many tokens in all
 
@@ -28,13 +28,19 @@ def probe_from(groups: Sequence[Group], max_length: int | None) -> list[Trajecto
         if max_length:
             length = min(length, max_length - len(trajectory.prompt_ids) - 1)  # to score a text, vLLM samples a token
         if length > 0:
-            probe.append(probe_text(trajectory.prompt_ids, trajectory.response_ids[:length]))
+            probe.append(_scored_text(trajectory.prompt_ids, trajectory.response_ids[:length]))
             actions += length
             tokens += len(trajectory.prompt_ids) + length
     return probe
 
 
-def probe_text(prompt_ids: list[int], scored_ids: list[int]) -> Trajectory:
+def fixed_probe(model: Model, tokenizer: Tokenizer, max_length: int | None) -> list[Trajectory]:
+    """For when there are no samples to take."""
+    ids = probe_ids(model, tokenizer, max_length)
+    return [_scored_text(ids[:1], ids[1:])]
+
+
+def _scored_text(prompt_ids: list[int], scored_ids: list[int]) -> Trajectory:
     return Trajectory(prompt_ids, scored_ids, [True] * len(scored_ids), [], "length")
 
 
@@ -48,10 +54,10 @@ def trainer_logprobs_across_ranks(policy: Scorer, probe: Sequence[Trajectory], t
     return torch.cat([outputs.raw_logprobs for outputs in policy.score(probe, temperature)]).tolist()
 
 
-def checked_gap(of_replicas: Sequence[list[float]], of_trainer: list[float], limit: float, version: int) -> float:
+def checked_gap(of_replicas: Mapping[int, list[float]], of_trainer: list[float], limit: float, version: int) -> float:
     """The mean gap. Raises `SyncError` if any one replica's is over the limit."""
     gaps = []
-    for replica, logprobs in enumerate(of_replicas):
+    for replica, logprobs in sorted(of_replicas.items()):
         gaps.append(statistics.fmean(abs(ours - theirs) for ours, theirs in zip(of_trainer, logprobs, strict=True)))
         which = f" on replica {replica}" if len(of_replicas) > 1 else ""
         check_gap(gaps[-1], limit, f"on the probe{which}, with the weights after step {version}")

@@ -10,7 +10,7 @@ from rlhf.dist import groups
 from rlhf.dist.link import Link
 from rlhf.errors import SyncError
 from rlhf.models.checksum import checksum
-from rlhf.models.weights import Weight, gather_weights
+from rlhf.models.weights import BUCKET_ELEMENTS, Weight, gather_weights
 from rlhf.types import Model
 
 
@@ -26,14 +26,17 @@ def names_to_send(model: Model, frozen_too: bool) -> list[str]:
 def send_weights_across_ranks(model: Model, names: Sequence[str], link: Link) -> None:
     """All training ranks gather the tensors, a bucket at a time, and the first broadcasts them."""
     tensors = model.state_dict(keep_vars=True)
+    checksums = []
     for _, whole in gather_weights([Weight(name, [tensors[name]]) for name in names]):
         if link.sides.rank == 0:
             link.broadcast(whole.to(groups.device()).contiguous())
-            link.broadcast(torch.tensor([checksum(whole)], device=groups.device()))
+            checksums.append(checksum(whole))
+    if checksums:
+        link.broadcast(torch.tensor(checksums, device=groups.device()))
 
 
 class IncomingWeights(Mapping[int, Tensor]):
-    """Stand-ins for a model's tensors, by their ids. Each is received when it is asked for, so few are held at once.
+    """Stand-ins for a model's tensors, by their ids. They are received as they are asked for, a bucket ahead.
 
     With `in_place`, they are written into the model. Frozen tensors always are, since later syncs leave them out.
     """
@@ -45,14 +48,20 @@ class IncomingWeights(Mapping[int, Tensor]):
         self._tied = {key for key, count in Counter(map(id, named.values())).items() if count > 1}
         self._to_come = {id(named[name]): name for name in names}  # in the order of the broadcast
         self._arrived: dict[int, Tensor] = {}
+        self._arrived_elements = 0
+        self._checksums: dict[str, int] = {}
         self._damaged: list[str] = []
 
     def __getitem__(self, key: int) -> Tensor:
-        while key in self._to_come:
+        # Running ahead frees the sender while the engine is still loading.
+        while key in self._to_come or (self._to_come and self._arrived_elements < BUCKET_ELEMENTS):
             self._receive_next()
         if self._is_written_in_place(self._own[key]):
             return self._own[key]
-        return self._arrived[key] if key in self._tied else self._arrived.pop(key)
+        if key in self._tied:  # it is asked for again, under its other name
+            return self._arrived[key]
+        self._arrived_elements -= self._arrived[key].numel()
+        return self._arrived.pop(key)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._own)
@@ -75,7 +84,6 @@ class IncomingWeights(Mapping[int, Tensor]):
         key = next(iter(self._to_come))
         name, own, device = self._to_come.pop(key), self._own[key], groups.device()
         tensor = self._link.broadcast(torch.empty(own.shape, dtype=own.dtype, device=device))
-        expected = int(self._link.broadcast(torch.tensor([0], device=device)))
         if self._is_written_in_place(own):
             # An unchanged frozen tensor stays mapped from its file, whose pages the ranks of a machine share.
             if own.requires_grad or not torch.equal(own, tensor.to(own.device)):
@@ -83,5 +91,9 @@ class IncomingWeights(Mapping[int, Tensor]):
             tensor = own
         else:
             self._arrived[key] = tensor
-        if checksum(tensor) != expected:
-            self._damaged.append(name)
+            self._arrived_elements += 0 if key in self._tied else tensor.numel()
+        self._checksums[name] = checksum(tensor)
+        if not self._to_come:
+            sent = self._link.broadcast(torch.zeros(len(self._checksums), dtype=torch.int64, device=device)).tolist()
+            pairs = zip(self._checksums.items(), sent, strict=True)
+            self._damaged = [name for (name, received), expected in pairs if received != expected]

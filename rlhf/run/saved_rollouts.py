@@ -45,7 +45,12 @@ def write_rollouts(checkpoint: Path, rollouts: SavedRollouts, facts: Mapping[str
                 values += getattr(trajectory, name)
             entries.append({"number": number, **_described(trajectory), "sample": _sample_fields(so_far)})
         groups.append({"ticket": ticket, "version": version, "samples": entries})
-    index = {"sampled_under": facts, "admitted_steps": rollouts.admitted_steps, "groups": groups}
+    index = {
+        "sampled_under": facts,
+        "admitted_steps": rollouts.admitted_steps,
+        "logprob_gap": rollouts.logprob_gap,
+        "groups": groups,
+    }
     tensors = {name: torch.tensor(values, dtype=_COLUMNS[name]) for name, values in columns.items()}
     tensors["index"] = torch.frombuffer(bytearray(json.dumps(index, default=str).encode()), dtype=torch.uint8)
     save_file(tensors, checkpoint / _FILE)
@@ -70,7 +75,7 @@ def read_rollouts(checkpoint: Path | None, steps_done: int, facts: Mapping[str, 
         ticket = Ticket(*group["ticket"])
         versions[ticket] = group["version"]
         progress[ticket] = {entry["number"]: _restored(entry, columns) for entry in group["samples"]}
-    return SavedRollouts(index["admitted_steps"], versions, progress)
+    return SavedRollouts(index["admitted_steps"], versions, progress, index["logprob_gap"])
 
 
 def _described(trajectory: Trajectory) -> dict[str, object]:

@@ -15,7 +15,7 @@ from comparing import outcome
 from delays import Delayed
 from shortcuts import wide
 from uneven import UNEVEN, assert_each_prompt_once_within_the_bound, distinct_prompts
-from watching import record_batches
+from watching import record_batches, record_results
 
 from rlhf import Environment, Step, SyncError, Trainer, UserError, infer_guard, load_config
 from rlhf.rollout.driver import EpisodeDriver
@@ -161,12 +161,12 @@ def test_a_run_with_an_environment_resumes_with_every_prompt(make_trainer, tmp_p
     assert_each_prompt_once_within_the_bound(tmp_path / "episodes")
 
 
-def test_a_wrong_engine_is_found_when_no_sample_is_fresh(make_trainer):
-    trainer = make_trainer(*UNEVEN, "rollout.engine=vllm", "rollout.max_tokens=1")  # step 1 samples for three steps
+def test_a_wrong_engine_is_found_among_stale_samples(make_trainer):
+    trainer = make_trainer(*UNEVEN, "rollout.engine=vllm")
     engine = trainer.parts.predictor.engine
 
     def load(weights, *rest, usual=engine.load):
-        if weights.version == 1:  # it takes other weights, which pass the checks of the transfer itself
+        if weights.version:  # it takes other weights, which pass the checks of the transfer itself
             weights = replace(weights, model=tiny.model())
         usual(weights, *rest)
 
@@ -174,6 +174,14 @@ def test_a_wrong_engine_is_found_when_no_sample_is_fresh(make_trainer):
     with pytest.raises(SyncError, match="on the probe, with the weights after step 1"):
         trainer.fit()
     assert trainer.step == 1
+
+
+def test_a_step_whose_groups_are_done_already_needs_no_sync(make_trainer):
+    trainer = make_trainer(*UNEVEN, "rollout.max_tokens=1")
+    loads = record_results(trainer.parts.predictor.engine, "load")
+    trainer.fit()
+    assert [row["rollout/staleness_max"] for row in outcome(trainer.output)[0]] == [0, 1, 2, 0, 1, 2]
+    assert len(loads) == 2
 
 
 def test_a_fork_keeps_the_rollouts_only_if_they_fit_it(make_trainer, tmp_path, capsys):
