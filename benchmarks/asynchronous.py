@@ -51,7 +51,7 @@ WORKLOADS = {
         "env.max_turns=3 env.turn_tokens=8 data.max_prompt_tokens=128",
     ),
     "even": ([STORY], "rollout.prompts=4 rollout.samples=8 rollout.max_tokens=64 train.steps=6"),
-    "dedicated": ([STORY], "rollout.prompts=4 rollout.samples=3 rollout.max_tokens=96 train.steps=10"),
+    "dedicated": ([STORY], "rollout.prompts=4 rollout.samples=3 rollout.max_tokens=224 train.steps=8"),
 }
 
 
@@ -107,7 +107,8 @@ def show_dedicated(folders: dict[int, Path]) -> None:
         print(
             f"RESULT dedicated, staleness {staleness}: a step {step:.1f} s, {step / max(generating, training):.2f}x "
             f"the slower side, over {len(steady)} steps; the sync {mean(steady, 'time/switch'):.1f} s; training waits "
-            f"{mean(steady, 'time/wait'):.1f} s, and generation {mean(steady, 'time/engines_wait'):.1f} s"
+            f"{mean(steady, 'time/wait'):.1f} s, and generation {mean(steady, 'time/engines_wait'):.1f} s; "
+            f"the training pass {mean(steady, 'time/train'):.1f} s"
         )
 
 

@@ -74,13 +74,13 @@ def run() -> None:
     from rlhf import Trainer, load_config
     from rlhf.jobs.cli import main
 
-    is_alone = "WORLD_SIZE" not in os.environ
-    if is_alone:
+    is_batch_job = "WORLD_SIZE" not in os.environ
+    if is_batch_job:
         write_inputs()
-    for name, settings in (ON_ONE_RANK if is_alone else ON_TWO_RANKS).items():
+    for name, settings in (ON_ONE_RANK if is_batch_job else ON_TWO_RANKS).items():
         with Trainer(load_config(None, f"{COMMON} {settings} output={name}".split())) as trainer:
             trainer.fit()
-    for job in BATCH_JOBS if is_alone else ():
+    for job in BATCH_JOBS if is_batch_job else ():
         main(job.split())
 
 

@@ -46,7 +46,8 @@ class Sampling:
     stop: tuple[str, ...] = ()
     eos_ids: tuple[int, ...] = ()
 
-    def with_any_length(self) -> Sampling:
+    def without_max_tokens(self) -> Sampling:
+        """Requests that are equal in this can be sampled in one batch."""
         return replace(self, max_tokens=0)
 
     @property
@@ -155,11 +156,11 @@ class PolicyWeights:
     """What an engine is to generate from."""
 
     model: Model
-    # The number of steps that have trained the model. It is None unless the caller sees every change to the weights,
-    # and an engine then trusts nothing that it holds.
+    # The number of steps that have trained the model. None means that the weights may have changed untracked, so an
+    # engine reloads all of them.
     version: int | None = None
     edits: int = 0  # how often the weights were changed other than by the optimizer, frozen ones perhaps included
-    stand_ins: Mapping[int, Tensor] | None = None  # values to use in place of the model's tensors, by the tensors' ids
+    stand_ins: Mapping[int, Tensor] | None = None  # values to use in place of the model's tensors, keyed by id(tensor)
     files: ModelFiles | None = None  # set by a batch job, whose model is in host memory or not read at all
 
 

@@ -13,6 +13,7 @@ from unittest import mock
 
 import tiny
 import torch
+import transformers
 from shortcuts import write_report_without_charts
 
 import rlhf
@@ -52,7 +53,7 @@ def broadcast(link, tensor, usual=Link.broadcast):
     usual(link, tensor)
     if tensor.is_floating_point():
         seen["elements broadcast"] += tensor.numel()
-        if "+damage" in words and link.sides.is_generating:
+        if "+damage" in words and link.sides.rank == link.sides.generating[-1]:
             tensor.view(-1)[0] += 1e-3
     return tensor
 
@@ -73,8 +74,10 @@ for words in json.loads(Path(sys.argv[1]).read_text()):
     seen = {"elements broadcast": 0, "groups received": 0}
     config = rlhf.load_config(None, [*(word for word in words if not word.startswith("+")), "reward.isolate=false"])
     options = {"callbacks": [Events(words)], "environment": Breaks if "+breaks" in words else None}
+    kept_in_float32 = ["model.norm.weight"] if "+float32-norms" in words else None  # until DeepSpeed casts it
     try:
         with (
+            mock.patch.object(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", kept_in_float32),
             mock.patch.multiple(Link, broadcast=broadcast, receive=receive),
             rlhf.Trainer(config, reward=often_flat if "+flat" in words else tiny.varied, **options) as trainer,
         ):

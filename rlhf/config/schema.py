@@ -284,11 +284,11 @@ class RolloutConfig(SamplingConfig, EngineConfig):
     """Prompts started in each step on top of rollout.prompts, so that the slowest need not be waited for. Only the
     first rollout.prompts to finish are kept, which favours short responses."""
     max_staleness: Annotated[Count, Field(le=64)] = 0
-    """Steps by which a trained token may be older than the policy, up to 64. Above 0, unfinished responses pause for
-    an update and go on after it. With 0, each step samples all of its responses from the current weights."""
+    """How many steps old the weights that sampled a token may be when it is trained on, up to 64. Above 0, unfinished
+    responses pause for an update and go on after it. With 0, each step samples from the current weights alone."""
     dedicated_ranks: Count = 0
-    """Ranks that only generate, counted from the last, while the others only train. With 0, every rank does both in
-    turn."""
+    """Number of ranks that only generate, while the others only train. They are the highest-numbered ranks. With 0,
+    every rank does both in turn."""
     deepspeed: dict[str, Any] = {}
     """Extra keyword arguments to pass to deepspeed.init_inference, for rollout.engine=deepspeed."""
 
@@ -509,8 +509,8 @@ class Config(Section):
     """Where the results go: a folder for training and for the evaluate command, or a file for generate and score. In
     training, the default is runs/ALGO or runs/ALGO-N, where ALGO is algo.name."""
     resume: Annotated[str, BeforeValidator(_resume_word)] = "auto"
-    """How training treats an earlier run: auto resumes from the latest checkpoint in the output folder, and never
-    refuses to resume. The path of a checkpoint starts a new run from that checkpoint."""
+    """How training treats an earlier run in the output folder. With auto, it resumes from the latest checkpoint. With
+    never, an earlier run is an error. The path of a checkpoint starts a new run from that checkpoint."""
     seed: Count = 0
     """Seed of the order of the prompts, of sampling, and of newly initialized weights."""
     model: ModelConfig = ModelConfig()

@@ -64,7 +64,7 @@ class VllmClassifier:
                 raise UserError(f"vLLM does not implement {name}. Set rollout.engine=hf, which runs any classifier.")
         try:
             arguments |= device_arguments(
-                saved, dtype, config, EnginePlan(length, is_alone=True), offloads=True, ranks=replica
+                saved, dtype, config, EnginePlan(length, is_batch_job=True), offloads=True, ranks=replica
             )
             self._llm = start_llm_on_all_ranks(with_user_options(arguments, config.vllm), replica)
         except Exception as error:  # a model or device that vLLM cannot run fails in many ways

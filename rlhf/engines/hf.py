@@ -134,8 +134,8 @@ class HfEngine:
 
     def _next_batch(self) -> list[_Row]:
         """Takes waiting rows that have the same sampling settings: by priority, and then the shortest prompts first."""
-        settings = self._waiting[0].request.sampling.with_any_length()
-        alike = [row for row in self._waiting if row.request.sampling.with_any_length() == settings]
+        settings = self._waiting[0].request.sampling.without_max_tokens()
+        alike = [row for row in self._waiting if row.request.sampling.without_max_tokens() == settings]
         batch = sorted(alike, key=lambda row: (row.request.priority, len(row.request.prompt_ids)))[:BATCH_ROWS]
         taken = set(map(id, batch))
         self._waiting = deque(row for row in self._waiting if id(row) not in taken)

@@ -26,7 +26,7 @@ class EnginePlan:
     samples: int = 0  # how many one replica generates at a time, or 0 if that is unknown
     may_stay_awake: bool = False  # the engine's weights and cache fit on the device beside the training pass
     compiles_on_cpu: bool = False  # the run is long enough to repay the time that compiling takes
-    is_alone: bool = False  # no trainer shares the device, so the engine never sleeps and needs only `length` tokens
+    is_batch_job: bool = False  # then the engine never sleeps, and needs only `length` tokens
     path: str | None = None  # a saved model for the engine to read by itself, in place of being sent the weights
 
 

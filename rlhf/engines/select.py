@@ -59,7 +59,7 @@ def start_engine_on_all_ranks(
     replica: Ranks,
 ) -> Engine:
     """The engine that `config` names. With "auto", that is vLLM if it starts on all of `ranks`, and otherwise hf."""
-    if config.engine == "deepspeed" and not plan.is_alone:
+    if config.engine == "deepspeed" and not plan.is_batch_job:
         raise UserError("The deepspeed engine is for batch jobs only. Set rollout.engine to vllm or hf.")
     if config.engine == "deepspeed":
         say("Engine: deepspeed, as asked.")

@@ -100,7 +100,7 @@ def device_arguments(
     model_config: Architecture, dtype: torch.dtype, config: EngineConfig, plan: EnginePlan, offloads: bool, ranks: Ranks
 ) -> dict[str, object]:
     """The arguments that set vLLM's memory and parallelism, for a generator and a classifier alike."""
-    length = plan.length if plan.is_alone else engine_length(model_config, config, plan.length)
+    length = plan.length if plan.is_batch_job else engine_length(model_config, config, plan.length)
     arguments: dict[str, object] = {
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": config.tensor_parallel,
@@ -122,7 +122,7 @@ def device_arguments(
 def gpu_arguments(config: EngineConfig, plan: EnginePlan, offloads: bool, ranks: Ranks) -> dict[str, object]:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    arguments: dict[str, object] = {"enable_sleep_mode": not (plan.is_alone or plan.may_stay_awake)}
+    arguments: dict[str, object] = {"enable_sleep_mode": not (plan.is_batch_job or plan.may_stay_awake)}
     share_of_free = _SHARE_IF_MODEL_IS_OFFLOADED if offloads else _SHARE_BESIDE_MODEL
     share = share_of_free * free / total
     if plan.layout and "gpu_memory_utilization" not in config.vllm:

@@ -181,7 +181,7 @@ class Predictor:
         with ExitStack() as undo:
             if "optimizer" in parts:
                 weights = [tensor for model in (self.model, *others) for tensor in weight_tensors(model)]
-                # Our own loop, which alone counts versions, computes its rewards before it needs the optimizer again.
+                # Only our Trainer sets a version. It computes rewards next, so the copy back can overlap them.
                 overlap = training.weights.version is not None
                 state = training.optimizer_state_and_gradients()
                 undo.enter_context(self._offloader.offloaded(state, keep=weights, overlap=overlap))

@@ -23,7 +23,7 @@ class OldPolicy(NamedTuple):
     sampler_log_ratio: Tensor  # the trainer's log-probabilities less the engine's, which sampled the actions
 
 
-class Scores(NamedTuple):
+class ModelScores(NamedTuple):
     """What the models say of one sample before the step's first update. Each tensor has the shape (actions,)."""
 
     old: OldPolicy | None = None  # None in a step of one update, whose own forward pass gives it
@@ -36,7 +36,7 @@ class Experience:
     """One sample, ready to train on."""
 
     sample: Sample
-    scores: Scores
+    scores: ModelScores
     advantages: Tensor  # (actions,)
     returns: Tensor | None = None  # (actions,): the critic's targets
     is_skipped: bool = False  # it has no gradient, so it is not run. It still counts in the loss's denominator.
@@ -45,38 +45,38 @@ class Experience:
 @dataclass(frozen=True)
 class AdvantageEstimator:
     config: Config
-    of_group: GroupAdvantage | None  # None where each token has its own, as in PPO and REINFORCE++
+    group_advantage: GroupAdvantage | None  # None where each token has its own, as in PPO and REINFORCE++
     ranks: Ranks
 
     def estimate_across_ranks(
-        self, groups: Sequence[Group], scores: Mapping[int, Scores], kl_coef: float, step: int
+        self, groups: Sequence[Group], scores: Mapping[int, ModelScores], kl_coef: float, step: int
     ) -> tuple[list[list[Experience]], Metrics]:
         """`scores` is by the samples' indices, and may be empty where the rewards alone give the advantages."""
-        if self.of_group is None:
+        if self.group_advantage is None:
             by_token = [
                 [self._by_token(sample, scores[sample.index], kl_coef, step) for sample in group.samples]
                 for group in groups
             ]
             return self._whiten_across_ranks(by_token)
         with raise_on_all_ranks(self.ranks):  # the user's own function may fail on one rank's rewards
-            by_group = [self._by_group(group, self.of_group, scores, kl_coef) for group in groups]
+            by_group = [self._by_group(group, self.group_advantage, scores, kl_coef) for group in groups]
         return by_group, {}
 
     def _by_group(
-        self, group: Group, of_group: GroupAdvantage, scores: Mapping[int, Scores], kl_coef: float
+        self, group: Group, group_advantage: GroupAdvantage, scores: Mapping[int, ModelScores], kl_coef: float
     ) -> list[Experience]:
         """GRPO and its kin: a response's reward against the others of its prompt, the same for each of its tokens."""
-        own_scores = [scores.get(sample.index, Scores()) for sample in group.samples]
+        own_scores = [scores.get(sample.index, ModelScores()) for sample in group.samples]
         rewards: list[float | None] = []
         for sample, own in zip(group.samples, own_scores, strict=True):
             reward = self._shaped_reward(sample)
             rewards.append(None if reward is None else reward - kl_coef * self._kl(sample, own).sum().item())
         return [
             Experience(sample, own, torch.full((sample.trajectory.action_count,), advantage))
-            for sample, own, advantage in zip(group.samples, own_scores, of_group(rewards), strict=True)
+            for sample, own, advantage in zip(group.samples, own_scores, group_advantage(rewards), strict=True)
         ]
 
-    def _by_token(self, sample: Sample, scores: Scores, kl_coef: float, step: int) -> Experience:
+    def _by_token(self, sample: Sample, scores: ModelScores, kl_coef: float, step: int) -> Experience:
         """PPO: GAE over the tokens' rewards. With no critic it gives the discounted returns, as in REINFORCE++."""
         algo = self.config.algo
         rewards = advantages.token_rewards(self._shaped_reward(sample) or 0.0, self._kl(sample, scores), kl_coef)
@@ -101,8 +101,8 @@ class AdvantageEstimator:
         metrics = {}
         if self.config.algo.advantage == "gae":  # before whitening, an advantage is the critic's error on a return
             returns = [each.returns for each in scored if each.returns is not None]
-            _, of_returns = self.ranks.all_reduce_mean_and_variance(returns)
-            metrics["value/explained_variance"] = 1 - variance / of_returns if of_returns else math.nan
+            _, returns_variance = self.ranks.all_reduce_mean_and_variance(returns)
+            metrics["value/explained_variance"] = 1 - variance / returns_variance if returns_variance else math.nan
         return [[whitened(each) for each in group] for group in groups], metrics
 
     def _shaped_reward(self, sample: Sample) -> float | None:
@@ -113,7 +113,7 @@ class AdvantageEstimator:
         length, limit = len(sample.trajectory.response_ids), self.config.rollout.max_tokens
         return sample.reward + algo.overlong_penalty * advantages.overlong(length, limit, algo.overlong_share)
 
-    def _kl(self, sample: Sample, scores: Scores) -> Tensor:
+    def _kl(self, sample: Sample, scores: ModelScores) -> Tensor:
         """The KL to the reference at each action, where it is a part of the reward, and else zeros."""
         algo = self.config.algo
         if algo.kl_in != "reward" or scores.old is None or scores.reference_logprobs is None:

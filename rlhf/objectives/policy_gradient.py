@@ -18,7 +18,7 @@ from rlhf.dist.ranks import Ranks
 from rlhf.learner.interface import Outputs, Scorer
 from rlhf.learner.schedule import updates_per_step
 from rlhf.objectives.advantages import GroupAdvantage, adapted_kl_coef
-from rlhf.objectives.experience import AdvantageEstimator, Experience, OldPolicy, Scores
+from rlhf.objectives.experience import AdvantageEstimator, Experience, ModelScores, OldPolicy
 from rlhf.objectives.gap_check import check_gap_across_ranks
 from rlhf.objectives.interface import StepReport
 from rlhf.objectives.losses import PolicyLoss
@@ -28,7 +28,7 @@ from rlhf.seeds import permutation
 from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_flat
 
 T = TypeVar("T")
-ALWAYS_CHECKED = 4  # of each rank's samples go through the trainer even with nothing to learn, to measure the gap
+MIN_GAP_SAMPLES = 4  # each rank runs at least this many samples, even with zero advantage, to measure the gap
 # Adam ignores the scale of a detached head's loss. A small one keeps it from setting off the policy's clipping.
 DETACHED_VALUE_COEF = 1e-3
 
@@ -124,7 +124,7 @@ class PolicyGradient:
 
     # Scores and advantages
 
-    def _score_across_ranks(self, samples: Sequence[Sample]) -> dict[int, Scores]:
+    def _score_across_ranks(self, samples: Sequence[Sample]) -> dict[int, ModelScores]:
         """By the samples' indices."""
         trajectories, temperature = [sample.trajectory for sample in samples], self._config.rollout.temperature
         reference_logprobs: Sequence[Tensor | None] = [None] * len(samples)
@@ -132,26 +132,26 @@ class PolicyGradient:
         if self._reference:
             reference_logprobs = [outputs.logprobs for outputs in self._reference.score(trajectories, temperature)]
         if self._scores_old_policy:
-            of_policy = self._policy.score(trajectories, temperature)
-            self._check_old_policy_across_ranks(samples, of_policy)
+            policy_outputs = self._policy.score(trajectories, temperature)
+            self._check_old_policy_across_ranks(samples, policy_outputs)
             if self._has_value_head:
-                values = [outputs.values for outputs in of_policy]
+                values = [outputs.values for outputs in policy_outputs]
         if self._critic:
             values = [outputs.values for outputs in self._critic.score(trajectories, temperature)]
         return {
-            sample.index: Scores(self._step.old.get(sample.index), reference_logprobs[number], values[number])
+            sample.index: ModelScores(self._step.old.get(sample.index), reference_logprobs[number], values[number])
             for number, sample in enumerate(samples)
         }
 
-    def _check_old_policy_across_ranks(self, samples: Sequence[Sample], of_policy: Sequence[Outputs]) -> None:
+    def _check_old_policy_across_ranks(self, samples: Sequence[Sample], policy_outputs: Sequence[Outputs]) -> None:
         step = self._step
-        for sample, outputs in zip(samples, of_policy, strict=True):
+        for sample, outputs in zip(samples, policy_outputs, strict=True):
             step.old[sample.index] = self._loss.as_old_policy([sample.trajectory], outputs)
         seen = [(sample, step.old[sample.index]) for sample in samples]
         step.metrics |= check_gap_across_ranks(seen, step.batch, self._config, self._ranks)
 
     def _with_advantages(
-        self, groups: Sequence[Group], scores: Mapping[int, Scores]
+        self, groups: Sequence[Group], scores: Mapping[int, ModelScores]
     ) -> list[tuple[Prompt, list[Experience]]]:
         experience, metrics = self._estimator.estimate_across_ranks(
             groups, scores, self._kl_coef, self._step.batch.step
@@ -173,9 +173,9 @@ class PolicyGradient:
         idle = [
             each.sample.index
             for each in experience
-            if each.sample.index >= ALWAYS_CHECKED and (self._loss.is_masked(each.sample) or not each.advantages.any())
+            if each.sample.index >= MIN_GAP_SAMPLES and (self._loss.is_masked(each.sample) or not each.advantages.any())
         ]
-        kept_for_the_check = max(ALWAYS_CHECKED - (len(experience) - len(idle)), 0)
+        kept_for_the_check = max(MIN_GAP_SAMPLES - (len(experience) - len(idle)), 0)
         return set(idle[kept_for_the_check:])
 
     def _notes_on(self, each: Experience) -> dict[str, float]:

@@ -69,7 +69,7 @@ class PpoLoss:
         loss, is_clipped = self._surrogate(new.logprobs, old.logprobs, advantages, lengths, self._clip)
 
         # Decoupled PPO (Hilton et al. 2022): the clip is around the old policy, and an importance weight corrects for
-        # the sampler, which rounds otherwise and may have had older weights.
+        # the sampler, which rounds differently and may have had older weights.
         weights: Tensor | float = 1.0
         if algo.importance_cap:
             log_ratio = old.sampler_log_ratio

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rlhf.rollout.schedule import GroupProgress, SavedRollouts, Schedule, Ticket
+from rlhf.rollout.schedule import GroupProgress, RolloutSchedule, SavedRollouts, Ticket
 from rlhf.rollout.task import Task, draw_seed
 from rlhf.types import Prompt
 
@@ -22,7 +22,7 @@ class Admissions:
 
     def __init__(self, task: Task, replica_count: int, saved: SavedRollouts) -> None:
         config = task.config
-        self.schedule = Schedule(config.rollout.prompts, config.rollout.max_staleness, config.train.steps, saved)
+        self.schedule = RolloutSchedule(config.rollout.prompts, config.rollout.max_staleness, config.train.steps, saved)
         self._task, self._replica_count = task, replica_count
         # The checkpoint's groups, until the first draw starts them again.
         self.resumed: Mapping[Ticket, GroupProgress] = {each: saved.progress.get(each, {}) for each in saved.versions}
@@ -40,7 +40,9 @@ class Admissions:
         self.schedule.admit(tickets, version=step - 1)
 
         resumed, self.resumed = self.resumed, {}
-        self.schedule.renew([ticket for ticket, progress in resumed.items() if not progress], version=step - 1)
+        self.schedule.restart_staleness(
+            [ticket for ticket, progress in resumed.items() if not progress], version=step - 1
+        )
         by_replica: list[list[Assignment]] = [[] for _ in range(self._replica_count)]
         for ticket in [*resumed, *tickets]:
             prompt, seed = self._task.train[ticket.prompt], draw_seed(self._task.config, ticket.step, ticket.refill)

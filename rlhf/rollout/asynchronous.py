@@ -25,7 +25,7 @@ from rlhf.rollout.task import Task, draw_seed
 from rlhf.track.clock import Clock
 from rlhf.types import Batch, Group, PolicyWeights, Sampling, Trajectory
 
-_TOKENS_BETWEEN_MEETINGS = 8  # with several ranks, which then ask together whether enough groups are done
+_ENGINE_STEPS_BETWEEN_POLLS = 8  # a poll, of whether enough groups are done, makes all ranks wait for each other
 
 
 class _Probe(NamedTuple):
@@ -81,7 +81,7 @@ class AsyncColocatedSource(ColocatedSource):
 
     def _draw_across_ranks(self, step: int, clock: Clock, slots: list[int], refill: int) -> Batch:
         self._admit_across_ranks(step, refill, slots)
-        chosen, _ = self._advance_across_ranks(step, len(slots), tokens=0)
+        chosen, _ = self._advance_across_ranks(step, len(slots), engine_steps=0)
         with raise_on_all_ranks(self._ranks):
             if chosen:  # enough groups were done already, so this draw needs no sync and no engine
                 groups = self._take(slots, chosen)
@@ -91,14 +91,14 @@ class AsyncColocatedSource(ColocatedSource):
                         groups = self._take(slots, self._generate_across_ranks(step, len(slots), clock))
                     self._probe = self._probe or self._score_probe_across_ranks(groups)  # the draws share one sync
             with clock.phase("reward"):
-                groups = self._task.score(groups, step - 1, draw_seed(self._config, step, refill))
+                groups = self._task.with_rewards(groups, step - 1, draw_seed(self._config, step, refill))
         return Batch(step, groups, self._max_logprob_gap)
 
     def _admit_across_ranks(self, step: int, refill: int, slots: list[int]) -> None:
         without_tokens = self._ranks.gather(self._in_flight.without_tokens())
         by_rank = []
         if self._ranks.rank == 0:
-            self._admissions.schedule.renew(chain(*without_tokens), version=step - 1)
+            self._admissions.schedule.restart_staleness(chain(*without_tokens), version=step - 1)
             by_replica = self._admissions.admit(step, refill, slots)
             by_rank = [by_replica[rank // self._replica.size] for rank in range(self._ranks.size)]
         self._in_flight.start(self._ranks.scatter(by_rank))
@@ -108,11 +108,11 @@ class AsyncColocatedSource(ColocatedSource):
         engine = self._predictor.engine
         if self._predictor.replica.size != self._replica.size:
             raise UserError("A callback changed tensor_parallel, which the rollouts in flight cannot follow.")
-        tokens = 1 if self._ranks.size == 1 else _TOKENS_BETWEEN_MEETINGS
+        engine_steps = 1 if self._ranks.size == 1 else _ENGINE_STEPS_BETWEEN_POLLS
         try:
             while True:
                 self._task.stop.check_across_ranks(self._ranks)
-                chosen, all_are_idle = self._advance_across_ranks(step, count, tokens)
+                chosen, all_are_idle = self._advance_across_ranks(step, count, engine_steps)
                 if chosen:
                     self._in_flight.pause()
                     return chosen
@@ -122,19 +122,19 @@ class AsyncColocatedSource(ColocatedSource):
         finally:
             engine.abort()
 
-    def _advance_across_ranks(self, step: int, count: int, tokens: int) -> tuple[list[Ticket] | None, bool]:
+    def _advance_across_ranks(self, step: int, count: int, engine_steps: int) -> tuple[list[Ticket] | None, bool]:
         """Returns the groups that the schedule then chooses, if it can, and whether every replica is idle."""
         in_flight, schedule = self._in_flight, self._admissions.schedule
         with raise_on_all_ranks(self._ranks):
             done = list(in_flight.step_episodes_across_replica())
-            for _ in range(tokens):
+            for _ in range(engine_steps):
                 in_flight.step_engine()
                 done += in_flight.step_episodes_across_replica()
 
         def decide(reports: list[tuple[list[Ticket], bool]]) -> tuple[list[Ticket] | None, bool]:
             newly_done = [ticket for tickets, _ in reports for ticket in tickets]
             schedule.mark_done(newly_done)
-            chosen = schedule.choose(step, count) if newly_done or not tokens else None
+            chosen = schedule.choose(step, count) if newly_done or not engine_steps else None
             schedule.remove(chosen or [])
             return chosen, all(is_idle for _, is_idle in reports)
 
@@ -152,12 +152,12 @@ class AsyncColocatedSource(ColocatedSource):
     def _score_probe_across_ranks(self, groups: list[Group]) -> _Probe:
         engine, model, tokenizer = self._predictor.engine, self._predictor.model, self._predictor.tokenizer
         self._max_logprob_gap = engine.max_logprob_gap
-        texts = self._ranks.all_reduce_first(sync_probe.probe_from(groups, engine.max_length))
-        texts = texts or sync_probe.fixed_probe(model, tokenizer, engine.max_length)
+        fixed = sync_probe.fixed_probe(model, tokenizer, engine.max_length)
+        texts = sync_probe.choose_across_ranks(groups, fixed, engine.max_length, self._ranks)
         return _Probe(texts, sync_probe.engine_logprobs(engine, texts))
 
     def _check_probe_across_ranks(self, probe: _Probe, version: int) -> float:
         own = sync_probe.trainer_logprobs_across_ranks(self._policy, probe.texts, self._config.rollout.temperature)
-        of_trainer = self._ranks.broadcast_object(own)  # so that all ranks reach one verdict
+        trainer_logprobs = self._ranks.broadcast_object(own)  # so that all ranks reach one verdict
         of_replicas = dict(enumerate(self._ranks.all_gather(probe.engine_logprobs)[:: self._replica.size]))
-        return sync_probe.checked_gap(of_replicas, of_trainer, self._max_logprob_gap, version)
+        return sync_probe.checked_gap(of_replicas, trainer_logprobs, self._max_logprob_gap, version)

@@ -41,7 +41,9 @@ class ColocatedSource:
             with raise_on_all_ranks(ranks), infer_guard(self._trainer) as predictor:
                 sampled = collect_held_out_across_ranks(predictor, ranks, task.held_out, self._settings, config)
             with raise_on_all_ranks(ranks):
-                scored = {name: task.score(groups, steps_done, eval_seed(config)) for name, groups in sampled.items()}
+                scored = {
+                    name: task.with_rewards(groups, steps_done, eval_seed(config)) for name, groups in sampled.items()
+                }
         return scored
 
     def state(self) -> SavedRollouts | None:
@@ -69,7 +71,7 @@ class ColocatedSource:
                 )
                 max_logprob_gap = predictor.engine.max_logprob_gap
             with clock.phase("reward"):
-                groups = task.score(groups, step - 1, seed)
+                groups = task.with_rewards(groups, step - 1, seed)
         return Batch(step, groups, max_logprob_gap)
 
     @contextmanager

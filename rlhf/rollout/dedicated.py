@@ -17,7 +17,7 @@ from rlhf.rollout.replicas import Replicas
 from rlhf.rollout.schedule import SavedRollouts, Ticket
 from rlhf.rollout.staleness import with_staleness_across_ranks
 from rlhf.rollout.task import Task, draw_seed, eval_seed
-from rlhf.rollout.weight_stream import names_to_send, send_weights_across_ranks
+from rlhf.rollout.weight_stream import send_weights_across_ranks, tensors_to_send
 from rlhf.track.clock import Clock
 from rlhf.types import Batch, Group, PolicyWeights, Tokenizer
 
@@ -49,7 +49,7 @@ class DedicatedSource:
 
         ready = ranks.broadcast_object(replicas.replies_across_ranks(messages.Ready))
         self._max_length = ready[0].max_length
-        self._probe = sync_probe.fixed_probe(weights.model, tokenizer, self._max_length)  # until there are samples
+        self._probe = self._fixed_probe = sync_probe.fixed_probe(weights.model, tokenizer, self._max_length)
         self._published = weights
         self._sent: PolicyWeights | None = None
         self._unchecked: _Sync | None = None  # until the engines have scored the probe
@@ -63,7 +63,7 @@ class DedicatedSource:
     def next_batch(self, step: int, clock: Clock) -> Batch:
         config, ranks = self._config, self._ranks
         batch = draw_with_refills_across_ranks(partial(self._draw_across_ranks, step, clock), config, ranks)
-        self._probe = ranks.all_reduce_first(sync_probe.probe_from(batch.groups, self._max_length)) or self._probe
+        self._probe = sync_probe.choose_across_ranks(batch.groups, self._fixed_probe, self._max_length, ranks)
         waited, self._engines_waited = self._engines_waited, 0.0
         metrics = batch.metrics | {"sync/logprob_gap": self._probe_gap, "time/engines_wait": waited}
         return with_staleness_across_ranks(replace(batch, metrics=metrics), config.rollout.max_staleness, ranks)
@@ -75,7 +75,7 @@ class DedicatedSource:
         self._check_sync_across_ranks()
         sampled = self._receive_across_ranks()
         with preserved_rng(), raise_on_all_ranks(self._ranks):  # how often a run is evaluated must not change it
-            scored = {name: task.score(groups, steps_done, seed) for name, groups in sampled.items()}
+            scored = {name: task.with_rewards(groups, steps_done, seed) for name, groups in sampled.items()}
         return scored
 
     def state(self) -> SavedRollouts | None:
@@ -84,7 +84,7 @@ class DedicatedSource:
             return None
         self._replicas.order_all(messages.SendProgress())
         progress = dict(self._admissions.resumed)
-        for reply in self._replicas.replies_across_ranks(messages.Progress, even_if_stopped=True):
+        for reply in self._replicas.replies_across_ranks(messages.ProgressReply, even_if_stopped=True):
             progress |= reply.groups
         # A replica answers in order, so each that has not failed has scored the last probe by now.
         self._compare_across_ranks(self._replicas.read(messages.Loaded))
@@ -98,8 +98,8 @@ class DedicatedSource:
         if refill == 0:
             with clock.phase("switch"):
                 self._check_sync_across_ranks()
-            # After a sync every running request is prefilled again. So while the step has to wait in any case, the
-            # sync waits too, until the engines are short of work and need the prompts that it lets in.
+            # A sync makes the engines prefill every running request again. So it is delayed until this step's groups
+            # are done, or until the engines run low and need new prompts, which can start only after a sync.
             with clock.phase("wait"):
                 groups = self._groups_across_ranks(step, slots, unless_short_of_work=True)
             with clock.phase("switch"):
@@ -113,7 +113,7 @@ class DedicatedSource:
             with clock.phase("wait"):
                 groups = self._groups_across_ranks(step, slots) or []
         with raise_on_all_ranks(self._ranks), clock.phase("reward"):
-            groups = self._task.score(groups, step - 1, draw_seed(self._config, step, refill))
+            groups = self._task.with_rewards(groups, step - 1, draw_seed(self._config, step, refill))
         return Batch(step, groups, self._max_logprob_gap)
 
     def _groups_across_ranks(
@@ -156,20 +156,18 @@ class DedicatedSource:
         return {name: sorted(groups, key=lambda group: group.samples[0].index) for name, groups in received.items()}
 
     def _sync_across_ranks(self) -> None:
-        """Sends the published weights, which each engine verifies as it loads them. Then both sides score the probe."""
+        """Sends the published weights, which each engine verifies as it loads them. Both sides score the probe."""
         self._check_sync_across_ranks()
         weights, sent = self._published, self._sent
         assert weights.version is not None
         was_edited = sent is None or sent.edits != weights.edits  # the user's code may change frozen weights too
         is_new = was_edited or (sent is not None and sent.version != weights.version)
-        names = names_to_send(weights.model, frozen_too=was_edited) if is_new else []
-        self._replicas.order_all(messages.Load(weights.version, weights.edits, names, self._probe))
-        send_weights_across_ranks(weights.model, names, self._replicas.link)
-        self._sent = weights
-
-        temperature = self._config.rollout.temperature
-        of_trainer = sync_probe.trainer_logprobs_across_ranks(self._policy, self._probe, temperature)
-        self._unchecked = _Sync(weights.version, of_trainer)
+        tensors = tensors_to_send(weights.model, frozen_too=was_edited) if is_new else {}
+        # First, since a stop may end this pass, and the engines must not then be left with unchecked weights.
+        expected = sync_probe.trainer_logprobs_across_ranks(self._policy, self._probe, self._config.rollout.temperature)
+        self._replicas.order_all(messages.Load(weights.version, weights.edits, tensors, self._probe))
+        send_weights_across_ranks(weights.model, tensors, self._replicas.link)
+        self._sent, self._unchecked = weights, _Sync(weights.version, expected)
 
     def _check_sync_across_ranks(self) -> None:
         """Training does not wait for the engines to load. But nothing that they then sample is used before this."""
@@ -182,7 +180,7 @@ class DedicatedSource:
         if not (replies and sync):
             return
         for reply in replies:
-            self._admissions.schedule.renew(reply.without_tokens, sync.version)
+            self._admissions.schedule.restart_staleness(reply.without_tokens, sync.version)
         self._max_logprob_gap = replies[0].max_logprob_gap
         self._engines_waited += mean(reply.waited_seconds for reply in replies)
         of_replicas = {reply.replica: reply.probe_logprobs for reply in replies}

@@ -40,13 +40,13 @@ class EpisodeDriver:
     def __init__(self, host: EngineHost, has_environment: bool) -> None:
         self._host = host
         # An environment answers when it will. So only the first rank runs it, and tells the others what to submit.
-        self._followers = host.replica if has_environment else ALONE
+        self._episode_ranks = host.replica if has_environment else ALONE
         self._episodes: dict[EpisodeKey, Episode] = {}
         self._ready: dict[EpisodeKey, object] = {}  # with what each episode is to be sent
         self._waiting: dict[Future[object], EpisodeKey] = {}  # for their environments
         self._requests: dict[EpisodeKey, Request] = {}  # that have not ended
         self._unsubmitted: set[EpisodeKey] = set()
-        self.sampled: dict[EpisodeKey, Trajectory] = {}  # for each request, its tokens up to the last pause
+        self.paused_tokens: dict[EpisodeKey, Trajectory] = {}  # for each request, its tokens up to the last pause
 
     @property
     def request_count(self) -> int:
@@ -61,18 +61,18 @@ class EpisodeDriver:
         """With `sampled`, the episode's first request goes on from those tokens."""
         self._episodes[key], self._ready[key] = episode, None
         if sampled:
-            self.sampled[key] = sampled
+            self.paused_tokens[key] = sampled
 
     def step_episodes_across_replica(self) -> dict[EpisodeKey, Sample]:
         """Advances every episode that can go on, and returns those that have ended."""
         ready, self._ready = self._ready, {}
         outcome: tuple[dict[EpisodeKey, Request], dict[EpisodeKey, Sample]] | UserError = ({}, {})
-        if self._followers.rank == 0:
+        if self._episode_ranks.rank == 0:
             try:
                 outcome = self._step_episodes(ready)
             except UserError as error:
                 outcome = error
-        outcome = self._followers.broadcast_object(outcome)
+        outcome = self._episode_ranks.broadcast_object(outcome)
         if isinstance(outcome, UserError):
             raise outcome
         requests, ended = outcome
@@ -86,7 +86,7 @@ class EpisodeDriver:
         """Returns the episodes whose requests have ended."""
         engine = self._host.engine
         for key in sorted(self._unsubmitted):
-            request = _rest_of(self._requests[key], self.sampled.get(key))
+            request = _rest_of(self._requests[key], self.paused_tokens.get(key))
             check_length(engine, request)
             engine.submit(key, request)
         self._unsubmitted.clear()
@@ -105,7 +105,7 @@ class EpisodeDriver:
         has_submitted = len(self._unsubmitted) < len(self._requests)
         paused = _by_key(self._host.engine.pause() if has_submitted else [])
         for key, trajectory in paused.items():
-            self.sampled[key] = _joined(self.sampled.get(key), trajectory)
+            self.paused_tokens[key] = _joined(self.paused_tokens.get(key), trajectory)
         self._unsubmitted = set(self._requests)
         return list(paused)
 
@@ -133,7 +133,7 @@ class EpisodeDriver:
 
     def _end_request(self, key: EpisodeKey, trajectory: Trajectory) -> None:
         stop = self._requests.pop(key).sampling.stop
-        if earlier := self.sampled.pop(key, None):
+        if earlier := self.paused_tokens.pop(key, None):
             trajectory = _cut_at_stop_string(_joined(earlier, trajectory), stop, self._host.tokenizer)
         self._ready[key] = trajectory
 

@@ -8,8 +8,9 @@ from rlhf.config.schema import Config
 from rlhf.dist.link import Link
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import Stopped
+from rlhf.dist.threads import all_threads
 from rlhf.engines.owner import EngineOwner
-from rlhf.errors import SyncError, UserError
+from rlhf.errors import SyncError, UserError, some
 from rlhf.models.weights import lora_layers
 from rlhf.rollout import messages, sync_probe
 from rlhf.rollout.collect import RolloutSettings, collect_held_out_across_ranks
@@ -21,7 +22,7 @@ _IDLE_SECONDS = 0.05
 _ENDS_THE_RUN = (UserError, SyncError, Stopped)
 
 
-class GeneratingRank:
+class GeneratingLoop:
     """The ranks of a replica run this in lockstep. Replicas meet each other only in the broadcast of the weights."""
 
     def __init__(
@@ -63,7 +64,8 @@ class GeneratingRank:
         try:
             match order:
                 case messages.Load():
-                    self._load(order)
+                    with all_threads():  # an adapter is probed and merged on the host
+                        self._load(order)
                 case messages.Start(assignments):
                     in_flight.start(assignments)
                 case messages.Deliver(slot_and_rank):
@@ -74,7 +76,7 @@ class GeneratingRank:
                 case messages.SendProgress():
                     if self._owner.is_running:
                         in_flight.pause()
-                    self._tell(messages.Progress(in_flight.progress()))
+                    self._tell(messages.ProgressReply(in_flight.progress()))
         except _ENDS_THE_RUN as error:
             self._fail(error)
 
@@ -94,17 +96,19 @@ class GeneratingRank:
             driver.wait_for_an_environment()
 
     def _load(self, order: messages.Load) -> None:
-        incoming = IncomingWeights(self._model, order.names, self._link, self._loads_in_place)
+        incoming = IncomingWeights(self._model, order.tensors, self._link, self._loads_in_place)
         weights = PolicyWeights(self._model, order.version, order.edits)
         try:
             if self._has_failed:
                 return
             self._in_flight.pause()
-            if order.names and not self._loads_in_place:
+            if order.tensors and not self._loads_in_place:
                 self._owner.load(replace(weights, stand_ins=incoming))
         finally:
-            incoming.receive_the_rest()
-        if order.names and self._loads_in_place:
+            damaged = incoming.receive_the_rest()
+        if damaged := self._replica.all_reduce_first(damaged) or []:
+            raise SyncError(f"The checksum of {some(damaged)} changed between the trainer and a generating rank.")
+        if order.tensors and self._loads_in_place:
             self._owner.load(weights)
 
         engine, without_tokens = self._owner.engine, self._in_flight.without_tokens()

@@ -69,7 +69,7 @@ class InFlight:
         """The engine must be paused. An environment cannot be saved, so an episode that is under way is left out."""
         progress: dict[Ticket, dict[int, Sample | Trajectory]] = {each: {**own} for each, own in self._ended.items()}
         if self._settings.episodes is None:
-            for (*fields, number), trajectory in self.driver.sampled.items():
+            for (*fields, number), trajectory in self.driver.paused_tokens.items():
                 progress[Ticket(*fields)][number] = trajectory
         return {**progress}
 

@@ -8,7 +8,10 @@ from rlhf.types import Batch, Group, PolicyWeights
 
 
 class Source(Protocol):
-    """All training ranks call each method together, and each gets its own share."""
+    """All training ranks call each method together, and each gets its own share.
+
+    A *draw* is one round of sampling and scoring. A step has one, and one more for each round of algo.refills.
+    """
 
     def publish(self, weights: PolicyWeights) -> None:
         """From now on, sample from these weights."""

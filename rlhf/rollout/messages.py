@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from rlhf.engines.interface import EnginePlan
 from rlhf.rollout.admission import Assignment
 from rlhf.rollout.schedule import GroupProgress, Ticket
@@ -24,11 +26,11 @@ class Setup:
 
 @dataclass(frozen=True)
 class Load:
-    """Pause, receive these tensors by broadcast, and score the probe. With no names, the weights are unchanged."""
+    """Pause, receive these tensors by broadcast, and score the probe. With no tensors, the weights are unchanged."""
 
     version: int
     edits: int
-    names: Sequence[str]
+    tensors: Mapping[str, torch.dtype]  # by name, in the order of the broadcast
     probe: Sequence[Trajectory]
 
 
@@ -96,7 +98,7 @@ class Delivery:
 
 
 @dataclass(frozen=True)
-class Progress:
+class ProgressReply:
     groups: Mapping[Ticket, GroupProgress]
 
 

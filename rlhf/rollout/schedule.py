@@ -29,12 +29,12 @@ class SavedRollouts:
     """What a checkpoint holds of the groups in flight. It does not depend on the layout."""
 
     admitted_steps: int
-    versions: Mapping[Ticket, int]
+    versions: Mapping[Ticket, int]  # for every group in flight: none of its tokens is of an earlier version
     progress: Mapping[Ticket, GroupProgress]
     logprob_gap: float = 0.0  # at the latest sync, which a step that needs no sync reports
 
 
-class Schedule:
+class RolloutSchedule:
     def __init__(self, prompts: int, max_staleness: int, last_step: int, saved: SavedRollouts) -> None:
         """`prompts` is the number of groups that a step trains on."""
         self._prompts, self._max_staleness, self._last_step = prompts, max_staleness, last_step
@@ -51,8 +51,8 @@ class Schedule:
             self._versions[ticket] = version
             self._admitted_steps = max(self._admitted_steps, ticket.step)
 
-    def renew(self, tickets: Iterable[Ticket], version: int) -> None:
-        """These groups have no token yet, and the engines now hold `version`. So they may wait for longer."""
+    def restart_staleness(self, tickets: Iterable[Ticket], version: int) -> None:
+        """These groups have no token yet, and the engines now hold `version`, from which their staleness will count."""
         self._versions.update(dict.fromkeys(tickets, version))
 
     def mark_done(self, tickets: Iterable[Ticket]) -> None:

@@ -9,22 +9,33 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from rlhf.dist.ranks import Ranks
 from rlhf.engines.interface import Engine, ScoreRequest
 from rlhf.engines.probe import check_gap, probe_ids
 from rlhf.learner.interface import Scorer
 from rlhf.types import Group, Model, Tokenizer, Trajectory
 
-_ACTIONS, _TOKENS = 64, 256  # a probe takes samples until it has this many actions, or this many tokens in all
+_WANTED_ACTIONS = 64
+_MIN_ACTIONS = 16  # with fewer, one token's rounding could pass the limit, which is for a mean
+_USUAL_TOKENS, _MAX_TOKENS = 256, 2048  # with the prompts. A probe grows past the first only to reach _MIN_ACTIONS.
 
 
-def probe_from(groups: Sequence[Group], max_length: int | None) -> list[Trajectory]:
-    """The first actions of the samples that have the shortest prompts."""
+def choose_across_ranks(
+    groups: Sequence[Group], fixed: list[Trajectory], max_length: int | None, ranks: Ranks
+) -> list[Trajectory]:
+    """Samples of the first rank that has any, and `fixed` too if those have too few actions."""
+    probe = ranks.all_reduce_first(_first_actions(groups, max_length)) or []
+    return probe if sum(each.action_count for each in probe) >= _MIN_ACTIONS else probe + fixed
+
+
+def _first_actions(groups: Sequence[Group], max_length: int | None) -> list[Trajectory]:
+    """Of the samples that have the shortest prompts."""
     trajectories = [sample.trajectory for group in groups for sample in group.samples]
     probe, actions, tokens = [], 0, 0
     for trajectory in sorted(trajectories, key=lambda each: len(each.prompt_ids)):
-        if actions >= _ACTIONS or tokens >= _TOKENS:
+        if actions >= _WANTED_ACTIONS or tokens >= (_USUAL_TOKENS if actions >= _MIN_ACTIONS else _MAX_TOKENS):
             break
-        length = min([*trajectory.action_mask, False].index(False), _ACTIONS)  # of its first turn
+        length = min([*trajectory.action_mask, False].index(False), _WANTED_ACTIONS)  # of its first turn
         if max_length:
             length = min(length, max_length - len(trajectory.prompt_ids) - 1)  # to score a text, vLLM samples a token
         if length > 0:
@@ -35,7 +46,6 @@ def probe_from(groups: Sequence[Group], max_length: int | None) -> list[Trajecto
 
 
 def fixed_probe(model: Model, tokenizer: Tokenizer, max_length: int | None) -> list[Trajectory]:
-    """For when there are no samples to take."""
     ids = probe_ids(model, tokenizer, max_length)
     return [_scored_text(ids[:1], ids[1:])]
 
@@ -54,11 +64,15 @@ def trainer_logprobs_across_ranks(policy: Scorer, probe: Sequence[Trajectory], t
     return torch.cat([outputs.raw_logprobs for outputs in policy.score(probe, temperature)]).tolist()
 
 
-def checked_gap(of_replicas: Mapping[int, list[float]], of_trainer: list[float], limit: float, version: int) -> float:
+def checked_gap(
+    of_replicas: Mapping[int, list[float]], trainer_logprobs: list[float], limit: float, version: int
+) -> float:
     """The mean gap. Raises `SyncError` if any one replica's is over the limit."""
     gaps = []
     for replica, logprobs in sorted(of_replicas.items()):
-        gaps.append(statistics.fmean(abs(ours - theirs) for ours, theirs in zip(of_trainer, logprobs, strict=True)))
+        gaps.append(
+            statistics.fmean(abs(ours - theirs) for ours, theirs in zip(trainer_logprobs, logprobs, strict=True))
+        )
         which = f" on replica {replica}" if len(of_replicas) > 1 else ""
         check_gap(gaps[-1], limit, f"on the probe{which}, with the weights after step {version}")
     return statistics.fmean(gaps)

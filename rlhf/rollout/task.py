@@ -34,7 +34,7 @@ class Task:
         """Drawn at random, so that the order of the data stays a function of the step alone."""
         return random.Random(derive_seed(self.config.seed, *purpose)).choices(range(len(self.train)), k=count)
 
-    def score(self, groups: Sequence[Group], steps_done: int, seed: int) -> list[Group]:
+    def with_rewards(self, groups: Sequence[Group], steps_done: int, seed: int) -> list[Group]:
         state = trainer_state(self.config, steps_done, len(self.train))
         with self.stop.interruptible(), all_threads():
             return self.rewards.score(groups, state, seed)

@@ -1,29 +1,28 @@
 """The policy's tensors on their way from the training ranks to the generating ranks, each with a checksum."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from rlhf.dist import groups
 from rlhf.dist.link import Link
-from rlhf.errors import SyncError
 from rlhf.models.checksum import checksum
 from rlhf.models.weights import BUCKET_ELEMENTS, Weight, gather_weights
 from rlhf.types import Model
 
 
-def names_to_send(model: Model, frozen_too: bool) -> list[str]:
-    """Tied tensors go once, under their first name. With LoRA, the adapter alone is trained."""
-    first_names: dict[int, str] = {}
+def tensors_to_send(model: Model, frozen_too: bool) -> dict[str, torch.dtype]:
+    """Their names and dtypes. Tied tensors go once, under their first name. With LoRA, the adapter alone is trained."""
+    first: dict[int, tuple[str, torch.dtype]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if frozen_too or tensor.requires_grad:
-            first_names.setdefault(id(tensor), name)
-    return list(first_names.values())
+            first.setdefault(id(tensor), (name, tensor.dtype))
+    return dict(first.values())
 
 
-def send_weights_across_ranks(model: Model, names: Sequence[str], link: Link) -> None:
+def send_weights_across_ranks(model: Model, names: Iterable[str], link: Link) -> None:
     """All training ranks gather the tensors, a bucket at a time, and the first broadcasts them."""
     tensors = model.state_dict(keep_vars=True)
     checksums = []
@@ -41,12 +40,13 @@ class IncomingWeights(Mapping[int, Tensor]):
     With `in_place`, they are written into the model. Frozen tensors always are, since later syncs leave them out.
     """
 
-    def __init__(self, model: Model, names: Sequence[str], link: Link, in_place: bool) -> None:
-        self._link, self._in_place = link, in_place
+    def __init__(self, model: Model, dtypes: Mapping[str, torch.dtype], link: Link, in_place: bool) -> None:
+        """`dtypes` are the sender's. DeepSpeed casts the tensors that transformers keeps in float32."""
+        self._dtypes, self._link, self._in_place = dtypes, link, in_place
         named = model.state_dict(keep_vars=True)
         self._own = {id(tensor): tensor for tensor in named.values()}
         self._tied = {key for key, count in Counter(map(id, named.values())).items() if count > 1}
-        self._to_come = {id(named[name]): name for name in names}  # in the order of the broadcast
+        self._to_come = {id(named[name]): name for name in dtypes}  # in the order of the broadcast
         self._arrived: dict[int, Tensor] = {}
         self._arrived_elements = 0
         self._checksums: dict[str, int] = {}
@@ -69,13 +69,15 @@ class IncomingWeights(Mapping[int, Tensor]):
     def __len__(self) -> int:
         return len(self._own)
 
-    def receive_the_rest(self) -> None:
-        """Must be called after a failure too, since the sender waits for every tensor to be taken."""
+    def receive_the_rest(self) -> list[str]:
+        """Returns the names of any tensors whose checksums changed on the way.
+
+        It must be called after a failure too, since the sender waits for every tensor to be taken.
+        """
         while self._to_come:
             self._receive_next()
             self._arrived.clear()
-        if self._damaged:
-            raise SyncError(f"The generating ranks received {self._damaged[0]} otherwise than the trainer sent it.")
+        return self._damaged
 
     def _is_written_in_place(self, own: Tensor) -> bool:
         return self._in_place or not own.requires_grad
@@ -83,12 +85,12 @@ class IncomingWeights(Mapping[int, Tensor]):
     def _receive_next(self) -> None:
         key = next(iter(self._to_come))
         name, own, device = self._to_come.pop(key), self._own[key], groups.device()
-        tensor = self._link.broadcast(torch.empty(own.shape, dtype=own.dtype, device=device))
+        tensor = self._link.broadcast(torch.empty(own.shape, dtype=self._dtypes[name], device=device))
         if self._is_written_in_place(own):
             # An unchanged frozen tensor stays mapped from its file, whose pages the ranks of a machine share.
-            if own.requires_grad or not torch.equal(own, tensor.to(own.device)):
+            if own.requires_grad or not torch.equal(own, tensor.to(own)):
                 own.data.copy_(tensor)
-            tensor = own
+            tensor = own.to(tensor.dtype)
         else:
             self._arrived[key] = tensor
             self._arrived_elements += 0 if key in self._tied else tensor.numel()

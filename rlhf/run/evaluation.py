@@ -35,8 +35,11 @@ def _kl_of_each_sample(
 ) -> dict[int, dict[str, float]]:
     samples = [sample for group in groups for sample in group.samples]
     trajectories = [sample.trajectory for sample in samples]
-    of_policy, of_reference = policy.score(trajectories, temperature), reference.score(trajectories, temperature)
+    policy_outputs, reference_outputs = (
+        policy.score(trajectories, temperature),
+        reference.score(trajectories, temperature),
+    )
     return {
         sample.index: {"kl": (own.logprobs - other.logprobs).sum().item()}
-        for sample, own, other in zip(samples, of_policy, of_reference, strict=True)
+        for sample, own, other in zip(samples, policy_outputs, reference_outputs, strict=True)
     }

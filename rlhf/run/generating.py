@@ -19,7 +19,7 @@ from rlhf.models.load import load_policy_tokenizer, resolve_dtype, to_device
 from rlhf.rollout import messages
 from rlhf.rollout.collect import RolloutSettings
 from rlhf.rollout.episodes import episodes_for
-from rlhf.rollout.generating_rank import GeneratingRank
+from rlhf.rollout.generating_rank import GeneratingLoop
 from rlhf.run.models import load_policy
 from rlhf.special_tokens import eos_ids
 from rlhf.track.folder import RunFolder
@@ -53,7 +53,7 @@ class GeneratingSide:
             sampling = sampling_of(config.rollout, eos_ids(model, self.tokenizer))
             episodes = episodes_for(config, self.tokenizer, environment, setup.prompt_limit)
         settings = RolloutSettings(config.rollout.samples, sampling, True, episodes, stop)
-        self._rank = GeneratingRank(config, model, self._owner, settings, ranks, link)
+        self._rank = GeneratingLoop(config, model, self._owner, settings, ranks, link)
         if replica.rank == 0:
             link.send(0, messages.Ready(engine.max_length))
 

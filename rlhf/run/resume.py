@@ -132,7 +132,7 @@ def _check_same_run(folder: RunFolder, config: Config, experiment: Experiment, f
     if changed := experiment.differences(saved):
         advice = ""
         if step := latest_step(folder):
-            advice = f". To go on from it with the change, give resume={folder.path}/checkpoint-{step} too."
+            advice = f". To continue that run with the new settings, also give resume={folder.path}/checkpoint-{step}"
         raise _refusal(folder, f"holds a different experiment: {'; '.join(changed)}.", advice)
     if fork and str(fork.resolve()) != saved["forked_from"]:
         raise _refusal(folder, f"already holds a run, which a fork from '{fork}' would overwrite.")

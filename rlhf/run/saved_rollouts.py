@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.config.schema import Config
+from rlhf.config.secrets import comparable
 from rlhf.console import warn
 from rlhf.rollout.schedule import SavedRollouts, Ticket
 from rlhf.run.inputs import Inputs
@@ -31,7 +32,8 @@ def sampled_under(config: Config, inputs: Inputs) -> dict[str, object]:
     facts = {f"rollout.{key}": value for key, value in config.rollout.model_dump(include=_ROLLOUT_KEYS).items()}
     facts |= {"seed": config.seed, "data.train": inputs.train.identity, "data.shuffle": config.data.shuffle}
     facts["the environment"] = inputs.episodes and [inputs.episodes.identity, inputs.episodes.uses]
-    return json.loads(json.dumps(facts))
+    facts |= {f"env.{key}": getattr(config.env, key) for key in ("kwargs", "max_turns", "turn_tokens")}
+    return json.loads(json.dumps(comparable(facts, config)))
 
 
 def write_rollouts(checkpoint: Path, rollouts: SavedRollouts, facts: Mapping[str, object]) -> None:

@@ -28,14 +28,14 @@ def train_step(step: int, source: Source, objective: Objective[M], learners: Map
 
 
 def _optimizer_metrics(updates: Sequence[Update]) -> Metrics:
-    of_policy = [update for update in updates if update.role == "policy"]
-    of_critic = [update for update in updates if update.role == "critic"]
+    policy_updates = [update for update in updates if update.role == "policy"]
+    critic_updates = [update for update in updates if update.role == "critic"]
     metrics: Metrics = {
-        "policy/lr": of_policy[-1].lr if of_policy else 0.0,
+        "policy/lr": policy_updates[-1].lr if policy_updates else 0.0,
         "policy/skipped_updates": sum(not math.isfinite(update.grad_norm) for update in updates),
     }
-    if of_policy:
-        metrics["policy/grad_norm"] = mean(update.grad_norm for update in of_policy)
-    if of_critic:
-        metrics["value/grad_norm"] = mean(update.grad_norm for update in of_critic)
+    if policy_updates:
+        metrics["policy/grad_norm"] = mean(update.grad_norm for update in policy_updates)
+    if critic_updates:
+        metrics["value/grad_norm"] = mean(update.grad_norm for update in critic_updates)
     return metrics

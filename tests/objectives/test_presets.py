@@ -14,7 +14,7 @@ from watching import record_batches, record_gradients
 
 from rlhf import load_config
 from rlhf.learner.interface import Outputs
-from rlhf.objectives.experience import Experience, OldPolicy, Scores
+from rlhf.objectives.experience import Experience, ModelScores, OldPolicy
 from rlhf.objectives.ppo_loss import PpoLoss, PpoMinibatch, Totals
 from rlhf.objectives.user_functions import policy_loss
 from rlhf.types import Sample
@@ -183,7 +183,7 @@ def test_a_loss_equals_trls_on_the_same_batch(tmp_path, ours, theirs):
     experience = []
     for trajectory in samples:
         old_logprobs, reference_logprobs, noise = -torch.rand(3, trajectory.action_count)
-        scores = Scores(OldPolicy(old_logprobs, 2 * noise + 1), reference_logprobs)
+        scores = ModelScores(OldPolicy(old_logprobs, 2 * noise + 1), reference_logprobs)
         experience.append(Experience(Sample(trajectory, 0), scores, torch.randn(1).expand(trajectory.action_count)))
     old_logprobs, sampler_log_ratio = map(torch.cat, zip(*(each.scores.old for each in experience), strict=True))
     logprobs = (old_logprobs + torch.randn(len(old_logprobs))).requires_grad_()

@@ -153,12 +153,22 @@ def test_a_step_does_not_wait_for_a_slow_environment(make_trainer, tmp_path):
     )
 
 
-def test_a_run_with_an_environment_resumes_with_every_prompt(make_trainer, tmp_path):
+def test_a_run_with_an_environment_resumes_with_every_prompt(make_trainer, tmp_path, capsys):
     settings = (*UNEVEN, distinct_prompts(tmp_path), "env.turn_tokens=8", "data.max_prompt_tokens=40")
     settings += (f"output={tmp_path}/episodes",)
     make_trainer(*settings, environment=Delayed, callbacks=[EndsAfter(2)]).fit()
     make_trainer(*settings, environment=Delayed).fit()
     assert_each_prompt_once_within_the_bound(tmp_path / "episodes")
+    fork = (f"resume={tmp_path}/episodes/checkpoint-2", f"output={tmp_path}/fork", "env.max_turns=2")
+    make_trainer(*settings, *fork, environment=Delayed)
+    assert "env.max_turns has changed" in capsys.readouterr().out
+
+
+def test_one_token_answers_still_give_a_probe_of_many_tokens(make_trainer):
+    trainer = make_trainer(*UNEVEN, "rollout.max_tokens=1", "train.steps=1")
+    scores = record_results(trainer.parts.predictor.engine, "score")
+    trainer.fit()
+    assert sum(map(len, scores[0])) >= 16
 
 
 def test_a_wrong_engine_is_found_among_stale_samples(make_trainer):

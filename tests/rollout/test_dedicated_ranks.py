@@ -51,6 +51,7 @@ def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
             ("stale", (*stale, *HELD_OUT, "rollout.engine=vllm", "+signal")),
             ("stale", (*stale, *HELD_OUT, "rollout.engine=vllm")),
             ("lora", (*stale, *lora)),
+            ("bfloat16", (*stale, "rollout.engine=vllm", "model.dtype=bfloat16", "+float32-norms")),
             ("edited", (*stale, *lora, "+edit")),
             ("episodes", (*stale, *EPISODES)),
             ("broken", (*stale, "data.shuffle=false", "data.max_prompt_tokens=40", "+breaks")),
@@ -77,13 +78,14 @@ def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
 
     for name in ("stale", "lora", "edited", "episodes"):
         assert_each_prompt_once_within_the_bound(tmp_path / name)
+    assert seen["bfloat16"][0]["metrics"]["step"] == 6
     assert "The training ranks wait for" in (tmp_path / "stale/report.html").read_text()
     whole = sum(parameter.numel() for parameter in tiny.model("llama-tied").parameters())
     assert whole < seen["lora"][1]["elements broadcast"] < 2 * whole < seen["edited"][1]["elements broadcast"]
 
     errors = {
         "broken": "UserError: The environment, on ",
-        "damaged": "SyncError: The generating ranks received model.embed_tokens.weight otherwise",
+        "damaged": "SyncError: The checksum of ",
         "no-data": "missing.jsonl",
         "no-engine": "UserError: rollout.engine is vllm, but vLLM did not start",
     }
@@ -101,7 +103,8 @@ def test_two_ranks_on_each_side(run_all, make_trainer, tmp_path, tensor_parallel
     stale = (*UNEVEN, distinct_prompts(tmp_path), "rollout.engine=vllm")
     layout = ["rollout.dedicated_ranks=2", f"rollout.tensor_parallel={tensor_parallel}", "train.zero_stage=3"]
     runs = [("ppo", ppo), ("stale", (*stale, "+signal")), ("stale", stale), ("episodes", (*stale, *EPISODES))]
-    seen = run_all(4, layout, [*runs, ("lora", (*stale, "model.lora.rank=4"))])
+    seen = run_all(4, layout, [*runs, ("lora", (*stale, "model.lora.rank=4")), ("damaged", (*stale, "+damage"))])
+    assert all("The checksum of" in of_rank["error"] for of_rank in seen["damaged"])
 
     colocated = make_trainer(*ppo, model="llama-tied")
     assert colocated.fit()["eval/reward"] == pytest.approx(seen["ppo"][1]["metrics"]["eval/reward"])

@@ -5,7 +5,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf.rollout.schedule import SavedRollouts, Schedule, Ticket
+from rlhf.rollout.schedule import RolloutSchedule, SavedRollouts, Ticket
 
 
 def tickets(steps, prompts):
@@ -16,7 +16,7 @@ def tickets(steps, prompts):
 @given(st.integers(1, 5), st.integers(0, 4), st.integers(1, 12), st.integers(0, 2), st.integers())
 def test_every_prompt_is_trained_once_and_in_time(prompts, bound, steps, refills, seed):
     chance = random.Random(seed)
-    schedule = Schedule(prompts, bound, steps, SavedRollouts(0, {}, {}))
+    schedule = RolloutSchedule(prompts, bound, steps, SavedRollouts(0, {}, {}))
     unfinished, first_version, done, trained, dropped, drawn = [], {}, set(), [], [], []
 
     def complete(step, count):
@@ -36,9 +36,9 @@ def test_every_prompt_is_trained_once_and_in_time(prompts, bound, steps, refills
 
     for step in range(1, steps + 1):
         if chance.random() < 0.3:  # a resume
-            schedule = Schedule(prompts, bound, steps, schedule.saved())
+            schedule = RolloutSchedule(prompts, bound, steps, schedule.saved())
             schedule.mark_done(done)
-        schedule.renew([ticket for ticket in unfinished if ticket not in first_version], step - 1)
+        schedule.restart_staleness([ticket for ticket in unfinished if ticket not in first_version], step - 1)
         new = tickets(schedule.steps_to_admit(step), prompts)
         schedule.admit(new, step - 1)
         unfinished += new
@@ -56,7 +56,7 @@ def test_every_prompt_is_trained_once_and_in_time(prompts, bound, steps, refills
 
 
 def test_a_slow_group_is_passed_over_until_its_last_chance_and_then_waited_for():
-    schedule = Schedule(1, 2, 10, SavedRollouts(0, {}, {}))
+    schedule = RolloutSchedule(1, 2, 10, SavedRollouts(0, {}, {}))
     slow, *quick = tickets(range(1, 6), 1)
     chosen = []
     for step in (1, 2, 3):

@@ -58,7 +58,7 @@ class ServedModel:
         if owner.is_running and owner.engine.copies_weights and shape != self._shape:
             owner.close()
         self._shape = shape
-        owner.plan = EnginePlan(self._max_length, is_alone=True, path=path_for_engine)
+        owner.plan = EnginePlan(self._max_length, is_batch_job=True, path=path_for_engine)
         engine = owner.start_on_all_ranks(model, self._replica, offloads_model=True)
         if path_for_engine and not engine.copies_weights:
             model = self._read(files)
