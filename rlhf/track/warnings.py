@@ -49,7 +49,7 @@ def diagnose(rows: Sequence[Metrics]) -> dict[str, str]:
 def who_waits(rows: Sequence[Metrics]) -> str | None:
     """In an asynchronous run or one with dedicated ranks, which side waits and what to change."""
     rows = [row for row in rows if row.get("time/wait") is not None]
-    rows = rows[1:] or rows  # the first step always waits for its own samples
+    rows = rows[3:] or rows[1:] or rows  # both sides wait in the first steps, while the run fills up
     if not rows:
         return None
     step = _mean(rows, "time/step")

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from rlhf import load_config
+from rlhf import UserError, load_config
 from rlhf.cli.main import main
 from rlhf.cli.plan import plan_for
 from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
@@ -37,6 +37,21 @@ def test_the_plan_follows_the_hardware(seven_billion):
     )
     assert planned(seven_billion, 1, 80).layout.offload_optimizer
     assert not planned(seven_billion, 1, 24).fits and planned(seven_billion, 1, 40, "model.lora.rank=16").fits
+
+
+def test_each_side_of_a_split_is_planned_by_itself(seven_billion, capsys):
+    plan = planned(seven_billion, 8, 80, "rollout.dedicated_ranks=2", "rollout.tensor_parallel=2")
+    training, generating = plan.phases["train"].device, plan.phases["generate"].device
+    assert plan.fits and plan.layout.offloaded == ()
+    assert training["optimizer"] == pytest.approx(7.616e9 * 12 / 6, rel=1e-3) and "engine" not in training
+    assert generating["engine"] == pytest.approx(7.616e9, rel=1e-3) and "optimizer" not in generating
+
+    caches = [planned(seven_billion, 8, 400, f"rollout.max_staleness={bound}").layout.cache_bytes for bound in (0, 2)]
+    assert caches[1] == 3 * caches[0]
+    main(["plan", *seven_billion, "rollout.dedicated_ranks=2", "--gpus", "8", "--gpu-memory", "80"])
+    assert "6 to train, and 2 to generate" in capsys.readouterr().out
+    with pytest.raises(UserError, match="leaves none of --gpus 2 to train"):
+        planned(seven_billion, 2, 80, "rollout.dedicated_ranks=2")
 
 
 def test_vllm_stays_awake_only_where_it_fits_beside_the_pass(seven_billion):

@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from rlhf.cli.main import main
-from rlhf.track.warnings import diagnose
+from rlhf.track.warnings import diagnose, who_waits
 
 SCRIPT = "</div><script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">"
 HEALTHY = {
@@ -34,6 +34,21 @@ HEALTHY = {
 def test_each_warning_names_a_key_to_change(late, key):
     (message,) = diagnose([HEALTHY] * 10 + [HEALTHY | late] * 5).values()
     assert key in message and not diagnose([HEALTHY] * 15) and not diagnose([])
+
+
+@pytest.mark.parametrize(
+    ("waits", "advice"),
+    [
+        ({"time/wait": 4, "time/engines_wait": 0}, "raise rollout.dedicated_ranks"),
+        ({"time/wait": 0, "time/engines_wait": 4}, "lower rollout.dedicated_ranks"),
+        ({"time/wait": 4, "time/engines_wait": 4}, "take turns, so raise rollout.max_staleness"),
+        ({"time/wait": 1, "time/engines_wait": 1}, "balanced"),
+        ({"time/wait": 4}, "waits for its environment for 40% of a step"),
+    ],
+)
+def test_the_report_says_which_side_waits(waits, advice):
+    assert advice in who_waits([{"time/step": 10} | waits] * 5)
+    assert who_waits([{"time/step": 10}] * 5) is None
 
 
 @pytest.fixture
