@@ -65,7 +65,7 @@ def read_rollouts(checkpoint: Path | None, steps_done: int, facts: Mapping[str, 
         return none_in_flight
     tensors = load_file(checkpoint / _FILE)
     index = json.loads(tensors.pop("index").numpy().tobytes())
-    if changed := [name for name, value in facts.items() if index["sampled_under"].get(name) != value]:
+    if changed := [name for name, value in facts.items() if index["sampled_under"].get(name, value) != value]:
         warn(
             f"{changed[0]} has changed, so the rollouts that '{checkpoint}' has in flight are dropped. The data goes "
             f"on after the prompts of step {steps_done}, so a few prompts may be skipped or seen twice in this pass."
