@@ -24,6 +24,16 @@ class SyncError(RuntimeError):
     """The generation engine does not hold the trainer's weights."""
 
 
+class LostRank(RuntimeError):
+    """Another rank has died, or is out of reach. The argument says which, as in "rank 3"."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} was lost. It was killed, perhaps for lack of memory, or it crashed: see its log in the "
+            "run's folder. The same command goes on from what was last saved."
+        )
+
+
 def nearest(name: str, valid: Iterable[str], least_likeness: float = 0.6) -> str:
     """A sentence that offers the valid name closest to `name`, or an empty string if none is close."""
     by_folded = {option.casefold(): option for option in valid}

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from rlhf.config.schema import ClusterConfig
-from rlhf.errors import SyncError, UserError
+from rlhf.errors import LostRank, SyncError, UserError
 from rlhf.redact import redacted
 
 if TYPE_CHECKING:
@@ -26,6 +26,9 @@ def job_process() -> Iterator[None]:
     except UserError as error:
         _fail(f"rlhf: error: {error}", 2)
     except SyncError as error:
+        _fail(f"rlhf: error: {error}", 1)
+    except LostRank as error:
+        time.sleep(0.5)  # that rank may have sent its own cause, which is then shown instead
         _fail(f"rlhf: error: {error}", 1)
     except KeyboardInterrupt:
         _fail("rlhf: interrupted.", 130)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from rlhf.config.schema import Config
 from rlhf.dist.ray_cluster import Accounts, enter_folder, ray_session
-from rlhf.errors import SyncError, UserError
+from rlhf.errors import LostRank, SyncError, UserError
 from rlhf.launcher import tune_process
 
 if TYPE_CHECKING:
@@ -82,6 +82,9 @@ def train_on_ray(config: Config) -> None:
                 print(*ray.get(mailbox.get.remote("output", remove=True)), sep="", end="", flush=True)
         if errors := ray.get(mailbox.get.remote("error")):
             raise errors[0]
+        for rank, failure in getattr(fitting.exception(), "worker_failures", {}).items():
+            if "health check failed" in str(failure):  # Ray's words for a worker that has died
+                raise LostRank(f"rank {rank}")
         fitting.result()
 
 
@@ -106,7 +109,7 @@ def _train_on_worker(arguments: _WorkerArguments) -> None:
             threading.Thread(target=pass_signal_on, daemon=True).start()
             trainer.fit()
         ray.get(mailbox.get.remote("output"))  # returns once all of this worker's output has arrived
-    except (UserError, SyncError, KeyboardInterrupt, SystemExit) as error:
+    except (UserError, SyncError, LostRank, KeyboardInterrupt, SystemExit) as error:
         ray.get(mailbox.put.remote("error", error))
         if isinstance(error, Exception) and not getattr(error, "is_raised_on_all_ranks", False):
             raise  # so that Ray ends the ranks that are still waiting

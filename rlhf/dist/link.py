@@ -4,8 +4,8 @@ import itertools
 import pickle
 import queue
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rlhf.dist import groups
 from rlhf.dist.sides import Sides
+from rlhf.errors import LostRank
 from rlhf.torch_compat import standalone_group
 
 _FOR_EVER = timedelta(days=365)  # a listener may hear nothing for a whole run
@@ -50,8 +51,9 @@ class Link:
 
     def send(self, peer: int, message: object) -> None:
         payload = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
-        self._objects.send([torch.tensor([len(payload)], device="cpu")], peer, 0).wait()
-        self._objects.send([payload], peer, 0).wait()
+        with _reaching(f"rank {peer}"):
+            self._objects.send([torch.tensor([len(payload)], device="cpu")], peer, 0).wait()
+            self._objects.send([payload], peer, 0).wait()
 
     def receive(self, seconds: float) -> list[object]:
         """All that has arrived. If nothing has, this waits up to `seconds` for the next message."""
@@ -61,13 +63,14 @@ class Link:
             while True:
                 messages.append(self._inbox.get_nowait())
         for message in messages:
-            if isinstance(message, ConnectionError):
+            if isinstance(message, Exception):
                 raise message
         return messages
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Rank 0 sends `tensor`, and each generating rank receives into its own."""
-        self._tensors.broadcast([tensor]).wait()
+        with _reaching("a rank in the broadcast of the weights"):
+            self._tensors.broadcast([tensor]).wait()
         return tensor
 
     def close(self) -> None:
@@ -85,8 +88,19 @@ class Link:
                 payload = self._received(torch.empty(size, dtype=torch.uint8, device="cpu"), peer)
                 self._inbox.put(pickle.loads(payload.numpy().tobytes()))
         except Exception as error:  # it would otherwise end this thread alone, and leave the rank waiting
-            self._inbox.put(ConnectionError(f"The link to rank {peer} broke: {error}"))
+            self._inbox.put(error)
 
     def _received(self, tensor: Tensor, peer: int) -> Tensor:
-        self._objects.recv([tensor], peer, 0).wait(_FOR_EVER)
+        with _reaching(f"rank {peer}"):
+            self._objects.recv([tensor], peer, 0).wait(_FOR_EVER)
         return tensor
+
+
+@contextmanager
+def _reaching(which: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "Connection" in str(error):  # gloo's words: it was closed, or reset, by the peer
+            raise LostRank(which) from error
+        raise

@@ -84,7 +84,8 @@ class PackedScorer:
 
     def __del__(self) -> None:
         """DeepSpeed's hooks and globals would keep the weights and the optimizer for the life of the process."""
-        if not sys.is_finalizing() and hasattr(getattr(self, "engine", None), "destroy"):
+        is_ending = sys.is_finalizing() or not torch.distributed.is_initialized()
+        if not is_ending and hasattr(getattr(self, "engine", None), "destroy"):
             self.engine.destroy()
 
     @torch.no_grad()

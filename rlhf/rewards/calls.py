@@ -165,7 +165,10 @@ def serve(connection: Connection) -> None:
         _seed_generators(calls[0].seed)
         outcomes = run_calls(function, calls, timeout, loop)
         sys.stdout.flush()
-        connection.send(outcomes)
+        try:
+            connection.send(outcomes)
+        except BrokenPipeError:  # the trainer was killed meanwhile
+            return
 
 
 def _seed_generators(seed: int) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rlhf.config.schema import Config, EngineConfig
-from rlhf.console import say, warn
+from rlhf.console import counted, say, warn
 from rlhf.dist.driver import driver_fault
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import StopRequest
@@ -64,7 +64,10 @@ def build_parts_on_all_ranks(
     work = workload_of(config, dtype, inputs.prompt_tokens)
     plan = _plan_across_ranks(work, folder, start.progress, ranks)
     engine_plan = _engine_plan(work, plan)
+    if staleness := config.rollout.max_staleness:
+        say(f"Asynchronous rollouts: a trained token may be {counted(staleness, 'step')} old.")
     if replicas:
+        say(f"Ranks: {ranks.size} to train, and {config.rollout.dedicated_ranks} to generate.")
         replicas.order_all(messages.Setup(folder.path, start.steps_done, engine_plan, inputs.prompt_limit))
 
     learner_settings = LearnerSettings(

@@ -68,7 +68,10 @@ def who_waits(rows: Sequence[Metrics]) -> str | None:
             "environment are the cause, raise rollout.max_staleness."
         )
     if engines >= _LONG_WAIT:
-        return f"{found} Training is the slower side, so lower rollout.dedicated_ranks, or add ranks that train."
+        return (
+            f"{found} Training is the slower side, so add ranks that train, or lower rollout.dedicated_ranks. "
+            "With 0, every rank does both."
+        )
     return f"{found} The two sides are balanced."
 
 

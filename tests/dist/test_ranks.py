@@ -105,6 +105,7 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.wide
 def test_four_ranks_as_two_replicas(settings_for, make_trainer, tmp_path):
     settings = (*COMMON, "rollout.engine=vllm", "algo.name=grpo")
     layout = ("train.zero_stage=3", "rollout.tensor_parallel=2", "rollout.offload=true", f"output={tmp_path}/four")

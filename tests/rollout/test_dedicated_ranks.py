@@ -1,6 +1,7 @@
 """Dedicated ranks, and asynchronous runs on several ranks, under torchrun."""
 
 import json
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -116,17 +117,14 @@ def test_two_ranks_on_each_side(run_all, make_trainer, tmp_path, tensor_parallel
 
 
 @pytest.mark.ranks(2)
-def test_colocated_ranks_resume_to_the_bit_and_in_another_layout(run_all, make_trainer, tmp_path):
+@pytest.mark.parametrize("layout", ["", wide("rollout.engine=vllm rollout.tensor_parallel=2 train.zero_stage=3")])
+def test_colocated_ranks_resume_to_the_bit_and_in_another_layout(run_all, make_trainer, tmp_path, layout):
     stale = (*UNEVEN, distinct_prompts(tmp_path))
-    layouts = {"replicas": (), "parallel": ("rollout.engine=vllm", "rollout.tensor_parallel=2", "train.zero_stage=3")}
-    runs = [("moved", ("+signal",)), ("episodes", (*layouts["parallel"], *EPISODES))]
-    for name, layout in layouts.items():
-        runs += [(name, layout), (f"{name}-resumed", (*layout, "+signal")), (f"{name}-resumed", layout)]
-    run_all(2, stale, runs)
+    runs = [("unbroken", ()), ("resumed", ("+signal",)), ("resumed", ()), ("moved", ("+signal",))]
+    run_all(2, [*stale, *layout.split()], [*runs, ("episodes", EPISODES)])
     make_trainer(*stale, f"output={tmp_path}/moved", model="llama-tied").fit()
-    for name in layouts:
-        assert outcome(tmp_path / f"{name}-resumed") == outcome(tmp_path / name)
-    for name in (*layouts, "moved", "episodes"):
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "unbroken")
+    for name in ("unbroken", "moved", "episodes"):
         assert_each_prompt_once_within_the_bound(tmp_path / name)
 
 
@@ -148,7 +146,16 @@ def test_a_dead_rank_stops_both_sides_and_the_run_resumes_colocated(settings_for
 
 @pytest.mark.wide
 @pytest.mark.ranks(2)
-def test_dedicated_ranks_on_ray(settings_for, tmp_path):
-    settings = (*UNEVEN, distinct_prompts(tmp_path), "reward.fn=tests/varied_reward.py", f"output={tmp_path}/run")
-    run("-m", "rlhf", "grpo", *settings_for(*settings, "ray.workers=2", "rollout.dedicated_ranks=1"))
+def test_dedicated_ranks_on_ray_survive_a_dead_worker(settings_for, tmp_path):
+    settings = (*UNEVEN, distinct_prompts(tmp_path, steps=20), "train.steps=20", *EPISODES, f"output={tmp_path}/run")
+    words = settings_for(*settings, "checkpoint.every=2", "ray.workers=2", "rollout.dedicated_ranks=1")
+    job = start("-m", "rlhf", "grpo", *words)
+    wait_for((tmp_path / "run/checkpoint-2").exists, job)
+    for child in psutil.Process(job.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if any(file.path.endswith("logs/rank-1.log") for file in child.open_files()):
+                child.kill()
+    printed = finish(job, status=1, timeout=90)
+    assert printed.count("rlhf: error:") == 1 and "was lost" in printed and "Traceback" not in printed, printed
+    assert "Resuming from" in run("-m", "rlhf", "grpo", *words)
     assert_each_prompt_once_within_the_bound(tmp_path / "run")
