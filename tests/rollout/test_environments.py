@@ -108,7 +108,9 @@ def played(tokenizer, actions, *settings):
         asked = next(episode)
         while True:
             ids = next(actions) if isinstance(asked, Request) else None
-            asked = episode.send(Trajectory(asked.prompt_ids, ids, [], [], "eos") if ids else asked.result())
+            asked = episode.send(
+                Trajectory(asked.prompt_ids, ids, [True] * len(ids), [], "eos") if ids else asked.result()
+            )
     except StopIteration as end:
         return end.value.trajectory
 
