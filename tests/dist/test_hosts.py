@@ -27,7 +27,7 @@ def reward(completion_ids, trainer_state):
 @pytest.mark.parametrize(
     ("rendezvous", "settings"),
     [
-        ("static", "cluster.peer_timeout=6"),
+        pytest.param("static", "cluster.peer_timeout=6", marks=pytest.mark.wide),
         pytest.param("c10d", "rollout.engine=vllm", marks=pytest.mark.wide),
     ],
 )

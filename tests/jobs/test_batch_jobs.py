@@ -156,6 +156,7 @@ def test_on_ray_a_killed_worker_and_a_killed_job_lose_and_repeat_no_row(job_sett
     )
 
 
+@pytest.mark.wide
 @pytest.mark.ranks(2)
 def test_on_ray_with_a_placement_group_for_each_replica(job_settings, tmp_path):
     run(
