@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:  # so that reading data, and saying what is wrong with it, need not wait for torch
     from peft import PeftModel
@@ -79,6 +79,10 @@ class Trajectory:
     logprobs: list[float]  # the engine's, one for each action, if they were asked for
     finish: Finish
     versions: list[int | None] = field(default_factory=list)  # for each action, that of the weights which sampled it
+    # Neighbours with the same number are laid out as one tree, in which any prefix that they share runs once. With
+    # None, only an equal prompt is shared.
+    tree: int | None = None
+    joins_previous: bool = False  # it must be in the same micro-batch as the trajectory before it
 
     @property
     def action_count(self) -> int:
@@ -86,8 +90,8 @@ class Trajectory:
 
     def followed_by(self, later: Trajectory) -> Trajectory:
         """`later` was sampled with this trajectory's prompt and response as its prompt."""
-        return Trajectory(
-            prompt_ids=self.prompt_ids,
+        return replace(
+            self,
             response_ids=self.response_ids + later.response_ids,
             action_mask=self.action_mask + later.action_mask,
             logprobs=self.logprobs + later.logprobs,
@@ -95,16 +99,27 @@ class Trajectory:
             versions=self.versions + later.versions,
         )
 
+    def with_observation(self, ids: list[int]) -> Trajectory:
+        """Followed by tokens that the policy did not choose."""
+        return replace(self, response_ids=self.response_ids + ids, action_mask=self.action_mask + [False] * len(ids))
+
     def staleness(self, step: int) -> list[int]:
         """For each action, by how many steps its weights are older than those that `step` trains."""
         return [step - 1 - version for version in self.versions if version is not None]
 
 
+class ToolUse(NamedTuple):
+    """One call of a tool by the policy."""
+
+    name: str
+    has_failed: bool
+
+
 @dataclass(frozen=True)
 class Sample:
-    """A trajectory with its text and, once it has been scored, its rewards."""
+    """A response or an episode, with its text and, once it has been scored, its rewards."""
 
-    trajectory: Trajectory
+    trajectory: Trajectory  # of an episode with forks, the one that has its last turn
     index: int  # among the step's samples on all ranks
     text: str = ""
     raw_text: str = ""  # with the special tokens
@@ -114,10 +129,35 @@ class Sample:
     failed: tuple[str, ...] = ()  # the reward sources that failed on this sample, which leaves it unscored
     reward: float | None = None  # the weighted sum, or None for an unscored sample
     replica: int = 0  # the number of the engine that sampled it
+    forks: tuple[Trajectory, ...] = ()  # an agent's other trajectories. No action is in two of them.
+    last_turn: str | None = None  # as the policy wrote it, where `turns` has it parsed
+    counted_tokens: int | None = None  # against rollout.max_tokens, where that is not the whole response
+    tool_uses: tuple[ToolUse, ...] | None = None  # None if no tools were offered
+    failure: str | None = None  # why the episode failed, which leaves it unscored and without tokens
+    has_episode: bool = False  # it is from an environment or an agent
+    environment: object = None  # a `FinishedEnvironment`, kept only until the rewards have read it
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        """Those to train on. An episode that failed, or whose agent made no call, has none."""
+        return [each for each in (*self.forks, self.trajectory) if each.response_ids]
+
+    @property
+    def action_count(self) -> int:
+        return sum(each.action_count for each in self.trajectories)
+
+    def staleness(self, step: int) -> list[int]:
+        return [age for each in self.trajectories for age in each.staleness(step)]
 
     @property
     def final_text(self) -> str:
+        if self.last_turn is not None:
+            return self.last_turn
         return self.turns[-1]["content"] if self.turns else self.text
+
+
+def trajectories_of(samples: Iterable[Sample]) -> list[Trajectory]:
+    return [trajectory for sample in samples for trajectory in sample.trajectories]
 
 
 @dataclass(frozen=True)

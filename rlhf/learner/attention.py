@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from rlhf.learner.attention_cpu import BlockAttention, FlashAttention
-from rlhf.learner.packing import Segments, TrialSegments, sent_to, spans_of
+from rlhf.learner.packing import Segments, TrialSegments, path_to, sent_to, spans_of
 from rlhf.types import SEGMENT_ATTENTION
 
 NAME = SEGMENT_ATTENTION
@@ -83,8 +83,8 @@ def in_one_call(
 ) -> Tensor:
     """All segments in one call of FlashAttention's variable-length kernel.
 
-    A prompt's keys and values are repeated before each of its responses, and its queries are not. That works since the
-    kernel lines the last query of a sequence up with its last key.
+    A segment's keys and values are repeated before each of its descendants, and its queries are not. That works since
+    the kernel lines the last query of a sequence up with its last key.
     """
     order, query_ends, key_ends = _key_order(segments, query.device)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
@@ -109,11 +109,7 @@ def in_one_call(
 def _key_order(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The positions of the keys that each segment sees, end to end, and where each segment's queries and keys end."""
     positions = [torch.arange(span.start, span.stop) for span in spans_of(segments)]
-    order = []
-    for index, segment in enumerate(segments):
-        if segment.prefix is not None:
-            order.append(positions[segment.prefix])
-        order.append(positions[index])
+    order = [positions[seen] for index in range(len(positions)) for seen in path_to(segments, index)]
 
     def ends(lengths: list[int]) -> Tensor:
         return sent_to(device, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
@@ -137,9 +133,9 @@ def _one_by_one(
     lengths = [segment.length for segment in segments]
     queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
     outputs = []
-    for segment, q, k, v in zip(segments, queries, keys, values, strict=True):
-        if segment.prefix is not None:
-            k, v = torch.cat([keys[segment.prefix], k], dim=2), torch.cat([values[segment.prefix], v], dim=2)
+    for index, q in enumerate(queries):
+        path = path_to(segments, index)
+        k, v = torch.cat([keys[seen] for seen in path], dim=2), torch.cat([values[seen] for seen in path], dim=2)
         query_count, key_count = q.shape[2], k.shape[2]
         prefix_length, reach = key_count - query_count, window or key_count
         mask = q.new_ones(query_count, key_count, dtype=torch.bool).tril(prefix_length).triu(prefix_length - reach + 1)
@@ -164,8 +160,11 @@ def _for_each_query_head(keys_or_values: Tensor, query: Tensor) -> Tensor:
 
 
 def _key_counts(segments: Segments) -> list[int]:
-    """How many keys each segment sees: those of its prefix and its own."""
-    return [length if prefix is None else segments[prefix].length + length for length, prefix in segments]
+    """How many keys each segment sees: those of its ancestors and its own."""
+    counts: list[int] = []
+    for length, prefix in segments:
+        counts.append(length if prefix is None else counts[prefix] + length)
+    return counts
 
 
 AttentionInterface.register(NAME, segment_attention)

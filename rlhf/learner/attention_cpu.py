@@ -16,7 +16,7 @@ BLOCK_TOKENS = 128
 class FlashAttention(torch.autograd.Function):
     """For float32. Takes (1, heads, tokens, width), and gives (1, tokens, heads, width).
 
-    Each segment attends to itself, then all of a prompt's responses to the prompt, and the two are mixed by their
+    Each segment attends to itself, then all of a segment's descendants to it, and the parts are mixed by their
     log-sum-exps (`lse`). Given the mixed output and log-sum-exp, the kernel's backward pass is exact for each part.
     """
 
@@ -27,11 +27,11 @@ class FlashAttention(torch.autograd.Function):
         for span, count in _runs_of_equal_length(segments):
             inputs = (_batched(tensor[span], count) for tensor in (query, key, value))
             output[span], lse[span] = map(_unbatched, cpu_flash_attention(*inputs, is_causal=True, scale=scale))
-        for responses, prompt in _responses_and_prompts(segments):
-            inputs = (_batched(tensor, 1) for tensor in (query[responses], key[prompt], value[prompt]))
+        for descendants, prefix in _descendants_and_prefixes(segments):
+            inputs = (_batched(tensor, 1) for tensor in (query[descendants], key[prefix], value[prefix]))
             part, part_lse = map(_unbatched, cpu_flash_attention(*inputs, scale=scale))
-            output[responses].lerp_(part, (part_lse - lse[responses]).sigmoid_()[..., None])
-            lse[responses] = torch.logaddexp(part_lse, lse[responses])
+            output[descendants].lerp_(part, (part_lse - lse[descendants]).sigmoid_()[..., None])
+            lse[descendants] = torch.logaddexp(part_lse, lse[descendants])
         ctx.save_for_backward(query, key, value, output, lse)
         ctx.settings = segments, scale
         return output[None]
@@ -52,9 +52,9 @@ class FlashAttention(torch.autograd.Function):
 
         for span, count in _runs_of_equal_length(segments):
             grad_query[span], grad_key[span], grad_value[span] = gradients(span, span, count)
-        for responses, prompt in _responses_and_prompts(segments):
-            sums = grad_query[responses], grad_key[prompt], grad_value[prompt]
-            for so_far, part in zip(sums, gradients(responses, prompt, 1), strict=True):
+        for descendants, prefix in _descendants_and_prefixes(segments):
+            sums = grad_query[descendants], grad_key[prefix], grad_value[prefix]
+            for so_far, part in zip(sums, gradients(descendants, prefix, 1), strict=True):
                 so_far.add_(part)
         return *(tensor.transpose(0, 1)[None] for tensor in (grad_query, grad_key, grad_value)), None, None
 
@@ -78,13 +78,16 @@ def _runs_of_equal_length(segments: Segments) -> Iterator[tuple[slice, int]]:
         yield slice(run[0].start, run[-1].stop), len(run)
 
 
-def _responses_and_prompts(segments: Segments) -> Iterator[tuple[slice, slice]]:
-    """For each shared prompt, the span of all of its responses, and the span of the prompt."""
+def _descendants_and_prefixes(segments: Segments) -> Iterator[tuple[slice, slice]]:
+    """For each shared segment, such as a prompt, the span of all of its descendants, and its own span."""
     spans = spans_of(segments)
-    for prefix, members in groupby(zip(segments, spans, strict=True), key=lambda pair: pair[0].prefix):
-        if prefix is not None:
-            responses = [span for _, span in members]
-            yield slice(responses[0].start, responses[-1].stop), spans[prefix]
+    ends = [span.stop for span in spans]  # of each segment's last descendant
+    for index in reversed(range(len(spans))):
+        if (prefix := segments[index].prefix) is not None:
+            ends[prefix] = max(ends[prefix], ends[index])
+    for span, end in zip(spans, ends, strict=True):
+        if end > span.stop:
+            yield slice(span.stop, end), span
 
 
 class BlockAttention(torch.autograd.Function):
@@ -177,8 +180,8 @@ def _blocks(segments: Segments) -> Iterator[tuple[slice, slice]]:
             yield rows, rows
             if rows.start > span.start:
                 yield rows, slice(span.start, rows.start)
-    for responses, prompt in _responses_and_prompts(segments):
-        yield from ((rows, prompt) for rows in _spans(responses.start, responses.stop, 2 * BLOCK_TOKENS))
+    for descendants, prefix in _descendants_and_prefixes(segments):
+        yield from ((rows, prefix) for rows in _spans(descendants.start, descendants.stop, 2 * BLOCK_TOKENS))
 
 
 def _spans(start: int, stop: int, size: int) -> list[slice]:

@@ -96,7 +96,7 @@ class PackedScorer:
                 outputs = self.engine(pack, temperature)
                 if rows is not None:
                     parts.append(outputs)
-        return _joined(parts).split(trajectories)  # only now, since a copy to the host waits for the device
+        return Outputs.joined(parts).split(trajectories)  # only now, since a copy to the host waits for the device
 
     def _compiling(self) -> AbstractContextManager[None]:
         return any_length_compiles_once() if self.network.compiles_head else nullcontext()
@@ -163,7 +163,7 @@ class DeepSpeedLearner(PackedScorer):
                     parts.append(Outputs(*(field.detach() for field in outputs)))
                 # A non-finite loss can have a finite gradient. Make the gradient NaN, so every rank skips the update.
                 self.engine.backward(total * torch.where(total.isfinite(), 1.0, torch.nan), scale_wrt_gas=False)
-        return _joined(parts)
+        return Outputs.joined(parts)
 
     def step(self, update: int) -> Update:
         self._settings.stop.mid_update = True
@@ -226,9 +226,3 @@ class AdapterOff:
     def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
         with self.policy.network.model.disable_adapter():
             return self.policy.score(trajectories, temperature)
-
-
-def _joined(parts: Sequence[Outputs]) -> Outputs:
-    if not parts:
-        return Outputs(*torch.empty(len(Outputs._fields), 0))
-    return Outputs(*(torch.cat(field) for field in zip(*parts, strict=True)))

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from rlhf.types import PolicyWeights, Trajectory
+from rlhf.types import PolicyWeights, Sample, Trajectory, trajectories_of
 
 Role = Literal["policy", "critic"]
 
@@ -18,9 +19,15 @@ class Outputs(NamedTuple):
     raw_logprobs: Tensor  # at temperature 1
     values: Tensor
 
-    def split(self, trajectories: Sequence[Trajectory]) -> "list[Outputs]":
-        """The outputs of each trajectory, in host memory."""
-        lengths = [trajectory.action_count for trajectory in trajectories]
+    @staticmethod
+    def joined(parts: "Sequence[Outputs]") -> "Outputs":
+        if not parts:
+            return Outputs(*torch.empty(len(Outputs._fields), 0))
+        return Outputs(*(torch.cat(field) for field in zip(*parts, strict=True)))
+
+    def split(self, owners: Sequence[Trajectory | Sample]) -> "list[Outputs]":
+        """The outputs of each trajectory or sample, in host memory."""
+        lengths = [owner.action_count for owner in owners]
         return [Outputs(*fields) for fields in zip(*(field.cpu().split(lengths) for field in self), strict=True)]
 
 
@@ -41,6 +48,11 @@ class Scorer(Protocol):
 
     def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
         """The outputs for each trajectory, in host memory."""
+
+
+def score_samples(scorer: Scorer, samples: Sequence[Sample], temperature: float) -> list[Outputs]:
+    """The outputs for each sample, over all of its trajectories. All training ranks call this together."""
+    return Outputs.joined(scorer.score(trajectories_of(samples), temperature)).split(samples)
 
 
 class Learner(Scorer, Protocol):

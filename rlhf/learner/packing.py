@@ -1,8 +1,9 @@
 """Laying trajectories out for a forward pass."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,14 +13,14 @@ from rlhf.types import Trajectory
 
 
 class Segment(NamedTuple):
-    """A run of tokens that attends to itself, and to all of the earlier segment `prefix`."""
+    """A run of tokens that attends to itself, and to all of the earlier segment `prefix` and its ancestors."""
 
     length: int
     prefix: int | None
 
 
 class Segments:
-    """The segments of one packed row, in order.
+    """The segments of one packed row: trees in depth-first order, so a segment's descendants directly follow it.
 
     This is no tuple, since torch.compile would look inside one, and compile again for each set of lengths.
     """
@@ -48,6 +49,14 @@ def spans_of(segments: Segments) -> list[slice]:
     return [slice(end - segment.length, end) for segment, end in zip(segments, ends, strict=True)]
 
 
+def path_to(segments: Segments, index: int) -> list[int]:
+    """The segments that one sees, from its tree's root to itself."""
+    path = [index]
+    while (prefix := segments[path[-1]].prefix) is not None:
+        path.append(prefix)
+    return path[::-1]
+
+
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
     """Copies to a GPU from pinned memory, since a plain copy makes the host wait for all the work queued there."""
     if device.type == "cuda" and tensor.is_cpu:
@@ -66,30 +75,48 @@ class Pack:
     targets: Tensor  # (A,): the actions, trajectory after trajectory
 
 
+class _Row(NamedTuple):
+    """A trajectory, as its micro-batch is chosen."""
+
+    trajectory: Trajectory
+    length: int  # of its input
+    shared: int  # how many of those tokens it shares with the trajectory before it
+
+
 def split_into_micro_batches(
     trajectories: Sequence[Trajectory], budget: int, shares_prompts: bool
 ) -> list[list[Trajectory]]:
-    """Consecutive runs of at most `budget` input tokens. A group is split only if it is over that by itself."""
-    size = _shared_size if shares_prompts else _padded_size
-    batches = _filled(trajectories, budget, shares_prompts)
-    if len(batches) < 2:
-        return batches
-    # The same number of passes, made even in size, take the same time and less memory.
-    total = sum(map(size, batches))
-    even = _filled(trajectories, min(int(1.15 * total / len(batches)), budget), shares_prompts)
-    costs_no_more = len(even) == len(batches) and sum(map(size, even)) <= total
-    return even if costs_no_more else batches
+    """Consecutive runs of at most `budget` input tokens. A group is split only if it is over that by itself.
+
+    A run is over the budget only if one trajectory is, or several that must stay together.
+    """
+    size, rows = _shared_size if shares_prompts else _padded_size, _rows(trajectories)
+    batches = _filled(rows, budget, shares_prompts)
+    if len(batches) > 1:  # the same number of passes, made even in size, take the same time and less memory
+        total = sum(map(size, batches))
+        even = _filled(rows, min(int(1.15 * total / len(batches)), budget), shares_prompts)
+        if len(even) == len(batches) and sum(map(size, even)) <= total:
+            batches = even
+    return [[row.trajectory for row in batch] for batch in batches]
 
 
-def _filled(trajectories: Sequence[Trajectory], budget: int, shares_prompts: bool) -> list[list[Trajectory]]:
+def _rows(trajectories: Sequence[Trajectory]) -> list[_Row]:
+    rows = []
+    for _, members in groupby(trajectories, key=_tree_of):
+        tree = list(members)
+        shared = [0, *(_common_length(one, other) for one, other in pairwise(map(_sharable, tree)))]
+        rows += [_Row(each, len(_inputs(each)), count) for each, count in zip(tree, shared, strict=True)]
+    return rows
+
+
+def _filled(rows: Sequence[_Row], budget: int, shares_prompts: bool) -> list[list[_Row]]:
     """Fills each micro-batch up to `budget` before it starts the next."""
     size = _shared_size if shares_prompts else _padded_size
-    batches: list[list[Trajectory]] = []
-    for _, members in groupby(trajectories, key=lambda trajectory: trajectory.prompt_ids):
+    batches: list[list[_Row]] = []
+    for _, members in groupby(rows, key=lambda row: _tree_of(row.trajectory)):
         group = list(members)
         stays_whole = shares_prompts and size(group) <= budget
-        parts = [group] if stays_whole else [[trajectory] for trajectory in group]
-        for part in parts:
+        for part in [group] if stays_whole else _smallest_parts(group):
             if batches and size(batches[-1] + part) <= budget:
                 batches[-1] += part
             else:
@@ -97,37 +124,97 @@ def _filled(trajectories: Sequence[Trajectory], budget: int, shares_prompts: boo
     return batches
 
 
-def _shared_size(trajectories: list[Trajectory]) -> int:
-    prompts = groupby(trajectory.prompt_ids for trajectory in trajectories)
-    return sum(len(prompt) for prompt, _ in prompts) + sum(len(each.response_ids) - 1 for each in trajectories)
+def _smallest_parts(rows: Sequence[_Row]) -> list[list[_Row]]:
+    parts: list[list[_Row]] = []
+    for row in rows:
+        if row.trajectory.joins_previous:
+            parts[-1].append(row)
+        else:
+            parts.append([row])
+    return parts
 
 
-def _padded_size(trajectories: list[Trajectory]) -> int:
-    return len(trajectories) * max(len(each.prompt_ids) + len(each.response_ids) - 1 for each in trajectories)
+def _shared_size(rows: list[_Row]) -> int:
+    """An upper bound, since trajectories that are not neighbours may share more."""
+    return sum(row.length for row in rows) - sum(row.shared for row in rows[1:])
+
+
+def _padded_size(rows: list[_Row]) -> int:
+    return len(rows) * max(row.length for row in rows)
 
 
 def shared_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
-    """One row, in which neighbours with the same prompt share one copy of it."""
+    """One row, in which the neighbours of one tree share one copy of each prefix that they have in common."""
     ids: list[int] = []
     positions: list[int] = []
     sources: list[int] = []
     segments: list[Segment] = []
-    for prompt, members in groupby(trajectories, key=lambda trajectory: trajectory.prompt_ids):
-        group, prompt_segment = list(members), len(segments)
-        ids += prompt
-        positions += range(len(prompt))
-        prompt_end = len(ids) - 1
-        segments.append(Segment(len(prompt), None))
-        for trajectory in group:
-            fed = trajectory.response_ids[:-1]  # the last token predicts nothing
-            sources += _of_actions(trajectory, [prompt_end, *range(len(ids), len(ids) + len(fed))])
-            ids += fed
-            positions += range(len(prompt), len(prompt) + len(fed))
-            if len(group) == 1:  # a prompt that is not shared makes one segment with its response
-                segments[-1] = Segment(len(prompt) + len(fed), None)
-            elif fed:
-                segments.append(Segment(len(fed), prompt_segment))
+    for _, members in groupby(trajectories, key=_tree_of):
+        tree = list(members)
+        inputs = [_inputs(trajectory) for trajectory in tree]
+        places: list[list[int]] = [[] for _ in tree]  # of each one's input tokens, in the row
+        first_segment = len(segments)
+        for node in _prefix_tree(inputs, [_sharable(trajectory) for trajectory in tree]):
+            length = node.end - node.start
+            for member in node.members:
+                places[member] += range(len(ids), len(ids) + length)
+            ids += inputs[node.members[0]][node.start : node.end]
+            positions += range(node.start, node.end)
+            segments.append(Segment(length, None if node.parent is None else first_segment + node.parent))
+        for trajectory, own in zip(tree, places, strict=True):
+            sources += _of_actions(trajectory, own[len(trajectory.prompt_ids) - 1 :])
     return _pack(trajectories, [ids], [positions], Segments(*segments), sources, device)
+
+
+class _Node(NamedTuple):
+    """The tokens from `start` to `end`, which the inputs numbered in `members` all have."""
+
+    members: list[int]
+    start: int
+    end: int
+    parent: int | None
+
+
+def _prefix_tree(inputs: list[list[int]], sharable: list[list[int]]) -> list[_Node]:
+    """Its nodes, in depth-first order. `sharable` has, for each input, the start of it that others may share."""
+
+    def children(members: Sequence[int], start: int, parent: int | None) -> list[_Node]:
+        branches: dict[object, list[int]] = {}
+        for member in members:
+            if start < len(sharable[member]):
+                branches.setdefault(sharable[member][start], []).append(member)
+            elif start < len(inputs[member]):
+                branches["alone", member] = [member]
+        return [_Node(branch, start, end_of(branch), parent) for branch in branches.values()]
+
+    def end_of(branch: list[int]) -> int:
+        if len(branch) == 1:
+            return len(inputs[branch[0]])
+        texts = [sharable[member] for member in branch]
+        return _common_length(min(texts), max(texts))  # the two that differ first
+
+    nodes: list[_Node] = []
+    waiting = children(range(len(inputs)), 0, None)[::-1]
+    while waiting:
+        nodes.append(node := waiting.pop())
+        waiting += children(node.members, node.end, len(nodes) - 1)[::-1]
+    return nodes
+
+
+def _tree_of(trajectory: Trajectory) -> object:
+    return trajectory.prompt_ids if trajectory.tree is None else trajectory.tree
+
+
+def _sharable(trajectory: Trajectory) -> list[int]:
+    """Single responses part within a few tokens, which would not repay a segment of their own."""
+    return trajectory.prompt_ids if trajectory.tree is None else _inputs(trajectory)
+
+
+def _common_length(one: list[int], other: list[int]) -> int:
+    if one == other:
+        return len(one)
+    ends = range(1, min(len(one), len(other)) + 1)
+    return bisect_left(ends, True, key=lambda end: one[:end] != other[:end])
 
 
 def padded_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -41,6 +42,23 @@ class Experience:
     returns: Tensor | None = None  # (actions,): the critic's targets
     is_skipped: bool = False  # it has no gradient, so it is not run. It still counts in the loss's denominator.
 
+    def part(self, actions: slice) -> "Experience":
+        """With the tensors cut to some of the actions. A micro-batch may hold only some of an episode's forks."""
+
+        def cut(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor[actions]
+
+        old, reference_logprobs, values = self.scores
+        old = None if old is None else OldPolicy(*(field[actions] for field in old))
+        scores = ModelScores(old, cut(reference_logprobs), cut(values))
+        return replace(self, scores=scores, advantages=self.advantages[actions], returns=cut(self.returns))
+
+
+def action_spans(sample: Sample) -> list[slice]:
+    """Where each trajectory's actions lie among the sample's."""
+    ends = accumulate((trajectory.action_count for trajectory in sample.trajectories), initial=0)
+    return [slice(start, end) for start, end in pairwise(ends)]
+
 
 @dataclass(frozen=True)
 class AdvantageEstimator:
@@ -72,21 +90,28 @@ class AdvantageEstimator:
             reward = self._shaped_reward(sample)
             rewards.append(None if reward is None else reward - kl_coef * self._kl(sample, own).sum().item())
         return [
-            Experience(sample, own, torch.full((sample.trajectory.action_count,), advantage))
+            Experience(sample, own, torch.full((sample.action_count,), advantage))
             for sample, own, advantage in zip(group.samples, own_scores, group_advantage(rewards), strict=True)
         ]
 
     def _by_token(self, sample: Sample, scores: ModelScores, kl_coef: float, step: int) -> Experience:
-        """PPO: GAE over the tokens' rewards. With no critic it gives the discounted returns, as in REINFORCE++."""
+        """PPO: GAE over the tokens' rewards. With no critic it gives the discounted returns, as in REINFORCE++.
+
+        Each trajectory of an episode ends in the episode's reward.
+        """
         algo = self.config.algo
-        rewards = advantages.token_rewards(self._shaped_reward(sample) or 0.0, self._kl(sample, scores), kl_coef)
-        if scores.values is None:
-            return Experience(sample, scores, *advantages.gae(rewards, torch.zeros_like(rewards), algo.gamma, lam=1))
-        traces = None
-        is_stale = torch.tensor(sample.trajectory.staleness(step)) > 0
-        if scores.old is not None and is_stale.any():  # the critic is to learn this policy's values, not an older one's
-            traces = torch.where(is_stale, losses.importance_weights(scores.old.sampler_log_ratio, cap=1.0), 1.0)
-        return Experience(sample, scores, *advantages.gae(rewards, scores.values, algo.gamma, algo.lam, traces))
+        kl, reward = self._kl(sample, scores), self._shaped_reward(sample) or 0.0
+        values, lam = (torch.zeros_like(kl), 1.0) if scores.values is None else (scores.values, algo.lam)
+        traces = torch.ones_like(values)
+        if scores.values is not None and scores.old is not None and any(ages := sample.staleness(step)):
+            # The critic is to learn this policy's values, not an older one's.
+            weights = losses.importance_weights(scores.old.sampler_log_ratio, cap=1.0)
+            traces = torch.where(torch.tensor(ages) > 0, weights, 1.0)
+        estimates, returns = torch.empty_like(values), torch.empty_like(values)
+        for own in action_spans(sample):
+            rewards = advantages.token_rewards(reward, kl[own], kl_coef)
+            estimates[own], returns[own] = advantages.gae(rewards, values[own], algo.gamma, lam, traces[own])
+        return Experience(sample, scores, estimates, returns)
 
     def _whiten_across_ranks(self, groups: list[list[Experience]]) -> tuple[list[list[Experience]], Metrics]:
         """An unscored sample stays out of the mean and the variance, and gets advantage 0."""
@@ -110,12 +135,12 @@ class AdvantageEstimator:
         algo = self.config.algo
         if sample.reward is None or not algo.overlong_share:
             return sample.reward
-        length, limit = len(sample.trajectory.response_ids), self.config.rollout.max_tokens
+        length, limit = sample.counted_tokens or len(sample.trajectory.response_ids), self.config.rollout.max_tokens
         return sample.reward + algo.overlong_penalty * advantages.overlong(length, limit, algo.overlong_share)
 
     def _kl(self, sample: Sample, scores: ModelScores) -> Tensor:
         """The KL to the reference at each action, where it is a part of the reward, and else zeros."""
         algo = self.config.algo
         if algo.kl_in != "reward" or scores.old is None or scores.reference_logprobs is None:
-            return torch.zeros(sample.trajectory.action_count)
+            return torch.zeros(sample.action_count)
         return losses.KL_ESTIMATORS[algo.kl_estimator](scores.old.logprobs, scores.reference_logprobs)

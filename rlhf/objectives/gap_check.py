@@ -30,6 +30,8 @@ def check_gap_across_ranks(
     weights = importance_weights(log_ratios)
     capped = (weights > (config.algo.importance_cap or math.inf)).sum().item()
     sums = ranks.all_reduce_sums({"tokens": len(log_ratios), "gap": log_ratios.abs().sum().item(), "capped": capped})
+    if not sums["tokens"]:  # every episode has failed
+        return {}
     metrics = {
         "sync/importance_max": ranks.all_reduce_objects(weights.max().item() if len(weights) else 0.0, max),
         "sync/importance_capped": sums["capped"] / sums["tokens"],
@@ -40,7 +42,8 @@ def check_gap_across_ranks(
     # Each replica by itself, since one mean over all of them would dilute a stale one's gap.
     gap_and_tokens: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2))
     for sample, old in seen:
-        gap_and_tokens[sample.replica] += torch.tensor([old.sampler_log_ratio.abs().sum(), len(old.logprobs)])
+        if len(old.logprobs):
+            gap_and_tokens[sample.replica] += torch.tensor([old.sampler_log_ratio.abs().sum(), len(old.logprobs)])
     own = {replica: pair.tolist() for replica, pair in gap_and_tokens.items()}
     gap, replica = ranks.all_reduce_objects(own, _largest_gap)
     has_replicas = (config.rollout.dedicated_ranks or ranks.size) > config.rollout.tensor_parallel

@@ -15,7 +15,7 @@ from torch import Tensor
 from rlhf.config.schema import Config
 from rlhf.dist.balance import rebalance_across_ranks
 from rlhf.dist.ranks import Ranks
-from rlhf.learner.interface import Outputs, Scorer
+from rlhf.learner.interface import Outputs, Scorer, score_samples
 from rlhf.learner.schedule import updates_per_step
 from rlhf.objectives.advantages import GroupAdvantage, adapted_kl_coef
 from rlhf.objectives.experience import AdvantageEstimator, Experience, ModelScores, OldPolicy
@@ -25,7 +25,7 @@ from rlhf.objectives.losses import PolicyLoss
 from rlhf.objectives.ppo_loss import PpoLoss, PpoMinibatch, Totals
 from rlhf.rollout.records import broadcast_summary, gather_records
 from rlhf.seeds import permutation
-from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_flat
+from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_flat, trajectories_of
 
 T = TypeVar("T")
 MIN_GAP_SAMPLES = 4  # each rank runs at least this many samples, even with zero advantage, to measure the gap
@@ -97,7 +97,7 @@ class PolicyGradient:
     def check_before_update(self, minibatch: PpoMinibatch, outputs: Outputs) -> None:
         if not self._scores_old_policy:  # or else `prepare` has made this check
             samples = [each.sample for each in minibatch.experience]
-            self._check_old_policy_across_ranks(samples, outputs.split(minibatch.trajectories))
+            self._check_old_policy_across_ranks(samples, outputs.split(samples))
 
     def finish_step(self) -> StepReport:
         step, config = self._step, self._config
@@ -126,18 +126,18 @@ class PolicyGradient:
 
     def _score_across_ranks(self, samples: Sequence[Sample]) -> dict[int, ModelScores]:
         """By the samples' indices."""
-        trajectories, temperature = [sample.trajectory for sample in samples], self._config.rollout.temperature
+        temperature = self._config.rollout.temperature
         reference_logprobs: Sequence[Tensor | None] = [None] * len(samples)
         values: Sequence[Tensor | None] = [None] * len(samples)
         if self._reference:
-            reference_logprobs = [outputs.logprobs for outputs in self._reference.score(trajectories, temperature)]
+            reference_logprobs = [outputs.logprobs for outputs in score_samples(self._reference, samples, temperature)]
         if self._scores_old_policy:
-            policy_outputs = self._policy.score(trajectories, temperature)
+            policy_outputs = score_samples(self._policy, samples, temperature)
             self._check_old_policy_across_ranks(samples, policy_outputs)
             if self._has_value_head:
                 values = [outputs.values for outputs in policy_outputs]
         if self._critic:
-            values = [outputs.values for outputs in self._critic.score(trajectories, temperature)]
+            values = [outputs.values for outputs in score_samples(self._critic, samples, temperature)]
         return {
             sample.index: ModelScores(self._step.old.get(sample.index), reference_logprobs[number], values[number])
             for number, sample in enumerate(samples)
@@ -146,7 +146,7 @@ class PolicyGradient:
     def _check_old_policy_across_ranks(self, samples: Sequence[Sample], policy_outputs: Sequence[Outputs]) -> None:
         step = self._step
         for sample, outputs in zip(samples, policy_outputs, strict=True):
-            step.old[sample.index] = self._loss.as_old_policy([sample.trajectory], outputs)
+            step.old[sample.index] = self._loss.as_old_policy(sample.trajectories, outputs)
         seen = [(sample, step.old[sample.index]) for sample in samples]
         step.metrics |= check_gap_across_ranks(seen, step.batch, self._config, self._ranks)
 
@@ -170,6 +170,7 @@ class PolicyGradient:
         """The indices of the samples that need not run. It is asked on the rank that sampled them."""
         if self._reference or self._config.algo.entropy_coef:  # these terms give every sample a gradient
             return set()
+        experience = [each for each in experience if each.sample.trajectories]
         idle = [
             each.sample.index
             for each in experience
@@ -180,9 +181,11 @@ class PolicyGradient:
 
     def _notes_on(self, each: Experience) -> dict[str, float]:
         """For the sample's record."""
+        if not each.sample.trajectories:
+            return {}
         notes = {"advantage": each.advantages.mean().item()}
         if self._config.rollout.max_staleness:
-            notes["staleness"] = max(each.sample.trajectory.staleness(self._step.batch.step))
+            notes["staleness"] = max(each.sample.staleness(self._step.batch.step))
         if each.scores.reference_logprobs is not None:
             notes["kl"] = (self._step.old[each.sample.index].logprobs - each.scores.reference_logprobs).sum().item()
         return notes
@@ -217,7 +220,9 @@ class PolicyGradient:
                 totals = self._all_reduce_totals([each.sample for each in experience])
                 step.tokens += totals.tokens
                 trained = [each for each in experience if not each.is_skipped]
-                minibatch = PpoMinibatch("policy", update, trained, totals, self._kl_coef)
+                minibatch = PpoMinibatch(
+                    "policy", update, trained, totals, self._kl_coef, needs_whole_samples=self._loss.needs_whole_samples
+                )
                 if self._has_value_head:
                     yield replace(minibatch, policy_coef=0.0 if is_warming_up else 1.0, value_coef=value_coef)
                 elif not is_warming_up:
@@ -229,14 +234,15 @@ class PolicyGradient:
     def _all_reduce_totals(self, samples: Sequence[Sample]) -> Totals:
         own = {
             "samples": len(samples),
-            "tokens": sum(sample.trajectory.action_count for sample in samples),
-            "unmasked_tokens": sum(each.trajectory.action_count for each in samples if not self._loss.is_masked(each)),
+            "tokens": sum(sample.action_count for sample in samples),
+            "unmasked_tokens": sum(each.action_count for each in samples if not self._loss.is_masked(each)),
         }
         return Totals(**self._ranks.all_reduce_sums(own))
 
 
 def _tokens_to_run(group: Group, skipped: Collection[int]) -> int:
-    responses = sum(len(sample.trajectory.response_ids) for sample in group.samples if sample.index not in skipped)
+    trajectories = trajectories_of(sample for sample in group.samples if sample.index not in skipped)
+    responses = sum(len(trajectory.response_ids) for trajectory in trajectories)
     return len(group.prompt.ids) + responses if responses else 0
 
 

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from rlhf.dist.ranks import Ranks
 from rlhf.learner.interface import Outputs, Role
 from rlhf.learner.packing import sent_to
 from rlhf.objectives import losses
-from rlhf.objectives.experience import Experience, OldPolicy
+from rlhf.objectives.experience import Experience, OldPolicy, action_spans
 from rlhf.types import Metrics, Sample, Trajectory
 
 
@@ -34,10 +36,28 @@ class PpoMinibatch:
     kl_coef: float
     policy_coef: float = 1.0  # 0 while the critic warms up
     value_coef: float = 0.0  # of the value head's loss, where the policy has one
+    needs_whole_samples: bool = False  # the loss has a ratio over a whole sample, so no micro-batch may split one
 
-    @property
+    @cached_property
     def trajectories(self) -> list[Trajectory]:
-        return [each.sample.trajectory for each in self.experience]
+        return [
+            replace(trajectory, joins_previous=True) if number and self.needs_whole_samples else trajectory
+            for each in self.experience
+            for number, trajectory in enumerate(each.sample.trajectories)
+        ]
+
+    @cached_property
+    def _owners(self) -> list[tuple[int, slice]]:
+        """For each trajectory, its sample's place in `experience`, and its actions' place in that sample."""
+        return [(place, span) for place, each in enumerate(self.experience) for span in action_spans(each.sample)]
+
+    def experience_of(self, rows: slice) -> list[Experience]:
+        """Of `trajectories[rows]`, with the forks of one sample joined."""
+        parts = []
+        for place, members in groupby(self._owners[rows], key=lambda owner: owner[0]):
+            spans = [span for _, span in members]
+            parts.append(self.experience[place].part(slice(spans[0].start, spans[-1].stop)))
+        return parts
 
 
 class PpoLoss:
@@ -51,19 +71,25 @@ class PpoLoss:
         self._sums: dict[str, float | Tensor] = defaultdict(float)  # left on the device until the step ends
 
     def __call__(self, minibatch: PpoMinibatch, rows: slice, outputs: Outputs) -> Tensor:
-        experience = minibatch.experience[rows]
+        experience = minibatch.experience_of(rows)
         if minibatch.role == "critic":
             return self._value_loss(experience, outputs, minibatch.totals)
-        loss = minibatch.policy_coef * self._policy_loss(experience, outputs, minibatch.totals, minibatch.kl_coef)
+        old = self._old_policy(experience, minibatch.trajectories[rows], outputs)
+        loss = minibatch.policy_coef * self._policy_loss(experience, outputs, old, minibatch.totals, minibatch.kl_coef)
         if minibatch.value_coef:
             loss = loss + minibatch.value_coef * self._value_loss(experience, outputs, minibatch.totals)
         return loss
 
-    def _policy_loss(self, experience: Sequence[Experience], new: Outputs, totals: Totals, kl_coef: float) -> Tensor:
+    @property
+    def needs_whole_samples(self) -> bool:
+        return self._algo.correction == "sequence" or self._surrogate not in (losses.token_clip, losses.cispo)
+
+    def _policy_loss(
+        self, experience: Sequence[Experience], new: Outputs, old: OldPolicy, totals: Totals, kl_coef: float
+    ) -> Tensor:
         algo = self._algo
-        lengths = [each.sample.trajectory.action_count for each in experience]
+        lengths = [len(each.advantages) for each in experience]
         advantages = _joined((each.advantages for each in experience), new)
-        old = self._old_policy(experience, new)
 
         # The clipped surrogate.
         loss, is_clipped = self._surrogate(new.logprobs, old.logprobs, advantages, lengths, self._clip)
@@ -97,7 +123,7 @@ class PpoLoss:
         return loss.sum()
 
     def _value_loss(self, experience: Sequence[Experience], new: Outputs, totals: Totals) -> Tensor:
-        lengths = [each.sample.trajectory.action_count for each in experience]
+        lengths = [len(each.advantages) for each in experience]
         old_values = _joined((each.scores.values for each in experience), new)
         returns = _joined((each.returns for each in experience), new)
         loss = losses.value_loss(new.values, old_values, returns, self._algo.value_clip)
@@ -115,7 +141,7 @@ class PpoLoss:
             return 0.0
         denominators = {
             "token": totals.unmasked_tokens,
-            "sequence": totals.samples * sample.trajectory.action_count,
+            "sequence": totals.samples * sample.action_count,
             "constant": totals.samples * self._max_tokens,
         }
         return 1 / denominators[self._algo.aggregation]
@@ -127,10 +153,12 @@ class PpoLoss:
         log_ratio = as_the_engine_has_them.detach() - sent_to(outputs.logprobs.device, of_engine)
         return OldPolicy(outputs.logprobs.detach(), log_ratio)
 
-    def _old_policy(self, experience: Sequence[Experience], new: Outputs) -> OldPolicy:
+    def _old_policy(
+        self, experience: Sequence[Experience], trajectories: Sequence[Trajectory], new: Outputs
+    ) -> OldPolicy:
         scored = [each.scores.old for each in experience if each.scores.old is not None]
         if not scored:  # this is the step's only update, so the policy is still the old one
-            return self.as_old_policy([each.sample.trajectory for each in experience], new)
+            return self.as_old_policy(trajectories, new)
         logprobs, log_ratios = zip(*scored, strict=True)
         return OldPolicy(_joined(logprobs, new), _joined(log_ratios, new))
 

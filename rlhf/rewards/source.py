@@ -177,7 +177,7 @@ class GraderReward(FunctionReward):
             opening = reasoning_opened_by(prompt.text) if self.needs_answers else ""
             offered = {
                 "response": opening + sample.final_text,
-                "tokens": sample.trajectory.action_count,
+                "tokens": sample.action_count,
                 "answer": prompt.answer,
                 "source": prompt.source,
                 "columns": prompt.columns,

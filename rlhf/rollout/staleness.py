@@ -5,12 +5,12 @@ from dataclasses import replace
 from rlhf.console import counted
 from rlhf.dist.ranks import Ranks
 from rlhf.errors import SyncError
-from rlhf.types import Batch
+from rlhf.types import Batch, trajectories_of
 
 
 def with_staleness_across_ranks(batch: Batch, max_staleness: int, ranks: Ranks) -> Batch:
     """Adds the staleness metrics. Raises `SyncError` if any token is over the bound, or of unknown weights."""
-    trajectories = [sample.trajectory for group in batch.groups for sample in group.samples]
+    trajectories = trajectories_of(sample for group in batch.groups for sample in group.samples)
     if ranks.all_reduce_any(any(None in trajectory.versions for trajectory in trajectories)):
         raise SyncError(
             f"The samples of step {batch.step} came from stale weights, since a predictor was left enabled. "
@@ -28,4 +28,4 @@ def with_staleness_across_ranks(batch: Batch, max_staleness: int, ranks: Ranks) 
 
 def _mean_and_max(by_rank: list[tuple[int, int, int]]) -> tuple[float, int]:
     totals, counts, oldest = zip(*by_rank, strict=True)
-    return sum(totals) / sum(counts), max(oldest)
+    return sum(totals) / max(sum(counts), 1), max(oldest)

@@ -13,7 +13,7 @@ from rlhf.dist.ranks import Ranks
 from rlhf.engines.interface import Engine, ScoreRequest
 from rlhf.engines.probe import check_gap, probe_ids
 from rlhf.learner.interface import Scorer
-from rlhf.types import Group, Model, Tokenizer, Trajectory
+from rlhf.types import Group, Model, Tokenizer, Trajectory, trajectories_of
 
 _WANTED_ACTIONS = 64
 _MIN_ACTIONS = 16  # with fewer, one token's rounding could pass the limit, which is for a mean
@@ -30,7 +30,7 @@ def choose_across_ranks(
 
 def _first_actions(groups: Sequence[Group], max_length: int | None) -> list[Trajectory]:
     """Of the samples that have the shortest prompts."""
-    trajectories = [sample.trajectory for group in groups for sample in group.samples]
+    trajectories = trajectories_of(sample for group in groups for sample in group.samples)
     probe, actions, tokens = [], 0, 0
     for trajectory in sorted(trajectories, key=lambda each: len(each.prompt_ids)):
         if actions >= _WANTED_ACTIONS or tokens >= (_USUAL_TOKENS if actions >= _MIN_ACTIONS else _MAX_TOKENS):

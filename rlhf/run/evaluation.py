@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from rlhf.dist.ranks import Ranks
-from rlhf.learner.interface import Scorer
+from rlhf.learner.interface import Scorer, score_samples
 from rlhf.rollout.records import Record, broadcast_summary, gather_records, mean
 from rlhf.types import Group, Metrics
 
@@ -34,11 +34,8 @@ def _kl_of_each_sample(
     groups: Sequence[Group], policy: Scorer, reference: Scorer, temperature: float
 ) -> dict[int, dict[str, float]]:
     samples = [sample for group in groups for sample in group.samples]
-    trajectories = [sample.trajectory for sample in samples]
-    policy_outputs, reference_outputs = (
-        policy.score(trajectories, temperature),
-        reference.score(trajectories, temperature),
-    )
+    policy_outputs = score_samples(policy, samples, temperature)
+    reference_outputs = score_samples(reference, samples, temperature)
     return {
         sample.index: {"kl": (own.logprobs - other.logprobs).sum().item()}
         for sample, own, other in zip(samples, policy_outputs, reference_outputs, strict=True)

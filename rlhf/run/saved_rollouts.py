@@ -6,7 +6,7 @@ bytes of a JSON text, which lists the groups and their samples in the same order
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,11 @@ from rlhf.config.secrets import comparable
 from rlhf.console import warn
 from rlhf.rollout.schedule import SavedRollouts, Ticket
 from rlhf.run.inputs import Inputs
-from rlhf.types import Sample, Trajectory
+from rlhf.types import Sample, ToolUse, Trajectory
 
 _FILE = "resume/rollouts.0.safetensors"
 _COLUMNS = {"response_ids": torch.int32, "action_mask": torch.bool, "logprobs": torch.float32, "versions": torch.int32}
+_NOT_IN_THE_INDEX = ("trajectory", "forks", "environment")
 _ROLLOUT_KEYS = {"prompts", "samples", "max_staleness", "max_tokens", "temperature", "top_p", "top_k"}
 _ROLLOUT_KEYS |= {"repetition_penalty", "stop"}
 
@@ -42,10 +43,11 @@ def write_rollouts(checkpoint: Path, rollouts: SavedRollouts, facts: Mapping[str
     for ticket, version in rollouts.versions.items():
         entries = []
         for number, so_far in rollouts.progress.get(ticket, {}).items():
-            trajectory = so_far.trajectory if isinstance(so_far, Sample) else so_far
+            trajectory, forks = (so_far.trajectory, so_far.forks) if isinstance(so_far, Sample) else (so_far, ())
             for name, values in columns.items():
-                values += getattr(trajectory, name)
-            entries.append({"number": number, **_described(trajectory), "sample": _sample_fields(so_far)})
+                values += [value for each in (trajectory, *forks) for value in getattr(each, name)]
+            entry = {"number": number, **_described(trajectory), "sample": _sample_fields(so_far)}
+            entries.append(entry | {"forks": [_described(fork) for fork in forks]})
         groups.append({"ticket": ticket, "version": version, "samples": entries})
     index = {
         "sampled_under": facts,
@@ -82,18 +84,29 @@ def read_rollouts(checkpoint: Path | None, steps_done: int, facts: Mapping[str, 
 
 def _described(trajectory: Trajectory) -> dict[str, object]:
     lengths = {name: len(getattr(trajectory, name)) for name in _COLUMNS}
-    return {"prompt_ids": trajectory.prompt_ids, "finish": trajectory.finish, "lengths": lengths}
+    return {
+        "prompt_ids": trajectory.prompt_ids,
+        "finish": trajectory.finish,
+        "tree": trajectory.tree,
+        "lengths": lengths,
+    }
 
 
 def _sample_fields(so_far: Sample | Trajectory) -> dict[str, object] | None:
     if isinstance(so_far, Trajectory):
         return None
-    return {field.name: getattr(so_far, field.name) for field in fields(Sample) if field.name != "trajectory"}
+    return {field.name: getattr(so_far, field.name) for field in fields(Sample) if field.name not in _NOT_IN_THE_INDEX}
 
 
 def _restored(entry: dict[str, Any], columns: Mapping[str, Iterator[Any]]) -> Sample | Trajectory:
-    values = {name: list(islice(columns[name], length)) for name, length in entry["lengths"].items()}
-    trajectory = Trajectory(prompt_ids=entry["prompt_ids"], finish=entry["finish"], **values)
+    trajectory, *forks = (_next_trajectory(described, columns) for described in (entry, *entry.get("forks", ())))
     if entry["sample"] is None:
         return trajectory
-    return Sample(trajectory, **entry["sample"] | {"failed": tuple(entry["sample"]["failed"])})
+    sample = Sample(trajectory, **entry["sample"])
+    tool_uses = None if sample.tool_uses is None else tuple(ToolUse(*use) for use in sample.tool_uses)
+    return replace(sample, forks=tuple(forks), failed=tuple(sample.failed), tool_uses=tool_uses)
+
+
+def _next_trajectory(described: Mapping[str, Any], columns: Mapping[str, Iterator[Any]]) -> Trajectory:
+    values = {name: list(islice(columns[name], length)) for name, length in described["lengths"].items()}
+    return Trajectory(described["prompt_ids"], finish=described["finish"], tree=described.get("tree"), **values)
