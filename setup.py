@@ -22,6 +22,9 @@ setup(
         "omegaconf>=2.4,<3",
         "pydantic>=2.12,<3",
         "rich>=13",
+        "trl>=1.20,<1.21",  # for its descriptions of each model family's tool calls
+        "starlette>=1.0,<2",
+        "uvicorn>=0.40,<1",
         *(
             "cloudpickle",
             "httpx",
@@ -42,7 +45,18 @@ setup(
         "ray": ["ray[train,data]>=2.61,<2.62"],
         "math": ["math-verify>=0.8,<1"],
         "gym": ["reasoning-gym>=0.1.19,<0.2"],
-        "dev": ["pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-PyYAML", "import-linter", "trl==1.20.0"],
+        "dev": [
+            "pytest",
+            "pytest-xdist",
+            "hypothesis",
+            "ruff",
+            "mypy",
+            "types-PyYAML",
+            "import-linter",
+            "trl==1.20.0",
+            "openai",
+            "openai-agents>=0.30,<0.31",
+        ],
     },
     entry_points={"console_scripts": ["rlhf = rlhf.cli.main:main"]},
 )

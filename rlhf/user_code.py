@@ -14,7 +14,7 @@ from typing import Any
 from rlhf.errors import UserError, nearest, nearest_path
 from rlhf.seeds import derive_seed
 
-_FILE_MODULE_PREFIX = "rlhf_user_"  # of the module that is made for a user's file
+FILE_MODULE_PREFIX = "rlhf_user_"  # of the module that is made for a user's file
 _PACKAGE = str(Path(__file__).parent)
 
 
@@ -47,7 +47,7 @@ def _import_location(key: str, location: str) -> ModuleType:
     if is_file and not Path(location).expanduser().is_file():
         raise UserError(f"{key}: the file '{location}' does not exist.{nearest_path(location)}")
     try:
-        return _import_file(Path(location).expanduser().resolve()) if is_file else _import_package(location)
+        return import_file(Path(location).expanduser().resolve()) if is_file else _import_package(location)
     except Exception as error:
         raise UserError(f"{key}: importing '{location}' raised {where(error)}") from None
 
@@ -75,9 +75,9 @@ def _import_package(name: str) -> ModuleType:
     return import_module(name)
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     _add_to_path(path.parent)  # so that the file can import its neighbours, as a script can
-    spec = util.spec_from_file_location(f"{_FILE_MODULE_PREFIX}{derive_seed(str(path)):x}", path)
+    spec = util.spec_from_file_location(f"{FILE_MODULE_PREFIX}{derive_seed(str(path)):x}", path)
     assert spec and spec.loader
     module = util.module_from_spec(spec)
     sys.modules[spec.name] = module
@@ -102,7 +102,7 @@ def identity(function: object) -> str:
     inner = wrapped if inspect.isroutine(wrapped) or inspect.isclass(wrapped) else type(wrapped)
     module = inspect.getmodule(inner)
     try:
-        if module and module.__name__.startswith(_FILE_MODULE_PREFIX):
+        if module and module.__name__.startswith(FILE_MODULE_PREFIX):
             source = inspect.getsource(module)
         else:
             source = inspect.getsource(inner)

@@ -294,21 +294,39 @@ class RolloutConfig(SamplingConfig, EngineConfig):
 
 
 class EnvConfig(Section):
-    path: str | None = None
-    """An Environment class that answers the policy between its turns, as file.py:name or package.module:name."""
+    path: str | dict[str, str] | None = None
+    """An Environment class that answers the policy between its turns, or a class as TRL's environment_factory takes it,
+    as file.py:name or package.module:name. Given a mapping of these, each row's environment column chooses."""
+    agent: str | None = None
+    """An agent of your own, which calls the policy through an OpenAI-compatible endpoint, as file.py:name or
+    package.module:name. It takes the place of env.path."""
     kwargs: dict[str, Any] = {}
-    """Keyword arguments to pass to the constructor of the environment."""
+    """Keyword arguments to pass to the constructor of the environment, or to the agent."""
     tools: Strings = ()
     """Functions that the policy may call as tools, each as file.py:name or package.module:name. They take the place of
     env.path."""
     max_turns: AtLeastOne = 4
-    """Maximum number of turns that the policy takes in an episode. All turns and observations together must also fit in
-    rollout.max_tokens."""
+    """Maximum number of turns that the policy takes in an environment. All turns and observations together must also
+    fit in rollout.max_tokens. It does not bind an agent."""
     turn_tokens: AtLeastOne | None = None
     """Maximum length of one turn of the policy, in tokens. By default, a turn may use all that is left of
     rollout.max_tokens."""
     timeout: Positive = 60.0
-    """Seconds allowed for one call of a tool, or of the environment's reset or step method."""
+    """Seconds allowed for one call of a tool or of an environment's method, and for an agent between two of its calls
+    to the policy."""
+    on_error: Literal["stop", "skip", "retry"] = "stop"
+    """What to do when an environment or an agent raises or times out: stop the run, skip the episode and leave it
+    unscored, or retry it and then skip it."""
+    retries: AtLeastOne = 2
+    """How many more times a failed episode is started when env.on_error is retry."""
+    max_concurrent: AtLeastOne | None = None
+    """Maximum number of episodes that run at once on each replica of the engine. By default there is no limit."""
+    isolate: bool | Auto = "auto"
+    """Whether environments, tools and agents run in a worker process, which is replaced if it freezes. With auto they
+    do, unless the program has imported them itself."""
+    tool_syntax: Literal["auto", "json"] = "auto"
+    """How tools are offered and called. With auto it is as the model's chat template has it. With json they are
+    described in words, and called in JSON between tool_call tags."""
 
 
 class AlgoConfig(Section):
@@ -588,6 +606,8 @@ class Config(Section):
     def _check_environment(self) -> Self:
         if self.env.path and self.env.tools:
             raise ValueError("A run has only one environment, so set env.path or env.tools, not both")
+        if self.env.agent and (self.env.path or self.env.tools):
+            raise ValueError("An agent brings its own tools, so set env.agent without env.path and env.tools")
         return self
 
     @model_validator(mode="after")

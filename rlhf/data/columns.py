@@ -13,6 +13,7 @@ from rlhf.data.documents import COLOSSAL
 from rlhf.data.readers import Rows, read_rows
 from rlhf.data.tables import folded
 from rlhf.errors import UserError, nearest
+from rlhf.seeds import digest
 from rlhf.types import Columns, Messages
 
 # The columns to look for when a key is not set. A later tier counts only if the row has no name of an earlier tier.
@@ -25,6 +26,7 @@ _USUAL_NAMES = {
     "answer_key": (("answer", "gold", "ground_truth", "solution", "target"), ("label",), ("answerkey",)),
 }
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:""")
+_NO_PROMPT = "(no prompt:"
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 _MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)[\w ]*\|?>")
 
@@ -64,9 +66,19 @@ def load_rows(sources: Sequence[str], config: DataConfig, needs_answer: bool) ->
     return [parse_row(place, row, config, needs_answer) for place, row in raw_rows(sources, config)]
 
 
-def parse_row(place: str, row: Columns, config: DataConfig, needs_answer: bool, shows_choices: bool = True) -> Row:
+def parse_row(
+    place: str,
+    row: Columns,
+    config: DataConfig,
+    needs_answer: bool,
+    shows_choices: bool = True,
+    needs_prompt: bool = True,
+) -> Row:
     """Find the row's prompt and answer. With `shows_choices`, a multiple-choice prompt gets its options appended."""
-    prompt_key, content = find_prompt(place, row, config)
+    if needs_prompt or config.prompt_key or _candidate_columns(row, "prompt_key", None) or column(row, "chosen"):
+        prompt_key, content = find_prompt(place, row, config)
+    else:  # an agent or an environment makes the prompt. The digest keeps different rows apart.
+        prompt_key, content = None, chats.as_chat(f"{_NO_PROMPT} {digest([repr(row).encode(errors='replace')])})")
     other_columns = {name: value for name, value in row.items() if name != prompt_key}
     columns = other_columns if prompt_key == "prompt" else dict(row)  # a reward may ask for `question` by that name
     names = _by_folded_name(tuple(row))
@@ -94,6 +106,11 @@ def parse_row(place: str, row: Columns, config: DataConfig, needs_answer: bool, 
         content = chats.as_chat(content)
     tools = chats.tools_of(place, row[names["tools"]]) if "tools" in names else None
     return Row(place, content, columns, reply if answer is None else answer, tools)
+
+
+def has_prompt(content: str | Messages) -> bool:
+    """False for the stand-in of a row that has no prompt column."""
+    return isinstance(content, str) or not str(content[0].get("content")).startswith(_NO_PROMPT)
 
 
 def _checked_prompt(place: str, content: object) -> str | Messages:

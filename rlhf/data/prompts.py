@@ -45,6 +45,18 @@ def render(tokenizer: Tokenizer, content: str | Messages, place: str, template_k
     return text
 
 
+def render_turns(
+    tokenizer: Tokenizer, messages: Messages, template_kwargs: Mapping[str, object], prompts_for_a_turn: bool
+) -> str:
+    """As the template writes them. Unlike in a prompt, a final assistant message is a finished turn."""
+    try:
+        return tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=prompts_for_a_turn, **template_kwargs
+        )
+    except _TEMPLATE_ERRORS as error:
+        raise UserError(f"The chat template refuses these messages: {first_line(error)}") from None
+
+
 def _render_chat(tokenizer: Tokenizer, messages: Messages, place: str, template_kwargs: Mapping[str, object]) -> str:
     if not tokenizer.chat_template:
         raise UserError(

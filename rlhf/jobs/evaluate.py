@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,14 @@ from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
 from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.engines.text import sample_of
+from rlhf.episodes.runner import Episodes
+from rlhf.episodes.user_code import UserCode
 from rlhf.errors import BrokenWeights, UserError, some
 from rlhf.jobs.batch.chunks import Chunk, Item, Result, Work, items_of
 from rlhf.jobs.batch.inputs import Prompter, job_identity, ranks_of_job, scan_input_across_ranks, with_chosen_split
 from rlhf.jobs.batch.output import Claim, Lines, edited, log_path
 from rlhf.jobs.batch.run import run_work
-from rlhf.jobs.batch.sampling import check_sampling, sample_groups, warn_of_cut_off
+from rlhf.jobs.batch.sampling import check_sampling, play_groups, sample_groups, warn_of_cut_off
 from rlhf.jobs.batch.served import ServedModel
 from rlhf.jobs.evals.show import show_results
 from rlhf.jobs.evals.summary import summarize
@@ -38,17 +40,20 @@ def evaluate(config: Config) -> None:
     if not config.output:
         raise UserError("output is required: a folder for the results.")
     check_sampling(config)
-    config = with_chosen_split(config, [TEST, VALIDATION])
+    config = with_chosen_split(config, [TEST, VALIDATION], takes_episodes=config.task.kind == "generate")
     if config.task.shots:
         chosen_sources("data.train", config.data.train, [TRAIN])  # to say which files the examples come from
     folder, sweep = Path(str(config.output)).expanduser(), find_checkpoints(config)
     prompter = _prompter(config, sweep)
     evaluator = _EvaluateWorker(config, prompter, swaps=False)
     ranks = ranks_of_job(config)
-    found = scan_input_across_ranks(config, evaluator.check, ranks)
-    evaluator.rewards.close()
-    job = job_identity("evaluate", config, found, ("seed", "model.", "data.", "rollout.", "task."), prompter.tokenizer)
+    with closing(evaluator):
+        found = scan_input_across_ranks(config, evaluator.check, ranks)
+    job = job_identity(
+        "evaluate", config, found, ("seed", "model.", "data.", "rollout.", "task.", "env."), prompter.tokenizer
+    )
     job["model.path"] = config.model.path
+    job["the environment or agent"] = evaluator.episodes and [evaluator.episodes.identity, evaluator.episodes.uses]
     rows, claim, details, broken = found.rows, None, dict[Any, Lines](), []
     try:
         with raise_on_all_ranks(ranks):
@@ -115,12 +120,21 @@ class _EvaluateWorker:
         self._config, self._prompter, self._replica = config, prompter, replica or ALONE
         self._grades = config.task.kind == "generate"
         self.rewards = Rewards(config.reward if self._grades else (), (), config.model.trust_remote_code)
-        self._tasks = Tasks(config, prompter, self.rewards.needs_answers)
+        code, wanted = UserCode.of(config.env), self.rewards.wants_environments
+        lengths = prompter.prompt_tokens, prompter.max_length
+        self.episodes = Episodes(config, code, prompter.tokenizer, wanted, *lengths) if code else None
+        self._is_plain = code is None or code.needs_a_reward  # the rows need prompts, and the job needs a reward
+        self._tasks = Tasks(config, prompter, self.rewards.needs_answers, needs_prompts=self._is_plain)
         self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps, self._replica)
         self._has_tried = self._is_worker = replica is not None
         if replica:
             for classifier in self.rewards.classifiers:
                 classifier.load(resolve_dtype(config.model.dtype))
+
+    def close(self) -> None:
+        self.rewards.close()
+        if self.episodes:
+            self.episodes.close()
 
     def check(self, items: list[Item]) -> None:
         for item in items:
@@ -130,15 +144,22 @@ class _EvaluateWorker:
         self._category(item)
         question = self._tasks.question(item)
         self._check_rewards(item)
+        if self.episodes:
+            self.episodes.code.environment_for(item.place, item.row)
         if question and question.prompt and not self._has_tried:
+            environments = self.episodes.try_on([question.prompt], is_all=False) if self.episodes else {}
             encode = partial(self._prompter.tokenizer.encode, add_special_tokens=False)
-            self.rewards.try_on(question.prompt, self._config.rollout.samples, encode, None)
+            self.rewards.try_on(
+                question.prompt, self._config.rollout.samples, encode, None, next(iter(environments.values()), None)
+            )
             self._has_tried = True
 
     def _check_rewards(self, item: Item) -> None:
         if self._grades:
-            row = parse_row(item.place, item.row, self._config.data, self.rewards.needs_answers)
-            self.rewards.check([row], required=COLOSSAL not in item.row)
+            row = parse_row(
+                item.place, item.row, self._config.data, self.rewards.needs_answers, needs_prompt=self._is_plain
+            )
+            self.rewards.check([row], required=self._is_plain and COLOSSAL not in item.row)
             if not self._is_worker:
                 self._prompter.warn_of_unused_columns([row])
 
@@ -169,7 +190,11 @@ class _EvaluateWorker:
         model, tokenizer = self._model, self._prompter.tokenizer
         prompts = {number: question.prompt for number, question in questions.items() if question.prompt}
         greedy = [number for number in prompts if questions[number].greedy_tokens]
-        answers = sample_groups(model, tokenizer, {n: p for n, p in prompts.items() if n not in greedy}, self._config)
+        sampled = {number: prompt for number, prompt in prompts.items() if number not in greedy}
+        if self.episodes:
+            answers = play_groups(model, self.episodes, sampled, self._config)
+        else:
+            answers = sample_groups(model, tokenizer, sampled, self._config)
         requests = [
             Request(prompts[n].ids, Sampling(questions[n].greedy_tokens, 0, eos_ids=model.eos_ids), 0) for n in greedy
         ]

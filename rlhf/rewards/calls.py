@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from rlhf.errors import UserError
+from rlhf.rewards.environments import with_environments_loaded
 from rlhf.rewards.graders import GRADERS
 from rlhf.user_code import identity, import_named, name_of, where
 
@@ -101,7 +102,7 @@ def _call(function: Function, call: Call) -> Outcome:
     outcome = Outcome()
     loggers = {name: outcome.logged.__setitem__ for name in ("log_metric", "log_extra") if name in call.kwargs}
     try:
-        outcome.value = function(*call.args, **(call.kwargs | loggers))
+        outcome.value = function(*call.args, **(with_environments_loaded(call.kwargs) | loggers))
     except (Exception, SystemExit) as error:
         outcome.failure = f"raised {where(error)}"
     return outcome

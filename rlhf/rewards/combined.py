@@ -15,6 +15,7 @@ from rlhf.errors import UserError
 from rlhf.rewards.calls import Function
 from rlhf.rewards.classifier import ClassifierReward
 from rlhf.rewards.conventions import RewardBatch
+from rlhf.rewards.environments import Wanted
 from rlhf.rewards.graders import GRADERS
 from rlhf.rewards.scores import Score, check_size
 from rlhf.rewards.server import ServerReward
@@ -89,6 +90,11 @@ class Rewards:
     def needs_tokens(self) -> bool:
         return any(source.needs_tokens for source, _ in self._sources.values())
 
+    @property
+    def wants_environments(self) -> Wanted:
+        wanted = {source.wants_environments for source, _ in self._sources.values()}
+        return "yes" if "yes" in wanted else "perhaps" if "perhaps" in wanted else "no"
+
     def choose_default(self, rows: Sequence[Row]) -> None:
         """If no reward was given, and every row has an answer and names its data set, use reward.fn=auto."""
         if not self._sources and rows and all(row.source and row.answer is not None for row in rows):
@@ -110,7 +116,14 @@ class Rewards:
             if isinstance(source, GraderReward):
                 source.check(rows)
 
-    def try_on(self, prompt: Prompt, samples: int, encode: Callable[[str], list[int]], state: object) -> None:
+    def try_on(
+        self,
+        prompt: Prompt,
+        samples: int,
+        encode: Callable[[str], list[int]],
+        state: object,
+        environment: object = None,
+    ) -> None:
         """Try each source on a made-up group of `samples` responses, so that a mistake shows before a model loads."""
         text = "The answer is 1." if prompt.answer is None else str(prompt.answer)
         check_characters(prompt.row, "the answer", text)
@@ -118,7 +131,7 @@ class Rewards:
         trial = []
         for index in range(samples):
             trajectory = Trajectory(prompt.ids, ids, action_mask=[True] * len(ids), logprobs=[], finish="eos")
-            trial.append(Sample(trajectory, index, text))
+            trial.append(Sample(trajectory, index, text, environment=environment))
         try:
             with preserved_rng():
                 for source, _ in self._sources.values():
@@ -132,7 +145,7 @@ class Rewards:
 
         def start(group: Group) -> None:
             for source, _ in self._sources.values():
-                source.start(RewardBatch([group.prompt] * len(group.samples), group.samples, seed=seed))
+                source.start(_batch_of([group], None, seed))
 
         try:
             yield start
@@ -147,10 +160,9 @@ class Rewards:
 
         With `models_only`, this rank only takes part in the reward models' forward passes, and gets no rewards.
         """
-        samples = [sample for group in groups for sample in group.samples]
-        if not samples or not self._sources:
+        batch = _batch_of(groups, state, seed)
+        if not batch.samples or not self._sources:
             return list(groups)
-        batch = RewardBatch([group.prompt for group in groups for _ in group.samples], samples, state, seed)
         if models_only:
             for classifier in self.classifiers:
                 classifier(batch)
@@ -160,7 +172,9 @@ class Rewards:
             self._with_scores(sample, {name: scores[name][index] for name in self._sources}, prompt.row)
             for index, (prompt, sample) in enumerate(batch.pairs)
         )
-        return [Group(group.prompt, [next(scored) for _ in group.samples]) for group in groups]
+        return [
+            Group(group.prompt, [each if each.failure else next(scored) for each in group.samples]) for group in groups
+        ]
 
     def _scores_by_source(self, batch: RewardBatch) -> dict[str, list[Score]]:
         """Sources that run in other processes are waited for in threads, while the rest run here in turn."""
@@ -192,11 +206,19 @@ class Rewards:
         check_size("The weighted sum of the rewards", reward or 0.0, place)
         rewards = {**sample.rewards, **{name: score.value for name, score in scores.items()}}
         extras = {f"{name}/{key}": value for name, score in scores.items() for key, value in score.extras.items()}
-        return replace(sample, reward=reward, rewards=rewards, extras=extras, failed=failed)
+        return replace(
+            sample, reward=reward, rewards=rewards, extras={**sample.extras, **extras}, failed=failed, environment=None
+        )
 
     def close(self) -> None:
         for source, _ in self._sources.values():
             source.close()
+
+
+def _batch_of(groups: Sequence[Group], state: object, seed: int) -> RewardBatch:
+    """An episode that has failed is left out, and stays unscored."""
+    pairs = [(group.prompt, sample) for group in groups for sample in group.samples if not sample.failure]
+    return RewardBatch([prompt for prompt, _ in pairs], [sample for _, sample in pairs], state, seed)
 
 
 def _configs_for_functions(configs: Sequence[RewardConfig], count: int) -> tuple[RewardConfig, ...]:

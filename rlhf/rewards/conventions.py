@@ -99,6 +99,8 @@ def _trl_arguments(batch: RewardBatch, columns: Sequence[str]) -> dict[str, obje
     for name in columns:
         arguments[name] = [column(prompt.columns, name) for prompt in batch.prompts]
         arguments.setdefault(folded(name), arguments[name])  # so the header `Answer` serves the argument `answer`
+    if any(sample.environment for sample in batch.samples):
+        arguments["environments"] = [sample.environment for sample in batch.samples]
     return arguments | {
         "prompts": [prompt.content for prompt in batch.prompts],
         "completions": [_trl_completion(prompt, sample) for prompt, sample in batch.pairs],

@@ -53,7 +53,7 @@ def scores_of_batch(name: str, outcome: Outcome, places: Sequence[str]) -> list[
     scores = []
     for index, (value, place) in enumerate(zip(values, places, strict=True)):
         score = score_of_sample(name, value, place)
-        extras = _redacted_extras(_logged_for_sample(logged, index, count))
+        extras = redacted_extras(_logged_for_sample(logged, index, count))
         scores.append(Score(score.value, extras | dict(score.extras)))
     return scores
 
@@ -79,14 +79,14 @@ def score_of_sample(name: str, returned: object, place: str) -> Score:
     if isinstance(value, list) and len(value) == 1:  # from a tensor of one column
         (value,) = value
     if value is None or (isinstance(value, float) and math.isnan(value)):
-        return Score(None, _redacted_extras(extras))
+        return Score(None, redacted_extras(extras))
     if not isinstance(value, float) or math.isinf(value):
         raise UserError(
             f"Reward '{name}' returned {_quoted(returned)} for {place}, "
             "which is not a finite number, None or a dict with 'score'."
         )
     check_size(f"Reward '{name}'", value, place)
-    return Score(value, _redacted_extras(extras))
+    return Score(value, redacted_extras(extras))
 
 
 def check_size(what: str, value: float, place: str) -> None:
@@ -101,14 +101,14 @@ def _quoted(value: object) -> str:
     return redacted(repr(value))[:60]  # redacted before it is cut, since half a secret would not be recognised
 
 
-def _redacted_extras(extras: Mapping[str, object]) -> dict[str, object]:
+def redacted_extras(extras: Mapping[str, object]) -> dict[str, object]:
     """A judge's reply may quote the API key with which it was asked."""
     return {key: _without_secrets(value) for key, value in extras.items()}
 
 
 def _without_secrets(value: object) -> object:
     if isinstance(value, dict):
-        return _redacted_extras(value)
+        return redacted_extras(value)
     if isinstance(value, list):
         return [_without_secrets(inner) for inner in value]
     return redacted(value) if isinstance(value, str) else value

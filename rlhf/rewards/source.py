@@ -16,6 +16,7 @@ from rlhf.local_imports import code_used_by
 from rlhf.rewards import conventions, graders
 from rlhf.rewards.calls import Call, Function, Outcome
 from rlhf.rewards.conventions import RewardBatch
+from rlhf.rewards.environments import Wanted
 from rlhf.rewards.final_answer import reasoning_opened_by
 from rlhf.rewards.scores import Score, failed_scores, score_of_sample, scores_of_batch
 from rlhf.rewards.workers import InProcess, Workers
@@ -32,6 +33,7 @@ class RewardSource:
     uses = ""  # the identity of what the source depends on, such as local modules or a tokenizer
     needs_answers = False  # whether each row must have a gold answer
     needs_tokens = False  # whether each sample must have its token ids, and not only its text
+    wants_environments: Wanted = "no"
     runs_in_other_processes = False  # if so, the trainer's process can meanwhile go on to the next source
 
     def check(self, rows: Sequence[Row]) -> None:
@@ -77,6 +79,10 @@ class FunctionReward(RewardSource):
         self._is_per_sample = self._convention == "verl"
         self.needs_answers = conventions.needs_answers(self._convention, self._function)
         self.needs_tokens = "completion_ids" in self._function.required
+        if self._convention == "trl" and "environments" in self._function.parameters:
+            self.wants_environments = "yes"
+        elif self._convention == "trl" and self._function.takes_any_keyword:
+            self.wants_environments = "perhaps"
 
     def check(self, rows: Sequence[Row]) -> None:
         self._columns |= dict.fromkeys(name for row in rows for name in row.columns)

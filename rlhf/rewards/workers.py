@@ -3,27 +3,22 @@
 import asyncio
 import contextvars
 import copy
-import os
 import queue
-import signal
-import subprocess
-import sys
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from multiprocessing import Pipe
 from typing import Any
 
 import cloudpickle
 
-from rlhf.console import terminal, user_prints
+from rlhf.child_process import ChildProcess
+from rlhf.console import user_prints
 from rlhf.errors import UserError, first_line
 from rlhf.rewards.calls import Call, Function, FunctionInfo, Outcome, describe, resolve, run_calls, timed_out
 
 _START_SECONDS = 600  # long, since importing a reward function may load a model
 _ASYNC_MARGIN_SECONDS = 2  # lets the worker cancel an async call itself, before it would be killed
-_PROGRAM = "import sys; from rlhf.rewards.calls import Connection, serve; serve(Connection(int(sys.argv[1])))"
 
 
 class InProcess:
@@ -116,28 +111,13 @@ class Workers:
             worker.kill()
 
 
-class _Worker:
+class _Worker(ChildProcess):
     """One process that runs `calls.serve`."""
 
     function_info: FunctionInfo
 
     def __init__(self) -> None:
-        self.connection, workers_end = Pipe()
-        stdout = None
-        with suppress(OSError, AttributeError):  # a notebook's stream has no descriptor
-            stdout = terminal().file.fileno()
-        command = [sys.executable, "-P", "-c", _PROGRAM, str(workers_end.fileno())]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            pass_fds=[workers_end.fileno()],
-            start_new_session=True,  # so that Ctrl-C spares the worker, and a kill reaches whatever it started
-            env=environment,
-        )
-        workers_end.close()
-        self._kill_once = weakref.finalize(self, _kill, self._process)
+        super().__init__("rlhf.rewards.calls")
 
     def load(self, pickled_function: bytes) -> None:
         try:
@@ -160,14 +140,3 @@ class _Worker:
             self.kill()
             raise TimeoutError
         return self.connection.recv()
-
-    def kill(self) -> int:
-        """Returns the exit status."""
-        self._kill_once()
-        return self._process.wait()
-
-
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()

@@ -8,11 +8,11 @@ from rlhf.config.schema import Config
 from rlhf.dist.balance import balanced_ranks
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import StopRequest
+from rlhf.episodes.runner import Episodes
 from rlhf.rollout.driver import EngineHost, EpisodeDriver
-from rlhf.rollout.episodes import Episode, Episodes, single_turn
 from rlhf.rollout.task import eval_sampling, eval_seed
 from rlhf.seeds import derive_seed
-from rlhf.types import Group, Prompt, Request, Sample, Sampling, Tokenizer
+from rlhf.types import Group, Prompt, Request, Sample, Sampling
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,8 @@ class RolloutSettings:
     episodes: Episodes | None  # None for one turn with no environment
     stop: StopRequest
 
-    def episode(self, tokenizer: Tokenizer, prompt: Prompt, seed: int, priority: int = 0) -> Episode:
-        request = Request(prompt.ids, self.sampling, seed, self.logprobs, priority)
-        return self.episodes(prompt, request) if self.episodes else single_turn(tokenizer, request)
+    def request(self, prompt: Prompt, seed: int, priority: int = 0) -> Request:
+        return Request(prompt.ids, self.sampling, seed, self.logprobs, priority)
 
 
 def group_in_slot(prompt: Prompt, samples: Sequence[Sample], slot: int, replica: int) -> Group:
@@ -56,11 +55,10 @@ def collect_across_ranks(
     own_spare = [(-1 - number, prompt) for number, prompt in enumerate(spare)][replica::replica_count]
     started = [(slot, prompts[slot]) for slot in slots] + own_spare
 
-    driver = EpisodeDriver(host, has_environment=settings.episodes is not None)
+    driver = EpisodeDriver(host, settings.episodes)
     for group_number, (slot, prompt) in enumerate(started):
         for number in range(settings.samples):
-            episode = settings.episode(host.tokenizer, prompt, derive_seed(seed, slot, number))
-            driver.start((group_number, number), episode)
+            driver.start((group_number, number), prompt, settings.request(prompt, derive_seed(seed, slot, number)))
 
     def on_finished(group_number: int, samples: list[Sample]) -> None:
         if own_spare:  # then which group takes which slot is known only at the end
@@ -69,7 +67,7 @@ def collect_across_ranks(
         if owner_rank[slot] == ranks.rank:
             on_group(group_in_slot(prompt, samples, slot, replica))
 
-    finished = _first_groups_across_replica(host, driver, len(slots), settings, on_finished)
+    finished = first_groups_across_replica(host, driver, len(slots), settings, on_finished)
     return [
         group_in_slot(started[group_number][1], finished[group_number], slot, replica)
         for slot, group_number in zip(slots, sorted(finished), strict=True)
@@ -89,7 +87,7 @@ def collect_held_out_across_ranks(
     }
 
 
-def _first_groups_across_replica(
+def first_groups_across_replica(
     host: EngineHost,
     driver: EpisodeDriver,
     wanted: int,

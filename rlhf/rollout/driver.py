@@ -1,7 +1,6 @@
 """The lockstep driver, which moves one replica's episodes forward a token of the engine at a time."""
 
 from bisect import bisect_left
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from typing import Protocol, cast
 
@@ -9,12 +8,12 @@ from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.engines.interface import Engine, Finished
 from rlhf.engines.requests import check_length
 from rlhf.engines.text import decode_after
+from rlhf.episodes.runner import Episodes
 from rlhf.errors import UserError
-from rlhf.rollout.episodes import Episode
+from rlhf.rollout.players import EpisodeKey, EpisodePlayer, News, Player, RequestKey, SingleTurns
 from rlhf.seeds import derive_seed
-from rlhf.types import Request, Sample, Tokenizer, Trajectory
+from rlhf.types import Prompt, Request, Sample, Tokenizer, Trajectory
 
-EpisodeKey = tuple[int, ...]  # the episodes that sort first are submitted first
 _IDLE_SECONDS = 0.05
 
 
@@ -32,21 +31,19 @@ class EngineHost(Protocol):
 
 
 class EpisodeDriver:
-    """Each episode waits either for the engine or for its environment.
+    """Each episode waits either for the engine or for the user's code.
 
     The ranks of a replica must submit the same requests between the same two tokens, so they make the same calls here.
     """
 
-    def __init__(self, host: EngineHost, has_environment: bool) -> None:
+    def __init__(self, host: EngineHost, episodes: Episodes | None) -> None:
         self._host = host
-        # An environment answers when it will. So only the first rank runs it, and tells the others what to submit.
-        self._episode_ranks = host.replica if has_environment else ALONE
-        self._episodes: dict[EpisodeKey, Episode] = {}
-        self._ready: dict[EpisodeKey, object] = {}  # with what each episode is to be sent
-        self._waiting: dict[Future[object], EpisodeKey] = {}  # for their environments
-        self._requests: dict[EpisodeKey, Request] = {}  # that have not ended
-        self._unsubmitted: set[EpisodeKey] = set()
-        self.paused_tokens: dict[EpisodeKey, Trajectory] = {}  # for each request, its tokens up to the last pause
+        # The user's code answers when it will. So only the first rank runs it, and tells the others what to submit.
+        self._episode_ranks = host.replica if episodes else ALONE
+        self._player: Player = EpisodePlayer(episodes) if episodes else SingleTurns(host.tokenizer)
+        self._requests: dict[RequestKey, Request] = {}  # that have not ended
+        self._unsubmitted: set[RequestKey] = set()
+        self.paused_tokens: dict[RequestKey, Trajectory] = {}  # for each request, its tokens up to the last pause
 
     @property
     def request_count(self) -> int:
@@ -54,33 +51,29 @@ class EpisodeDriver:
 
     @property
     def is_idle(self) -> bool:
-        """Whether nothing can happen until an environment answers."""
-        return not self._requests and not self._ready
+        """After `step_episodes_across_replica`, whether nothing can happen until an environment answers."""
+        return not self._requests
 
-    def start(self, key: EpisodeKey, episode: Episode, sampled: Trajectory | None = None) -> None:
-        """With `sampled`, the episode's first request goes on from those tokens."""
-        self._episodes[key], self._ready[key] = episode, None
+    def start(self, key: EpisodeKey, prompt: Prompt, request: Request, sampled: Trajectory | None = None) -> None:
+        """With `sampled`, a single turn goes on from those tokens."""
+        if self._episode_ranks.rank == 0:
+            self._player.start(key, prompt, request)
         if sampled:
-            self.paused_tokens[key] = sampled
+            self.paused_tokens[RequestKey(key)] = sampled
 
     def step_episodes_across_replica(self) -> dict[EpisodeKey, Sample]:
-        """Advances every episode that can go on, and returns those that have ended."""
-        ready, self._ready = self._ready, {}
-        outcome: tuple[dict[EpisodeKey, Request], dict[EpisodeKey, Sample]] | UserError = ({}, {})
-        if self._episode_ranks.rank == 0:
-            try:
-                outcome = self._step_episodes(ready)
-            except UserError as error:
-                outcome = error
-        outcome = self._episode_ranks.broadcast_object(outcome)
-        if isinstance(outcome, UserError):
-            raise outcome
-        requests, ended = outcome
-        self._requests |= requests
-        self._unsubmitted.update(requests)
-        for key in ended:
-            del self._episodes[key]
-        return ended
+        """Takes the episodes' new requests, and returns the episodes that have ended."""
+        news: News | UserError
+        try:
+            news = self._player.news()
+        except UserError as error:
+            news = error
+        news = self._episode_ranks.broadcast_object(news)
+        if isinstance(news, UserError):
+            raise news
+        self._requests |= news.requests
+        self._unsubmitted.update(news.requests)
+        return dict(sorted(news.ended.items()))
 
     def step_engine(self) -> list[EpisodeKey]:
         """Returns the episodes whose requests have ended."""
@@ -93,12 +86,12 @@ class EpisodeDriver:
         finished = _by_key(engine.advance() if self._requests else [])
         for key, trajectory in finished.items():
             self._end_request(key, trajectory)
-        return list(finished)
+        return [key.episode for key in finished]
 
     def wait_for_an_environment(self) -> None:
         """Only for a moment, so that the caller can still look for a reason to stop."""
-        if self._waiting:
-            wait(self._waiting, _IDLE_SECONDS, FIRST_COMPLETED)
+        if self._episode_ranks.rank == 0:
+            self._player.wait_for_news(_IDLE_SECONDS)
 
     def pause(self) -> list[EpisodeKey]:
         """Empties the engine, and returns the episodes that had tokens in it. `step_engine` goes on from them."""
@@ -107,39 +100,21 @@ class EpisodeDriver:
         for key, trajectory in paused.items():
             self.paused_tokens[key] = _joined(self.paused_tokens.get(key), trajectory)
         self._unsubmitted = set(self._requests)
-        return list(paused)
+        return [key.episode for key in paused]
 
     def cancel(self) -> None:
-        for future in self._waiting:
-            future.cancel()
+        self._player.cancel()
 
-    def _step_episodes(
-        self, ready: dict[EpisodeKey, object]
-    ) -> tuple[dict[EpisodeKey, Request], dict[EpisodeKey, Sample]]:
-        for future in [future for future in self._waiting if future.done()]:
-            ready[self._waiting.pop(future)] = future.result()
-        requests, ended = {}, {}
-        for key in sorted(ready):
-            try:
-                awaited = self._episodes[key].send(ready[key])
-            except StopIteration as end:
-                ended[key] = end.value
-                continue
-            if isinstance(awaited, Future):
-                self._waiting[awaited] = key
-            else:
-                requests[key] = awaited
-        return requests, ended
-
-    def _end_request(self, key: EpisodeKey, trajectory: Trajectory) -> None:
+    def _end_request(self, key: RequestKey, trajectory: Trajectory) -> None:
         stop = self._requests.pop(key).sampling.stop
         if earlier := self.paused_tokens.pop(key, None):
             trajectory = _cut_at_stop_string(_joined(earlier, trajectory), stop, self._host.tokenizer)
-        self._ready[key] = trajectory
+        if self._episode_ranks.rank == 0:
+            self._player.answer(key, trajectory)
 
 
-def _by_key(finished: Finished) -> dict[EpisodeKey, Trajectory]:
-    return {cast(EpisodeKey, key): trajectory for key, trajectory in finished}
+def _by_key(finished: Finished) -> dict[RequestKey, Trajectory]:
+    return {cast(RequestKey, key): trajectory for key, trajectory in finished}
 
 
 def _rest_of(request: Request, sampled: Trajectory | None) -> Request:

@@ -7,7 +7,7 @@ from rlhf.rollout.collect import RolloutSettings, group_in_slot
 from rlhf.rollout.driver import EngineHost, EpisodeDriver
 from rlhf.rollout.schedule import GroupProgress, Ticket
 from rlhf.seeds import derive_seed
-from rlhf.types import Group, Prompt, Sample, Trajectory
+from rlhf.types import Group, Prompt, Sample, Trajectory, trajectories_of
 
 
 class InFlight:
@@ -15,7 +15,7 @@ class InFlight:
 
     def __init__(self, host: EngineHost, settings: RolloutSettings, replica_number: int) -> None:
         self._host, self._settings, self._replica_number = host, settings, replica_number
-        self.driver = EpisodeDriver(host, has_environment=settings.episodes is not None)
+        self.driver = EpisodeDriver(host, settings.episodes)
         self._prompts: dict[Ticket, Prompt] = {}
         self._ended: dict[Ticket, dict[int, Sample]] = {}
         self._unfinished: set[Ticket] = set()  # until `step_episodes_across_replica` has reported them
@@ -37,8 +37,8 @@ class InFlight:
                     self._ended[ticket][number] = so_far
                     continue
                 seed = derive_seed(draw_seed, ticket.slot, number)
-                episode = self._settings.episode(self._host.tokenizer, prompt, seed, priority=ticket.step)
-                self.driver.start((*ticket, number), episode, so_far)
+                request = self._settings.request(prompt, seed, priority=ticket.step)
+                self.driver.start((*ticket, number), prompt, request, so_far)
 
     def step_episodes_across_replica(self) -> dict[Ticket, int]:
         """Returns the groups that have become whole, each with the number of tokens that training on it takes."""
@@ -66,13 +66,20 @@ class InFlight:
         return group_in_slot(self._prompts.pop(ticket), samples, slot, self._replica_number)
 
     def progress(self) -> dict[Ticket, GroupProgress]:
-        """The engine must be paused. An environment cannot be saved, so an episode that is under way is left out."""
-        progress: dict[Ticket, dict[int, Sample | Trajectory]] = {each: {**own} for each, own in self._ended.items()}
+        """The engine must be paused.
+
+        An environment cannot be saved. So an episode that is under way is left out, as is one whose environment the
+        rewards are still to read.
+        """
+        progress: dict[Ticket, dict[int, Sample | Trajectory]] = {
+            ticket: {number: sample for number, sample in own.items() if sample.environment is None}
+            for ticket, own in self._ended.items()
+        }
         if self._settings.episodes is None:
-            for (*fields, number), trajectory in self.driver.paused_tokens.items():
+            for ((*fields, number), _), trajectory in self.driver.paused_tokens.items():
                 progress[Ticket(*fields)][number] = trajectory
         return {**progress}
 
     def _tokens_of(self, ticket: Ticket) -> int:
-        responses = (len(sample.trajectory.response_ids) for sample in self._ended[ticket].values())
+        responses = (len(each.response_ids) for each in trajectories_of(self._ended[ticket].values()))
         return len(self._prompts[ticket].ids) + sum(responses)

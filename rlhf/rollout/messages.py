@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from rlhf.engines.interface import EnginePlan
+from rlhf.rewards.environments import Wanted
 from rlhf.rollout.admission import Assignment
 from rlhf.rollout.schedule import GroupProgress, Ticket
 from rlhf.types import Group, Metrics, Prompt, Trajectory
@@ -22,6 +23,7 @@ class Setup:
     steps_done: int
     plan: EnginePlan
     prompt_limit: int
+    wants_environments: Wanted  # whether the rewards read them
 
 
 @dataclass(frozen=True)

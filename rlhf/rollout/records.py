@@ -27,15 +27,20 @@ def gather_records(
                 "reward": sample.reward,
                 "rewards": sample.rewards,
                 "finish": sample.trajectory.finish,
-                "tokens": sample.trajectory.action_count,
+                "tokens": sample.action_count,
             }
             optional = {
                 "source": group.prompt.source,
                 "extras": sample.extras,
-                "turns": sample.turns,
                 "failed": sample.failed,
+                "failure": sample.failure,
+                "forks": len(sample.forks),
             }
             record |= {key: value for key, value in optional.items() if value}
+            if sample.has_episode or sample.turns:
+                record["turns"] = sample.turns
+            if sample.tool_uses is not None:
+                record["tool_calls"] = [{"name": name, "failed": has_failed} for name, has_failed in sample.tool_uses]
             record |= (notes or {}).get(sample.index, {})
             records.append((sample.index, record))
     numbered = (pair for of_rank in ranks.gather(records) for pair in of_rank)
@@ -49,16 +54,17 @@ def broadcast_summary(records: Sequence[Record], ranks: Ranks) -> Metrics:
 
 def _summarize(records: Sequence[Record]) -> Metrics:
     rewards = [record["reward"] for record in records if record["reward"] is not None]
+    whole = [record for record in records if "failure" not in record]
     metrics = {
         "reward/mean": mean(rewards),
         "reward/unscored": len(records) - len(rewards),
-        "response/tokens_mean": mean(record["tokens"] for record in records),
-        "response/truncated": mean(record["finish"] == "length" for record in records),
+        "response/tokens_mean": mean(record["tokens"] for record in whole),
+        "response/truncated": mean(record["finish"] == "length" for record in whole),
     }
     if rewards:
         metrics |= {"reward/std": statistics.pstdev(rewards), "reward/min": min(rewards), "reward/max": max(rewards)}
-    for name in records[0]["rewards"]:
-        metrics[f"reward/{name}"] = mean(record["rewards"][name] for record in records)
+    for name in dict.fromkeys(name for record in records for name in record["rewards"]):
+        metrics[f"reward/{name}"] = mean(record["rewards"].get(name) for record in records)
     for name in dict.fromkeys(name for record in records for name in record.get("extras", ())):
         values = [record.get("extras", {}).get(name) for record in records]
         if numbers := [value for value in values if isinstance(value, float) and abs(value) <= MAX_REWARD]:
@@ -67,9 +73,25 @@ def _summarize(records: Sequence[Record]) -> Metrics:
         of_source = [record for record in records if record.get("source") == source]
         metrics[f"reward/source/{source}"] = mean(record["reward"] for record in of_source)
     if "turns" in records[0]:
-        metrics["response/turns_mean"] = mean(_policy_turns(record) for record in records)
-    if "kl" in records[0]:
-        metrics["kl/ref"] = mean(record["kl"] for record in records)
+        metrics["env/failed"] = len(records) - len(whole)
+        metrics["response/turns_mean"] = mean(_policy_turns(record) for record in whole)
+        metrics["response/forks_mean"] = mean(record.get("forks", 0) for record in whole)
+        metrics |= _tool_metrics([record for record in records if "tool_calls" in record])
+    if any("kl" in record for record in records):
+        metrics["kl/ref"] = mean(record.get("kl") for record in whole)
+    return metrics
+
+
+def _tool_metrics(offered: Sequence[Record]) -> Metrics:
+    """Over the episodes in which tools were offered: for all tools together, and for each that was called."""
+    calls = [call for record in offered for call in record["tool_calls"]]
+    by_prefix = {"tools": calls} if offered else {}
+    for call in calls:
+        by_prefix.setdefault(f"tools/{call['name']}", []).append(call)
+    metrics = {}
+    for prefix, own in by_prefix.items():
+        metrics[f"{prefix}/calls_mean"] = len(own) / len(offered)
+        metrics[f"{prefix}/error_share"] = sum(call["failed"] for call in own) / max(len(own), 1)
     return metrics
 
 

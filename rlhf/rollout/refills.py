@@ -30,5 +30,5 @@ def draw_with_refills_across_ranks(draw: Draw, config: Config, ranks: Ranks) -> 
         groups = [group for group in groups if slot_of(group) not in flat_slots] + draw(flat_slots, refill).groups
         refilled += len(flat_slots)
     # The rewards that are logged are the first draw's, since leaving out flat groups biases them.
-    rewards = {name: value for name, value in first_draw.items() if name.startswith("reward/")}
+    rewards = {name: value for name, value in first_draw.items() if name.startswith(("reward/", "env/"))}
     return replace(batch, groups=groups, metrics=batch.metrics | rewards | {"rollout/refilled": refilled})

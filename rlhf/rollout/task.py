@@ -8,9 +8,9 @@ from rlhf.config.schema import Config
 from rlhf.data.prompts import indices_for_step
 from rlhf.dist.stop import StopRequest
 from rlhf.dist.threads import all_threads
+from rlhf.episodes.runner import Episodes
 from rlhf.rewards.combined import Rewards
 from rlhf.rewards.trl_state import trainer_state
-from rlhf.rollout.episodes import Episodes
 from rlhf.seeds import derive_seed
 from rlhf.types import Group, Prompt, Sampling
 

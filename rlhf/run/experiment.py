@@ -19,12 +19,13 @@ _FREE = (
     *("output", "resume", "train.steps", "train.max_minutes", "checkpoint.", "eval.", "wandb."),
     # Its layout, and what changes only the rounding.
     *("ray.", "cluster.", "model.dtype", "model.float32_head", "model.trust_remote_code", "env.timeout"),
+    *("env.on_error", "env.retries", "env.max_concurrent", "env.isolate"),
     *("train.zero_stage", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.offload_optimizer"),
     *("train.deepspeed", "train.compile"),
     "rollout.dedicated_ranks",
     *("rollout.engine", "rollout.tensor_parallel", "rollout.offload", "rollout.max_logprob_gap", "rollout.vllm"),
     # Paths, whose contents are compared instead, so that files may move.
-    *("data.train", "data.eval", "data.chat_template", "env.tools"),
+    *("data.train", "data.eval", "data.chat_template", "env.tools", "env.agent"),
     # The keys of the batch jobs.
     *("data.input", "data.keep", "rollout.deepspeed", "generate.", "score.", "task."),
 )

@@ -1,6 +1,6 @@
 """What a `Trainer` is on a rank that only generates."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rlhf.config.schema import Config, EngineConfig
@@ -13,12 +13,12 @@ from rlhf.dist.stop import StopRequest
 from rlhf.dist.threads import one_thread_on_gpu
 from rlhf.engines.owner import EngineOwner
 from rlhf.engines.requests import sampling_of
-from rlhf.environment import Environment
+from rlhf.episodes.runner import Episodes
+from rlhf.episodes.user_code import UserCode
 from rlhf.errors import UserError
 from rlhf.models.load import load_policy_tokenizer, resolve_dtype, to_device
 from rlhf.rollout import messages
 from rlhf.rollout.collect import RolloutSettings
-from rlhf.rollout.episodes import episodes_for
 from rlhf.rollout.generating_rank import GeneratingLoop
 from rlhf.run.models import load_policy
 from rlhf.special_tokens import eos_ids
@@ -29,9 +29,7 @@ from rlhf.types import Metrics
 class GeneratingSide:
     """It reads no data and writes only its log. The training ranks tell it what it needs."""
 
-    def __init__(
-        self, config: Config, environment: Callable[[], Environment] | None, stop: StopRequest, ranks: Ranks, link: Link
-    ) -> None:
+    def __init__(self, config: Config, code: UserCode | None, stop: StopRequest, ranks: Ranks, link: Link) -> None:
         self._link, self._stop = link, stop
         replica = groups.split_into_replicas(ranks, config.rollout.tensor_parallel)
         setup = replica.broadcast_object(self._first_order() if replica.rank == 0 else None)
@@ -51,22 +49,33 @@ class GeneratingSide:
             if not engine.copies_weights:
                 to_device(model)
             sampling = sampling_of(config.rollout, eos_ids(model, self.tokenizer))
-            episodes = episodes_for(config, self.tokenizer, environment, setup.prompt_limit)
-        settings = RolloutSettings(config.rollout.samples, sampling, True, episodes, stop)
+            wanted, limit = setup.wants_environments, setup.prompt_limit
+            self._episodes = Episodes(config, code, self.tokenizer, wanted, limit, setup.plan.length) if code else None
+            if replica.rank > 0:  # a replica's first rank runs its episodes
+                self._close_episodes()
+        settings = RolloutSettings(config.rollout.samples, sampling, True, self._episodes, stop)
         self._rank = GeneratingLoop(config, model, self._owner, settings, ranks, link)
         if replica.rank == 0:
             link.send(0, messages.Ready(engine.max_length))
 
     def serve(self) -> Metrics:
         """Returns or raises as `fit` does on the training ranks."""
-        with noise_to(self._log), self._stop.listening(), one_thread_on_gpu():
-            end = self._rank.serve()
+        try:
+            with noise_to(self._log), self._stop.listening(), one_thread_on_gpu():
+                end = self._rank.serve()
+        finally:
+            self._close_episodes()
         self.step = end.steps_done
         return self._end(end)
 
     def close(self) -> None:
+        self._close_episodes()
         self._owner.close()
         self._link.close()
+
+    def _close_episodes(self) -> None:
+        if self._episodes:
+            self._episodes.close()
 
     def _first_order(self) -> object:
         orders = self._link.receive(self._link.timeout_seconds)

@@ -14,7 +14,8 @@ from rlhf.data.prompt_set import PromptSet, batches, build_prompts
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.engines.select import check_engine_settings
-from rlhf.environment import Environment
+from rlhf.episodes.runner import Episodes
+from rlhf.episodes.user_code import UserCode
 from rlhf.errors import UserError
 from rlhf.learner.zero import user_config
 from rlhf.models.load import context_length, load_causal_config, load_policy_tokenizer, load_tokenizer, resolve_dtype
@@ -24,8 +25,7 @@ from rlhf.objectives.losses import PolicyLoss
 from rlhf.objectives.user_functions import group_advantage, policy_loss
 from rlhf.rewards.combined import Rewards
 from rlhf.rewards.trl_state import trainer_state
-from rlhf.rollout.episodes import Episodes, episodes_for
-from rlhf.types import Architecture, Request, Sampling, Tokenizer
+from rlhf.types import Architecture, Tokenizer
 
 _MOST_TRIALS = 8  # of the rewards, on rows of different shapes
 
@@ -47,7 +47,7 @@ class Inputs:
 def read_inputs_across_ranks(
     config: Config,
     functions: Sequence[Callable[..., object]],
-    environment: Callable[[], Environment] | None,
+    code: UserCode | None,
     ranks: Ranks,
 ) -> Inputs:
     _check_training_keys(config)
@@ -63,23 +63,29 @@ def read_inputs_across_ranks(
 
     new_tokens = max(config.rollout.max_tokens, config.eval.max_tokens or 0)
     limit = _prompt_limit(config, new_tokens, context)
-    needs_reward = not (environment or config.env.path)
+    needs_reward = code is None or code.needs_a_reward
     vocabulary = _vocabulary_size(config, policy)
     sets: dict[str, PromptSet] = {}
     with raise_on_all_ranks(ranks):  # one rank reads for all
         if ranks.rank == 0:
-            sets = _read_prompts(config, tokenizer, limit, rewards, needs_reward)
+            sets = _read_prompts(config, tokenizer, limit, rewards, code)
             _check_prompts(sets, vocabulary)
     sets = ranks.broadcast_object(sets)
     rewards.check(_shapes(sets), needs_reward)
-    _try_rewards(config, rewards, sets, tokenizer)
+    wanted = rewards.wants_environments
+    episodes = Episodes(config, code, tokenizer, wanted, limit, limit + new_tokens) if code else None
+    try:
+        _try_rewards(config, rewards, sets, tokenizer, episodes)
+    except BaseException:
+        if episodes:
+            episodes.close()
+        raise
+    generates_here = not config.rollout.dedicated_ranks and ranks.rank % config.rollout.tensor_parallel == 0
+    if episodes and not generates_here:
+        episodes.close()
 
     train = sets["data.train"]
-    longest = max(prompts.longest for prompts in sets.values())
-    episodes = episodes_for(config, tokenizer, environment, limit)
-    if episodes:
-        episodes.try_on(train[0], Request(train[0].ids, Sampling(new_tokens), seed=0))
-        longest = limit  # an environment may make its own prompts
+    longest = limit if episodes else max(prompts.longest for prompts in sets.values())  # they make their own prompts
     held_out = {name: sets[_eval_key(name)] for name in eval_sources(config)}
     return Inputs(tokenizer, train, held_out, rewards, episodes, advantage, loss, longest, longest + new_tokens, limit)
 
@@ -115,14 +121,18 @@ def _vocabulary_size(config: Config, policy: Architecture) -> int:
     return of_adapter or policy.get_text_config().vocab_size
 
 
-def _try_rewards(config: Config, rewards: Rewards, sets: dict[str, PromptSet], tokenizer: Tokenizer) -> None:
+def _try_rewards(
+    config: Config, rewards: Rewards, sets: dict[str, PromptSet], tokenizer: Tokenizer, episodes: Episodes | None
+) -> None:
     """On the first prompt, and on one prompt of each other shape."""
     train = sets["data.train"]
     examples = {shape: prompt for prompts in reversed(sets.values()) for shape, prompt in prompts.examples.items()}
     others = [prompt for prompt in examples.values() if prompt.row != train[0].row]
     encode = partial(tokenizer.encode, add_special_tokens=False)
+    environments = episodes.try_on(itertools.chain(*sets.values())) if episodes else {}
     for prompt in [train[0], *others][:_MOST_TRIALS]:
-        rewards.try_on(prompt, config.rollout.samples, encode, trainer_state(config, 0, len(train)))
+        environment = environments.get(episodes.code.environment_for(prompt.row, prompt.columns)) if episodes else None
+        rewards.try_on(prompt, config.rollout.samples, encode, trainer_state(config, 0, len(train)), environment)
 
 
 def eval_sources(config: Config) -> dict[str, tuple[str, ...]]:
@@ -137,21 +147,27 @@ def _eval_key(name: str) -> str:
 
 
 def _read_prompts(
-    config: Config, tokenizer: Tokenizer, limit: int, rewards: Rewards, needs_reward: bool
+    config: Config, tokenizer: Tokenizer, limit: int, rewards: Rewards, code: UserCode | None
 ) -> dict[str, PromptSet]:
     """By their keys in the config. The graders check each row's answer as it is read."""
     wanted = {"data.train": chosen_sources("data.train", config.data.train, [TRAIN])}
     for name, sources in eval_sources(config).items():
         wanted[_eval_key(name)] = chosen_sources(_eval_key(name), sources, [VALIDATION, TEST])
-    sets, needs_answers = {}, rewards.needs_answers
+    sets, needs_answers, needs_reward = {}, rewards.needs_answers, code is None or code.needs_a_reward
 
     def check(rows: list[Row]) -> None:
         if needs_reward:
             rewards.choose_default(rows)
         rewards.check_answers(rows)
+        if code:
+            for row in rows:
+                code.environment_for(row.place, row.columns)
 
     for key, sources in wanted.items():
-        rows = (parse_row(place, row, config.data, needs_answers) for place, row in raw_rows(sources, config.data))
+        rows = (
+            parse_row(place, row, config.data, needs_answers, needs_prompt=needs_reward)
+            for place, row in raw_rows(sources, config.data)
+        )
         sets[key] = build_prompts(rows, tokenizer, config.data, limit, key, check)
     rewards.check(_shapes(sets), needs_reward)
     if rewards.needs_answers and not needs_answers and not needs_reward:

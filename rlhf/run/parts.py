@@ -68,7 +68,11 @@ def build_parts_on_all_ranks(
         say(f"Asynchronous rollouts: a trained token may be {counted(staleness, 'step')} old.")
     if replicas:
         say(f"Ranks: {ranks.size} to train, and {config.rollout.dedicated_ranks} to generate.")
-        replicas.order_all(messages.Setup(folder.path, start.steps_done, engine_plan, inputs.prompt_limit))
+        replicas.order_all(
+            messages.Setup(
+                folder.path, start.steps_done, engine_plan, inputs.prompt_limit, inputs.rewards.wants_environments
+            )
+        )
 
     learner_settings = LearnerSettings(
         train=config.train,

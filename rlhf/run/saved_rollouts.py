@@ -33,7 +33,7 @@ def sampled_under(config: Config, inputs: Inputs) -> dict[str, object]:
     facts = {f"rollout.{key}": value for key, value in config.rollout.model_dump(include=_ROLLOUT_KEYS).items()}
     facts |= {"seed": config.seed, "data.train": inputs.train.identity, "data.shuffle": config.data.shuffle}
     facts["the environment"] = inputs.episodes and [inputs.episodes.identity, inputs.episodes.uses]
-    facts |= {f"env.{key}": getattr(config.env, key) for key in ("kwargs", "max_turns", "turn_tokens")}
+    facts |= {f"env.{key}": getattr(config.env, key) for key in ("kwargs", "max_turns", "turn_tokens", "tool_syntax")}
     return json.loads(json.dumps(comparable(facts, config)))
 
 
@@ -108,5 +108,7 @@ def _restored(entry: dict[str, Any], columns: Mapping[str, Iterator[Any]]) -> Sa
 
 
 def _next_trajectory(described: Mapping[str, Any], columns: Mapping[str, Iterator[Any]]) -> Trajectory:
-    values = {name: list(islice(columns[name], length)) for name, length in described["lengths"].items()}
+    values: dict[str, Any] = {
+        name: list(islice(columns[name], length)) for name, length in described["lengths"].items()
+    }
     return Trajectory(described["prompt_ids"], finish=described["finish"], tree=described.get("tree"), **values)

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, cast
+from typing import Self, cast
 
 from rlhf.config.schema import Config
 from rlhf.config.secrets import remember_secrets
@@ -14,7 +14,8 @@ from rlhf.dist.rng import preserved_rng, rng_state, set_rng_state
 from rlhf.dist.sides import join_side_on_all_ranks
 from rlhf.dist.stop import TIME_LIMIT, Stopped, StopRequest, raise_on_all_ranks
 from rlhf.dist.threads import one_thread_on_gpu
-from rlhf.environment import Environment
+from rlhf.episodes.runner import NEARLY_ALL
+from rlhf.episodes.user_code import UserCode
 from rlhf.errors import SyncError, UserError
 from rlhf.hybrid.guard_state import GuardState
 from rlhf.hybrid.state import HasTrainingState, TrainingState
@@ -46,7 +47,8 @@ _UNSCORED_STEPS, _UNSCORED_PROMPTS = 3, 8
 class Trainer(HasTrainingState):
     """Trains as `config` says. `reward` is a function, or a list of them, to use in place of the config's.
 
-    `environment` makes an `Environment` for each episode. A callback has `on_step(trainer, metrics)` or
+    `environment` is an `Environment`, its class, or what TRL's `environment_factory` takes. `agent` is a function
+    that calls the policy through an OpenAI-compatible endpoint. A callback has `on_step(trainer, metrics)` or
     `on_evaluation(trainer, metrics)`, is called on every training rank, and ends the run by returning True.
     If `output` holds this experiment, the trainer is built as it stood at the latest checkpoint.
     Public attributes: `config`, `model`, `tokenizer`, `output` (the run's folder), `step` (the last one done) and
@@ -59,7 +61,8 @@ class Trainer(HasTrainingState):
         config: Config,
         reward: RewardFunction | Sequence[RewardFunction] | None = None,
         *,
-        environment: Callable[[], Any] | None = None,
+        environment: object = None,
+        agent: Callable[..., object] | None = None,
         callbacks: Sequence[object] = (),
     ) -> None:
         if not isinstance(config, Config):
@@ -74,11 +77,12 @@ class Trainer(HasTrainingState):
         self._generating: GeneratingSide | None = None
         self._replicas: Replicas | None = None
         self.step = 0
+        code = UserCode.of(config.env, environment, agent)
 
         self._ranks, sides = join_side_on_all_ranks(config.rollout.dedicated_ranks, config.cluster)
         link = Link(sides, config.rollout.tensor_parallel, config.cluster.timeout) if sides else None
         if link and link.sides.is_generating:
-            self._generating = side = GeneratingSide(config, environment, self.stop, self._ranks, link)
+            self._generating = side = GeneratingSide(config, code, self.stop, self._ranks, link)
             self.config = config.model_copy(update={"output": str(side.output)})
             self.output, self.tokenizer, self.step = side.output, side.tokenizer, side.step
             self.model: Model = None
@@ -86,7 +90,7 @@ class Trainer(HasTrainingState):
         if link:
             self._replicas = Replicas(link, self._ranks, self.stop)
         with self._ending_the_generating_ranks_too():
-            self._build(config, _listed(reward), environment)
+            self._build(config, _listed(reward), code)
 
     @property
     def trains(self) -> bool:
@@ -124,6 +128,7 @@ class Trainer(HasTrainingState):
         for predictor in GuardState.of(self.model).predictors.values():
             predictor.close()
         self.parts.task.rewards.close()
+        self._close_episodes()
         self._folder.unlock()
 
     def __enter__(self) -> Self:
@@ -148,11 +153,9 @@ class Trainer(HasTrainingState):
             others += [classifier.model for classifier in self.parts.task.rewards.classifiers]
         return TrainingState(weights, self.tokenizer, optimizers, others, self.config.data.chat_template_kwargs)
 
-    def _build(
-        self, config: Config, rewards: list[RewardFunction], environment: Callable[[], Environment] | None
-    ) -> None:
+    def _build(self, config: Config, rewards: list[RewardFunction], code: UserCode | None) -> None:
         ranks = self._ranks
-        inputs = read_inputs_across_ranks(config, rewards, environment, ranks)
+        inputs = read_inputs_across_ranks(config, rewards, code, ranks)
         as_it_applies = config.model_copy(update={"reward": inputs.rewards.configs})
         self._folder, self._start = take_folder_across_ranks(as_it_applies, Experiment(config, inputs), ranks)
         self.config = config.model_copy(update={"output": str(self._folder.path)})
@@ -182,7 +185,12 @@ class Trainer(HasTrainingState):
         finally:
             self._sees_every_change = False
             self.parts.source.close()
+            self._close_episodes()
             self._folder.unlock()
+
+    def _close_episodes(self) -> None:
+        if self.parts.task.episodes:
+            self.parts.task.episodes.close()
 
     @contextmanager
     def _ending_the_generating_ranks_too(self) -> Iterator[None]:
@@ -209,6 +217,8 @@ class Trainer(HasTrainingState):
             self.stop.mid_update = False
 
             tracker.log_step(self.step, metrics, records)
+            if metrics.get("env/failed"):
+                self._stop_if_nearly_all_episodes_fail(tracker, records)
             if "reward/max" not in metrics:
                 self._stop_if_nothing_is_scored(tracker, records)
             is_last = self._call_callbacks("on_step", metrics) or self.step == steps
@@ -257,6 +267,16 @@ class Trainer(HasTrainingState):
         policy = self.parts.models.policy
         adopt_edits(policy)
         self.parts.source.publish(policy.weights(version=self.step))
+
+    def _stop_if_nearly_all_episodes_fail(self, tracker: Tracker, records: list[Record]) -> None:
+        """Judged over whole steps, since the episodes that fail are often the first to end."""
+        with raise_on_all_ranks(self._ranks):
+            counts = [row.get("env/failed") or 0 for row in tracker.last_steps(_UNSCORED_STEPS)]
+            failed, total = sum(counts), len(counts) * len(records)
+            has_enough_steps = len(counts) == _UNSCORED_STEPS or self.step == self.config.train.steps
+            if records and has_enough_steps and failed >= NEARLY_ALL * total:
+                example = next((record["failure"] for record in records if "failure" in record), "")
+                raise UserError(f"{failed:.0f} of the last {total} episodes have failed, so the run stops. {example}")
 
     def _stop_if_nothing_is_scored(self, tracker: Tracker, records: list[Record]) -> None:
         with raise_on_all_ranks(self._ranks):

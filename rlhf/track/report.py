@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +15,17 @@ from rlhf.config.secrets import shown_from_file
 from rlhf.errors import UserError, nearest_path
 from rlhf.track.folder import LoggedSample, RunFolder, replace_text
 from rlhf.track.warnings import diagnose, who_waits
-from rlhf.types import Messages, Metrics
+from rlhf.types import Columns, Messages, Metrics
 
 _CURVES = {
     "reward/mean": "Reward (dots: held out)",
     "kl/ref": "KL to the reference, nats a response",
     "policy/entropy": "Entropy, nats a token",
     "response/tokens_mean": "Tokens a response",
+    "response/turns_mean": "Turns an episode",
+    "tools/calls_mean": "Tool calls an episode",
+    "tools/error_share": "Share of the tool calls that failed",
+    "env/failed": "Episodes that failed",
     "sync/logprob_gap": "Gap between engine and trainer",
     "rollout/staleness_mean": "Staleness of the trained tokens, in steps",
     "memory/peak_gb": "Peak memory so far, GB",
@@ -29,12 +34,36 @@ _PHASES = ("generate", "reward", "train", "switch", "wait")
 _SHOWN_PROMPTS = 6
 _SEARCHED_STEPS = 20  # at each end of a run, for training prompts that were answered at both
 _SHOWN_CHARS = 2000
+_SHOWN_TURNS = 40
+
+
+@dataclass(frozen=True)
+class _Turn:
+    is_policys: bool
+    speaker: str
+    reasoning: str
+    text: str
+    calls: list[str]
+
+
+def _turn_of(message: Columns) -> _Turn:
+    is_policys = message.get("role") == "assistant"
+    speaker = "policy" if is_policys else " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
+    text, reasoning = str(message.get("content") or ""), str(message.get("reasoning_content") or "")
+    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls") or ()]
+    return _Turn(is_policys, speaker, "" if reasoning in text else reasoning, text, calls)
 
 
 @dataclass(frozen=True)
 class _Answer:
     step: int
     sample: LoggedSample
+
+    @property
+    def turns(self) -> list[_Turn]:
+        """Of an episode. The log is a file that the user may have edited."""
+        logged = dict(self.sample).get("turns")
+        return [_turn_of(each) for each in logged if isinstance(each, dict)] if isinstance(logged, list) else []
 
 
 @dataclass(frozen=True)
@@ -46,6 +75,7 @@ class _Run:
     evaluations: list[Metrics]
     settings: dict[str, str]
     pairs: list[tuple[_Answer, _Answer]]  # an early and a late answer to the same prompt
+    episode: _Answer | None  # one from the last step, if the run has episodes
     memory: dict[str, dict[str, float]]  # the planner's estimate in GB, by phase and part
 
     @property
@@ -58,6 +88,17 @@ class _Run:
 
     def _mean_seconds(self, name: str) -> float:
         return sum(row.get(f"time/{name}") or 0 for row in self.steps) / max(len(self.steps), 1)
+
+    @property
+    def tools(self) -> dict[str, tuple[float, float]]:
+        """For each tool, its calls an episode over the whole run, and the share of them that failed."""
+        found = {}
+        for key in sorted({key for row in self.steps for key in row if re.fullmatch("tools/.+/calls_mean", key)}):
+            prefix = key.removesuffix("/calls_mean")
+            calls = sum(row.get(key) or 0 for row in self.steps)
+            errors = sum((row.get(key) or 0) * (row.get(f"{prefix}/error_share") or 0) for row in self.steps)
+            found[prefix.removeprefix("tools/")] = calls / len(self.steps), errors / (calls or 1)
+        return found
 
     @property
     def who_waits(self) -> str | None:
@@ -82,6 +123,7 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         runs=runs,
         charts={title: chart for title, chart in charts.items() if chart},
         keys=keys,
+        most_turns=_SHOWN_TURNS,
         differing=[key for key in keys if key != "output" and len({run.settings.get(key) for run in runs}) > 1],
     )
     replace_text(path, page)
@@ -97,7 +139,16 @@ def _read_run(path: Path, has_namesake: bool) -> _Run:
     settings = _flattened(shown_from_file(yaml.safe_load((path / "config.yaml").read_bytes())))
     pairs = _answer_pairs(folder, "evals", evaluations) or _answer_pairs(folder, "rollouts", steps)
     name = str(path) if has_namesake else path.resolve().name
-    return _Run(name, steps, evaluations, settings, pairs, description.get("memory", {}))
+    return _Run(name, steps, evaluations, settings, pairs, _last_episode(folder, steps), description.get("memory", {}))
+
+
+def _last_episode(folder: RunFolder, steps: Sequence[Metrics]) -> _Answer | None:
+    """The one with the most turns."""
+    if not steps or "response/turns_mean" not in steps[-1]:
+        return None
+    step = int(steps[-1]["step"])
+    answers = [_Answer(step, sample) for sample in folder.read_samples(f"rollouts/step-{step}.jsonl")]
+    return max(answers, key=lambda answer: len(answer.turns), default=None)
 
 
 def _flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, str]:

@@ -81,6 +81,9 @@ class Tracker:
     def latest(self) -> Metrics:
         return self._history[-1] if self._history else {}
 
+    def last_steps(self, count: int) -> list[Metrics]:
+        return self._history[-count:]
+
     def steps_without_reward(self) -> tuple[int, int]:
         """How many of the last steps had no scored sample, and how many steps have been logged."""
         unscored = itertools.takewhile(lambda row: "reward/max" not in row, reversed(self._history))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rlhf.types import Metrics
 
 RECENT_STEPS = 5
+_STEPS_WITHOUT_A_CALL = 3
 _LONG_WAIT = 0.15  # of a step
 
 
@@ -27,6 +28,19 @@ def diagnose(rows: Sequence[Metrics]) -> dict[str, str]:
         if _mean(recent, "response/turns_mean"):
             limits = "env.turn_tokens, env.max_turns or rollout.max_tokens"
         found["cut"] = f"{truncated:.0%} of the answers are cut off. Unless they are meant to be, raise {limits}."
+
+    offered = [row["tools/calls_mean"] for row in recent if row.get("tools/calls_mean") is not None]
+    if len(offered) >= _STEPS_WITHOUT_A_CALL and not any(offered):
+        found["tools"] = (
+            f"tools are offered, and no tool has been called in {len(offered)} steps. See in the rollouts what the "
+            "policy writes. It may need an example in the prompt, a higher env.turn_tokens, or env.tool_syntax=json."
+        )
+
+    if recent and all(row.get("response/turns_mean") == 0 for row in recent):
+        found["no calls"] = (
+            "the agent has made no call to the policy, so nothing is trained. Give its client the base_url and "
+            "api_key that it is offered, and see that it does not hide their errors."
+        )
 
     first_entropy = _mean(rows[:RECENT_STEPS], "policy/entropy")
     entropy = _mean(recent, "policy/entropy")

@@ -13,13 +13,13 @@ import tiny
 import torch
 from comparing import outcome
 from delays import Delayed
+from rlhf.rollout.episodes import single_turn
 from shortcuts import wide
 from uneven import UNEVEN, assert_each_prompt_once_within_the_bound, distinct_prompts
 from watching import record_batches, record_results
 
 from rlhf import Environment, Step, SyncError, Trainer, UserError, infer_guard, load_config
 from rlhf.rollout.driver import EpisodeDriver
-from rlhf.rollout.episodes import single_turn
 from rlhf.types import Request, Sampling
 
 

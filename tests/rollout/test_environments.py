@@ -9,13 +9,12 @@ import tiny
 import torch
 from comparing import assert_same_gradient
 from processes import ROOT
+from scripted import played
 from watching import record_batches, record_gradients
 
-from rlhf import Environment, Step, ToolEnvironment, UserError, load_config
-from rlhf.rollout.episodes import Episodes
-from rlhf.types import Prompt, Request, Sampling, Trajectory
+from rlhf import Environment, Step, ToolEnvironment, UserError
 
-CHAT = [{"role": "user", "content": "hi"}]
+ADD = "env.tools=test_environments:add"
 TURNS = ("data.chat=true", "data.max_prompt_tokens=40", "rollout.max_tokens=70", "env.turn_tokens=5", "env.max_turns=3")
 
 
@@ -100,21 +99,6 @@ def test_a_tools_result_its_error_and_a_malformed_call_are_observations(action, 
     assert all(m["content"].startswith(text) for m, text in zip(step.observation, observations, strict=True))
 
 
-def played(tokenizer, actions, *settings):
-    """An episode in which the policy's turns are given as ids."""
-    config, actions = load_config(None, ["env.tools=test_environments:add", *settings]), iter(actions)
-    episode = Episodes(config, tokenizer, None, 999)(Prompt("row", CHAT, "", [], {}), Request([], Sampling(170), 0))
-    try:
-        asked = next(episode)
-        while True:
-            ids = next(actions) if isinstance(asked, Request) else None
-            asked = episode.send(
-                Trajectory(asked.prompt_ids, ids, [True] * len(ids), [], "eos") if ids else asked.result()
-            )
-    except StopIteration as end:
-        return end.value.trajectory
-
-
 def test_what_was_sampled_stays_though_the_template_would_rewrite_it():
     template = tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
     tokenizer = tiny.tokenizer("{% for t in tools or [] %}[tool {{ t.function.name }}]{% endfor %}" + template)
@@ -122,7 +106,7 @@ def test_what_was_sampled_stays_though_the_template_would_rewrite_it():
         '</think><tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}</s>', add_special_tokens=False
     )
     first = [*tokenizer.convert_tokens_to_ids(["a", "b"]), *call]  # where ab is one token
-    trajectory = played(tokenizer, [first, [50, tiny.EOS]])
+    trajectory = played(tokenizer, [first, [50, tiny.EOS]], ADD).trajectory
     assert tokenizer.decode(trajectory.prompt_ids) == "[tool add]<s>[user]hi</s>[assistant]"
     assert trajectory.response_ids == [
         *first,
@@ -130,7 +114,7 @@ def test_what_was_sampled_stays_though_the_template_would_rewrite_it():
         50,
         tiny.EOS,
     ]
-    bounded = played(tiny.tokenizer(), [first] * 9, "env.max_turns=9")
+    bounded = played(tiny.tokenizer(), [first] * 9, ADD, "env.max_turns=9", max_tokens=170).trajectory
     assert "You can call these tools" in tokenizer.decode(bounded.prompt_ids)  # this template knows of none
     assert (bounded.finish, sum(bounded.action_mask), bounded.action_mask[-1]) == ("length", 2 * len(first), True)
 

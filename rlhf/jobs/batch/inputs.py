@@ -35,6 +35,8 @@ _HOW_IT_RUNS = (
     *("rollout.engine", "rollout.tensor_parallel", "rollout.vllm", "rollout.deepspeed", "rollout.offload"),
     *("rollout.prompts", "rollout.max_logprob_gap", "task.chunk", "task.sweep", "model.trust_remote_code"),
     *("data.input", "data.eval"),
+    *("env.path", "env.tools", "env.agent"),  # their code is compared instead
+    *("env.timeout", "env.on_error", "env.retries", "env.max_concurrent", "env.isolate"),
 )
 
 
@@ -50,12 +52,15 @@ class Input:
         return len(self.checksums)
 
 
-def with_chosen_split(config: Config, preferred: Sequence[str]) -> Config:
+def with_chosen_split(config: Config, preferred: Sequence[str], takes_episodes: bool = False) -> Config:
     """The config, with a split named for each folder of data.input."""
     if not config.data.input:
         raise UserError("data.input is required: the file of rows to work on.")
-    if config.env.path or config.env.tools:
-        raise UserError("Environments are for training, and its data.eval. The batch jobs take one turn.")
+    if (config.env.path or config.env.tools or config.env.agent) and not takes_episodes:
+        raise UserError(
+            "Environments and agents are for training, and for evaluate with task.kind=generate. "
+            "This job takes one turn."
+        )
     sources = chosen_sources("data.input", config.data.input, preferred)
     return config.model_copy(update={"data": config.data.model_copy(update={"input": sources})})
 

@@ -41,6 +41,14 @@ class ServedModel:
     def engine(self) -> Engine:
         return self._owner.engine
 
+    @property
+    def replica(self) -> Ranks:
+        return self._owner.replica
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
     def load(self, files: ModelFiles) -> None:
         if files == self._loaded:
             return

@@ -29,7 +29,7 @@ class _Ratio:
 class _Tally:
     def __init__(self) -> None:
         self._ratios: dict[str, _Ratio] = defaultdict(_Ratio)
-        self._counts = {"rows": 0, "dropped": 0, "unscored": 0, "responses": 0, "cut_off": 0}
+        self._counts = {"rows": 0, "dropped": 0, "unscored": 0, "responses": 0, "cut_off": 0, "failed": 0}
         self._is_graded = True  # whether every reward is 0 or 1
 
     def add(self, detail: Detail) -> None:
@@ -37,6 +37,7 @@ class _Tally:
         self._counts["unscored"] += detail.get("scores", []).count(None)
         self._counts["responses"] += len(detail.get("finish", ()))
         self._counts["cut_off"] += detail.get("finish", []).count("length")
+        self._counts["failed"] += sum(failure is not None for failure in detail.get("failures", ()))
         self._is_graded &= all(score in (0, 1, None) for score in detail.get("scores", ()))
         for name, value, weight in _figures(detail):
             self._ratios[name].add(value, weight)

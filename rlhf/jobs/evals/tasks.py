@@ -30,9 +30,9 @@ class Question:
 
 
 class Tasks:
-    def __init__(self, config: Config, prompter: Prompter, needs_answers: bool) -> None:
+    def __init__(self, config: Config, prompter: Prompter, needs_answers: bool, needs_prompts: bool) -> None:
         self._config, self._prompter, self._tokenizer = config, prompter, prompter.tokenizer
-        self._needs_answers, task = needs_answers, config.task
+        self._needs_answers, self._needs_prompts, task = needs_answers, needs_prompts, config.task
         pool = raw_rows(config.data.train or config.data.input, config.data)
         self._shots = [self._example(*pair) for pair in itertools.islice(pool, task.shots and task.shots + 1)]
         if len(self._shots) < task.shots + bool(task.shots and not config.data.train):
@@ -46,7 +46,12 @@ class Tasks:
         if kind == "perplexity":
             return self._perplexity(_text(item))
         row = parse_row(
-            item.place, item.row, self._config.data, self._needs_answers or kind == "choice", kind != "choice"
+            item.place,
+            item.row,
+            self._config.data,
+            self._needs_answers or kind == "choice",
+            kind != "choice",
+            self._needs_prompts,
         )
         versions = self._with_shots(row)
         if kind == "generate":
@@ -187,11 +192,15 @@ def _targets(row: Row) -> list[str]:
 
 def _graded(_: Any, group: Group | None) -> Result:
     assert group
-    return {
+    detail: Result = {
         "responses": [sample.text for sample in group.samples],
         "finish": [sample.trajectory.finish for sample in group.samples],
         "scores": [sample.reward for sample in group.samples],
     }
+    if group.samples[0].has_episode:
+        detail["turns"] = [sample.turns for sample in group.samples]
+        detail["failures"] = [sample.failure for sample in group.samples]
+    return detail
 
 
 def _chosen(logprobs: list[list[float]], choices: list[str], right: int) -> Result:

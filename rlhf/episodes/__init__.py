@@ -1,0 +1,1 @@
+"""Episodes of several turns: environments, tools, and the endpoint that agents call."""

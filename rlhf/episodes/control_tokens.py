@@ -1,0 +1,57 @@
+"""Keeping the text of a tool from becoming a control token, such as the end of a turn.
+
+A mark is put inside each place where the text spells one. The marks pass through the chat template. The text is then
+tokenized a piece at a time between them, so that no token can span one.
+"""
+
+import re
+from collections.abc import Iterable
+
+from rlhf.types import Tokenizer
+
+_MARK = "\ufdd0"  # Unicode reserves it for a program's own use
+_TAG = re.compile(r"[<\[].*[>\]]", re.DOTALL)  # other added tokens are words or runs of spaces
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        self.special_ids = {index for index, token in added.items() if token.special}
+        special = [added[index].content for index in self.special_ids]
+        # Some models' turns and calls are framed by tokens that are not marked as special.
+        self.texts = special + [token.content for token in added.values() if _TAG.fullmatch(token.content)]
+        self._any, self._special = _first_characters(self.texts), _first_characters(special)
+        self._newline_ids = self._encode("\n")
+
+    def escaped(self, text: str, only_special: bool = False) -> str:
+        """With `only_special`, tags such as <think> keep their tokens, for a prompt that speaks of them."""
+        pattern = self._special if only_special else self._any
+        return pattern.sub(rf"\g<0>{_MARK}", text.replace(_MARK, "\ufffd"))
+
+    def ids(self, text: str) -> list[int]:
+        """Of a text that starts a prompt."""
+        first, _, rest = text.partition(_MARK)
+        return self._encode(first) + self.following_ids(rest)
+
+    def following_ids(self, text: str) -> list[int]:
+        """Of a text that follows other tokens."""
+        return [token for piece in text.split(_MARK) if piece for token in self._without_leading_space(piece)]
+
+    def _without_leading_space(self, text: str) -> list[int]:
+        """SentencePiece puts a space before whatever it is given first."""
+        ids, count = self._encode("\n" + text), len(self._newline_ids)
+        return ids[count:] if ids[:count] == self._newline_ids else self._encode(text)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def _first_characters(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of any of the texts, also where two overlap."""
+    alternatives = "|".join(re.escape(text) for text in set(texts) if len(text) > 1)
+    return re.compile(f"(?={alternatives})." if alternatives else "(?!)", re.DOTALL)
+
+
+def unescaped(text: str) -> str:
+    return text.replace(_MARK, "")

@@ -1,0 +1,56 @@
+"""Descriptions of each family's replies, for transformers' `parse_response`.
+
+Most come with the tokenizer or from TRL. The three here are those that TRL lacks, or has only in part.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rlhf.types import Tokenizer
+
+ResponseTemplate = dict[str, Any]
+
+
+def _described(calls: dict[str, object], **other_fields: dict[str, object]) -> ResponseTemplate:
+    as_a_call = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    fields = {"tool_calls": {"repeats": True, "content": "json", "transform": as_a_call} | calls, **other_fields}
+    return {"start_anchor_pattern": r"\A", "fields": fields}
+
+
+_MISTRAL = _described(
+    {
+        "open_pattern": r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]",
+        "close_pattern": r"(?=\[TOOL_CALLS\])|</s>",
+    },
+    content={},
+)
+_DSML = "\uff5cDSML\uff5c ?"  # DeepSeek's markup, from V3.2 on
+_DEEPSEEK = _described(
+    {
+        "open_pattern": rf'(?:<{_DSML}\w*calls>\s*)?<{_DSML}invoke name="(?P<name>[^"]+)">',
+        "close_pattern": rf"</{_DSML}invoke>\s*(?:</{_DSML}\w*calls>)?",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": rf'<{_DSML}parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{_DSML}par'},
+    },
+    content={},
+)
+# The template of gpt-oss names the tool before the channel, and the model itself usually names it after.
+_GPT_OSS = _described(
+    {
+        "open_pattern": r"to=functions\.(?P<name>[\w.-]+)(?:(?!<\|message\|>).){0,60}<\|message\|>",
+        "close_pattern": r"<\|(?:call|end|return)\|>",
+    },
+    thinking={"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
+    content={"open_pattern": r"<\|channel\|>(?:final|commentary)<\|message\|>", "close": ["<|return|>", "<|end|>"]},
+)
+
+
+def candidates(tokenizer: Tokenizer) -> Iterator[ResponseTemplate]:
+    if own := getattr(tokenizer, "response_template", None):
+        yield own
+    yield from (_MISTRAL, _DEEPSEEK, _GPT_OSS)
+    from trl import chat_template_utils
+
+    for name, value in vars(chat_template_utils).items():
+        if name.endswith("_template") and isinstance(value, dict):
+            yield value

@@ -1,0 +1,187 @@
+"""The life of a run's episodes. Each is a coroutine on an event loop of ours, on which no code of the user's runs."""
+
+import asyncio
+import copy
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from rlhf.config.schema import Config
+from rlhf.console import warn
+from rlhf.episodes.chat_format import ChatFormat
+from rlhf.episodes.environment_episode import MAX_INTERRUPTIONS, EnvironmentEpisode
+from rlhf.episodes.hosts import Host, InProcess, InWorker
+from rlhf.episodes.interface import Sampler, UserSide
+from rlhf.episodes.session import Failure, Setup
+from rlhf.episodes.user_code import UserCode
+from rlhf.errors import UserError
+from rlhf.redact import redacted
+from rlhf.rewards.environments import Wanted
+from rlhf.seeds import derive_seed
+from rlhf.types import Prompt, Request, Sample, Tokenizer, Trajectory
+from rlhf.user_calls import Interrupted
+
+if TYPE_CHECKING:
+    from rlhf.episodes.endpoint import Endpoint
+
+T = TypeVar("T")
+NEARLY_ALL = 0.9  # a run stops when this share of its episodes fail
+_MAX_WARNINGS = 10
+_MOST_TRIALS = 16
+
+
+class Episodes:
+    def __init__(
+        self, config: Config, code: UserCode, tokenizer: Tokenizer, wanted: Wanted, prompt_limit: int, max_length: int
+    ) -> None:
+        """`max_length` is the engine's context, and `wanted` says whether the rewards read the environments."""
+        self.config, self.code, self._prompt_limit, self._max_length = config.env, code, prompt_limit, max_length
+        self._who = "The environment" if code.agent is None else "The agent"
+        # A copy, since a tokenizer may not be set up in one thread while it encodes in another.
+        uses_own_syntax = config.env.tool_syntax == "auto"
+        self._chat = ChatFormat(copy.deepcopy(tokenizer), config.data.chat_template_kwargs, uses_own_syntax)
+        if code.agent is not None:
+            self._prepare_for_agents()
+        setup = Setup(code, config.env.kwargs, config.env.timeout, wanted)
+        isolates = code.is_apart_from_the_program if config.env.isolate == "auto" else config.env.isolate
+        self.host: Host = InWorker(setup) if isolates else InProcess(setup)
+        self.identity, self.uses = self.host.identity, code.uses
+        self._numbers = itertools.count()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._endpoint: Endpoint | None = None
+        self._warned: set[str] = set()
+
+    def submit(self, coroutine: Coroutine[object, object, T]) -> Future[T]:
+        """Runs it on the episodes' loop."""
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_run_until_stopped, args=[self._loop], daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def close(self) -> None:
+        """Ends the endpoint and any worker. A later episode starts them again."""
+        if self._endpoint:
+            self.submit(self._endpoint.stop()).result()
+        self.host.close()
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop = self._endpoint = None
+
+    def try_on(self, prompts: Iterable[Prompt], is_all: bool = True) -> dict[str | None, object]:
+        """Starts an episode in each environment, so that a mistake shows before any model has loaded.
+
+        Returns those environments by their names, if the rewards want them. Where episodes may fail, a few prompts are
+        tried. `is_all` says that there are no others. An agent cannot be tried without a policy.
+        """
+        environments: dict[str | None, object] = {}
+        errors: dict[str | None, list[UserError]] = defaultdict(list)
+        for prompt in prompts if self.code.agent is None else ():
+            name = self.code.environment_for(prompt.row, prompt.columns)
+            if name in environments:
+                continue
+            try:
+                trial = self._in_a_session(prompt, partial(self._up_to_the_first_turn, prompt))
+                environments[name] = self.submit(trial).result().environment
+            except Failure as failure:
+                errors[name].append(UserError(self._message(prompt, failure)))
+                if self.config.on_error == "stop" or len(errors[name]) == _MOST_TRIALS:
+                    raise errors[name][0] from None
+            if len(environments) == max(len(self.code.environments), 1):
+                break
+        if errors and is_all and not environments:
+            raise next(iter(errors.values()))[0]
+        return environments
+
+    async def _up_to_the_first_turn(self, prompt: Prompt, user: UserSide) -> Sample:
+        episode = self._environment_episode(prompt, user)
+        trajectory = await episode.open()
+        episode.check_template()
+        return Sample(trajectory, 0)
+
+    async def play(self, prompt: Prompt, request: Request, sample: Sampler) -> Sample:
+        """An episode that fails is tried again, left unscored or raised, as env.on_error says."""
+        retries = self.config.retries if self.config.on_error == "retry" else 0
+        failures = interruptions = 0
+        while True:
+            try:
+                played = await self._in_a_session(prompt, partial(self._attempt, prompt, request, sample))
+                return replace(played, has_episode=True)
+            except Interrupted:
+                interruptions += 1
+                if interruptions <= MAX_INTERRUPTIONS:
+                    continue
+                message = self._message(prompt, Failure(f"lost its process or its event loop {interruptions} times."))
+            except Failure as failure:
+                message = self._message(prompt, failure)
+            if self.config.on_error == "stop":
+                raise UserError(f"{message} To go on after such a failure, set env.on_error to skip or retry.")
+            failures += 1
+            if failures > retries:
+                self._warn_once(f"{message} The episode is left unscored.", kind=message.split(", ", 2)[-1])
+                nothing = Trajectory(prompt.ids, [], [], [], "eos")
+                return Sample(nothing, 0, failed=("environment",), failure=message, has_episode=True)
+            request = replace(request, seed=derive_seed(request.seed, "retry"))
+
+    async def _attempt(self, prompt: Prompt, request: Request, sample: Sampler, user: UserSide) -> Sample:
+        if self.code.agent is None:
+            return await self._environment_episode(prompt, user).play(request, sample)
+        from rlhf.episodes.agent_episode import AgentEpisode
+        from rlhf.episodes.endpoint import Endpoint
+
+        self._endpoint = self._endpoint or Endpoint()
+        episode = AgentEpisode(self.config, self._chat, self._max_length, request, sample, self._warn_once)
+        return await episode.play(prompt, user, self._endpoint)
+
+    def _environment_episode(self, prompt: Prompt, user: UserSide) -> EnvironmentEpisode:
+        return EnvironmentEpisode(self.config, self.code, self._chat, self._prompt_limit, prompt, user)
+
+    async def _in_a_session(
+        self, prompt: Prompt, play: Callable[[UserSide], Coroutine[object, object, Sample]]
+    ) -> Sample:
+        """The environment is closed however `play` ends, and even a cancellation waits for that."""
+        user = partial(self.host.call, next(self._numbers))
+        try:
+            sample = await play(user)
+        finally:
+            closing = asyncio.ensure_future(self._close(prompt, user))
+            try:
+                await asyncio.shield(closing)
+            finally:
+                await closing
+        return replace(sample, environment=closing.result())
+
+    async def _close(self, prompt: Prompt, user: UserSide) -> object:
+        try:
+            environment, fault = await user("close")
+        except (Failure, Interrupted) as lost:
+            environment, fault = None, str(lost) or "was lost."
+        if fault:
+            self._warn_once(f"the environment's close, on {prompt.row}, {fault}", kind=fault)
+        return environment
+
+    def _prepare_for_agents(self) -> None:
+        from rlhf.episodes.endpoint import prepare_process_for_agents
+
+        if not self._chat.tokenizer.chat_template:
+            raise UserError("An agent sends chats, and the tokenizer has no chat template. Set data.chat_template.")
+        self._chat.syntax.check()
+        prepare_process_for_agents()
+
+    def _message(self, prompt: Prompt, failure: Failure) -> str:
+        return redacted(f"{self._who}, on {prompt.row}, {failure}")
+
+    def _warn_once(self, message: str, kind: str | None = None) -> None:
+        """The run's logs have every failure."""
+        if (kind or message) not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(kind or message)
+            warn(message, every_rank=True)
+
+
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop):  # which cancels whatever is left, and closes the loop
+        loop.run_forever()

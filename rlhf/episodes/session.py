@@ -1,0 +1,284 @@
+"""The user's side of each episode. This runs in the trainer's process or in a worker, so it avoids torch.
+
+All that goes in or out is plain data.
+"""
+
+import asyncio
+import copy
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from rlhf.data.chats import is_messages
+from rlhf.environment import Environment, Step, ToolEnvironment
+from rlhf.episodes import trl_style
+from rlhf.episodes.user_code import UserCode, accepted_by, check_agent
+from rlhf.episodes.user_loop import TimeLimit, UserLoop, unless_late
+from rlhf.errors import UserError
+from rlhf.rewards.calls import plain
+from rlhf.rewards.environments import FinishedEnvironment, Wanted
+from rlhf.tools import ToolCall, Turn, current_turn, schema_of, uses_of
+from rlhf.types import MAX_REWARD, Columns, Messages, ToolUse
+from rlhf.user_calls import Interrupted, Raised, TimedOut, in_a_thread
+from rlhf.user_code import where
+
+_MARGIN_SECONDS = 1  # by which a step may outlast the tools that it calls
+
+
+class Failure(Exception):
+    """The user's code has failed. The argument is the rest of a sentence that begins "The environment ..."."""
+
+    is_timeout = False
+
+
+def not_answering(seconds: float) -> Failure:
+    failure = Failure(f"did not answer within {seconds:g} s (env.timeout).")
+    failure.is_timeout = True
+    return failure
+
+
+@dataclass(frozen=True)
+class Setup:
+    code: UserCode
+    kwargs: Mapping[str, object]  # env.kwargs
+    timeout: float
+    wants_environments: Wanted
+
+
+class Opened(NamedTuple):
+    prompt: str | Messages | None  # in place of the row's
+    added_text: str  # for the end of the row's prompt
+    tools: list[object]
+    runs_the_calls: bool  # we run the tools, so we must be able to read the model's calls
+    is_trl_style: bool
+
+
+class Answer(NamedTuple):
+    step: Step
+    uses: list[ToolUse]
+
+
+class Sessions:
+    """The episodes that are under way, by their numbers."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.code = setup, setup.code.imported()
+        if self.code.agent is not None:
+            check_agent(self.code.agent, setup.kwargs)
+        self.tools = ToolEnvironment(self.code.tools, setup.timeout) if self.code.tools else None  # type: ignore[arg-type]
+        if not all(map(_needs_no_schemas, self.code.environments.values())):
+            schema_of(_for_a_first_schema, "")  # the library takes seconds to import, which no time limit should count
+        self._sessions: dict[int, Session] = {}
+        self._shared_loop: UserLoop | None = None
+
+    async def call(self, number: int, method: str, *arguments: object) -> Any:
+        """Calls a method of `Session`. Raises `Failure`, `Interrupted`, or for a mistake in the run, `UserError`."""
+        if number not in self._sessions:
+            if method not in ("open", "close") and not self.tools:  # tools keep no state, so any session will do
+                raise Interrupted
+            self._sessions[number] = Session(self)
+        session = self._sessions.pop(number) if method == "close" else self._sessions[number]
+        try:
+            return await session.tracked(getattr(session, method)(*arguments))
+        except TimedOut:
+            raise not_answering(self.setup.timeout) from None
+        except Raised as raised:
+            if isinstance(raised.error, UserError):
+                raise raised.error from None
+            raise Failure(f"raised {where(raised.error)}") from None
+
+    def shared_loop(self) -> UserLoop | None:
+        """One loop serves all episodes, since a client or a semaphore that they share is bound to its loop.
+
+        None once it has been blocked for good. Each episode then gets its own, so that a hang costs only that one.
+        """
+        self._shared_loop = self._shared_loop or UserLoop(self.setup.timeout)
+        return None if self._shared_loop.is_closed else self._shared_loop
+
+    def close(self) -> None:
+        if self._shared_loop:
+            self._shared_loop.close()
+        self._shared_loop = None
+
+
+class Session:
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions, self._setup = sessions, sessions.setup
+        self._environment: Any = sessions.tools
+        self._construction: asyncio.Future[None] | None = None
+        self._is_trl_style = False
+        self._loop: UserLoop | None = None
+        self._has_own_loop = False
+        self._agents_limit = TimeLimit()
+        self._running: set[asyncio.Future[object]] = set()
+
+    async def tracked(self, call: Any) -> object:
+        task = asyncio.ensure_future(call)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return await task
+
+    # An environment
+
+    async def open(self, name: str | None, row: Columns, row_for_trl: Columns) -> Opened | None:
+        if self._sessions.code.agent is not None:
+            return None
+        if self._environment is None:
+            self._construction = asyncio.ensure_future(self._construct(self._sessions.code.environments[name]))
+            await asyncio.shield(self._construction)  # so that whatever is made is also closed
+        environment = self._environment
+        if self._is_trl_style:
+            schemas = trl_style.schemas_of(environment)
+            returned = await self._run(partial(environment.reset, **accepted_by(environment.reset, row_for_trl)))
+            return Opened(None, trl_style.added_text(returned), schemas, True, True)
+        prompt = await self._run(partial(environment.reset, row))
+        if prompt is not None and not _is_text_or_chat(prompt):
+            raise Failure(
+                f"returned {prompt!r:.60} from reset, which is no prompt. "
+                "Return a string, a list of messages, or None for the row's own prompt."
+            )
+        return Opened(prompt, "", list(self._tools), isinstance(environment, ToolEnvironment), False)
+
+    async def answer(self, text: str, calls: Sequence[ToolCall]) -> Answer:
+        environment, seconds = self._environment, self._setup.timeout
+        if self._is_trl_style:
+            toolbox = trl_style.toolbox_of(environment)
+        elif getattr(environment.step, "__func__", None) is ToolEnvironment.step:
+            # Not through `step`, which would be lost along with the loop if an `async` tool blocked that.
+            toolbox, seconds = environment.toolbox, min(environment.tool_timeout, seconds)
+        else:
+            current_turn.set(turn := Turn(text, calls, seconds, uses_of(calls, self._tools)))
+            returned = await self._run(partial(environment.step, text), seconds + _MARGIN_SECONDS)
+            return Answer(_checked_step(returned), turn.uses)
+        messages, uses = await toolbox.results(calls, self._run, seconds)
+        return Answer(Step(messages, done=not messages), uses)
+
+    async def reward(self) -> dict[str, float | None]:
+        """That of TRL's `get_reward`, under the name of the class."""
+        if not hasattr(self._environment, "get_reward"):
+            return {}
+        returned = await self._run(self._environment.get_reward)
+        return {type(self._environment).__name__: _checked_reward(returned, "from get_reward")}
+
+    async def close(self) -> tuple[FinishedEnvironment | None, str | None]:
+        """The environment if the rewards want it, and how its `close` has failed if it has."""
+        fault = None
+        for task in self._running - {asyncio.current_task()}:
+            task.cancel()
+        if self._construction:
+            await asyncio.wait([self._construction])
+        try:
+            if hook := _close_hook(self._environment):
+                self._forget_a_closed_loop()
+                await self._run(hook)
+        except Raised as raised:
+            fault = f"raised {where(raised.error)}"
+        except (TimedOut, Interrupted):
+            fault = str(not_answering(self._setup.timeout))
+        finally:
+            if self._loop and self._has_own_loop:
+                self._loop.close()
+        wanted = self._setup.wants_environments
+        is_kept = wanted == "yes" or (wanted == "perhaps" and self._is_trl_style)
+        return FinishedEnvironment(self._environment) if is_kept and self._environment is not None else None, fault
+
+    @property
+    def _tools(self) -> Sequence[object]:
+        return getattr(self._environment, "tools", ())
+
+    async def _construct(self, given: Any) -> None:
+        if callable(given):
+            made = await self._run(partial(given, **self._setup.kwargs))
+        else:  # an instance, of which each episode gets a copy, unless it is known to keep no state
+            made = given if type(given) is ToolEnvironment else await self._run(partial(_copy_of, given))
+        if not callable(getattr(made, "reset", None)):
+            raise UserError(f"The environment is {made!r:.60}, which has no reset method. Subclass rlhf.Environment.")
+        self._environment, self._is_trl_style = made, trl_style.applies_to(made)
+
+    # An agent
+
+    async def run_agent(self, offered: Mapping[str, object]) -> tuple[float | None, dict[str, object]]:
+        """Its reward and its metrics."""
+        agent: Any = self._sessions.code.agent
+        arguments = accepted_by(agent, offered) | dict(self._setup.kwargs)
+        returned = await self._run_within(partial(agent, **arguments), self._agents_limit)
+        if not isinstance(returned, Mapping):
+            return _checked_reward(returned, "as its reward"), {}
+        if "reward" not in returned:
+            raise Failure(f"returned {returned!r:.60}, which has no 'reward'. Set that to a number or to None.")
+        metrics = {str(name): plain(value) for name, value in returned.items() if name != "reward"}
+        return _checked_reward(returned["reward"], "as its reward"), metrics
+
+    async def time_out_agent(self) -> None:
+        """Only the endpoint knows for how long the agent has been silent."""
+        self._agents_limit.seconds = 0
+
+    # Running the user's code
+
+    async def _run(self, function: Callable[[], object], seconds: float | None = None) -> Any:
+        return await self._run_within(function, TimeLimit(seconds or self._setup.timeout))
+
+    async def _run_within(self, function: Callable[[], object], limit: TimeLimit) -> Any:
+        limit.start()
+        result = await unless_late(in_a_thread(function), lambda: limit.has_passed)
+        if not inspect.isawaitable(result):
+            return result
+        limit.pause()
+        if self._loop and self._loop.was_blocked_by_another_than(self) and not self._sessions.tools:
+            raise Interrupted  # what the environment has bound to that loop is lost
+        self._forget_a_closed_loop()
+        if self._loop is None:
+            shared = self._sessions.shared_loop()
+            self._loop, self._has_own_loop = shared or UserLoop(self._setup.timeout), shared is None
+        return await self._loop.run(result, limit, self)
+
+    def _forget_a_closed_loop(self) -> None:
+        if self._loop and self._loop.is_closed:
+            self._loop = None
+
+
+def _needs_no_schemas(given: object) -> bool:
+    return isinstance(given, type) and issubclass(given, Environment) and not issubclass(given, ToolEnvironment)
+
+
+def _for_a_first_schema() -> None:
+    """Does nothing."""
+
+
+def _copy_of(environment: object) -> object:
+    try:
+        return copy.deepcopy(environment)
+    except Exception as error:
+        raise UserError(
+            f"Each episode needs an environment of its own, and the instance cannot be copied ({error}). "
+            "Give its class, or a function that makes one."
+        ) from None
+
+
+def _close_hook(environment: object) -> Callable[[], object] | None:
+    return getattr(environment, "close", None) if trl_style.has_close_hook(environment) else None
+
+
+def _is_text_or_chat(value: object) -> bool:
+    return isinstance(value, str) or (bool(value) and is_messages(value))
+
+
+def _checked_reward(returned: object, origin: str) -> float | None:
+    reward = plain(returned)
+    if reward is None or (isinstance(reward, float) and math.isnan(reward)):
+        return None
+    if not isinstance(reward, float) or abs(reward) > MAX_REWARD:
+        raise Failure(f"returned {reward!r:.60} {origin}, which is not a finite number or None.")
+    return reward
+
+
+def _checked_step(returned: object) -> Step:
+    if isinstance(returned, tuple) and len(returned) == 3:
+        observation, reward, done = returned
+        is_finite = reward is None or (hasattr(reward, "__float__") and abs(reward) <= MAX_REWARD)
+        if is_finite and (done or _is_text_or_chat(observation)):
+            return Step("" if done else observation, None if reward is None else float(reward), bool(done))
+    raise Failure(f"returned {plain(returned)!r:.80} from step, not Step(text or messages, finite reward, done).")
