@@ -46,7 +46,7 @@ def start(episodes, tokenizer, turns, max_tokens=9000, requests=None, **columns)
         return Trajectory(request.prompt_ids, ids, [True] * len(ids), [], "eos" if ids[-1] in eos_ids else "length")
 
     request = Request([], Sampling(max_tokens, eos_ids=eos_ids), 0)
-    return episodes.submit(episodes.play(Prompt("row", CHAT, "", [5], columns), request, sample))
+    return episodes.submit(episodes.play(Prompt("row", CHAT, "", [5], columns, columns.get("answer")), request, sample))
 
 
 def played(tokenizer, turns, *settings, max_tokens=9000, requests=None, **given):

@@ -47,10 +47,18 @@ _GPT_OSS = _described(
 
 def candidates(tokenizer: Tokenizer) -> Iterator[ResponseTemplate]:
     if own := getattr(tokenizer, "response_template", None):
-        yield own
-    yield from (_MISTRAL, _DEEPSEEK, _GPT_OSS)
+        yield _adapted(own)
+    yield from map(_adapted, (_MISTRAL, _DEEPSEEK, _GPT_OSS))
     from trl import chat_template_utils
 
     for name, value in vars(chat_template_utils).items():
         if name.endswith("_template") and isinstance(value, dict):
-            yield value
+            yield _adapted(value)
+
+
+def _adapted(template: ResponseTemplate) -> ResponseTemplate:
+    # `ReplyReader` reads <think> tags itself, and only if the chat template knows them. Qwen 2.5's does not.
+    fields = {name: field for name, field in template["fields"].items() if "</think>" not in str(field)}
+    if "content" in fields:  # or the words after a call would replace those before it
+        fields["content"] = fields["content"] | {"repeats": True, "join": ""}
+    return template | {"fields": fields}

@@ -22,7 +22,7 @@ VARIANTS = [
     for path in sorted(TEMPLATES.glob("*.jinja"))
     if path.stem.startswith(("qwen2_5", "qwen3", "llama3_", "mistral_m", "mistral_l", "glm", "deepseekv", "gemma4"))
     and path.stem not in (*FAMILIES, "llama3_training", "llama3_1_v2", "llama3_1_v2_training")  # these have no tools
-    and not path.stem.startswith("qwen2_5_vl")
+    and not path.stem.startswith(("qwen2_5_vl", "deepseekv3_v3"))  # nor these, which take the JSON fallback
     and not path.stem.endswith("_training")
 ]
 ARGUMENTS = {"zip_code": "75001", "days": 3}

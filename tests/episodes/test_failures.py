@@ -1,0 +1,218 @@
+"""Environments, tools and agents that fail, hang or return odd things."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import hanging
+import pytest
+import tiny
+import torch
+from comparing import assert_same_gradient
+from scripted import episodes_of, json_call, played, start
+from watching import record_batches, record_gradients
+
+from rlhf import Environment, Step, ToolEnvironment, UserError
+from rlhf.episodes.user_code import UserCode
+
+TOKENIZER = tiny.tokenizer()
+QUICK = "env.timeout=0.4", "env.on_error=skip"
+LATE = "did not answer within 0.4 s (env.timeout)"
+
+
+def beside_an_innocent(episodes, turns=("a</s>",), innocents_turns=("a</s>",), **row):
+    """The sample of the episode with this row. Another is started with it and one after it, and both must be whole."""
+    started = time.monotonic()
+    try:
+        guilty = start(episodes, TOKENIZER, turns, **row)
+        innocents = [start(episodes, TOKENIZER, itertools.cycle(innocents_turns), how="")]
+        guilty.result(40)
+        innocents.append(start(episodes, TOKENIZER, itertools.cycle(innocents_turns), how=""))
+        for sample in (each.result(40) for each in innocents):
+            assert sample.reward == 1 or sample.turns[1]["content"] == "fine"
+    finally:
+        episodes.close()
+    assert time.monotonic() - started < 30
+    return guilty.result()
+
+
+@pytest.mark.parametrize(
+    ("code", "how", "fault"),
+    [
+        *((hanging.Plain, how, LATE) for how in ("sleeps", "spins")),
+        *((hanging.Async, how, LATE) for how in ("sleeps", "spins", "awaits")),
+        *((code, "exits", "raised SystemExit: 3") for code in (hanging.Plain, hanging.Async, hanging.agent)),
+        *((code, "is cancelled", "raised CancelledError") for code in (hanging.Plain, hanging.Async)),
+        *((hanging.agent, how, LATE) for how in ("sleeps", "awaits")),
+    ],
+)
+def test_a_hang_or_an_exit_fails_its_own_episode_which_is_closed(code, how, fault, tmp_path):
+    given = {"agent": code} if code is hanging.agent else {"environment": code}
+    sample = beside_an_innocent(episodes_of(TOKENIZER, *QUICK, **given), how=how, closed=str(tmp_path / "closed"))
+    assert fault in sample.failure and sample.reward is None and not sample.trajectories
+    assert (tmp_path / "closed").exists() == (code is not hanging.agent)
+
+
+@pytest.mark.parametrize(("how", "fault"), [("freezes", LATE), ("crashes", "ended its process, with status 7")])
+def test_a_worker_that_freezes_or_dies_is_replaced(how, fault):
+    episodes = episodes_of(TOKENIZER, *QUICK, f"env.path={hanging.__file__}:Plain")
+    guilty = start(episodes, TOKENIZER, ["a</s>"], how=how)
+    assert fault in guilty.result(40).failure
+    assert start(episodes, TOKENIZER, ["a</s>"], how="").result(40).reward == 1
+    episodes.close()
+
+
+def calling(how, tool="misbehave"):
+    return [json_call(tool, json.dumps({"how": how})), "Done</s>"]
+
+
+def test_a_tool_that_freezes_its_worker_gives_an_observation_and_spares_the_others():
+    episodes = episodes_of(TOKENIZER, "env.timeout=0.4", f"env.tools={hanging.__file__}:misbehave")
+    sample = beside_an_innocent(episodes, calling("freezes"), calling(""))
+    assert sample.turns[1]["content"] == "Error: no result within 0.4 s." and sample.tool_uses == (("misbehave", True),)
+
+
+def test_a_frozen_trainer_is_killed_with_a_message():
+    program = (
+        "import asyncio, hanging; from rlhf.episodes.hosts import InProcess; from rlhf.episodes.session import *\n"
+        "host = InProcess(Setup(UserCode({None: hanging.Plain}), {}, 0.4, 'no'))\n"
+        "async def play():\n"
+        "    await host.call(0, 'open', None, {'how': 'freezes'}, {}); await host.call(0, 'answer', '', [])\n"
+        "asyncio.run(play())"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(hanging.__file__).parent, capture_output=True, text=True, timeout=60
+    )
+    assert ended.returncode == -9 and "(env.timeout)" in ended.stdout and "env.isolate=true" in ended.stdout
+
+
+class WithItsOwnStep(ToolEnvironment):
+    def __init__(self):
+        super().__init__([hanging.misbehave])
+
+    async def step(self, action):
+        return (await super().step(action.strip()))._replace(reward=0.25)
+
+
+@pytest.mark.parametrize(
+    ("environment", "tool", "how", "observation"),
+    [
+        (WithItsOwnStep, "misbehave", "sleeps", "Error: no result within 0.4 s."),
+        (WithItsOwnStep(), "misbehave", "is cancelled", "Error: CancelledError: "),
+        (ToolEnvironment([hanging.misbehave_async]), "misbehave_async", "sleeps", "Error: no result within 0.4 s."),
+        (ToolEnvironment([hanging.misbehave_async]), "misbehave_async", "exits", "Error: SystemExit: 3"),
+    ],
+)
+def test_a_tools_hang_or_exit_is_an_observation(environment, tool, how, observation):
+    sample = played(TOKENIZER, calling(how, tool), "env.timeout=0.4", environment=environment)
+    assert [turn["content"] for turn in sample.turns[1:]] == [observation, "Done"] and sample.tool_uses == (
+        (tool, True),
+    )
+
+
+def circular():
+    items = [1]
+    items.append(items)
+    return items
+
+
+@pytest.mark.parametrize(
+    ("result", "observation"),
+    [
+        (lambda: {"city": "東京"}, '{"city": "東京"}'),
+        (lambda: {(1, 2): 3}, "{(1, 2): 3}"),
+        (circular, "[1, [...]]"),
+        (lambda: 2**20000, "Error: ValueError: Exceeds the limit (4300 digits)"),
+        (lambda: "a\ud800", "a?"),
+        (lambda: None, "null"),
+        (lambda: next(iter(())), "Error: StopIteration"),
+        (lambda: type("Unprintable", (), {"__str__": lambda _: 1 / 0})(), "Error: ZeroDivisionError"),
+    ],
+)
+def test_an_odd_result_is_an_observation(result, observation):
+    def odd():
+        """Gives something odd."""
+        return result()
+
+    sample = played(TOKENIZER, [json_call("odd"), "Done</s>"], environment=ToolEnvironment([odd]))
+    assert sample.turns[1]["content"].startswith(observation) and sample.turns[2]["content"] == "Done"
+
+
+TURNS = "data.chat=true", "data.max_prompt_tokens=90", "rollout.max_tokens=30", "env.turn_tokens=5", "algo.name=grpo"
+
+
+class Counted(Environment):
+    def __init__(self, log, fails):
+        self.log, self.fails = log, fails
+
+    def reset(self, row):
+        self.log.append("reset")
+
+    def step(self, action):
+        if self.fails(action):
+            raise OSError("the sandbox is down")
+        return Step(reward=sum(map(ord, action)) % 5, done=True)
+
+    async def close(self):
+        self.log.append("close")
+
+
+def test_a_failed_episode_is_unscored_counted_and_out_of_the_baseline(make_trainer, capsys):
+    log, seen = [], []
+
+    def reward(completions):
+        seen.append(len(completions))
+        return [0.0] * len(completions)
+
+    environment = partial(Counted, log, lambda action: sum(map(ord, action)) % 3 == 0)
+    settings = "env.on_error=skip", "train.steps=1", "algo.aggregation=token", "env.max_concurrent=3"
+    trainer = make_trainer(*TURNS, *settings, reward=reward, environment=environment)
+    steps, gradients = record_batches(trainer), record_gradients(trainer)
+    metrics, policy, loss = trainer.fit(), tiny.model(), 0
+    assert 0 < metrics["env/failed"] == metrics["reward/unscored"] == 12 - seen[-1]
+    assert max(itertools.accumulate(1 if event == "reset" else -1 for event in log)) == 3 and log.count("close") == 13
+    assert capsys.readouterr().out.count("the sandbox is down") == 1
+    whole = [[sample for sample in group.samples if not sample.failure] for group in steps[0].groups]
+    for samples in (group for group in whole if len(group) > 1):
+        rewards = torch.tensor([sample.reward for sample in samples])
+        for sample, advantage in zip(samples, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
+            loss -= advantage * tiny.plain_logprobs(policy, sample.trajectory).sum()
+    (loss / sum(sample.action_count for samples in whole for sample in samples)).backward()
+    assert_same_gradient(gradients[0], policy)
+
+
+def test_a_retry_starts_a_new_environment(make_trainer):
+    log, steps = [], itertools.count()
+    environment = partial(Counted, log, lambda _: next(steps) < 2)
+    metrics = make_trainer(*TURNS, "env.on_error=retry", "train.steps=1", reward=None, environment=environment).fit()
+    assert metrics["env/failed"] == 0 and log.count("reset") == log.count("close") == 1 + 12 + 2
+
+
+@pytest.mark.parametrize("settings", ["algo.name=ppo", "rollout.max_staleness=1 algo.kl_coef=0.1"])
+def test_a_run_stops_when_nearly_all_episodes_fail(make_trainer, settings):
+    log, steps = [], itertools.count()
+    environment = partial(Counted, log, lambda _: next(steps) % 20 != 19)
+    trainer = make_trainer(
+        *TURNS, *settings.split(), "env.on_error=skip", "train.steps=9", reward=None, environment=environment
+    )
+    with pytest.raises(UserError, match=r"3\d of the last 36 episodes have failed.*the sandbox is down"):
+        trainer.fit()
+    assert trainer.step == 3 and log.count("reset") == log.count("close")
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
+
+
+def test_the_episodes_under_way_are_closed_when_one_stops_the_run(make_trainer):
+    log, steps = [], itertools.count()
+    environment = partial(Counted, log, lambda _: next(steps) == 0 or time.sleep(5))
+    with pytest.raises(UserError, match=r"the sandbox is down.*env\.on_error"):
+        make_trainer(*TURNS, reward=None, environment=environment).fit()
+    assert log.count("reset") == log.count("close") == 13
+
+
+def test_a_run_of_a_release_that_was_given_our_tool_class_still_resumes():
+    code = UserCode({None: partial(ToolEnvironment, [hanging.misbehave])})
+    assert code.identity() == "ToolEnvironment (code c3845c8e)"
