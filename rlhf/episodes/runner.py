@@ -5,8 +5,9 @@ import copy
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -41,6 +42,7 @@ class Episodes:
     ) -> None:
         """`max_length` is the engine's context, and `wanted` says whether the rewards read the environments."""
         self.config, self.code, self._prompt_limit, self._max_length = config.env, code, prompt_limit, max_length
+        self._retries = config.env.retries if config.env.on_error == "retry" else 0
         self._who = "The environment" if code.agent is None else "The agent"
         # A copy, since a tokenizer may not be set up in one thread while it encodes in another.
         uses_own_syntax = config.env.tool_syntax == "auto"
@@ -84,13 +86,15 @@ class Episodes:
             name = self.code.environment_for(prompt.row, prompt.columns)
             if name in environments:
                 continue
-            try:
-                trial = self._in_a_session(prompt, partial(self._up_to_the_first_turn, prompt))
-                environments[name] = self.submit(trial).result().environment
-            except Failure as failure:
-                errors[name].append(UserError(self._message(prompt, failure)))
-                if self.config.on_error == "stop" or len(errors[name]) == _MOST_TRIALS:
-                    raise errors[name][0] from None
+            for _ in range(1 + self._retries):
+                try:
+                    trial = self._in_a_session(prompt, partial(self._up_to_the_first_turn, prompt))
+                    environments[name] = self.submit(trial).result().environment
+                    break
+                except Failure as failure:
+                    errors[name].append(UserError(self._message(prompt, failure)))
+            if name not in environments and (self.config.on_error == "stop" or len(errors[name]) >= _MOST_TRIALS):
+                raise errors[name][0]
             if len(environments) == max(len(self.code.environments), 1):
                 break
         if errors and is_all and not environments:
@@ -105,7 +109,6 @@ class Episodes:
 
     async def play(self, prompt: Prompt, request: Request, sample: Sampler) -> Sample:
         """An episode that fails is tried again, left unscored or raised, as env.on_error says."""
-        retries = self.config.retries if self.config.on_error == "retry" else 0
         failures = interruptions = 0
         while True:
             try:
@@ -121,7 +124,7 @@ class Episodes:
             if self.config.on_error == "stop":
                 raise UserError(f"{message} To go on after such a failure, set env.on_error to skip or retry.")
             failures += 1
-            if failures > retries:
+            if failures > self._retries:
                 self._warn_once(f"{message} The episode is left unscored.", kind=message.split(", ", 2)[-1])
                 nothing = Trajectory(prompt.ids, [], [], [], "eos")
                 return Sample(nothing, 0, failed=("environment",), failure=message, has_episode=True)
@@ -180,6 +183,16 @@ class Episodes:
         if (kind or message) not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(kind or message)
             warn(message, every_rank=True)
+
+
+@contextmanager
+def closed_on_error(episodes: Episodes | None) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if episodes:
+            episodes.close()
+        raise
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:

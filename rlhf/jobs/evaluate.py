@@ -1,6 +1,7 @@
 """`rlhf evaluate`: a model, or each checkpoint of a run, on one task."""
 
 import json
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -127,6 +128,8 @@ class _EvaluateWorker:
         self._tasks = Tasks(config, prompter, self.rewards.needs_answers, needs_prompts=self._is_plain)
         self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps, self._replica)
         self._has_tried = self._is_worker = replica is not None
+        if replica and self.episodes:  # nothing tells a worker that its job has ended
+            weakref.finalize(self, self.episodes.close)
         if replica:
             for classifier in self.rewards.classifiers:
                 classifier.load(resolve_dtype(config.model.dtype))

@@ -52,6 +52,7 @@ class Workload:
     prompt_tokens: int  # of the longest prompt
     max_length: int  # of a prompt with its response
     uses_vllm: bool
+    has_agent: bool = False
 
     @property
     def learners(self) -> list[Shape]:
@@ -65,7 +66,9 @@ class Workload:
 
     @property
     def group_tokens(self) -> int:
-        """The most tokens in a packed group, which holds its prompt once."""
+        """The most tokens in a packed group, which holds its prompt once. An agent may fill the context by itself."""
+        if self.has_agent:
+            return self.config.rollout.samples * self.max_length
         return self.prompt_tokens + self.config.rollout.samples * self.config.rollout.max_tokens
 
 
@@ -103,6 +106,7 @@ def workload_of(config: Config, dtype: torch.dtype, prompt_tokens: int, assume_v
         prompt_tokens=prompt_tokens,
         max_length=max_length,
         uses_vllm=engine == "vllm" or (engine == "auto" and (assume_vllm or find_spec("vllm") is not None)),
+        has_agent=bool(config.env.agent),
     )
 
 

@@ -14,7 +14,7 @@ from rlhf.data.prompt_set import PromptSet, batches, build_prompts
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.engines.select import check_engine_settings
-from rlhf.episodes.runner import Episodes
+from rlhf.episodes.runner import Episodes, closed_on_error
 from rlhf.episodes.user_code import UserCode
 from rlhf.errors import UserError
 from rlhf.learner.zero import user_config
@@ -74,12 +74,8 @@ def read_inputs_across_ranks(
     rewards.check(_shapes(sets), needs_reward)
     wanted = rewards.wants_environments
     episodes = Episodes(config, code, tokenizer, wanted, limit, limit + new_tokens) if code else None
-    try:
+    with closed_on_error(episodes):
         _try_rewards(config, rewards, sets, tokenizer, episodes)
-    except BaseException:
-        if episodes:
-            episodes.close()
-        raise
     generates_here = not config.rollout.dedicated_ranks and ranks.rank % config.rollout.tensor_parallel == 0
     if episodes and not generates_here:
         episodes.close()

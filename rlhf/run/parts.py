@@ -1,6 +1,6 @@
 """Building the parts of a run, in the order that memory needs: the plan, the policy, the engine, then DeepSpeed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlhf.config.schema import Config, EngineConfig
 from rlhf.console import counted, say, warn
@@ -61,7 +61,8 @@ def build_parts_on_all_ranks(
     dtype = resolve_dtype(config.model.dtype)
     if fault := driver_fault():
         warn(fault)
-    work = workload_of(config, dtype, inputs.prompt_tokens)
+    has_agent = inputs.episodes is not None and inputs.episodes.code.agent is not None  # perhaps not from the config
+    work = replace(workload_of(config, dtype, inputs.prompt_tokens), has_agent=has_agent)
     plan = _plan_across_ranks(work, folder, start.progress, ranks)
     engine_plan = _engine_plan(work, plan)
     if staleness := config.rollout.max_staleness:

@@ -14,7 +14,7 @@ from rlhf.dist.rng import preserved_rng, rng_state, set_rng_state
 from rlhf.dist.sides import join_side_on_all_ranks
 from rlhf.dist.stop import TIME_LIMIT, Stopped, StopRequest, raise_on_all_ranks
 from rlhf.dist.threads import one_thread_on_gpu
-from rlhf.episodes.runner import NEARLY_ALL
+from rlhf.episodes.runner import NEARLY_ALL, closed_on_error
 from rlhf.episodes.user_code import UserCode
 from rlhf.errors import SyncError, UserError
 from rlhf.hybrid.guard_state import GuardState
@@ -30,7 +30,7 @@ from rlhf.run import checkpoint, evaluation
 from rlhf.run.callbacks import Callbacks
 from rlhf.run.experiment import Experiment
 from rlhf.run.generating import GeneratingSide
-from rlhf.run.inputs import read_inputs_across_ranks
+from rlhf.run.inputs import Inputs, read_inputs_across_ranks
 from rlhf.run.parts import build_parts_on_all_ranks
 from rlhf.run.resume import latest_step, take_folder_across_ranks
 from rlhf.run.saved_rollouts import sampled_under
@@ -90,7 +90,9 @@ class Trainer(HasTrainingState):
         if link:
             self._replicas = Replicas(link, self._ranks, self.stop)
         with self._ending_the_generating_ranks_too():
-            self._build(config, _listed(reward), code)
+            inputs = read_inputs_across_ranks(config, _listed(reward), code, self._ranks)
+            with closed_on_error(inputs.episodes):
+                self._build(config, inputs)
 
     @property
     def trains(self) -> bool:
@@ -153,9 +155,8 @@ class Trainer(HasTrainingState):
             others += [classifier.model for classifier in self.parts.task.rewards.classifiers]
         return TrainingState(weights, self.tokenizer, optimizers, others, self.config.data.chat_template_kwargs)
 
-    def _build(self, config: Config, rewards: list[RewardFunction], code: UserCode | None) -> None:
+    def _build(self, config: Config, inputs: Inputs) -> None:
         ranks = self._ranks
-        inputs = read_inputs_across_ranks(config, rewards, code, ranks)
         as_it_applies = config.model_copy(update={"reward": inputs.rewards.configs})
         self._folder, self._start = take_folder_across_ranks(as_it_applies, Experiment(config, inputs), ranks)
         self.config = config.model_copy(update={"output": str(self._folder.path)})

@@ -1,9 +1,9 @@
 """Runs whose episodes are an agent's, on real engines, against the plain gradient."""
 
-import asyncio
 import json
 import statistics
 
+import forking  # noqa: F401  (so that it runs in this process)
 import openai
 import pytest
 import tiny
@@ -14,27 +14,7 @@ from watching import record_batches, record_gradients
 from rlhf import UserError
 from rlhf.jobs.evaluate import evaluate
 
-AGENT = ("data.max_prompt_tokens=96", "rollout.max_tokens=30", "env.agent=test_agent_training:forking")
-
-
-async def forking(row, base_url, api_key):
-    """It goes on once, then calls two sub-agents at once, and then starts again from a summary."""
-    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
-        tokens = 0
-
-        async def ask(*texts):
-            nonlocal tokens
-            messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-            response = await client.chat.completions.create(model="any", messages=messages, max_tokens=4)
-            tokens += response.usage.completion_tokens
-            return response.choices[0].message.content
-
-        question = row["prompt"][:10]
-        first = await ask(question)
-        second = await ask(question, first, "more")
-        parts = await asyncio.gather(ask(question + "1"), ask(question + "2"))
-        last = await ask(second[:2])
-    return {"reward": sum(map(ord, first + "".join(parts) + last)) % 7, "tokens": tokens}
+AGENT = ("data.max_prompt_tokens=96", "rollout.max_tokens=30", "env.agent=forking:agent")
 
 
 def plain_logprobs(policy, sample):

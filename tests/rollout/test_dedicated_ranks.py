@@ -13,6 +13,7 @@ from uneven import UNEVEN, assert_each_prompt_once_within_the_bound, distinct_pr
 
 HELD_OUT = ("data.eval=builtin:reviews-eval", "eval.every=2", "eval.max_tokens=2")
 EPISODES = ("env.path=tests/delays.py:Delayed", "env.turn_tokens=8", "data.max_prompt_tokens=40")
+AGENT = ("env.agent=tests/forking.py:agent", "data.max_prompt_tokens=80", "rollout.max_tokens=30")
 
 
 def often_flat(completion_ids):
@@ -55,6 +56,7 @@ def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
             ("bfloat16", (*stale, "rollout.engine=vllm", "model.dtype=bfloat16", "+float32-norms")),
             ("edited", (*stale, *lora, "+edit")),
             ("episodes", (*stale, *EPISODES)),
+            ("agent", (*stale, *AGENT)),
             ("broken", (*stale, "data.shuffle=false", "data.max_prompt_tokens=40", "+breaks")),
             ("damaged", ("rollout.engine=vllm", "+damage")),
             ("no-data", ("data.train=missing.jsonl",)),
@@ -77,7 +79,7 @@ def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
     assert (training["trains"], generating["trains"]) == (True, False)
     assert (generating["metrics"], generating["step"]) == (training["metrics"], 4)
 
-    for name in ("stale", "lora", "edited", "episodes"):
+    for name in ("stale", "lora", "edited", "episodes", "agent"):
         assert_each_prompt_once_within_the_bound(tmp_path / name)
     assert seen["bfloat16"][0]["metrics"]["step"] == 6
     assert "The training ranks wait for" in (tmp_path / "stale/report.html").read_text()
@@ -104,8 +106,10 @@ def test_two_ranks_on_each_side(run_all, make_trainer, tmp_path, tensor_parallel
     stale = (*UNEVEN, distinct_prompts(tmp_path), "rollout.engine=vllm")
     layout = ["rollout.dedicated_ranks=2", f"rollout.tensor_parallel={tensor_parallel}", "train.zero_stage=3"]
     runs = [("ppo", ppo), ("stale", (*stale, "+signal")), ("stale", stale), ("episodes", (*stale, *EPISODES))]
+    runs.append(("agent", (*stale, *AGENT)))
     seen = run_all(4, layout, [*runs, ("lora", (*stale, "model.lora.rank=4")), ("damaged", (*stale, "+damage"))])
     assert all("The checksum of" in of_rank["error"] for of_rank in seen["damaged"])
+    assert_each_prompt_once_within_the_bound(tmp_path / "agent")
 
     colocated = make_trainer(*ppo, model="llama-tied")
     assert colocated.fit()["eval/reward"] == pytest.approx(seen["ppo"][1]["metrics"]["eval/reward"])
@@ -159,3 +163,14 @@ def test_dedicated_ranks_on_ray_survive_a_dead_worker(settings_for, tmp_path):
     assert printed.count("rlhf: error:") == 1 and "was lost" in printed and "Traceback" not in printed, printed
     assert "Resuming from" in run("-m", "rlhf", "grpo", *words)
     assert_each_prompt_once_within_the_bound(tmp_path / "run")
+
+
+@pytest.mark.wide
+@pytest.mark.ranks(2)
+def test_an_agent_on_colocated_ranks(run_all, tmp_path):
+    runs = [("split", ["rollout.tensor_parallel=2", "train.zero_stage=3"]), ("stale", ["rollout.max_staleness=1"])]
+    seen = run_all(2, [*AGENT, "rollout.engine=vllm", "algo.kl_coef=0.1", "train.micro_batch_tokens=64"], runs)
+    for of_ranks in seen.values():
+        metrics = of_ranks[0]["metrics"]
+        assert metrics["response/tokens_mean"] == pytest.approx(metrics["reward/agent/tokens"])
+        assert metrics["response/turns_mean"] == 5 and metrics["sync/logprob_gap"] < 1e-4
