@@ -13,14 +13,13 @@ import tiny
 import torch
 from comparing import outcome
 from delays import Delayed
-from rlhf.rollout.episodes import single_turn
 from shortcuts import wide
 from uneven import UNEVEN, assert_each_prompt_once_within_the_bound, distinct_prompts
 from watching import record_batches, record_results
 
 from rlhf import Environment, Step, SyncError, Trainer, UserError, infer_guard, load_config
 from rlhf.rollout.driver import EpisodeDriver
-from rlhf.types import Request, Sampling
+from rlhf.types import Prompt, Request, Sampling
 
 
 class KeepsWeights:
@@ -69,11 +68,11 @@ def test_each_action_has_the_log_probability_of_the_weights_that_it_names(make_t
 @pytest.mark.parametrize("engine", ["hf", "vllm"])
 def test_pauses_change_nothing_of_a_greedy_response_even_inside_a_stop_string(make_trainer, engine):
     def generated(predictor, stop, pauses):
-        driver = EpisodeDriver(predictor, has_environment=False)
+        driver = EpisodeDriver(predictor, episodes=None)
         sampling = Sampling(24, temperature=0, repetition_penalty=1.3, stop=stop)
         for number, prompt in enumerate(tiny.PROMPTS):
             request = Request(predictor.tokenizer.encode(prompt), sampling, seed=0)
-            driver.start((number,), single_turn(predictor.tokenizer, request))
+            driver.start((number,), Prompt("row", prompt, prompt, request.prompt_ids, {}), request)
         samples = driver.step_episodes_across_replica()
         while len(samples) < len(tiny.PROMPTS):
             driver.step_engine()
