@@ -36,8 +36,10 @@ class ChildProcess:
         self.pid = self._process.pid
         self._kill_once = weakref.finalize(self, _kill, self._process)
 
-    def kill(self) -> int:
-        """Returns the exit status."""
+    def kill(self, grace_seconds: float = 0) -> int:
+        """The process first has `grace_seconds` to end by itself. Returns the exit status."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_seconds)
         self._kill_once()
         return self._process.wait()
 

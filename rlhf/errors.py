@@ -60,6 +60,14 @@ def some(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + more
 
 
+def text_of(error: BaseException) -> str:
+    """Of an error from the user's code, which may hold something that cannot be written, such as 2**20000."""
+    try:
+        return str(error)
+    except Exception:
+        return "(its message cannot be written as text)"
+
+
 def one_line(error: BaseException) -> str:
     """An error's message on one line and without secrets, for when its first line would not say enough."""
     return " ".join(redacted(str(error)).split())[:500] or type(error).__name__

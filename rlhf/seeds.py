@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import sys
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,3 +33,12 @@ def file_checksum(path: Path) -> str:
         while block := file.read(1 << 22):
             crc = zlib.crc32(block, crc)
         return f"{file.tell()} bytes, crc32 {crc:08x}"
+
+
+def seed_generators(seed: int) -> None:
+    """The global ones of Python, and of numpy and torch if they are loaded, which the user's code may draw from."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from rlhf.errors import UserError, nearest
+from rlhf.errors import UserError, nearest, text_of
 from rlhf.types import Columns, Messages, ToolUse
 from rlhf.user_calls import Raised, TimedOut
 
 MAX_CALLS_A_TURN = 16
+MAX_NESTING = 64  # of a call's arguments
 MAX_RESULT_CHARS = 1_000_000  # far more than a context holds. Tokenizing takes about 400 bytes for each.
 UNKNOWN_TOOL = "unknown"  # in the metrics, for a call that is malformed or names no tool
 
@@ -66,8 +67,17 @@ def as_call(parsed: object) -> ToolCall:
     if isinstance(parsed, dict):
         name, arguments = parsed.get("name"), parsed.get("arguments", parsed.get("parameters", {}))
         if isinstance(name, str) and isinstance(arguments, dict):
+            if _is_deeper_than(MAX_NESTING, arguments):
+                return ToolCall("", {}, f"the arguments are nested over {MAX_NESTING} levels deep.")
             return ToolCall(name, arguments)
     return ToolCall("", {}, 'a call is {"name": ..., "arguments": {...}}.')
+
+
+def _is_deeper_than(levels: int, value: object) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper_than(levels - 1, each) for each in inner)
 
 
 def schema_of(function: Callable[..., object], key: str) -> Columns:
@@ -126,7 +136,9 @@ class Toolbox:
         except TimedOut:
             fault = no_result_within(seconds)
         except Raised as raised:
-            fault = str(raised.error) if self.as_in_trl else f"{type(raised.error).__name__}: {raised.error}"
+            fault = (
+                text_of(raised.error) if self.as_in_trl else f"{type(raised.error).__name__}: {text_of(raised.error)}"
+            )
         return tool_message(call, self._error(fault)), ToolUse(call.name, True)
 
     def _text(self, result: object) -> str:

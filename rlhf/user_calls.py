@@ -56,7 +56,9 @@ async def in_a_thread(function: Callable[[], object]) -> object:
     try:
         return await asyncio.wrap_future(outcome)
     except asyncio.CancelledError:
-        asyncio.get_running_loop().call_later(_SECONDS_TO_END, raise_exit_in, thread)
+        timer = threading.Timer(_SECONDS_TO_END, raise_exit_in, [thread])  # the event loop may end before it
+        timer.daemon = True
+        timer.start()
         raise
 
 

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import sys
+import sysconfig
 import textwrap
 import traceback
 from collections.abc import Callable, Sequence
@@ -11,10 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlhf.errors import UserError, nearest, nearest_path
+from rlhf.errors import UserError, nearest, nearest_path, text_of
 from rlhf.seeds import derive_seed
 
 FILE_MODULE_PREFIX = "rlhf_user_"  # of the module that is made for a user's file
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PACKAGE = str(Path(__file__).parent)
 
 
@@ -117,7 +119,10 @@ def where(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not frame.filename.startswith(_PACKAGE) and frame.line]
     shown = [frame for frame in outside[-4:] if "/asyncio/" not in frame.filename]
-    message = f"{type(error).__name__}: {error}"
+    users_own = [frame for frame in outside if not frame.filename.startswith(_LIBRARIES)]
+    if users_own and users_own[-1] not in shown:  # it was raised deep inside a library
+        shown = users_own[-3:]
+    message = f"{type(error).__name__}: {text_of(error)}"
     if not shown:
         return f"{message}."
     calls = " > ".join(f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in shown)

@@ -1,5 +1,6 @@
 """Episodes in which the policy's turns are given, and tokenizers with each family's template and control tokens."""
 
+import asyncio
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,7 +33,7 @@ def episodes_of(tokenizer, *settings, wanted="no", **given):
     return Episodes(config, UserCode.of(config.env, **given), tokenizer, wanted, 9000, 20_000)
 
 
-def start(episodes, tokenizer, turns, max_tokens=9000, requests=None, **columns):
+def start(episodes, tokenizer, turns, max_tokens=9000, requests=None, seconds=0, **columns):
     """Each turn is text or ids. One that ends in no end token counts as cut off. Returns a future of the sample."""
     vocabulary, turns = tokenizer.get_vocab(), iter(turns)
     eos_ids = tuple(vocabulary[token] for token in END_TOKENS if token in vocabulary)
@@ -41,6 +42,7 @@ def start(episodes, tokenizer, turns, max_tokens=9000, requests=None, **columns)
         if requests is not None:
             requests.append(request)
         turn = next(turns)
+        await asyncio.sleep(seconds)
         ids = tokenizer.encode(turn, add_special_tokens=False) if isinstance(turn, str) else turn
         ids = ids[: request.sampling.max_tokens]
         return Trajectory(request.prompt_ids, ids, [True] * len(ids), [], "eos" if ids[-1] in eos_ids else "length")

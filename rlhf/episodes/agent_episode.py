@@ -2,9 +2,8 @@
 
 import asyncio
 import copy
-import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
 
@@ -16,14 +15,20 @@ from rlhf.episodes.endpoint import Endpoint
 from rlhf.episodes.interface import Sampler, UserSide, row_of, tree_of
 from rlhf.episodes.openai_format import MODEL_NAME, ChatRequest, Choice, Completion, FinishReason, RequestError
 from rlhf.episodes.replies import Reply
-from rlhf.episodes.user_loop import POLL_SECONDS
+from rlhf.episodes.session import Failure
 from rlhf.errors import UserError
 from rlhf.rewards.scores import redacted_extras
 from rlhf.seeds import derive_seed
 from rlhf.tools import BARE_CALL, uses_of
 from rlhf.types import Messages, Prompt, Request, Sample, Sampling, ToolUse, Trajectory
+from rlhf.user_calls import Interrupted
 
 _MOST_CHARS_A_TOKEN = 128  # a longer text is refused without being tokenized
+_ENDLESS = (
+    "had not ended {:g} s (env.timeout) after its last reply. It has spent rollout.max_tokens, so it should stop at "
+    "an empty reply whose finish_reason is length."
+)
+_NO_TOKENS_LEFT = Choice(Reply("", "", []), "length", 0)
 
 
 class TokenBudget:
@@ -56,24 +61,37 @@ class AgentEpisode:
         max_length: int,
         request: Request,
         sample: Sampler,
+        user: UserSide,
         warn_once: Callable[[str], None],
     ) -> None:
         self._config, self._chat, self._max_length = config, chat, max_length
-        self._request, self._sample, self._warn_once = request, sample, warn_once
+        self._request, self._sample, self._user, self._warn_once = request, sample, user, warn_once
         self._history, self._budget = History(chat), TokenBudget(request.sampling.max_tokens)
         self._choices_asked = 0
-        self._running: set[asyncio.Future[Choice]] = set()
-        self._last_sampled = time.monotonic()
+        self._running: set[asyncio.Future[list[Trajectory | None]]] = set()
         self._turns: Messages = []
         self._uses: list[ToolUse] | None = None
         self._last_text, self._last_raw_text, self._has_run_out = "", "", False
 
-    async def play(self, prompt: Prompt, user: UserSide, endpoint: Endpoint) -> Sample:
-        await user("open", None, {}, {})
+    async def play(self, prompt: Prompt, endpoint: Endpoint) -> Sample:
+        await self._user("open", None, {}, {})
         with endpoint.key_for(self._complete) as key:
             row = copy.deepcopy(row_of(prompt))
             offered = {"row": row, "base_url": endpoint.url, "api_key": key, "model": MODEL_NAME}
-            reward, metrics = await self._run_agent(user, offered)
+            try:
+                reward, metrics = await self._user("run_agent", offered)
+            except Failure as failure:
+                if failure.is_timeout and self._has_run_out:
+                    raise Failure(_ENDLESS.format(self._config.timeout)) from None
+                raise
+            finally:
+                for unanswered in self._running:
+                    unanswered.cancel()
+        if not self._turns:
+            self._warn_once(
+                "an episode has ended without a reply from the policy, so it trains nothing. Episodes share a process, "
+                "so each must give base_url and api_key to a client of its own, and not to a global."
+            )
         *forks, last = self._history.trajectories(tree_of(prompt)) or [Trajectory(prompt.ids, [], [], [], "eos")]
         return Sample(
             replace(last, finish="length") if self._has_run_out else last,
@@ -86,40 +104,53 @@ class AgentEpisode:
             reward=reward,
             forks=tuple(forks),
             last_turn=self._last_text,
-            counted_tokens=self._request.sampling.max_tokens - self._budget.left,
+            counted_tokens=sum(each.action_count for each in (*forks, last)),
             tool_uses=None if self._uses is None else tuple(self._uses),
         )
 
-    async def _run_agent(self, user: UserSide, offered: Mapping[str, object]) -> tuple[float | None, dict[str, object]]:
-        """env.timeout counts only the time in which the agent does not wait for the policy."""
-        running = asyncio.ensure_future(user("run_agent", offered))
-        self._last_sampled = time.monotonic()
-        try:
-            while not (await asyncio.wait([running], timeout=POLL_SECONDS))[0]:
-                if not self._running and time.monotonic() - self._last_sampled > self._config.timeout:
-                    telling = asyncio.ensure_future(user("time_out_agent"))
-                    await asyncio.gather(running, telling, return_exceptions=True)
-            return running.result()
-        finally:
-            for unfinished in (running, *self._running):  # a reply that the agent has not waited for is not trained on
-                unfinished.cancel()
-
     async def _complete(self, asked: ChatRequest) -> Completion:
+        """Nothing is recorded of a call that is cancelled, since the agent never sees its reply."""
         for name in _ignored(asked, self._request.sampling):
-            self._warn_once(f"the agent sets {name}, which is ignored: sampling follows the run's rollout keys.")
+            self._warn_once(f"the agent sets {name}, which is ignored: what is sampled follows the run's config alone.")
         text, ids = self._prompt_of(asked)
-        if self._turns:  # the first call's messages are the episode's prompt
-            news = list(takewhile(lambda message: message.role != "assistant", reversed(asked.messages)))
-            self._turns += [message.as_a_turn(asked.messages) for message in reversed(news)]
+        sampling = asyncio.ensure_future(self._sample_choices(asked, ids))
+        self._running.add(sampling)
+        try:
+            await asyncio.wait([sampling])
+        finally:
+            self._running.discard(sampling)
+            sampling.cancel()
+        if sampling.cancelled():
+            raise RequestError("The episode has ended.", 401, "invalid_api_key")
+        actions = sampling.result()
+
+        if self._turns and any(actions):  # the first call's messages are the episode's prompt
+            added = list(takewhile(lambda message: message.role != "assistant", reversed(asked.messages)))
+            self._turns += [message.as_a_turn(asked.messages) for message in reversed(added)]
         if asked.tools and self._uses is None:
             self._uses = []
-        choices = [asyncio.ensure_future(self._choice(asked, text, ids)) for _ in range(asked.n or 1)]
-        self._running.update(choices)
-        await asyncio.wait(choices)
-        self._running.difference_update(choices)
-        if any(choice.cancelled() for choice in choices):
-            raise RequestError("The episode has ended.", 401, "invalid_api_key")
-        return Completion([choice.result() for choice in choices], len(ids))
+        if not all(actions):
+            self._has_run_out = True
+            self._warn_once(
+                "a call of the agent got an empty reply, since its episode had spent rollout.max_tokens. "
+                "Raise that, or give each call a max_tokens."
+            )
+        choices = [self._choice(asked, text, action) if action else _NO_TOKENS_LEFT for action in actions]
+        return Completion(choices, len(ids))
+
+    async def _sample_choices(self, asked: ChatRequest, ids: list[int]) -> list[Trajectory | None]:
+        """env.timeout does not run meanwhile. Only a reply with tokens restarts it, so that no loop is endless."""
+        actions: list[Trajectory | None] = []
+        try:
+            await self._tell("agent_waits")
+            actions = await asyncio.gather(*(self._sample_choice(asked, ids) for _ in range(asked.n or 1)))
+            return actions
+        finally:
+            await self._tell("agent_goes_on", any(actions))
+
+    async def _tell(self, method: str, *arguments: object) -> None:
+        with suppress(Failure, Interrupted):  # `run_agent` raises the same
+            await self._user(method, *arguments)
 
     def _prompt_of(self, asked: ChatRequest) -> tuple[str, list[int]]:
         try:
@@ -137,21 +168,27 @@ class AgentEpisode:
             param="messages",
         )
 
-    async def _choice(self, asked: ChatRequest, text: str, ids: list[int]) -> Choice:
+    async def _sample_choice(self, asked: ChatRequest, ids: list[int]) -> Trajectory | None:
+        """None if the episode has no tokens left."""
         seed, self._choices_asked = derive_seed(self._request.seed, self._choices_asked), self._choices_asked + 1
         limits = asked.max_completion_tokens, asked.max_tokens, self._config.turn_tokens, self._max_length - len(ids)
-        stop = tuple(dict.fromkeys(self._request.sampling.stop + asked.stop_strings))
-        async with self._budget.reserved(min(limit for limit in limits if limit)) as tokens:
+        fair_share = max(self._budget.left // (asked.n or 1), 1)  # or the first choice could leave the others nothing
+        async with self._budget.reserved(min(limit for limit in (*limits, fair_share) if limit)) as tokens:
             if not tokens:
-                self._has_run_out = True
-                return Choice(Reply("", "", []), "length", 0)
-            sampling = replace(self._request.sampling, max_tokens=tokens, stop=stop)
+                return None
+            sampling = replace(self._request.sampling, max_tokens=tokens, stop=self._stop_strings(asked))
             action = await self._sample(replace(self._request, prompt_ids=ids, sampling=sampling, seed=seed))
             self._budget.left -= action.action_count
+        return action
+
+    def _stop_strings(self, asked: ChatRequest) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self._request.sampling.stop + asked.stop_strings))
+
+    def _choice(self, asked: ChatRequest, text: str, action: Trajectory) -> Choice:
+        """Records the reply too. `text` is its prompt."""
         self._history.add(text, action)
-        self._last_sampled = time.monotonic()
-        self._last_text = response_text(self._chat.tokenizer, action, stop)
-        self._last_raw_text = decode_after(self._chat.tokenizer, ids, action.response_ids)
+        self._last_text = response_text(self._chat.tokenizer, action, self._stop_strings(asked))
+        self._last_raw_text = decode_after(self._chat.tokenizer, action.prompt_ids, action.response_ids)
         reply = self._reply_of(asked, action, self._last_text)
         self._turns.append(reply.as_message())
         reason: FinishReason = "length" if action.finish == "length" else "tool_calls" if reply.calls else "stop"
@@ -159,29 +196,29 @@ class AgentEpisode:
 
     def _reply_of(self, asked: ChatRequest, action: Trajectory, text: str) -> Reply:
         """A turn whose calls are malformed or cut off is given to the agent as text."""
-        as_text = self._chat.read(action, text, tools=())
+        without_calls = self._chat.read(action, text, tools=())
         if not asked.tools or asked.tool_choice == "none" or action.finish == "length":
-            return as_text
+            return without_calls
         reply = self._chat.read(action, text, asked.schemas)
         uses = uses_of(reply.calls, asked.schemas)
-        if BARE_CALL.match(as_text.content) and all(use.has_failed for use in uses):  # it is an answer in JSON
-            return as_text
+        if BARE_CALL.match(without_calls.content) and all(use.has_failed for use in uses):  # it is an answer in JSON
+            return without_calls
         self._uses = [*(self._uses or ()), *uses]
         if any(call.fault for call in reply.calls):
-            return as_text
+            return without_calls
         return reply._replace(calls=reply.calls[:1]) if asked.parallel_tool_calls is False else reply
 
 
 def _ignored(asked: ChatRequest, sampling: Sampling) -> Iterator[str]:
     """The settings that would change what is sampled, which the loss could not follow."""
     given = asked.model_extra or {}
-    as_it_is: dict[str, object] = {
+    harmless: dict[str, object] = {
         **{name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "repetition_penalty")},
         **dict.fromkeys(("frequency_penalty", "presence_penalty", "logprobs"), 0),
         **{name: {} for name in ("logit_bias", "chat_template_kwargs")},
         **dict.fromkeys(("seed", "reasoning_effort", "functions")),
         "response_format": {"type": "text"},
     }
-    yield from (name for name, value in as_it_is.items() if given.get(name) not in (None, value))
+    yield from (name for name, value in harmless.items() if given.get(name) not in (None, value))
     if asked.tool_choice not in (None, "auto", "none"):
         yield "tool_choice"

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from rlhf.engines.text import decode_after
 from rlhf.episodes.call_syntax import call_id
 from rlhf.episodes.chat_format import ChatFormat
+from rlhf.episodes.control_tokens import unescaped
 from rlhf.episodes.openai_format import ChatRequest, Message
 from rlhf.errors import UserError
 from rlhf.tools import ToolCall
@@ -77,23 +78,25 @@ def prompt_text(chat: ChatFormat, request: ChatRequest) -> str:
 def _for_the_template(chat: ChatFormat, messages: Sequence[Message]) -> Messages:
     """Their `tool_calls` are still pairs of a `ToolCall` and its id."""
     calls: dict[str, tuple[ToolCall, str]] = {}  # by the agent's ids, which are random and so must not reach the text
-    converted, count, has_answered = [], 0, False
+    converted, count, is_opening = [], 0, True
     for message in messages:
         each: Columns = {"role": "system" if message.role == "developer" else message.role, "content": message.text}
         for given in message.tool_calls or ():
-            calls[given.id] = ToolCall(given.function.name, given.function.arguments or {}), call_id(count)
+            name, arguments = chat.control.escaped([given.function.name, given.function.arguments or {}])
+            calls[given.id] = ToolCall(name, arguments), call_id(count)
             each.setdefault("tool_calls", []).append(calls[given.id])
             count += 1
         if message.role == "tool":
-            call, own_id = calls.get(message.tool_call_id or "", (ToolCall(message.name or "", {}), call_id(0)))
-            each |= {"name": call.name, "tool_call_id": own_id}
+            of_no_known_call = ToolCall(message.name or "", {}), call_id(count)
+            call, own_id = calls.get(message.tool_call_id or "", of_no_known_call)
+            each |= {"name": unescaped(call.name), "tool_call_id": own_id}
         if reasoning := message.reasoning_content or message.reasoning:
             each["reasoning_content"] = reasoning
             if not (message.text and message.tool_calls):  # gpt-oss has its own name, and refuses all three together
                 each["thinking"] = reasoning
-        has_answered |= message.role in ("assistant", "tool")
-        # What follows the policy's first turn may be a tool's text, under any role but the policy's own.
-        converted.append(chat.escaped_message(each, only_special=message.role == "assistant" or not has_answered))
+        # The opening messages and the policy's own may use the tags of a reply. Any other is likely a tool's text.
+        is_opening &= message.role not in ("assistant", "tool")
+        converted.append(chat.control.escaped(each, is_opening or message.role == "assistant"))
     return converted
 
 

@@ -14,7 +14,7 @@ from rlhf.episodes.control_tokens import ControlTokens, unescaped
 from rlhf.episodes.replies import Reply
 from rlhf.errors import UserError
 from rlhf.tools import UNKNOWN_TOOL, ToolCall
-from rlhf.types import Columns, Messages, Tokenizer, Trajectory
+from rlhf.types import Messages, Tokenizer, Trajectory
 
 _PLACEHOLDER = "\u2063turn\u2063"  # stands for the policy's words in a chat that is only rendered
 _PROMPT_END_TOKENS = 24  # enough to show whether a prompt has opened the reasoning
@@ -43,14 +43,11 @@ class ChatFormat:
 
     def prompt_text(self, place: str, content: str | Messages, tools: Sequence[Any] = ()) -> str:
         if not tools or self.syntax.has_place_for_tools:
-            return render(self.tokenizer, content, place, self._kwargs(tools))
+            return render(self.tokenizer, content, place, self._kwargs(self.control.escaped(list(tools))))
         first, *rest = as_chat(content)
-        description = _TOOLS_IN_WORDS.format("\n".join(json.dumps(tool.get("function", tool)) for tool in tools))
+        schemas = "\n".join(json.dumps(tool.get("function", tool)) for tool in tools)
+        description = _TOOLS_IN_WORDS.format(self.control.escaped(schemas))
         return self.prompt_text(place, [first | {"content": f"{description}\n\n{first['content']}"}, *rest])
-
-    def escaped_message(self, message: Columns, only_special: bool = False) -> Columns:
-        texts = {key: value for key, value in message.items() if key != "role" and isinstance(value, str)}
-        return message | {key: self.control.escaped(text, only_special) for key, text in texts.items()}
 
     def read(self, action: Trajectory, text: str, tools: Sequence[object]) -> Reply:
         """`text` is that of the action. With no `tools`, nothing in it is taken for a call."""

@@ -6,11 +6,13 @@ tokenized a piece at a time between them, so that no token can span one.
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from rlhf.types import Tokenizer
 
 _MARK = "\ufdd0"  # Unicode reserves it for a program's own use
 _TAG = re.compile(r"[<\[].*[>\]]", re.DOTALL)  # other added tokens are words or runs of spaces
+_REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 class ControlTokens:
@@ -21,13 +23,20 @@ class ControlTokens:
         special = [added[index].content for index in self.special_ids]
         # Some models' turns and calls are framed by tokens that are not marked as special.
         self.texts = special + [token.content for token in added.values() if _TAG.fullmatch(token.content)]
-        self._any, self._special = _first_characters(self.texts), _first_characters(special)
+        self._any = _first_characters(self.texts)
+        self._but_reply_tags = _first_characters(special + [text for text in self.texts if text not in _REPLY_TAGS])
         self._newline_ids = self._encode("\n")
 
-    def escaped(self, text: str, only_special: bool = False) -> str:
-        """With `only_special`, tags such as <think> keep their tokens, for a prompt that speaks of them."""
-        pattern = self._special if only_special else self._any
-        return pattern.sub(rf"\g<0>{_MARK}", text.replace(_MARK, "\ufffd"))
+    def escaped(self, value: Any, keeps_reply_tags: bool = False) -> Any:
+        """A text, or every text inside some JSON. A prompt that speaks of <think> may keep that as a token."""
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(inner, keeps_reply_tags) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self.escaped(inner, keeps_reply_tags) for inner in value]
+        if not isinstance(value, str):
+            return value
+        pattern = self._but_reply_tags if keeps_reply_tags else self._any
+        return pattern.sub(rf"\g<0>{_MARK}", value.replace(_MARK, "\ufffd"))
 
     def ids(self, text: str) -> list[int]:
         """Of a text that starts a prompt."""

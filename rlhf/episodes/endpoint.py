@@ -96,11 +96,24 @@ class Endpoint:
         self._episode_of(request)
         asked = parse_request(await _body_of(request))
         complete = self._episode_of(request)  # the episode may have ended meanwhile
-        response = response_of(await complete(asked), asked.model)
+        response = response_of(await _unless_disconnected(request, complete(asked)), asked.model)
         if not asked.stream:
             return _json(response)
         with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
         return Response("".join(events_of(response, with_usage)), media_type="text/event-stream")
+
+
+async def _unless_disconnected(request: Request, completing: Awaitable[Completion]) -> Completion:
+    """A client that has timed out, or whose task was cancelled, closes its connection."""
+    completion, disconnection = asyncio.ensure_future(completing), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([completion, disconnection], return_when=asyncio.FIRST_COMPLETED)
+        if not completion.done():
+            raise RequestError("The client has closed the connection.")
+        return completion.result()
+    finally:
+        completion.cancel()
+        disconnection.cancel()
 
 
 async def _body_of(request: Request) -> bytes:

@@ -41,7 +41,12 @@ class EnvironmentEpisode:
         self._opened: Opened = await self._user("open", name, *rows)
         if self._opened.runs_the_calls and self._opened.tools:
             self._chat.syntax.check()
-        ids, self._is_chat = self._first_prompt(self._opened)
+        try:
+            ids, self._is_chat = self._first_prompt(self._opened)
+        except UserError as error:
+            if self._opened.prompt is None:
+                raise
+            raise Failure(f"returned a prompt from reset that cannot be used: {error}") from None
         if len(ids) > self._prompt_limit:
             raise Failure(f"made a prompt of {len(ids)} tokens; data.max_prompt_tokens allows {self._prompt_limit}.")
         return Trajectory(ids, [], [], [], "length", tree=tree_of(prompt))
@@ -159,8 +164,7 @@ class EnvironmentEpisode:
         chat = self._chat
         if not self._is_chat:
             return chat.control.following_ids(chat.joined_text(messages))
-        escaped = [chat.escaped_message(message) for message in messages]
-        text = chat.text_between_turns(self._prompt.row, escaped, eos_ids, follows_calls)
+        text = chat.text_between_turns(self._prompt.row, chat.control.escaped(messages), eos_ids, follows_calls)
         return chat.control.following_ids(text.removeprefix(chat.end_token(action)))
 
     def _visible_text(self, trajectory: Trajectory, eos_ids: tuple[int, ...]) -> str:

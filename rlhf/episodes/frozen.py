@@ -61,7 +61,7 @@ def serve(connection: Connection) -> None:
                 connection.recv()
             elif (busy := busy_threads(pid)) and trainers_thread not in busy and not connection.poll():
                 print(
-                    f"Error: An environment, a tool or an agent has frozen the trainer's process for over "
+                    f"rlhf: error: An environment, a tool or an agent has frozen the trainer's process for over "
                     f"{timeout:g} s (env.timeout), so the process is killed. The same command goes on from the last "
                     "checkpoint. With env.isolate=true, such a call is stopped and the process lives.",
                     flush=True,

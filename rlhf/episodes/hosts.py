@@ -20,6 +20,7 @@ from rlhf.errors import UserError, first_line
 from rlhf.user_calls import Interrupted
 
 _START_SECONDS = 600  # long, since importing the user's code may load a model
+_EXIT_SECONDS = 5
 _MIN_FROZEN_SECONDS = 3  # loading a large library holds Python's lock for a second or two
 
 
@@ -65,7 +66,7 @@ class InWorker:
             raise UserError(
                 f"The environment or agent cannot be copied to a worker ({first_line(error)}). Set env.isolate=false."
             ) from None
-        self._timeout = setup.timeout
+        self._timeout, self._code, self._uses = setup.timeout, setup.code, setup.code.uses
         self._worker: _Worker | None = _Worker(self._pickled_setup, setup.timeout)
         self.identity = self._worker.started.result()
 
@@ -77,6 +78,11 @@ class InWorker:
         if self._worker is None or self._worker.has_ended:
             if method == "close":  # the environment has gone with its process
                 return None, None
+            if self._code.uses != self._uses:
+                raise UserError(
+                    "The code of the environment or agent was edited during the run, and its worker has to start "
+                    "again. Restore the code to go on."
+                )
             self._worker = _Worker(self._pickled_setup, self._timeout)
         current = self._worker
         await asyncio.shield(asyncio.wrap_future(current.started))
@@ -84,7 +90,7 @@ class InWorker:
 
     def close(self) -> None:
         if self._worker:
-            self._worker.kill()
+            self._worker.end(0 if self.seems_frozen else _EXIT_SECONDS)
         self._worker = None
 
 
@@ -114,6 +120,13 @@ class _Worker(ChildProcess):
             self._sender.submit(self.connection.send_bytes, cloudpickle.dumps((number, episode, method, arguments)))
         return call.outcome
 
+    def end(self, grace_seconds: float) -> None:
+        """It exits as a program does, so that the user's files are flushed and `atexit` runs."""
+        with self._lock:
+            if not self.has_ended:
+                self._sender.submit(self.connection.send, None)
+        self.kill(grace_seconds)
+
     def _listen(self) -> None:
         busy: set[int] = set()
         try:
@@ -123,7 +136,7 @@ class _Worker(ChildProcess):
                 self.last_heard, seconds = time.monotonic(), max(self._timeout, _MIN_FROZEN_SECONDS)
             busy, failure = busy_threads(self.pid), not_answering(self._timeout)
         except (EOFError, OSError):
-            failure = Failure(f"ended its process, with status {self.kill()}.")
+            failure = Failure(f"ended its process, with status {self.kill(_EXIT_SECONDS)}.")
         self.kill()
         with self._lock:
             self.has_ended = True

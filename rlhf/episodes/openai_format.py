@@ -69,8 +69,14 @@ class Message(BaseModel):
 
 class ToolFunction(BaseModel):
     name: str
-    description: str = ""
-    parameters: Columns = {"type": "object", "properties": {}}
+    description: str | None = None
+    parameters: Columns | None = None
+
+    def as_a_schema(self) -> Columns:
+        """Some templates fail on a missing field."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description or "", "parameters": parameters}
+        return {"type": "function", "function": function}
 
 
 class Tool(BaseModel):
@@ -88,7 +94,7 @@ class ChatRequest(BaseModel):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     model: str = MODEL_NAME
     tools: list[Tool] | None = None
-    tool_choice: str | Columns | None = None
+    tool_choice: Literal["auto", "none", "required"] | Columns | None = None
     parallel_tool_calls: bool | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
@@ -103,17 +109,22 @@ class ChatRequest(BaseModel):
 
     @property
     def schemas(self) -> list[Columns]:
-        return [tool.model_dump() for tool in self.tools or ()]
+        return [tool.function.as_a_schema() for tool in self.tools or ()]
 
 
 def parse_request(body: bytes) -> ChatRequest:
     try:
         return ChatRequest.model_validate_json(body)
     except ValidationError as error:
-        deepest = max(error.errors(), key=lambda each: len(each["loc"]))
-        names = [str(part) for part in deepest["loc"] if isinstance(part, int) or part.isidentifier()]
+        deepest = max(error.errors(), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+        names = [str(part) for part in deepest["loc"] if _is_a_field(part)]
         param = ".".join(names) or None
         raise RequestError(f"{param or 'The request'}: {deepest['msg']}.", param=param) from None
+
+
+def _is_a_field(part: str | int) -> bool:
+    """Pydantic's path to an error also names the member of each union that it tried."""
+    return isinstance(part, int) or (part.isidentifier() and part != "str")
 
 
 class Choice(NamedTuple):

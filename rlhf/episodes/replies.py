@@ -54,8 +54,9 @@ class ReplyReader:
             return Reply(reasoning, content, [])
         if calls and not any(call.fault for call in calls):
             return Reply(reasoning, content, calls)
-        if calls := calls_in_json(answer):
-            return Reply(reasoning, answer.partition("<tool_call>")[0] if "<tool_call>" in answer else "", calls)
+        words = content if "thinking" in parsed else answer  # a call in the reasoning is only a thought
+        if calls := calls_in_json(words):
+            return Reply(reasoning, words.partition("<tool_call>")[0] if "<tool_call>" in words else "", calls)
         return Reply(reasoning, content, [ToolCall("", {}, f"the call is malformed: {fault}")] if fault else [])
 
     def own_calls(self, text: str, end_token: str, tools: Sequence[Any]) -> list[ToolCall]:
@@ -66,7 +67,8 @@ class ReplyReader:
         for opening in self.reasoning_tags:
             if prompt.rstrip().endswith(opening) or text.lstrip().startswith(opening):
                 reasoning, closing, answer = text.lstrip().removeprefix(opening).partition(REASONING_TAGS[opening])
-                if closing or is_cut_off:
+                # A model may pass over the reasoning that its prompt has opened, but not over what it opens itself.
+                if closing or is_cut_off or text.lstrip().startswith(opening):
                     return reasoning.strip(), answer.lstrip()
         return "", text
 

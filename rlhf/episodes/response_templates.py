@@ -3,6 +3,7 @@
 Most come with the tokenizer or from TRL. The three here are those that TRL lacks, or has only in part.
 """
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,4 +62,18 @@ def _adapted(template: ResponseTemplate) -> ResponseTemplate:
     fields = {name: field for name, field in template["fields"].items() if "</think>" not in str(field)}
     if "content" in fields:  # or the words after a call would replace those before it
         fields["content"] = fields["content"] | {"repeats": True, "join": ""}
+    if "tool_calls" in fields:
+        fields["tool_calls"] = _for_any_name_and_value(fields["tool_calls"])
     return template | {"fields": fields}
+
+
+def _for_any_name_and_value(calls: dict[str, Any]) -> dict[str, Any]:
+    """A tool's name may have a hyphen. A text keeps the spaces around it, which in code are its indentation."""
+    calls = copy.deepcopy(calls)
+    if "open_pattern" in calls:
+        calls["open_pattern"] = calls["open_pattern"].replace(r"(?P<name>\w+)", r"(?P<name>[\w.-]+)")
+    options = calls.get("content_args", {})
+    if options.get("value_parser", {}).get("name") == "text":
+        options["value_parser"]["args"] = {"strip": False}
+        options["tag_pattern"] = options["tag_pattern"].replace(r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?")
+    return calls

@@ -50,7 +50,7 @@ class Episodes:
         if code.agent is not None:
             self._prepare_for_agents()
         setup = Setup(code, config.env.kwargs, config.env.timeout, wanted)
-        isolates = code.is_apart_from_the_program if config.env.isolate == "auto" else config.env.isolate
+        isolates = code.shares_no_state_with_this_process if config.env.isolate == "auto" else config.env.isolate
         self.host: Host = InWorker(setup) if isolates else InProcess(setup)
         self.identity, self.uses = self.host.identity, code.uses
         self._numbers = itertools.count()
@@ -74,11 +74,11 @@ class Episodes:
             self._loop.call_soon_threadsafe(self._loop.stop)
         self._loop = self._endpoint = None
 
-    def try_on(self, prompts: Iterable[Prompt], is_all: bool = True) -> dict[str | None, object]:
+    def try_on(self, prompts: Iterable[Prompt], has_no_others: bool = True) -> dict[str | None, object]:
         """Starts an episode in each environment, so that a mistake shows before any model has loaded.
 
         Returns those environments by their names, if the rewards want them. Where episodes may fail, a few prompts are
-        tried. `is_all` says that there are no others. An agent cannot be tried without a policy.
+        tried. An agent cannot be tried without a policy.
         """
         environments: dict[str | None, object] = {}
         errors: dict[str | None, list[UserError]] = defaultdict(list)
@@ -97,7 +97,7 @@ class Episodes:
                 raise errors[name][0]
             if len(environments) == max(len(self.code.environments), 1):
                 break
-        if errors and is_all and not environments:
+        if errors and has_no_others and not environments:
             raise next(iter(errors.values()))[0]
         return environments
 
@@ -128,6 +128,7 @@ class Episodes:
                 self._warn_once(f"{message} The episode is left unscored.", kind=message.split(", ", 2)[-1])
                 nothing = Trajectory(prompt.ids, [], [], [], "eos")
                 return Sample(nothing, 0, failed=("environment",), failure=message, has_episode=True)
+            self._warn_once(f"{message} The episode is started again.", kind="retry")
             request = replace(request, seed=derive_seed(request.seed, "retry"))
 
     async def _attempt(self, prompt: Prompt, request: Request, sample: Sampler, user: UserSide) -> Sample:
@@ -137,8 +138,8 @@ class Episodes:
         from rlhf.episodes.endpoint import Endpoint
 
         self._endpoint = self._endpoint or Endpoint()
-        episode = AgentEpisode(self.config, self._chat, self._max_length, request, sample, self._warn_once)
-        return await episode.play(prompt, user, self._endpoint)
+        episode = AgentEpisode(self.config, self._chat, self._max_length, request, sample, user, self._warn_once)
+        return await episode.play(prompt, self._endpoint)
 
     def _environment_episode(self, prompt: Prompt, user: UserSide) -> EnvironmentEpisode:
         return EnvironmentEpisode(self.config, self.code, self._chat, self._prompt_limit, prompt, user)
@@ -162,7 +163,8 @@ class Episodes:
         try:
             environment, fault = await user("close")
         except (Failure, Interrupted) as lost:
-            environment, fault = None, str(lost) or "was lost."
+            environment = None
+            fault = str(lost) or (None if self.code.tools else "could not run, since its worker process had ended.")
         if fault:
             self._warn_once(f"the environment's close, on {prompt.row}, {fault}", kind=fault)
         return environment

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from rlhf.data.chats import is_messages
@@ -20,7 +21,7 @@ from rlhf.episodes.user_loop import TimeLimit, UserLoop, unless_late
 from rlhf.errors import UserError
 from rlhf.rewards.calls import plain
 from rlhf.rewards.environments import FinishedEnvironment, Wanted
-from rlhf.tools import ToolCall, Turn, current_turn, schema_of, uses_of
+from rlhf.tools import ToolCall, Turn, current_turn, uses_of
 from rlhf.types import MAX_REWARD, Columns, Messages, ToolUse
 from rlhf.user_calls import Interrupted, Raised, TimedOut, in_a_thread
 from rlhf.user_code import where
@@ -70,7 +71,7 @@ class Sessions:
             check_agent(self.code.agent, setup.kwargs)
         self.tools = ToolEnvironment(self.code.tools, setup.timeout) if self.code.tools else None  # type: ignore[arg-type]
         if not all(map(_needs_no_schemas, self.code.environments.values())):
-            schema_of(_for_a_first_schema, "")  # the library takes seconds to import, which no time limit should count
+            import_module("transformers.utils.chat_template_utils")  # it takes seconds, which no limit should count
         self._sessions: dict[int, Session] = {}
         self._shared_loop: UserLoop | None = None
 
@@ -89,6 +90,10 @@ class Sessions:
             if isinstance(raised.error, UserError):
                 raise raised.error from None
             raise Failure(f"raised {where(raised.error)}") from None
+        except (Failure, Interrupted, UserError):
+            raise
+        except Exception as error:  # from looking at what the user's code has returned
+            raise Failure(f"returned something unusable, which raised {where(error)}") from None
 
     def shared_loop(self) -> UserLoop | None:
         """One loop serves all episodes, since a client or a semaphore that they share is bound to its loop.
@@ -112,7 +117,7 @@ class Session:
         self._is_trl_style = False
         self._loop: UserLoop | None = None
         self._has_own_loop = False
-        self._agents_limit = TimeLimit()
+        self._agents_limit = TimeLimit(sessions.setup.timeout)
         self._running: set[asyncio.Future[object]] = set()
 
     async def tracked(self, call: Any) -> object:
@@ -127,13 +132,15 @@ class Session:
         if self._sessions.code.agent is not None:
             return None
         if self._environment is None:
-            self._construction = asyncio.ensure_future(self._construct(self._sessions.code.environments[name]))
+            self._construction = asyncio.ensure_future(
+                self._construct(self._sessions.code.environments[name], row_for_trl)
+            )
             await asyncio.shield(self._construction)  # so that whatever is made is also closed
         environment = self._environment
         if self._is_trl_style:
             schemas = trl_style.schemas_of(environment)
             returned = await self._run(partial(environment.reset, **accepted_by(environment.reset, row_for_trl)))
-            return Opened(None, trl_style.added_text(returned), schemas, True, True)
+            return Opened(None, _added_text(returned), schemas, True, True)
         prompt = await self._run(partial(environment.reset, row))
         if prompt is not None and not _is_text_or_chat(prompt):
             raise Failure(
@@ -147,7 +154,7 @@ class Session:
         if self._is_trl_style:
             toolbox = trl_style.toolbox_of(environment)
         elif getattr(environment.step, "__func__", None) is ToolEnvironment.step:
-            # Not through `step`, which would be lost along with the loop if an `async` tool blocked that.
+            # The tools are run from here. `step` would share the users' loop with a tool that may block it for good.
             toolbox, seconds = environment.toolbox, min(environment.tool_timeout, seconds)
         else:
             current_turn.set(turn := Turn(text, calls, seconds, uses_of(calls, self._tools)))
@@ -189,14 +196,14 @@ class Session:
     def _tools(self) -> Sequence[object]:
         return getattr(self._environment, "tools", ())
 
-    async def _construct(self, given: Any) -> None:
+    async def _construct(self, given: Any, row: Columns) -> None:
         if callable(given):
             made = await self._run(partial(given, **self._setup.kwargs))
         else:  # an instance, of which each episode gets a copy, unless it is known to keep no state
             made = given if type(given) is ToolEnvironment else await self._run(partial(_copy_of, given))
         if not callable(getattr(made, "reset", None)):
             raise UserError(f"The environment is {made!r:.60}, which has no reset method. Subclass rlhf.Environment.")
-        self._environment, self._is_trl_style = made, trl_style.applies_to(made)
+        self._environment, self._is_trl_style = made, trl_style.applies_to(made, row)
 
     # An agent
 
@@ -212,9 +219,14 @@ class Session:
         metrics = {str(name): plain(value) for name, value in returned.items() if name != "reward"}
         return _checked_reward(returned["reward"], "as its reward"), metrics
 
-    async def time_out_agent(self) -> None:
-        """Only the endpoint knows for how long the agent has been silent."""
-        self._agents_limit.seconds = 0
+    async def agent_waits(self) -> None:
+        """The endpoint has taken a call of the agent's."""
+        self._agents_limit.waits += 1
+
+    async def agent_goes_on(self, has_a_reply: bool) -> None:
+        self._agents_limit.waits -= 1
+        if has_a_reply:
+            self._agents_limit.reset()
 
     # Running the user's code
 
@@ -222,11 +234,11 @@ class Session:
         return await self._run_within(function, TimeLimit(seconds or self._setup.timeout))
 
     async def _run_within(self, function: Callable[[], object], limit: TimeLimit) -> Any:
-        limit.start()
-        result = await unless_late(in_a_thread(function), lambda: limit.has_passed)
+        limit.reset()
+        result = await unless_late(in_a_thread(function), limit.has_passed, limit.poll_seconds)
         if not inspect.isawaitable(result):
             return result
-        limit.pause()
+        limit.reset()
         if self._loop and self._loop.was_blocked_by_another_than(self) and not self._sessions.tools:
             raise Interrupted  # what the environment has bound to that loop is lost
         self._forget_a_closed_loop()
@@ -242,10 +254,6 @@ class Session:
 
 def _needs_no_schemas(given: object) -> bool:
     return isinstance(given, type) and issubclass(given, Environment) and not issubclass(given, ToolEnvironment)
-
-
-def _for_a_first_schema() -> None:
-    """Does nothing."""
 
 
 def _copy_of(environment: object) -> object:
@@ -264,6 +272,15 @@ def _close_hook(environment: object) -> Callable[[], object] | None:
 
 def _is_text_or_chat(value: object) -> bool:
     return isinstance(value, str) or (bool(value) and is_messages(value))
+
+
+def _added_text(from_reset: object) -> str:
+    """What TRL's `reset` has returned, to go at the end of the prompt."""
+    if isinstance(from_reset, list) and all(isinstance(part, dict) and "text" in part for part in from_reset):
+        return "".join(str(part["text"]) for part in from_reset)
+    if from_reset is not None and not isinstance(from_reset, str):
+        raise Failure(f"returned {from_reset!r:.60} from reset. Return a text for the prompt, or None.")
+    return from_reset or ""
 
 
 def _checked_reward(returned: object, origin: str) -> float | None:

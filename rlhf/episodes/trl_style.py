@@ -3,20 +3,22 @@
 import inspect
 
 from rlhf.environment import Environment
-from rlhf.errors import UserError
 from rlhf.tools import Toolbox, schema_of
-from rlhf.types import Messages
+from rlhf.types import Columns, Messages
 
 
-def applies_to(environment: object) -> bool:
-    """Ours need not subclass `Environment`, and TRL's may have a tool named `step`. Only our `reset` takes a row."""
+def applies_to(environment: object, row: Columns) -> bool:
+    """Ours need not subclass `Environment`, and TRL's may have a tool named `step`. Then `reset` tells them apart."""
     if isinstance(environment, Environment):
         return False
     if not hasattr(environment, "step"):
         return True
-    parameters = inspect.signature(environment.reset).parameters  # type: ignore[attr-defined]
-    takes_columns = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return "row" not in parameters and (takes_columns or not parameters)
+    parameters = inspect.signature(environment.reset).parameters.values()  # type: ignore[attr-defined]
+    positional = [each.name for each in parameters if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
+    if not positional:
+        return True
+    takes_any_column = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    return takes_any_column and (positional[0] in row or hasattr(environment, "get_reward"))
 
 
 def has_close_hook(environment: object) -> bool:
@@ -38,15 +40,6 @@ def toolbox_of(environment: object) -> Toolbox:
 def schemas_of(environment: object) -> list[object]:
     owner = f"The environment {type(environment).__name__}, whose public methods are its tools"
     return [schema_of(method, owner) for method in toolbox_of(environment).functions.values()]
-
-
-def added_text(from_reset: object) -> str:
-    """What `reset` has returned, to go at the end of the prompt."""
-    if isinstance(from_reset, list) and all(isinstance(part, dict) and "text" in part for part in from_reset):
-        return "".join(str(part["text"]) for part in from_reset)
-    if from_reset is not None and not isinstance(from_reset, str):
-        raise UserError(f"The environment's reset returned {from_reset!r:.60}. Return a text for the prompt, or None.")
-    return from_reset or ""
 
 
 def with_text_added(chat: Messages, text: str) -> Messages:

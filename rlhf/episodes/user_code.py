@@ -56,7 +56,7 @@ class UserCode:
         return [code_used_by(part) for part in self.parts]
 
     @property
-    def is_apart_from_the_program(self) -> bool:
+    def shares_no_state_with_this_process(self) -> bool:
         """Whether it is only named, so that nothing in this process can share its state."""
         return all(isinstance(part, str) and part.rpartition(":")[0] not in sys.modules for part in self.parts)
 
@@ -110,8 +110,10 @@ def accepted_by(function: Callable[..., object], offered: Mapping[str, object]) 
 
 
 def check_agent(agent: object, kwargs: Mapping[str, object]) -> None:
-    if not callable(agent):
-        raise UserError(f"The agent must be a function, not {agent!r:.60}.")
+    if not callable(agent) or isinstance(agent, type):
+        raise UserError("env.agent must be a function. The class of an environment goes in env.path.")
+    if taken := [name for name in AGENT_ARGUMENTS if name in kwargs]:
+        raise UserError(f"env.kwargs.{taken[0]} would replace what the agent is given under that name. Rename it.")
     offered = dict.fromkeys(AGENT_ARGUMENTS)
     try:
         inspect.signature(agent).bind(**accepted_by(agent, offered) | dict(kwargs))

@@ -1,10 +1,10 @@
 """The event loop for the user's `async` code. It is apart from ours, so that code which blocks it is noticed."""
 
 import asyncio
-import math
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -13,32 +13,39 @@ from weakref import WeakKeyDictionary
 from rlhf.user_calls import Interrupted, TimedOut, awaited, raise_exit_in
 
 T = TypeVar("T")
-POLL_SECONDS = 0.1
+_TICK_SECONDS = 0.1
 _MIN_BLOCKED_SECONDS = 1.0  # a busy machine can keep any thread waiting for less
+_NOBODY = object()
 _episode = ContextVar[object]("episode", default=None)
 
 
 class TimeLimit:
-    def __init__(self, seconds: float = math.inf) -> None:
-        self.seconds, self._started = seconds, math.inf
+    """The time that a call has used, added up at each poll."""
 
-    def start(self) -> None:
-        self._started = time.monotonic()
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.poll_seconds = min(max(seconds / 20, _TICK_SECONDS), 2)  # thousands of calls may be polled at once
+        self.waits = 0  # for the policy, by an agent. The limit does not run meanwhile.
+        self.reset()
 
-    def pause(self) -> None:
-        """Until the next `start`, which counts from 0."""
-        self._started = math.inf
+    def reset(self) -> None:
+        self._used, self._last_poll = 0.0, time.monotonic()
 
-    @property
-    def has_passed(self) -> bool:
-        return time.monotonic() - self._started >= self.seconds
+    def has_passed(self, is_running: bool = True) -> bool:
+        """`is_running` says whether the time since the last poll counts."""
+        now = time.monotonic()
+        if is_running and not self.waits:
+            # A poll that is far overdue shows that the whole process has stood still, which is not the call's fault.
+            self._used += min(now - self._last_poll, 2 * self.poll_seconds)
+        self._last_poll = now
+        return self._used >= self._seconds
 
 
-async def unless_late(awaitable: Awaitable[T], is_late: Callable[[], bool]) -> T:
+async def unless_late(awaitable: Awaitable[T], is_late: Callable[[], bool], poll_seconds: float) -> T:
     """Raises `TimedOut` once `is_late` holds."""
     task = asyncio.ensure_future(awaitable)
     try:
-        while not (await asyncio.wait([task], timeout=POLL_SECONDS))[0]:
+        while not (await asyncio.wait([task], timeout=poll_seconds))[0]:
             if is_late():
                 raise TimedOut
         return task.result()
@@ -46,41 +53,68 @@ async def unless_late(awaitable: Awaitable[T], is_late: Callable[[], bool]) -> T
         task.cancel()
 
 
+class _ThreadForEachCall(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. In the usual pool, calls that hang would hold up all later ones, and the exit."""
+
+    def submit(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> Future[T]:
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(function(*args, **kwargs))
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return outcome
+
+
 class UserLoop:
-    """Once it has been blocked for `timeout` seconds, it is given up, and the episode that blocked it has timed out."""
+    """The time for which one episode blocks it counts against that episode alone. If that times out, it is given up."""
 
     def __init__(self, timeout: float) -> None:
-        self._max_blocked_seconds = max(timeout, _MIN_BLOCKED_SECONDS)
+        self._timeout = timeout
         self.is_closed = False
-        self._blocked_by: object = None  # the episode, if it is known
-        self._last_ran = time.monotonic()
+        self._blocked_by: object = None  # the episode for which it was given up, if that is known
+        self._last_tick = self._held_since = time.monotonic()
+        self._held_by: object = None  # a task, and the tick that it has held the loop since
+        self._episodes_in_a_call: list[object] = []
         self._episode_of: WeakKeyDictionary[asyncio.Task[object], object] = WeakKeyDictionary()
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(self._new_task)
+        self._loop.set_default_executor(_ThreadForEachCall())
         self._loop.call_soon(self._tick)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     async def run(self, awaitable: Awaitable[object], limit: TimeLimit, episode: object) -> object:
-        """The limit counts from when the loop gets to the call."""
+        has_started = threading.Event()
 
         async def on_the_loop() -> object:
-            limit.start()
-            self._last_ran = time.monotonic()
+            has_started.set()
             return await awaited(awaitable)
 
         def is_late() -> bool:
-            blocked_seconds = time.monotonic() - self._last_ran
-            if blocked_seconds > self._max_blocked_seconds and not self.is_closed:
-                self._give_up()
+            holder, held_seconds = self._holder()
+            has_passed = limit.has_passed(is_running=has_started.is_set() and holder in (_NOBODY, episode))
+            is_in_no_call = holder is not _NOBODY and holder not in self._episodes_in_a_call  # a background task
+            is_over = (holder is episode and has_passed) or (is_in_no_call and held_seconds > self._timeout)
+            if is_over and held_seconds > _MIN_BLOCKED_SECONDS and not self.is_closed:
+                self._blocked_by = holder
+                self.close()
+                raise_exit_in(self._thread)
             if self.was_blocked_by_another_than(episode):
                 raise Interrupted
-            # While the loop is blocked, it is not yet known whose fault that is.
-            return self.is_closed or (limit.has_passed and blocked_seconds < 3 * POLL_SECONDS)
+            return self.is_closed or (has_passed and holder is not episode)
 
         _episode.set(episode)
-        running = asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop)
-        return await unless_late(asyncio.wrap_future(running), is_late)
+        self._episodes_in_a_call.append(episode)
+        try:
+            running = asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop)
+            return await unless_late(asyncio.wrap_future(running), is_late, limit.poll_seconds)
+        finally:
+            self._episodes_in_a_call.remove(episode)
 
     def was_blocked_by_another_than(self, episode: object) -> bool:
         return self._blocked_by not in (None, episode)
@@ -90,11 +124,14 @@ class UserLoop:
             self.is_closed = True
             self._loop.call_soon_threadsafe(self._loop.stop)
 
-    def _give_up(self) -> None:
-        task = asyncio.current_task(self._loop)
-        self._blocked_by = self._episode_of.get(task) if task else None
-        self.close()
-        raise_exit_in(self._thread)
+    def _holder(self) -> tuple[object, float]:
+        """The episode whose task keeps the loop from running, or None for a callback, and for how long it has."""
+        now, task = time.monotonic(), asyncio.current_task(self._loop)
+        if self._held_by != (task, self._last_tick):
+            self._held_by, self._held_since = (task, self._last_tick), now
+        if now - self._last_tick < 3 * _TICK_SECONDS:
+            return _NOBODY, 0.0
+        return self._episode_of.get(task) if task else None, now - self._held_since
 
     def _new_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(coroutine, loop=loop, **options)
@@ -102,8 +139,8 @@ class UserLoop:
         return task
 
     def _tick(self) -> None:
-        self._last_ran = time.monotonic()
-        self._loop.call_later(POLL_SECONDS, self._tick)
+        self._last_tick = time.monotonic()
+        self._loop.call_later(_TICK_SECONDS, self._tick)
 
     def _run(self) -> None:
         while not self.is_closed:

@@ -46,9 +46,10 @@ def serve(connection: Connection) -> None:
         message = f"A worker process could not load the environment or agent: {where(error)} Try env.isolate=false."
         connection.send(Started(UserError(message)))
     else:
-        with suppress(EOFError, OSError):  # the trainer has ended
+        try:
             _Server(connection, sessions).run()
-        os.killpg(0, signal.SIGKILL)  # this worker's process group, with whatever the user's code started
+        except (EOFError, OSError):  # the trainer was killed
+            os.killpg(0, signal.SIGKILL)  # this worker's process group, with whatever the user's code started
 
 
 class _Server:
@@ -59,8 +60,8 @@ class _Server:
     def run(self) -> None:
         for task in (self._loop.run_forever, self._send_heartbeats, self._put_off_the_alarm):
             threading.Thread(target=task, daemon=True).start()
-        while True:
-            asyncio.run_coroutine_threadsafe(self._answer(*self._connection.recv()), self._loop)
+        while call := self._connection.recv():  # None asks it to end
+            asyncio.run_coroutine_threadsafe(self._answer(*call), self._loop)
 
     async def _answer(self, call: int, episode: int, method: str, arguments: tuple[object, ...]) -> None:
         on_entering_user_code.set(lambda: self._send(Entered(call, threading.get_native_id())))

@@ -1,7 +1,6 @@
 """`rlhf evaluate`: a model, or each checkpoint of a run, on one task."""
 
 import json
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -128,8 +127,6 @@ class _EvaluateWorker:
         self._tasks = Tasks(config, prompter, self.rewards.needs_answers, needs_prompts=self._is_plain)
         self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps, self._replica)
         self._has_tried = self._is_worker = replica is not None
-        if replica and self.episodes:  # nothing tells a worker that its job has ended
-            weakref.finalize(self, self.episodes.close)
         if replica:
             for classifier in self.rewards.classifiers:
                 classifier.load(resolve_dtype(config.model.dtype))
@@ -150,7 +147,9 @@ class _EvaluateWorker:
         if self.episodes:
             self.episodes.code.environment_for(item.place, item.row)
         if question and question.prompt and not self._has_tried:
-            environments = self.episodes.try_on([question.prompt], is_all=False) if self.episodes else {}
+            environments = self.episodes.try_on([question.prompt], has_no_others=False) if self.episodes else {}
+            if self.episodes and self.episodes.code.environments and not environments:  # the next row is tried
+                return
             encode = partial(self._prompter.tokenizer.encode, add_special_tokens=False)
             self.rewards.try_on(
                 question.prompt, self._config.rollout.samples, encode, None, next(iter(environments.values()), None)

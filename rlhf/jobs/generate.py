@@ -59,6 +59,9 @@ class _GenerateWorker:
         self._config, self._prompter = config, prompter
         self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps=False, replica=replica)
 
+    def close(self) -> None:
+        """It has started nothing but its engine."""
+
     def __call__(self, chunk: Chunk) -> list[Result]:
         config = self._config
         assert chunk.weights

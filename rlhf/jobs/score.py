@@ -59,7 +59,7 @@ def score(config: Config) -> None:
     ranks = ranks_of_job(config)
     found = scan_input_across_ranks(config, check, ranks)
     warn_of_changed_columns(config, found, added)
-    scorer.rewards.close()
+    scorer.close()
     is_lmflow_file = all(is_lmflow(read_document(Path(name).expanduser())) for name in config.data.input)
     if output.suffix.lower() == ".json" and not (is_lmflow_file and config.score.write == "scores"):
         raise UserError("output: .json is for the scores of an LMFlow file. Use .jsonl or .parquet.")
@@ -109,6 +109,9 @@ class _ScoreWorker:
             index = item.number << 20 | len(samples)
             samples.append(Sample(Trajectory([], ids, [True] * len(ids), [], "eos"), index, response))
         return Group(prompt, samples)
+
+    def close(self) -> None:
+        self.rewards.close()
 
     def __call__(self, chunk: Chunk) -> list[Result]:
         batch = list(map(self.group, chunk.items))

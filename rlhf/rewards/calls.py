@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import os
 import pickle
-import random
 import signal
 import sys
 import threading
@@ -18,6 +17,7 @@ from typing import NamedTuple
 from rlhf.errors import UserError
 from rlhf.rewards.environments import with_environments_loaded
 from rlhf.rewards.graders import GRADERS
+from rlhf.seeds import seed_generators
 from rlhf.user_code import identity, import_named, name_of, where
 
 Function = Callable[..., object]
@@ -163,22 +163,13 @@ def serve(connection: Connection) -> None:
             calls, timeout = connection.recv()
         except EOFError:
             return
-        _seed_generators(calls[0].seed)
+        seed_generators(calls[0].seed)  # a function that draws random numbers must draw the same after a resume
         outcomes = run_calls(function, calls, timeout, loop)
         sys.stdout.flush()
         try:
             connection.send(outcomes)
         except BrokenPipeError:  # the trainer was killed meanwhile
             return
-
-
-def _seed_generators(seed: int) -> None:
-    """A function that draws random numbers must draw the same ones after a resume."""
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
 
 
 def _exit_when_parent_ends(parent: int) -> None:

@@ -121,6 +121,8 @@ def _trl_completion(prompt: Prompt, sample: Sample) -> str | Messages:
 def _accepted_arguments(function: FunctionInfo, offered: dict[str, object]) -> dict[str, object]:
     """Those of the `offered` keyword arguments that the function takes."""
     for name in function.required:
+        if name == "environments" and name not in offered:
+            raise UserError(f"Reward function '{function.name}' takes environments, and there is none. Set env.path.")
         if name not in offered:
             raise UserError(
                 f"Reward function '{function.name}' needs the argument '{name}', which is not a column of the data "

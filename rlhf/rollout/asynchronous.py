@@ -87,6 +87,7 @@ class AsyncColocatedSource(ColocatedSource):
                 groups = self._take(slots, chosen)
             else:
                 with clock.phase("switch"), preserved_rng(), infer_guard(self._trainer):
+                    self._seed_environments(draw_seed(self._config, step, refill))
                     with clock.phase("generate"):
                         groups = self._take(slots, self._generate_across_ranks(step, len(slots), clock))
                     self._probe = self._probe or self._score_probe_across_ranks(groups)  # the draws share one sync

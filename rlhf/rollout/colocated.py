@@ -15,6 +15,7 @@ from rlhf.rollout.refills import draw_with_refills_across_ranks
 from rlhf.rollout.schedule import SavedRollouts
 from rlhf.rollout.staleness import with_staleness_across_ranks
 from rlhf.rollout.task import Task, draw_seed, eval_seed
+from rlhf.seeds import derive_seed, seed_generators
 from rlhf.track.clock import Clock
 from rlhf.types import Batch, Group, PolicyWeights, Sampling
 
@@ -66,6 +67,7 @@ class ColocatedSource:
                 infer_guard(self._trainer) as predictor,
                 clock.phase("generate"),
             ):
+                self._seed_environments(seed)
                 groups = collect_across_ranks(
                     predictor, self._ranks, prompts, self._settings, seed, spare, on_group=start_scoring
                 )
@@ -73,6 +75,11 @@ class ColocatedSource:
             with clock.phase("reward"):
                 groups = task.with_rewards(groups, step - 1, seed)
         return Batch(step, groups, max_logprob_gap)
+
+    def _seed_environments(self, draw_seed: int) -> None:
+        """The random state is put back after each draw, so an environment in this process would repeat its tasks."""
+        if self._task.episodes:
+            seed_generators(derive_seed(draw_seed, "environments", self._ranks.rank))
 
     @contextmanager
     def _one_guard_for_all_draws(self, clock: Clock) -> Iterator[None]:

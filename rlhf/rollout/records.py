@@ -54,12 +54,12 @@ def broadcast_summary(records: Sequence[Record], ranks: Ranks) -> Metrics:
 
 def _summarize(records: Sequence[Record]) -> Metrics:
     rewards = [record["reward"] for record in records if record["reward"] is not None]
-    whole = [record for record in records if "failure" not in record]
+    played = [record for record in records if "failure" not in record]
     metrics = {
         "reward/mean": mean(rewards),
         "reward/unscored": len(records) - len(rewards),
-        "response/tokens_mean": mean(record["tokens"] for record in whole),
-        "response/truncated": mean(record["finish"] == "length" for record in whole),
+        "response/tokens_mean": mean(record["tokens"] for record in played),
+        "response/truncated": mean(record["finish"] == "length" for record in played),
     }
     if rewards:
         metrics |= {"reward/std": statistics.pstdev(rewards), "reward/min": min(rewards), "reward/max": max(rewards)}
@@ -73,12 +73,12 @@ def _summarize(records: Sequence[Record]) -> Metrics:
         of_source = [record for record in records if record.get("source") == source]
         metrics[f"reward/source/{source}"] = mean(record["reward"] for record in of_source)
     if "turns" in records[0]:
-        metrics["env/failed"] = len(records) - len(whole)
-        metrics["response/turns_mean"] = mean(_policy_turns(record) for record in whole)
-        metrics["response/forks_mean"] = mean(record.get("forks", 0) for record in whole)
+        metrics["env/failed"] = len(records) - len(played)
+        metrics["response/turns_mean"] = mean(_policy_turns(record) for record in played)
+        metrics["response/forks_mean"] = mean(record.get("forks", 0) for record in played)
         metrics |= _tool_metrics([record for record in records if "tool_calls" in record])
     if any("kl" in record for record in records):
-        metrics["kl/ref"] = mean(record.get("kl") for record in whole)
+        metrics["kl/ref"] = mean(record.get("kl") for record in played)
     return metrics
 
 

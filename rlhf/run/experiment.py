@@ -40,8 +40,10 @@ class Experiment:
         facts |= {key: model_identity(values[key]) for key in _MODELS if values[key]}
         facts["data.train"] = inputs.train.identity
         facts["data.eval"] = {name or "rows": prompts.identity for name, prompts in inputs.eval.items()}
-        facts["env.path"] = inputs.episodes.identity if inputs.episodes else None
-        facts["what the environment uses"] = inputs.episodes.uses if inputs.episodes else None
+        facts |= dict.fromkeys(("env.path", "env.agent", "what the environment uses"))
+        if episodes := inputs.episodes:
+            key, noun = ("env.path", "environment") if episodes.code.agent is None else ("env.agent", "agent")
+            facts |= {key: episodes.identity, f"what the {noun} uses": episodes.uses}
         for key in ("algo.advantage", "algo.loss"):
             names_user_code = "." in values[key] or ":" in values[key]
             if names_user_code:

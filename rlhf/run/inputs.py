@@ -151,6 +151,8 @@ def _read_prompts(
         wanted[_eval_key(name)] = chosen_sources(_eval_key(name), sources, [VALIDATION, TEST])
     sets, needs_answers, needs_reward = {}, rewards.needs_answers, code is None or code.needs_a_reward
 
+    needs_prompts = needs_reward  # what can give the reward can also make the prompt
+
     def check(rows: list[Row]) -> None:
         if needs_reward:
             rewards.choose_default(rows)
@@ -161,7 +163,7 @@ def _read_prompts(
 
     for key, sources in wanted.items():
         rows = (
-            parse_row(place, row, config.data, needs_answers, needs_prompt=needs_reward)
+            parse_row(place, row, config.data, needs_answers, needs_prompt=needs_prompts)
             for place, row in raw_rows(sources, config.data)
         )
         sets[key] = build_prompts(rows, tokenizer, config.data, limit, key, check)

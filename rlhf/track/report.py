@@ -23,6 +23,7 @@ _CURVES = {
     "policy/entropy": "Entropy, nats a token",
     "response/tokens_mean": "Tokens a response",
     "response/turns_mean": "Turns an episode",
+    "response/forks_mean": "Forks an episode",
     "tools/calls_mean": "Tool calls an episode",
     "tools/error_share": "Share of the tool calls that failed",
     "env/failed": "Episodes that failed",

@@ -26,7 +26,7 @@ def diagnose(rows: Sequence[Metrics]) -> dict[str, str]:
     if truncated > 0.5:
         limits = "rollout.max_tokens"
         if _mean(recent, "response/turns_mean"):
-            limits = "env.turn_tokens, env.max_turns or rollout.max_tokens"
+            limits = "env.turn_tokens, env.max_turns or rollout.max_tokens, or for an agent its calls' max_tokens"
         found["cut"] = f"{truncated:.0%} of the answers are cut off. Unless they are meant to be, raise {limits}."
 
     offered = [row["tools/calls_mean"] for row in recent if row.get("tools/calls_mean") is not None]

@@ -90,6 +90,7 @@ BAD_REQUESTS = [
     ({"messages": CHAT, "max_tokens": 0}, 400, "max_tokens"),
     ({"messages": CHAT, "n": 10**6}, 400, "n: "),
     ({"messages": CHAT, "stop": [""]}, 400, "stop"),
+    ({"messages": CHAT, "stop": ["x"] * 17}, 400, "stop: List should have at most 16"),
     ({"messages": CHAT, "tools": [{"type": "function"}]}, 400, "tools.0.function"),
     ({"messages": [{"role": "user", "content": "x" * 20_000}]}, 400, "maximum context length is 20000"),
     ({"messages": [{"role": "user", "content": "x" * 4_000_000}]}, 400, "maximum context length is 20000"),
@@ -198,6 +199,8 @@ def test_an_agent_of_the_openai_agents_sdk():
 @pytest.mark.parametrize(
     ("agent", "message"),
     [
+        (dict, "must be a function"),
+        (lambda base_url: asking(base_url, "wrong")(), r"AuthenticationError.*test_endpoint\.py:\d+"),
         (lambda: "good", "returned 'good' as its reward"),
         (lambda: float("inf"), "not a finite number"),
         (lambda: {"score": 1}, "has no 'reward'"),
@@ -207,3 +210,55 @@ def test_an_agent_of_the_openai_agents_sdk():
 def test_a_faulty_agent_is_named(agent, message):
     with pytest.raises(UserError, match=message):
         played(tiny.tokenizer(), [], agent=agent)
+
+
+def test_a_reply_that_the_agent_gave_up_on_is_not_trained():
+    def agent(base_url, api_key):
+        with pytest.raises(openai.APITimeoutError):
+            asking(base_url, api_key)(timeout=0.2)
+        asking(base_url, api_key)()
+
+    tokenizer = tiny.tokenizer()
+    episodes = episodes_of(tokenizer, agent=agent)
+    sample = start(episodes, tokenizer, ["LOST</s>", "seen</s>"], seconds=0.6).result(30)
+    episodes.close()
+    assert [tokenizer.decode(each.response_ids) for each in sample.trajectories] == [
+        "seen</s>"
+    ] and sample.text == "seen"
+
+
+def test_waiting_for_the_policy_or_for_other_episodes_is_not_silence():
+    async def blocks_the_loop(base_url, api_key):
+        for _ in range(2):
+            asking(base_url, api_key)()
+        return 1
+
+    tokenizer = tiny.tokenizer()
+    episodes = episodes_of(tokenizer, "env.timeout=1", agent=blocks_the_loop)
+    started = [start(episodes, tokenizer, ["a</s>"] * 2, seconds=0.7) for _ in range(3)]
+    assert [each.result(30).reward for each in started] == [1] * 3
+    episodes.close()
+
+
+def test_an_agent_that_goes_on_calling_without_tokens_times_out():
+    def endless(base_url, api_key):
+        ask = asking(base_url, api_key)
+        while True:
+            ask()
+
+    with pytest.raises(UserError, match=r"env\.timeout.*has spent rollout\.max_tokens"):
+        played(tiny.tokenizer(), ["abc"], "env.timeout=0.5", agent=endless, max_tokens=2)
+
+
+def test_choices_share_the_episodes_tokens_equally():
+    def agent(base_url, api_key):
+        seen.extend(choice.message.content for choice in asking(base_url, api_key)(n=3).choices)
+
+    seen = []
+    played(tiny.tokenizer(), ["x" * 99] * 3, agent=agent, max_tokens=12)
+    assert seen == ["xxxx"] * 3
+
+
+def test_an_episode_without_a_call_is_warned_of(capsys):
+    assert not played(tiny.tokenizer(), [], agent=lambda: 1).trajectories
+    assert "ended without a reply from the policy" in capsys.readouterr().out

@@ -1,9 +1,12 @@
 """Environments, tools and agents that fail, hang or return odd things."""
 
+import asyncio
 import itertools
 import json
+import random
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -129,6 +132,7 @@ def circular():
         (lambda: 2**20000, "Error: ValueError: Exceeds the limit (4300 digits)"),
         (lambda: "a\ud800", "a?"),
         (lambda: None, "null"),
+        (lambda: {}[2**20000], "Error: KeyError: (its message cannot"),
         (lambda: next(iter(())), "Error: StopIteration"),
         (lambda: type("Unprintable", (), {"__str__": lambda _: 1 / 0})(), "Error: ZeroDivisionError"),
     ],
@@ -216,3 +220,69 @@ def test_the_episodes_under_way_are_closed_when_one_stops_the_run(make_trainer):
 def test_a_run_of_a_release_that_was_given_our_tool_class_still_resumes():
     code = UserCode({None: partial(ToolEnvironment, [hanging.misbehave])})
     assert code.identity() == "ToolEnvironment (code c3845c8e)"
+
+
+@pytest.mark.parametrize(
+    ("methods", "fault"),
+    [
+        ({"step": lambda *_: Step(reward=torch.ones(2), done=True)}, "returned something unusable"),
+        ({"reset": lambda *_: "a\ud800"}, "a prompt from reset that cannot be used"),
+        ({"reset": lambda *_: 7}, "returned 7 from reset"),
+    ],
+)
+def test_an_unusable_answer_fails_only_its_episode(methods, fault):
+    assert fault in played(TOKENIZER, ["a</s>"], *QUICK, environment=type("Odd", (Environment,), methods)).failure
+
+
+def test_arguments_that_are_nested_too_deep_are_a_malformed_call():
+    call = json_call("misbehave", '{"how": ' + "[" * 600 + "]" * 600 + "}")
+    sample = played(TOKENIZER, [call, "Done</s>"], environment=ToolEnvironment([hanging.misbehave]))
+    assert "nested over 64 levels" in sample.turns[1]["content"]
+
+
+def test_threads_that_hang_leave_room_for_later_ones():
+    class Offloads(hanging.Plain):
+        async def step(self, action):
+            return Step(await asyncio.to_thread(hanging.misbehave, self.row["how"]), reward=1, done=True)
+
+    episodes = episodes_of(TOKENIZER, *QUICK, environment=Offloads)
+    hung = [start(episodes, TOKENIZER, ["a</s>"], how="sleeps") for _ in range(40)]
+    assert all(LATE in each.result(30).failure for each in hung)
+    assert start(episodes, TOKENIZER, ["a</s>"], how="").result(30).reward == 1
+    episodes.close()
+
+
+def test_a_worker_ends_as_a_program_does_and_never_restarts_on_edited_code(tmp_path):
+    file = tmp_path / "logged.py"
+    file.write_text(f"from hanging import Plain\nlog = open({str(tmp_path / 'log')!r}, 'w')\nlog.write('kept')\n")
+    episodes = episodes_of(TOKENIZER, f"env.path={file}:Plain")
+    episodes.close()
+    assert (tmp_path / "log").read_text() == "kept"
+    file.write_text("from hanging import Async as Plain\n")
+    with pytest.raises(UserError, match="was edited during the run"):
+        start(episodes, TOKENIZER, ["a</s>"], how="").result(30)
+    episodes.close()
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_an_environment_draws_new_random_numbers_at_each_step(make_trainer, staleness):
+    class Draws(Environment):
+        def step(self, action):
+            drawn.append(random.random())
+            return Step(reward=drawn[-1], done=True)
+
+    drawn = []
+    make_trainer(*TURNS, "train.steps=3", f"rollout.max_staleness={staleness}", reward=None, environment=Draws).fit()
+    assert len(set(drawn)) == len(drawn) == 36
+
+
+def test_an_endless_loop_is_ended_even_after_the_run():
+    class Spins(Environment):
+        def step(self, action):
+            threads.append(threading.current_thread())
+            hanging.misbehave("spins")
+
+    threads = []
+    assert LATE in played(TOKENIZER, ["a</s>"], *QUICK, environment=Spins).failure
+    threads[0].join(20)
+    assert not threads[0].is_alive()

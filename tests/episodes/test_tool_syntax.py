@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import openai
 import pytest
@@ -42,10 +43,10 @@ def forecast(zip_code: str, days: int):
 SCHEMAS = ToolEnvironment([forecast]).tools
 
 
-def as_the_template_has_it(tokenizer, family):
+def as_the_template_has_it(tokenizer, family, name="forecast", arguments=ARGUMENTS):
     """The model's turn that calls the tool, and all that the template puts between that and the next turn."""
-    arguments = json.dumps(ARGUMENTS) if family.startswith("deepseekv3") else ARGUMENTS
-    call = {"id": "call00000", "type": "function", "function": {"name": "forecast", "arguments": arguments}}
+    arguments = json.dumps(arguments) if family.startswith("deepseekv3") else arguments
+    call = {"id": "call00000", "type": "function", "function": {"name": name, "arguments": arguments}}
     turn = {"role": "assistant", "content": "", "tool_calls": [call]}
     result = {"role": "tool", "name": "forecast", "tool_call_id": "call00000", "content": RESULT}
     prompt, whole = (
@@ -129,6 +130,12 @@ def test_reasoning_comes_apart_from_the_content(family, turn, reasoning, content
         ("mistral_medium_3_5", "[TOOL_CALLS]forecast[ARGS]ARGUMENTS" * 2 + "</s>", 2),
         ("mistral_medium_3_5", '[TOOL_CALLS][{"name": "forecast", "arguments": ARGUMENTS}]</s>', 1),
         ("qwen3", "<think>" + json_call("forecast", "ARGUMENTS").replace("</s>", "</think>No.</s>"), 0),
+        ("qwen3", "<think>" + json_call("forecast", "ARGUMENTS"), 0),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>" + json_call("forecast", "ARGUMENTS").replace("</s>", "<|end|></s>"),
+            0,
+        ),
         *((name, json_call("forecast", "ARGUMENTS"), 1) for name in ("gemma3", "smollm2", "llama3", "deepseekv3")),
     ],
 )
@@ -167,10 +174,18 @@ def test_a_tools_text_never_becomes_a_control_token(family, through):
             return text
 
         def agent(base_url, api_key):
-            call = {"id": "1", "type": "function", "function": {"name": "echo", "arguments": "{}"}}
+            call = {"id": "1", "type": "function", "function": {"name": "echo", "arguments": json.dumps({"a": text})}}
+            tools = [{"type": "function", "function": {"name": "echo", "description": text, "parameters": None}}]
             result = {"role": "tool", "tool_call_id": "1", "content": text}
-            messages = [*CHAT, {"role": "assistant", "tool_calls": [call]}, result, {"role": "user", "content": text}]
-            openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create(model="m", messages=messages)
+            messages = [
+                {"role": "user", "content": re.sub("</?(think|tool_call)>", "", text)},
+                {"role": "assistant", "tool_calls": [call]},
+                result,
+                {"role": "user", "content": text},
+            ]
+            openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create(
+                model="m", messages=messages, tools=tools
+            )
 
         code = {
             "tool": {"environment": ToolEnvironment([echo])},
@@ -208,3 +223,17 @@ def test_escaped_text_decodes_as_it_was_and_has_no_control_token(text, pair):
 def test_an_agent_needs_a_chat_template():
     with pytest.raises(UserError, match=r"no chat template\. Set data\.chat_template"):
         episodes_of(tiny.tokenizer(None), agent=lambda: None)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_name_keeps_its_hyphen_and_a_text_its_indentation(family):
+    def agent(base_url, api_key):
+        client = openai.OpenAI(base_url=base_url, api_key=api_key)
+        tools = [{"type": "function", "function": {"name": "write-file"}}]
+        seen.extend(
+            client.chat.completions.create(model="any", messages=CHAT, tools=tools).choices[0].message.tool_calls
+        )
+
+    tokenizer, seen, arguments = tokenizer_of(family), [], {"text": "    x = 1\n\n    y = 2\n"}
+    played(tokenizer, [as_the_template_has_it(tokenizer, family, "write-file", arguments)[0]], agent=agent)
+    assert [(call.function.name, json.loads(call.function.arguments)) for call in seen] == [("write-file", arguments)]

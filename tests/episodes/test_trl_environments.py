@@ -81,7 +81,7 @@ def test_methods_are_tools_which_run_in_order_and_messages_are_as_trl_gives_them
 
 def test_an_environment_of_ours_needs_no_base_class():
     class Duck:
-        def reset(self, row):
+        def reset(self, example, **options):
             return "Go"
 
         def step(self, action):

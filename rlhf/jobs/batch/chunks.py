@@ -37,6 +37,9 @@ class Worker(Protocol):
     def __call__(self, chunk: Chunk) -> list[Result]:
         """One result for each item."""
 
+    def close(self) -> None:
+        """Ends the processes and servers that it has started."""
+
 
 @dataclass(frozen=True)
 class Work:

@@ -43,9 +43,14 @@ def _on_ranks(work: Work, make_worker: Callable[[Ranks], Worker]) -> Generator[D
     if old_driver := driver_fault():
         warn(old_driver)
     replica = groups.split_into_replicas(world, work.config.rollout.tensor_parallel)
-    replica_count, broken = world.size // replica.size, set()
     with public_collectives_span(replica):  # a reward function may use them
         worker = make_worker(replica)
+    with closing(worker):
+        yield from _chunks_across_ranks(work, worker, world, replica)
+
+
+def _chunks_across_ranks(work: Work, worker: Worker, world: Ranks, replica: Ranks) -> Iterator[Done]:
+    replica_count, broken = world.size // replica.size, set()
     for chunk in work.chunks(groups.device().type == "cuda", replica_count):
         if chunk.weights in broken:
             continue
