@@ -1,6 +1,8 @@
 """This process's place in the job, and making the sets of ranks that the other parts are given."""
 
+import atexit
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from rlhf.errors import UserError
 from rlhf.launcher import die_with_launcher
 from rlhf.torch_compat import set_every_group_timeout
 
+_SECONDS_FOR_GLOO_AT_EXIT = 0.2
 # The world's gloo group for messages, keyed by torch's default group, which a user may destroy and make again.
 _world_messages: dict[td.ProcessGroup | None, td.ProcessGroup] = {}
 
@@ -64,6 +67,9 @@ def initialize(cluster: ClusterConfig | None = None, store: td.Store | None = No
     if world_size() > 1 and td.group.WORLD not in _world_messages:
         timeout = timedelta(seconds=(cluster or ClusterConfig()).timeout)
         _world_messages[td.group.WORLD] = td.new_group(backend="gloo", timeout=timeout)
+        # A thread of gloo's needs Python's lock to free the last collective's tensors. If Python has begun to exit by
+        # then, the process aborts.
+        atexit.register(time.sleep, _SECONDS_FOR_GLOO_AT_EXIT)
     if cluster:
         set_every_group_timeout(timedelta(seconds=cluster.timeout))
     return world()

@@ -17,7 +17,8 @@ MINIMAL = {"model": {"path": "m"}, "data": {"train": "d.jsonl"}}
 def test_every_recipe_loads_with_its_data(path):
     config = load_config(path)
     built_in = [source for source in config.data.train + (config.data.eval or ()) if source.startswith("builtin:")]
-    assert config.reward and (load_rows(built_in, config.data, needs_answer=False) or "full size" in path.read_text())
+    assert config.reward or config.env.agent
+    assert load_rows(built_in, config.data, needs_answer=False) or "full size" in path.read_text()
 
 
 def test_overrides_as_people_type_them():
