@@ -8,12 +8,26 @@ import weakref
 from contextlib import suppress
 from multiprocessing import Pipe
 
-from rlhf.console import terminal
+import cloudpickle
 
+from rlhf.console import terminal
+from rlhf.errors import UserError, first_line
+
+START_SECONDS = 600  # long, since importing the user's code may load a model
 _PROGRAM = (
     "import sys; from importlib import import_module; from multiprocessing.connection import Connection; "
     "import_module(sys.argv.pop(1)).serve(Connection(int(sys.argv.pop(1))))"
 )
+
+
+def pickled_for_a_worker(code: object, what: str, section: str) -> bytes:
+    """`what` and the config's `section` are for the error."""
+    try:
+        return cloudpickle.dumps(code)
+    except Exception as error:
+        raise UserError(
+            f"{what} cannot be copied to a worker ({first_line(error)}). Set {section}.isolate=false."
+        ) from None
 
 
 class ChildProcess:

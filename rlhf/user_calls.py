@@ -7,7 +7,10 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
 
+T = TypeVar("T")
 _SECONDS_TO_END = 2  # that a call which was given up may still take, before it is made to raise
 # Called in the thread that is about to run the user's code. A worker process tells its parent which thread that is.
 on_entering_user_code = contextvars.ContextVar[Callable[[], None]]("on_entering_user_code", default=lambda: None)
@@ -39,20 +42,31 @@ async def called(function: Callable[[], object], seconds: float) -> object:
         raise TimedOut from None
 
 
-async def in_a_thread(function: Callable[[], object]) -> object:
+def start_in_a_thread(function: Callable[[], T]) -> tuple[Future[T], threading.Thread]:
     """Each call gets a daemon thread. In a pool, a call that never returns would hold up other calls, and the exit."""
-    outcome: Future[object] = Future()
+    outcome: Future[T] = Future()
 
     def run() -> None:
         if outcome.set_running_or_notify_cancel():
-            on_entering_user_code.get()()
             try:
                 outcome.set_result(function())
             except BaseException as error:
-                outcome.set_exception(Raised(error))
+                outcome.set_exception(error)
 
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
+    return outcome, thread
+
+
+async def in_a_thread(function: Callable[[], object]) -> object:
+    def call() -> object:
+        on_entering_user_code.get()()
+        try:
+            return function()
+        except BaseException as error:
+            raise Raised(error) from None
+
+    outcome, thread = start_in_a_thread(partial(contextvars.copy_context().run, call))
     try:
         return await asyncio.wrap_future(outcome)
     except asyncio.CancelledError:

@@ -16,6 +16,8 @@ from rlhf.redact import HIDDEN
 
 FREE_FORM = ("kwargs", "chat_template_kwargs", "vllm", "deepspeed")  # mappings whose keys are the user's own
 MAY_HOLD_SECRETS = (*FREE_FORM, "url", "address")
+# How episodes are run, and not what they are. A run or a job may go on with other values.
+HOW_EPISODES_RUN = ("env.timeout", "env.on_error", "env.retries", "env.max_concurrent", "env.isolate")
 _FLOAT32_MAX = 3.4e38
 
 
@@ -327,6 +329,10 @@ class EnvConfig(Section):
     tool_syntax: Literal["auto", "json"] = "auto"
     """How tools are offered and called. With auto it is as the model's chat template has it. With json they are
     described in words, and called in JSON between tool_call tags."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.path or self.tools or self.agent)
 
 
 class AlgoConfig(Section):

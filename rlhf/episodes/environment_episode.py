@@ -18,7 +18,14 @@ from rlhf.episodes.user_code import ENVIRONMENT_COLUMN, UserCode
 from rlhf.errors import UserError
 from rlhf.seeds import derive_seed
 from rlhf.special_tokens import added_ids, with_start
-from rlhf.tools import MAX_CALLS_A_TURN, UNKNOWN_TOOL, ToolCall, no_result_within, schema_name, tool_message, writable
+from rlhf.tools import (
+    MAX_CALLS_A_TURN,
+    ToolCall,
+    no_result_within,
+    tool_message,
+    uses_of,
+    writable,
+)
 from rlhf.types import Columns, Messages, Prompt, Request, Sample, ToolUse, Trajectory
 from rlhf.user_calls import Interrupted
 
@@ -150,8 +157,7 @@ class EnvironmentEpisode:
         raise Interrupted
 
     def _all_failed(self, calls: Sequence[ToolCall], fault: str) -> Answer:
-        names = {schema_name(schema) for schema in self._opened.tools}
-        uses = [ToolUse(call.name if call.name in names else UNKNOWN_TOOL, True) for call in calls]
+        uses = [ToolUse(use.name, has_failed=True) for use in uses_of(calls, self._opened.tools)]
         return Answer(Step([tool_message(call, f"Error: {fault}") for call in calls]), uses)
 
     def _messages_of(self, step: Step) -> Messages:

@@ -12,14 +12,13 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from rlhf.child_process import ChildProcess
+from rlhf.child_process import START_SECONDS, ChildProcess, pickled_for_a_worker
 from rlhf.episodes import worker
 from rlhf.episodes.frozen import Watchdog, busy_threads
 from rlhf.episodes.session import Failure, Sessions, Setup, not_answering
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError
 from rlhf.user_calls import Interrupted
 
-_START_SECONDS = 600  # long, since importing the user's code may load a model
 _EXIT_SECONDS = 5
 _MIN_FROZEN_SECONDS = 3  # loading a large library holds Python's lock for a second or two
 
@@ -60,12 +59,7 @@ class InWorker:
     """One process serves all episodes, so that they can share state. It is replaced if it freezes or dies."""
 
     def __init__(self, setup: Setup) -> None:
-        try:
-            self._pickled_setup = cloudpickle.dumps(setup)
-        except Exception as error:
-            raise UserError(
-                f"The environment or agent cannot be copied to a worker ({first_line(error)}). Set env.isolate=false."
-            ) from None
+        self._pickled_setup = pickled_for_a_worker(setup, "The environment or agent", "env")
         self._timeout, self._code, self._uses = setup.timeout, setup.code, setup.code.uses
         self._worker: _Worker | None = _Worker(self._pickled_setup, setup.timeout)
         self.identity = self._worker.started.result()
@@ -130,7 +124,7 @@ class _Worker(ChildProcess):
     def _listen(self) -> None:
         busy: set[int] = set()
         try:
-            seconds: float = _START_SECONDS
+            seconds: float = START_SECONDS
             while self.connection.poll(seconds):
                 self._take(self.connection.recv())
                 self.last_heard, seconds = time.monotonic(), max(self._timeout, _MIN_FROZEN_SECONDS)

@@ -44,8 +44,8 @@ class Episodes:
         self.config, self.code, self._prompt_limit, self._max_length = config.env, code, prompt_limit, max_length
         self._retries = config.env.retries if config.env.on_error == "retry" else 0
         self._who = "The environment" if code.agent is None else "The agent"
-        # A copy, since a tokenizer may not be set up in one thread while it encodes in another.
         uses_own_syntax = config.env.tool_syntax == "auto"
+        # A copy, since a tokenizer may not be set up in one thread while it encodes in another.
         self._chat = ChatFormat(copy.deepcopy(tokenizer), config.data.chat_template_kwargs, uses_own_syntax)
         if code.agent is not None:
             self._prepare_for_agents()

@@ -178,9 +178,9 @@ class Session:
         if self._construction:
             await asyncio.wait([self._construction])
         try:
-            if hook := _close_hook(self._environment):
+            if trl_style.has_close_hook(self._environment):
                 self._forget_a_closed_loop()
-                await self._run(hook)
+                await self._run(self._environment.close)
         except Raised as raised:
             fault = f"raised {where(raised.error)}"
         except (TimedOut, Interrupted):
@@ -264,10 +264,6 @@ def _copy_of(environment: object) -> object:
             f"Each episode needs an environment of its own, and the instance cannot be copied ({error}). "
             "Give its class, or a function that makes one."
         ) from None
-
-
-def _close_hook(environment: object) -> Callable[[], object] | None:
-    return getattr(environment, "close", None) if trl_style.has_close_hook(environment) else None
 
 
 def _is_text_or_chat(value: object) -> bool:

@@ -7,10 +7,11 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from rlhf.user_calls import Interrupted, TimedOut, awaited, raise_exit_in
+from rlhf.user_calls import Interrupted, TimedOut, awaited, raise_exit_in, start_in_a_thread
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.1
@@ -54,19 +55,10 @@ async def unless_late(awaitable: Awaitable[T], is_late: Callable[[], bool], poll
 
 
 class _ThreadForEachCall(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. In the usual pool, calls that hang would hold up all later ones, and the exit."""
+    """For `asyncio.to_thread`, in place of the usual pool."""
 
     def submit(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> Future[T]:
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result(function(*args, **kwargs))
-                except BaseException as error:
-                    outcome.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
+        outcome, _ = start_in_a_thread(partial(function, *args, **kwargs))
         return outcome
 
 

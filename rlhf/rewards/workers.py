@@ -10,14 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
-
-from rlhf.child_process import ChildProcess
+from rlhf.child_process import START_SECONDS, ChildProcess, pickled_for_a_worker
 from rlhf.console import user_prints
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError
 from rlhf.rewards.calls import Call, Function, FunctionInfo, Outcome, describe, resolve, run_calls, timed_out
 
-_START_SECONDS = 600  # long, since importing a reward function may load a model
 _ASYNC_MARGIN_SECONDS = 2  # lets the worker cancel an async call itself, before it would be killed
 
 
@@ -44,12 +41,7 @@ class Workers:
     """Up to `count` processes, started as they are needed. A process that overruns is killed and replaced."""
 
     def __init__(self, function: str | Function, timeout: float, count: int) -> None:
-        try:
-            self._pickled_function = cloudpickle.dumps(function)
-        except Exception as error:
-            raise UserError(
-                f"The reward function cannot be copied to a worker ({first_line(error)}). Set reward.isolate=false."
-            ) from None
+        self._pickled_function = pickled_for_a_worker(function, "The reward function", "reward")
         self._timeout = timeout
         self._threads = ThreadPoolExecutor(count)  # each thread waits for one worker
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
@@ -122,10 +114,10 @@ class _Worker(ChildProcess):
     def load(self, pickled_function: bytes) -> None:
         try:
             self.connection.send_bytes(pickled_function)
-            reply = self.receive(_START_SECONDS)
+            reply = self.receive(START_SECONDS)
         except TimeoutError:
             raise UserError(
-                f"The reward function did not load within {_START_SECONDS} s, so its process was stopped. "
+                f"The reward function did not load within {START_SECONDS} s, so its process was stopped. "
                 "With reward.isolate=false it has no such limit."
             ) from None
         except (EOFError, OSError):

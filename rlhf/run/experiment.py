@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlhf.config.keys import leaf_keys, values_of
-from rlhf.config.schema import Config
+from rlhf.config.schema import HOW_EPISODES_RUN, Config
 from rlhf.config.secrets import comparable
 from rlhf.local_imports import code_used_by
 from rlhf.models.load import model_identity
@@ -18,8 +18,8 @@ _FREE = (
     # Its length, saving and logging.
     *("output", "resume", "train.steps", "train.max_minutes", "checkpoint.", "eval.", "wandb."),
     # Its layout, and what changes only the rounding.
-    *("ray.", "cluster.", "model.dtype", "model.float32_head", "model.trust_remote_code", "env.timeout"),
-    *("env.on_error", "env.retries", "env.max_concurrent", "env.isolate"),
+    *("ray.", "cluster.", "model.dtype", "model.float32_head", "model.trust_remote_code"),
+    *HOW_EPISODES_RUN,
     *("train.zero_stage", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.offload_optimizer"),
     *("train.deepspeed", "train.compile"),
     "rollout.dedicated_ranks",

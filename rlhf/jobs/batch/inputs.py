@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.config.keys import values_of
-from rlhf.config.schema import Config
+from rlhf.config.schema import HOW_EPISODES_RUN, Config
 from rlhf.config.secrets import comparable
 from rlhf.console import counting
 from rlhf.data.columns import Row
@@ -36,7 +36,7 @@ _HOW_IT_RUNS = (
     *("rollout.prompts", "rollout.max_logprob_gap", "task.chunk", "task.sweep", "model.trust_remote_code"),
     *("data.input", "data.eval"),
     *("env.path", "env.tools", "env.agent"),  # their code is compared instead
-    *("env.timeout", "env.on_error", "env.retries", "env.max_concurrent", "env.isolate"),
+    *HOW_EPISODES_RUN,
 )
 
 
@@ -56,7 +56,7 @@ def with_chosen_split(config: Config, preferred: Sequence[str], takes_episodes: 
     """The config, with a split named for each folder of data.input."""
     if not config.data.input:
         raise UserError("data.input is required: the file of rows to work on.")
-    if (config.env.path or config.env.tools or config.env.agent) and not takes_episodes:
+    if config.env.has_episodes and not takes_episodes:
         raise UserError(
             "Environments and agents are for training, and for evaluate with task.kind=generate. "
             "This job takes one turn."

@@ -27,7 +27,7 @@ def check_sampling(config: Config) -> None:
 def warn_of_cut_off(cut_off: int, responses: int, config: Config) -> None:
     if cut_off:
         limit = f"rollout.max_tokens={config.rollout.max_tokens}"
-        if config.env.path or config.env.tools or config.env.agent:
+        if config.env.has_episodes:
             limit += ", or at a limit on one turn or on the turns"
         warn(f"{cut_off} of {responses} responses were cut off at {limit}, and have 'length' under 'finish'.")
 
