@@ -32,6 +32,7 @@ setup(
             "huggingface_hub",
             "jinja2",
             "numpy",
+            "pillow",
             "psutil",
             "pyarrow",
             "pyyaml",

@@ -30,6 +30,7 @@ from rlhf.learner.compiling import compile_pass_across_ranks  # noqa: E402
 from rlhf.learner.layers import any_length_compiles_once  # noqa: E402
 from rlhf.learner.network import Network  # noqa: E402
 from rlhf.learner.packing import Segments, padded_pack, shared_pack, split_into_micro_batches  # noqa: E402
+from rlhf.learner.trial import choose_pass_across_ranks  # noqa: E402
 from rlhf.models.load import resolve_dtype  # noqa: E402
 from rlhf.types import Request, Sampling, Trajectory  # noqa: E402
 
@@ -96,7 +97,7 @@ def matrix_flops(model: transformers.PreTrainedModel) -> int:
 
 def compiled(model: transformers.PreTrainedModel) -> None:
     samples, network, rate = random_trajectories(), Network(model), matrix_rate()
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     peak = next((p for name, p in PEAKS.items() if ON_GPU and name in torch.cuda.get_device_name()), None)
 
     def one_pass() -> None:
@@ -124,7 +125,7 @@ def compiled(model: transformers.PreTrainedModel) -> None:
 
 def training(model: transformers.PreTrainedModel) -> None:
     samples, network = random_trajectories(), Network(model)
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     assert network.shares_prompts
     transformers.AttentionInterface.register("dense", dense_attention)
 

@@ -21,6 +21,7 @@ from random_models import SHAPES, random_model
 from rlhf.dist.ranks import ALONE
 from rlhf.learner.network import Network
 from rlhf.learner.packing import shared_pack, split_into_micro_batches
+from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.types import Trajectory
 
 BUDGET = 32768 if ON_GPU else 4096  # the planner's largest micro-batch, which it chooses for groups of this size
@@ -60,7 +61,7 @@ def main() -> None:
     arguments = parser.parse_args()
     random.seed(0)
     network = Network(random_model(arguments.shape))
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     as_trees = group_of_episodes(arguments.samples, arguments.turns, list(map(int, arguments.lengths.split(","))))
     # The other side is packed too, with no padding. It only shares nothing.
     sides = {"trees": as_trees, "each call": [replace(call, tree=number) for number, call in enumerate(as_trees)]}

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 
-from rlhf.types import Model, Tokenizer
+from rlhf.types import Architecture, Model, Tokenizer
 
 
 def added_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -25,6 +25,17 @@ def eos_ids(model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
         listed = [listed]
     ids = {*listed, tokenizer.eos_token_id}
     return tuple(sorted(token for token in ids if token is not None and token >= 0))
+
+
+def stop_ids(model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The tokens at which sampling stops. An image's placeholder is one, since no image could be given for it."""
+    return tuple(sorted({*eos_ids(model, tokenizer), *placeholder_ids(model.config)}))
+
+
+def placeholder_ids(config: Architecture) -> set[int]:
+    """The tokens of the vocabulary whose embeddings a multimodal model replaces."""
+    named = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return {token for token in named if token is not None and token < config.get_text_config().vocab_size}
 
 
 def visible_ids(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:

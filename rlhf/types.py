@@ -7,21 +7,44 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:  # so that reading data, and saying what is wrong with it, need not wait for torch
+    from numpy import ndarray
     from peft import PeftModel
     from torch import Tensor
-    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
     Model: TypeAlias = PreTrainedModel | PeftModel
     Architecture: TypeAlias = PretrainedConfig  # a model's config.json, and not the config of a run
     Tokenizer: TypeAlias = PreTrainedTokenizerBase
+    Processor: TypeAlias = ProcessorMixin  # it turns images into a model's inputs
 else:
-    Model = Architecture = Tokenizer = object
+    Model = Architecture = Tokenizer = Processor = object
 
 Columns = dict[str, Any]  # one row of the user's data
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 Finish = Literal["eos", "stop", "length"]
 MAX_REWARD = 3.4e38  # advantages are float32
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """An image that has been checked, and is read again when it is needed. Files with equal bytes are equal."""
+
+    digest: str
+    source: str | bytes = field(compare=False, repr=False)  # its path or, in a batch job, perhaps its bytes
+
+
+@dataclass(frozen=True)
+class Images:
+    """The images of one prompt. Their tokens lie within the prompt's first `length`."""
+
+    files: tuple[ImageFile, ...]
+    length: int
+    marked_ids: tuple[int, ...]  # those `length` tokens, with one marker in place of each image's tokens
+
+    def with_markers(self, ids: list[int]) -> list[int]:
+        """`ids` begin with the prompt. vLLM takes them in this form, and expands the markers by itself."""
+        return [*self.marked_ids, *ids[self.length :]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +57,7 @@ class Prompt:
     answer: Any = None
     source: str | None = None  # the data set that the row says it is from
     tools: list[dict[str, Any]] | None = None  # the row's own, for the chat template
+    images: Images | None = None
 
 
 @dataclass(frozen=True)
@@ -45,19 +69,22 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     eos_ids: tuple[int, ...] = ()
+    records_experts: bool = False
+    records_mask: bool = False  # the tokens that top_p and top_k kept
 
     def without_max_tokens(self) -> Sampling:
         """Requests that are equal in this can be sampled in one batch."""
         return replace(self, max_tokens=0)
 
     @property
-    def is_plain_softmax(self) -> bool:
-        """Whether tokens are drawn from softmax(logits / temperature), which the trainer can reproduce exactly.
+    def is_reproducible(self) -> bool:
+        """Whether the trainer can compute the very distribution that tokens are drawn from.
 
         If so, engines report log-probabilities under that distribution. If not, they report the model's own, at
         temperature 1 over the whole vocabulary, and never a figure renormalised over the tokens kept.
         """
-        return self.temperature > 0 and (self.top_p, self.top_k, self.repetition_penalty) == (1, 0, 1)
+        knows_tokens_kept = self.records_mask or (self.top_p, self.top_k) == (1, 0)
+        return self.temperature > 0 and self.repetition_penalty == 1 and knows_tokens_kept
 
 
 @dataclass(frozen=True)
@@ -67,6 +94,7 @@ class Request:
     seed: int
     logprobs: bool = False
     priority: int = 0  # an engine that reorders its waiting requests takes those with the lowest first
+    images: Images | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +111,11 @@ class Trajectory:
     # None, only an equal prompt is shared.
     tree: int | None = None
     joins_previous: bool = False  # it must be in the same micro-batch as the trajectory before it
+    images: Images | None = None
+    # The experts that the sampler chose, as (tokens, layers, experts for each token). It may end before the tokens do.
+    experts: ndarray | None = field(default=None, compare=False)
+    kept_tokens: list[ndarray] = field(default_factory=list, compare=False)  # for each action, those it was drawn from
+    teacher_states: Tensor | None = field(default=None, compare=False)  # (actions, width): what its head is given
 
     @property
     def action_count(self) -> int:
@@ -97,6 +130,20 @@ class Trajectory:
             logprobs=self.logprobs + later.logprobs,
             finish=later.finish,
             versions=self.versions + later.versions,
+            experts=_experts_in_turn(self.experts, later.experts),
+            kept_tokens=self.kept_tokens + later.kept_tokens,
+        )
+
+    def first_tokens(self, count: int, finish: Finish) -> Trajectory:
+        """With the response cut after `count` tokens, which must all be actions."""
+        return replace(
+            self,
+            response_ids=self.response_ids[:count],
+            action_mask=self.action_mask[:count],
+            logprobs=self.logprobs[:count],
+            finish=finish,
+            versions=self.versions[:count],
+            kept_tokens=self.kept_tokens[:count],
         )
 
     def with_observation(self, ids: list[int]) -> Trajectory:
@@ -106,6 +153,15 @@ class Trajectory:
     def staleness(self, step: int) -> list[int]:
         """For each action, by how many steps its weights are older than those that `step` trains."""
         return [step - 1 - version for version in self.versions if version is not None]
+
+
+def _experts_in_turn(earlier: ndarray | None, later: ndarray | None) -> ndarray | None:
+    """`later` read the earlier tokens again. What counts for those is how they were routed when they were sampled."""
+    if earlier is None or later is None:
+        return later
+    joined = later.copy()
+    joined[: len(earlier)] = earlier
+    return joined
 
 
 class ToolUse(NamedTuple):

@@ -14,7 +14,8 @@ from pydantic_core import PydanticCustomError
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES
 from rlhf.redact import HIDDEN
 
-FREE_FORM = ("kwargs", "chat_template_kwargs", "vllm", "deepspeed")  # mappings whose keys are the user's own
+# Mappings whose keys are the user's own.
+FREE_FORM = ("kwargs", "chat_template_kwargs", "processor_kwargs", "vllm", "deepspeed")
 MAY_HOLD_SECRETS = (*FREE_FORM, "url", "address")
 # How episodes are run, and not what they are. A run or a job may go on with other values.
 HOW_EPISODES_RUN = ("env.timeout", "env.on_error", "env.retries", "env.max_concurrent", "env.isolate")
@@ -81,6 +82,8 @@ class LoraConfig(Section):
     targets: Strings = ("all-linear",)
     """Names of the modules that get a LoRA adapter. The name all-linear stands for every linear layer but the output
     head."""
+    experts: bool = False
+    """Give the experts of a mixture of experts LoRA adapters too, one for each expert. By default they are frozen."""
 
 
 class ModelConfig(Section):
@@ -100,6 +103,12 @@ class ModelConfig(Section):
     """A saved LoRA adapter to put on the model, as a PEFT folder or as a .pt or .safetensors file. In training, only
     this adapter is trained."""
     lora: LoraConfig = LoraConfig()
+    train_vision: bool = False
+    """Train a vision-language model's vision tower and projector too, or with LoRA give them adapters. By default they
+    are frozen."""
+    processor_kwargs: dict[str, object] = {}
+    """Settings for the processor of a vision-language model, such as do_image_splitting. They are saved with the
+    trained model."""
 
     @model_validator(mode="after")
     def _check_adapter(self) -> Self:
@@ -108,6 +117,8 @@ class ModelConfig(Section):
                 "model.adapter and model.lora.rank are both set, but a saved adapter already has a rank. "
                 "Remove model.lora.rank to use the saved adapter, or model.adapter to train a new one"
             )
+        if self.lora.experts and not self.lora.rank:
+            raise ValueError("model.lora.experts is for a new adapter. Set model.lora.rank, or remove it")
         return self
 
 
@@ -159,6 +170,11 @@ class DataConfig(Section):
     and error stops the job."""
     shuffle: bool = True
     """Shuffle the training prompts anew for each pass over them."""
+    images: bool = True
+    """Give the rows' images to a model that reads images. With false, a column named image or images is like any other
+    column."""
+    fetch_images: bool = False
+    """Download the images that rows give as http or https addresses. By default, such a row is an error."""
 
 
 class RewardConfig(Section):
@@ -376,6 +392,12 @@ class AlgoConfig(Section):
     correction: Literal["token", "sequence"] = "token"
     """Whether the importance weights that correct for the engine's probabilities are computed for each token (token) or
     for each whole response (sequence)."""
+    replay_experts: bool = False
+    """Train a mixture of experts with the experts that the sampler chose for each token, and not with those that the
+    trainer would choose."""
+    replay_mask: bool = False
+    """Train on the set of tokens that rollout.top_p or rollout.top_k left the sampler to draw from, which makes the
+    gradient of truncated sampling unbiased."""
     entropy_coef: Number = 0.0
     """Weight of the entropy bonus in the loss."""
     refills: Count = 0
@@ -593,6 +615,18 @@ class Config(Section):
             raise ValueError(
                 "reference.path is unused while algo.kl_coef is 0. Set algo.kl_coef above 0, or remove reference.path"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_mask_replay(self) -> Self:
+        rollout = self.rollout
+        if self.algo.replay_mask and rollout.top_p == 1 and rollout.top_k <= 0:
+            raise ValueError(
+                "algo.replay_mask has nothing to replay, since sampling keeps every token. "
+                "Set rollout.top_p or rollout.top_k, or remove it"
+            )
+        if self.algo.replay_mask and rollout.repetition_penalty != 1:
+            raise ValueError("algo.replay_mask cannot replay a repetition penalty. Set rollout.repetition_penalty=1")
         return self
 
     @model_validator(mode="after")

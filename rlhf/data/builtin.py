@@ -1,7 +1,10 @@
 """Small generated prompt sets, for the demo and the recipes. The set `NAME-eval` shares no row with `NAME`."""
 
+import io
 import itertools
 import random
+
+from PIL import Image, ImageDraw
 
 from rlhf.seeds import permutation
 from rlhf.types import Columns
@@ -13,6 +16,7 @@ _SUBJECTS = (
     *("the dialogue", "the story", "the soundtrack", "the first hour", "this remake", "the lead actor"),
 )
 _VERBS = ("is", "was", "feels", "seemed", "has", "turned out")
+_MOST_DOTS, _COLORS = 7, ("red", "blue", "green", "black", "orange", "purple")
 
 
 def _sums() -> list[Columns]:
@@ -36,8 +40,33 @@ def _reviews() -> list[Columns]:
     return [{"prompt": text[0].upper() + text[1:]} for text in texts]
 
 
+def _dots() -> list[Columns]:
+    generator = random.Random(0)
+    question = "How many dots are there? Answer with a number."
+    counts = [1 + number % _MOST_DOTS for number in range(600)]
+    return [{"prompt": question, "image": _picture(count, generator), "answer": str(count)} for count in counts]
+
+
+def _dots_shuffled() -> list[Columns]:
+    """A control, in which each row has another row's picture. No more than guessing can be learnt from it."""
+    rows = _dots()
+    return [row | {"image": rows[other]["image"]} for row, other in zip(rows, permutation(len(rows), 0), strict=True)]
+
+
+def _picture(dots: int, generator: random.Random) -> bytes:
+    """The dots lie in different cells of a grid of four by four, so none touches another."""
+    image = Image.new("RGB", (256, 256), "white")
+    for cell in generator.sample(range(16), dots):
+        x, y = (64 * place + generator.randint(26, 38) for place in divmod(cell, 4))
+        ImageDraw.Draw(image).circle((x, y), generator.randint(14, 22), fill=generator.choice(_COLORS))
+    saved = io.BytesIO()
+    image.save(saved, "PNG")
+    return saved.getvalue()
+
+
 # For each set, the function that makes its rows, and how many of the rows are held out.
 _SETS = {"addition": (_sums, 200), "long-addition": (_long_sums, 64), "reviews": (_reviews, 64)}
+_SETS |= {"dots": (_dots, 100), "shuffled-dots": (_dots_shuffled, 100)}
 NAMES = [f"{PREFIX}{name}{suffix}" for name in _SETS for suffix in ("", "-eval")]
 
 
@@ -45,5 +74,5 @@ def builtin_rows(source: str) -> list[Columns]:
     name = source.removeprefix(PREFIX).removesuffix("-eval")
     make_rows, held_out_count = _SETS[name]
     rows = make_rows()
-    rows = [rows[index] for index in permutation(len(rows), name)]
+    rows = [rows[index] for index in permutation(len(rows), name.removeprefix("shuffled-"))]
     return rows[:held_out_count] if source.endswith("-eval") else rows[held_out_count:]

@@ -11,6 +11,8 @@ from typing import Any, TypeGuard
 from rlhf.errors import UserError
 from rlhf.types import Columns, Messages
 
+IMAGE = "<image>"  # where an image stands in a message's text, as verl writes it
+IMAGE_KEYS = ("bytes", "image", "image_url", "path", "url")  # under which an object may hold an image
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "model", "bard", "bing", "function_call"), "assistant"),
@@ -66,29 +68,46 @@ def from_sharegpt(place: str, turns: Messages) -> Messages:
     return messages
 
 
-def plain_messages(place: str, messages: Messages) -> Messages:
-    """The messages with a string as each one's content, and with no keys whose value is null."""
+def plain_messages(place: str, messages: Messages, images: list[object] | None = None) -> Messages:
+    """The messages with a string as each one's content, and with no keys whose value is null.
+
+    Given a list of `images`, each image part becomes a placeholder, and the list gets its image or None.
+    """
     if all(len(message) == 2 and isinstance(message.get("content"), str) for message in messages):
         return messages
-    return [_plain_message(place, message) for message in messages]
+    return [_plain_message(place, message, images) for message in messages]
 
 
-def _plain_message(place: str, message: Columns) -> Columns:
+def _plain_message(place: str, message: Columns, images: list[object] | None) -> Columns:
     content = message.get("content")
     if isinstance(content, list):  # a template that expects a string would print the list as Python does
-        content = "".join(_text_of_part(place, part) for part in content)
+        content = "".join(_text_of_part(place, part, images) for part in content)
     return without_nulls(message) | {"content": content or ""}
 
 
-def _text_of_part(place: str, part: object) -> str:
+def _text_of_part(place: str, part: object, images: list[object] | None) -> str:
     if isinstance(part, str):
         return part
     fields = without_nulls(part) if isinstance(part, dict) else {}
     implied_type = "text" if "text" in fields else next(iter(fields), None)
     part_type = fields.get("type", implied_type)
+    if images is not None and part_type in ("image", "image_url", "input_image"):
+        images.append(next((fields[key] for key in IMAGE_KEYS if key in fields), None))
+        return IMAGE
     if part_type not in ("text", "input_text", "output_text") or not isinstance(fields.get("text"), str):
-        raise UserError(f"{place}: a message has a part of type {part_type!r:.40}. Only text can reach the model.")
+        reach = "text" if images is None else "text and images"
+        raise UserError(f"{place}: a message has a part of type {part_type!r:.40}. Only {reach} can reach the model.")
     return fields["text"]
+
+
+def placeholder_count(content: str | Messages) -> int:
+    return sum(message["content"].count(IMAGE) for message in as_chat(content))
+
+
+def as_parts(text: str) -> list[Columns]:
+    """A message's content as a vision-language model's template takes it."""
+    pieces = [piece for piece in re.split(f"({IMAGE})", text) if piece] or [""]
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
 
 def without_nulls(value: Any) -> Any:

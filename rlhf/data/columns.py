@@ -27,8 +27,9 @@ _USUAL_NAMES = {
 }
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:""")
 _NO_PROMPT = "(no prompt:"
-MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
-_MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)[\w ]*\|?>")
+IMAGE_COLUMNS = ("image", "images")
+OTHER_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
+_OTHER_MEDIA_PLACEHOLDER = re.compile(r"<\|?(video|audio)[\w ]*\|?>")
 
 
 class Row(NamedTuple):
@@ -39,6 +40,7 @@ class Row(NamedTuple):
     columns: Columns  # what a reward function may ask for
     answer: Any
     tools: list[Columns] | None = None
+    images: tuple[object, ...] = ()  # as the row has them, unread
 
     @property
     def source(self) -> str | None:
@@ -91,7 +93,8 @@ def parse_row(
         content = _alpaca_prompt(place, row, config)
     elif content and chats.is_sharegpt(content):
         content, reply = _sharegpt_prompt_and_reply(place, row, content)
-    content = _checked_prompt(place, content)
+    in_parts: list[object] = []
+    content = _checked_prompt(place, content, in_parts)
 
     # The prompt's column is taken for the answer only if data.answer_key names it.
     answer_columns = row if config.answer_key else other_columns
@@ -99,13 +102,38 @@ def parse_row(
 
     if shows_choices and isinstance(content, str) and (choices := column(columns, "choices")):
         content = with_choices(content, choices, answer)
-    has_media = not names.keys().isdisjoint(MEDIA_COLUMNS)
-    if has_media and (placeholder := _MEDIA_PLACEHOLDER.search(str(content))):
-        raise UserError(f"{place}: the prompt refers to {placeholder[0]}, but only text can reach the model.")
+    has_other_media = not names.keys().isdisjoint(OTHER_MEDIA_COLUMNS)
+    if has_other_media and (placeholder := _OTHER_MEDIA_PLACEHOLDER.search(str(content))):
+        raise UserError(
+            f"{place}: the prompt refers to {placeholder[0]}, but only text and images can reach the model."
+        )
+    has_image_column = config.images and not names.keys().isdisjoint(IMAGE_COLUMNS)
+    images = images_of(place, row if has_image_column else {}, in_parts) if has_image_column or in_parts else ()
     if config.chat:
         content = chats.as_chat(content)
     tools = chats.tools_of(place, row[names["tools"]]) if "tools" in names else None
-    return Row(place, content, columns, reply if answer is None else answer, tools)
+    return Row(place, content, columns, reply if answer is None else answer, tools, images)
+
+
+def images_of(place: str, row: Columns, in_parts: list[object]) -> tuple[object, ...]:
+    """`in_parts` has the image of each of the messages' image parts. Those that are None come from the row's column."""
+    cell = first_column(row, IMAGE_COLUMNS[::-1])
+    in_column = [each for each in (cell if isinstance(cell, list) else [cell]) if _is_an_image(each)]
+    if not in_parts:
+        return tuple(in_column)
+    empty_parts = sum(image is None for image in in_parts)
+    if empty_parts and empty_parts != len(in_column):
+        raise UserError(
+            f"{place}: the messages have {empty_parts} parts of type 'image' to fill, and the row has {len(in_column)} "
+            "images in a column named image or images."
+        )
+    remaining = iter(in_column)
+    return tuple(next(remaining) if image is None else image for image in in_parts)
+
+
+def _is_an_image(cell: object) -> bool:
+    """False for an empty cell, as a row of text alone has it."""
+    return _is_filled(cell) if isinstance(cell, str | float) else cell is not None
 
 
 def has_prompt(content: str | Messages) -> bool:
@@ -113,7 +141,7 @@ def has_prompt(content: str | Messages) -> bool:
     return isinstance(content, str) or not str(content[0].get("content")).startswith(_NO_PROMPT)
 
 
-def _checked_prompt(place: str, content: object) -> str | Messages:
+def _checked_prompt(place: str, content: object, images: list[object]) -> str | Messages:
     if content is None or content == [] or (isinstance(content, str) and not content.strip()):
         raise UserError(f"{place}: the prompt is empty.")
     if isinstance(content, str):
@@ -126,7 +154,7 @@ def _checked_prompt(place: str, content: object) -> str | Messages:
         raise UserError(
             f"{place}: a prompt must be a string or a list of {{role, content}} messages, not {content!r:.80}."
         )
-    return chats.plain_messages(place, content)
+    return chats.plain_messages(place, content, images)
 
 
 def _alpaca_prompt(place: str, row: Columns, config: DataConfig) -> object:

@@ -24,7 +24,8 @@ def parquet_batches(path: Path) -> Iterator[RecordBatch]:
     for name in names:
         if names.count(name) > 1:
             raise UserError(f"'{path}' has the column '{name}' twice. Rename or remove one of the two.")
-    return file.iter_batches(batch_size=1024)
+    has_images = "binary" in str(file.schema_arrow)
+    return file.iter_batches(batch_size=64 if has_images else 1024)
 
 
 def parquet_rows(path: Path) -> Iterator[Columns]:

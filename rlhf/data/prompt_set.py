@@ -11,9 +11,11 @@ from typing import NamedTuple, Self, TypeVar, overload
 
 from rlhf.config.schema import DataConfig
 from rlhf.console import counting, warn
-from rlhf.data.columns import MEDIA_COLUMNS, Row, first_column
+from rlhf.data.columns import IMAGE_COLUMNS, OTHER_MEDIA_COLUMNS, Row, first_column
+from rlhf.data.images import ImageReader
 from rlhf.data.parallel import with_results
 from rlhf.data.prompts import fitted_prompts, text_of
+from rlhf.data.tables import folded
 from rlhf.errors import UserError
 from rlhf.types import Columns, Prompt, Tokenizer
 
@@ -36,12 +38,20 @@ def shape_of(row: Row) -> Hashable:
         type(row.answer).__name__,
         bool(row.tools),
         bool(row.source),
+        bool(row.images),
     )
 
 
 def digested(ids: list[int], columns: Columns) -> bytes:
     """The bytes that a prompt adds to its set's identity, which a resumed run must find unchanged."""
     return _JSON.encode([ids, sorted(columns.items())]).encode()
+
+
+def _digested_prompt(prompt: Prompt) -> bytes:
+    if prompt.images is None:
+        return digested(prompt.ids, prompt.columns)
+    columns = {name: cell for name, cell in prompt.columns.items() if folded(name) not in IMAGE_COLUMNS}
+    return digested(prompt.ids, columns | {"images": [file.digest for file in prompt.images.files]})  # files may move
 
 
 class PromptSet(Sequence[Prompt]):
@@ -55,6 +65,7 @@ class PromptSet(Sequence[Prompt]):
         self._ends = array("Q", [0])  # prompt i lies between _ends[i] and _ends[i + 1]
         self.identity = ""
         self.longest = 0  # the length of the longest prompt, in tokens
+        self.most_images = 0  # in one prompt
         self.highest_token = (0, "")  # the highest token id, and the place of a row that has it
         self.text_hashes = array("q")  # from `hash`, so comparable only in the process that built the set
         self.shapes: dict[Hashable, Row] = {}  # the first row of each `shape_of`
@@ -63,7 +74,8 @@ class PromptSet(Sequence[Prompt]):
     def append(self, prompt: Prompt) -> None:
         self._buffer += pickle.dumps(tuple(vars(prompt).values()))
         self._ends.append(len(self._buffer))
-        self.text_hashes.append(hash(prompt.text))
+        self.text_hashes.append(hash((prompt.text, prompt.images)))
+        self.most_images = max(self.most_images, len(prompt.images.files) if prompt.images else 0)
         self.longest = max(self.longest, len(prompt.ids))
         if (token := max(prompt.ids)) > self.highest_token[0]:
             self.highest_token = token, prompt.row
@@ -74,6 +86,7 @@ class PromptSet(Sequence[Prompt]):
         self._ends.extend(offset + end for end in other._ends[1:])
         self.text_hashes += other.text_hashes
         self.longest = max(self.longest, other.longest)
+        self.most_images = max(self.most_images, other.most_images)
         if other.highest_token[0] > self.highest_token[0]:
             self.highest_token = other.highest_token
         for shape, row in other.shapes.items():
@@ -106,8 +119,10 @@ class _Part(NamedTuple):
     overlong: int  # how many prompts were over the limit
 
 
-def _build_part(rows: list[Row], tokenizer: Tokenizer, config: DataConfig, limit: int) -> _Part:
-    fitted, overlong = fitted_prompts(rows, tokenizer, config, limit)
+def _build_part(
+    rows: list[Row], tokenizer: Tokenizer, config: DataConfig, limit: int, reader: ImageReader | None
+) -> _Part:
+    fitted, overlong = fitted_prompts(rows, tokenizer, config, limit, reader)
     prompts = PromptSet()
     for row, prompt in zip(rows, fitted, strict=True):
         shape = shape_of(row)
@@ -115,7 +130,7 @@ def _build_part(rows: list[Row], tokenizer: Tokenizer, config: DataConfig, limit
         if prompt:
             prompts.examples.setdefault(shape, prompt)
             prompts.append(prompt)
-    digest_input = b"".join(digested(prompt.ids, prompt.columns) for prompt in fitted if prompt)
+    digest_input = b"".join(_digested_prompt(prompt) for prompt in fitted if prompt)
     return _Part(prompts, digest_input, [prompt is not None for prompt in fitted], overlong)
 
 
@@ -126,6 +141,7 @@ def build_prompts(
     limit: int,
     name: str,
     check: Callable[[list[Row]], None] = lambda rows: None,
+    reader: ImageReader | None = None,
 ) -> PromptSet:
     """Tokenize `rows` into prompts of at most `limit` tokens. Messages call the data set `name`.
 
@@ -134,7 +150,7 @@ def build_prompts(
     prompts = PromptSet()
     digest = hashlib.blake2b(digest_size=6)
     total = overlong = 0
-    build_part = partial(_build_part, tokenizer=tokenizer, config=config, limit=limit)
+    build_part = partial(_build_part, tokenizer=tokenizer, config=config, limit=limit, reader=reader)
     with counting(f"Reading {name}") as advance:
         for batch, part in with_results(build_part, batches(rows)):
             check(list(itertools.compress(batch, part.is_kept)))
@@ -151,12 +167,12 @@ def build_prompts(
     if overlong:
         fate = "dropped" if config.overlong == "drop" else "truncated"
         warn(f"{fate} {overlong} of {total} prompts of {name} for being over {limit} tokens (data.overlong).")
-    warn_of_unused_columns(prompts.shapes.values(), tokenizer, config)
+    warn_of_unused_columns(prompts.shapes.values(), tokenizer, config, reads_images=reader is not None)
     prompts.identity = f"{len(prompts)} prompts ({digest.hexdigest()})"
     return prompts
 
 
-def warn_of_unused_columns(rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig) -> None:
+def warn_of_unused_columns(rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig, reads_images: bool) -> None:
     """Warn, once for each cause, of tools or media that the rows hold and that the model will not see."""
     first_places: dict[str, str] = {}  # by the warning
     for row in rows:
@@ -166,8 +182,11 @@ def warn_of_unused_columns(rows: Iterable[Row], tokenizer: Tokenizer, config: Da
         elif row.tools and text_of(row, tokenizer, config) == text_of(row._replace(tools=None), tokenizer, config):
             message = "the chat template ignores the row's tools. Set data.chat_template."
             first_places.setdefault(message, row.place)
-        if first_column(row.columns, MEDIA_COLUMNS) is not None:
-            message = "the row's image, video or audio does not reach the model, which reads only text."
+        if row.images and not reads_images:
+            message = "the row's image does not reach the model, which is given only text."
+            first_places.setdefault(message, row.place)
+        if first_column(row.columns, OTHER_MEDIA_COLUMNS) is not None:
+            message = "the row's video or audio does not reach the model."
             first_places.setdefault(message, row.place)
     for message, place in first_places.items():
         warn(f"{place}: {message}")

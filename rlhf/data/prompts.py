@@ -1,5 +1,6 @@
 """Prompts as token ids, and the order in which a run takes them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -7,15 +8,18 @@ from functools import lru_cache
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from rlhf.config.schema import DataConfig
+from rlhf.data.chats import as_parts
 from rlhf.data.columns import Row
+from rlhf.data.images import ImageReader, columns_with_paths
 from rlhf.data.text import check_characters
 from rlhf.data.tokenize import encode_all
 from rlhf.errors import UserError, first_line
 from rlhf.seeds import permutation
 from rlhf.special_tokens import added_ids, with_start
-from rlhf.types import Messages, Prompt, Tokenizer
+from rlhf.types import Columns, Messages, Prompt, Tokenizer
 
 _TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+_IMAGE_PLACEHOLDER = re.compile(r"<\|?image[\w ]*\|?>")
 _SPARE_TOKENS = 64  # a cut through a word changes only the tokens near it
 _CHARS_PER_TOKEN = 16  # a first guess, on the high side
 
@@ -81,7 +85,9 @@ def _render_chat(tokenizer: Tokenizer, messages: Messages, place: str, template_
     for index in _absent_messages(messages, text):
         # If other content gives the same text, the template has dropped the message, and not merely rewritten it.
         altered = list(messages)
-        altered[index] = messages[index] | {"content": "?"}
+        altered[index] = messages[index] | {
+            "content": as_parts("?") if isinstance(messages[index]["content"], list) else "?"
+        }
         if rendered(altered) == text:
             role = messages[index]["role"]
             raise UserError(f"{place}: the chat template drops the '{role}' message. Set data.chat_template.")
@@ -96,8 +102,13 @@ def _absent_messages(messages: Messages, text: str) -> list[int]:
     return [
         index
         for index, message in enumerate(messages)
-        if message["role"] != "assistant" and str(message.get("content")).strip() not in text
+        if message["role"] != "assistant" and any(words.strip() not in text for words in _words_of(message))
     ]
+
+
+def _words_of(message: Columns) -> list[str]:
+    content = message.get("content")
+    return [part.get("text", "") for part in content] if isinstance(content, list) else [str(content)]
 
 
 def _texts_of(rows: Sequence[Row], tokenizer: Tokenizer, config: DataConfig) -> list[str]:
@@ -137,9 +148,46 @@ def shortened(tokenizer: Tokenizer, text: str, limit: int) -> str:
 
 
 def fitted_prompts(
-    rows: Sequence[Row], tokenizer: Tokenizer, config: DataConfig, limit: int
+    rows: Sequence[Row], tokenizer: Tokenizer, config: DataConfig, limit: int, reader: ImageReader | None = None
 ) -> tuple[list[Prompt | None], int]:
     """Each row's prompt, or None where `data.overlong` drops it, and how many prompts were over `limit` tokens."""
+    if reader is None:
+        for row in rows:
+            refuse_images(row)
+        return _fitted_texts(rows, tokenizer, config, limit)
+    of_texts, overlong = _fitted_texts([row for row in rows if not row.images], tokenizer, config, limit)
+    remaining = iter(of_texts)
+    prompts = [prompt_with_images(row, tokenizer, config, reader) if row.images else next(remaining) for row in rows]
+    for index, prompt in enumerate(prompts):
+        if prompt and len(prompt.ids) > limit:
+            if config.overlong != "drop":  # a cut could go through an image
+                raise UserError(
+                    f"{prompt.row}: with its images the prompt has {len(prompt.ids)} tokens; data.max_prompt_tokens "
+                    f"allows {limit}. Raise that limit, or set data.overlong=drop. Such a prompt cannot be truncated."
+                )
+            prompts[index], overlong = None, overlong + 1
+    return prompts, overlong
+
+
+def refuse_images(row: Row) -> None:
+    """Where no image can reach the model. A column that the prompt does not refer to gets only a warning."""
+    if row.images and (placeholder := _IMAGE_PLACEHOLDER.search(str(row.content))):
+        raise UserError(
+            f"{row.place}: the prompt refers to {placeholder[0]}, but only text can reach the model. Images need a "
+            "vision-language model, data.images=true, and no environment or agent."
+        )
+
+
+def prompt_with_images(row: Row, tokenizer: Tokenizer, config: DataConfig, reader: ImageReader) -> Prompt:
+    marked_text = text_of(row._replace(content=reader.chat_of(row)), tokenizer, config)
+    text, ids, images = reader.encoded(row, marked_text, tokenizer)
+    columns = columns_with_paths(row, images)
+    return Prompt(row.place, row.content, text, ids, columns, row.answer, row.source, row.tools, images)
+
+
+def _fitted_texts(
+    rows: Sequence[Row], tokenizer: Tokenizer, config: DataConfig, limit: int
+) -> tuple[list[Prompt | None], int]:
     texts = _texts_of(rows, tokenizer, config)
     start_ids = added_ids(tokenizer)[0]
     tails = [shortened(tokenizer, text, limit) for text in texts]

@@ -7,15 +7,19 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rlhf.data import builtin, gym
 from rlhf.data.documents import document_rows
 from rlhf.data.folders import ENDINGS, files_of, folder_and_split
-from rlhf.data.parquet import parquet_rows
+from rlhf.data.parquet import parquet_rows, rows_of
 from rlhf.data.tables import table_rows
 from rlhf.data.text import MAX_ROW_CHARS, check_utf8, ending_of, open_text, text_lines
 from rlhf.errors import UserError, first_line, nearest, nearest_path
 from rlhf.types import Columns
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 Rows = Iterator[tuple[str, Columns]]  # each row with its place, as in "train.jsonl:7"
 
@@ -55,7 +59,15 @@ def _read_hub(source: str, hub: re.Match[str]) -> Rows:
         raise UserError(
             f"'{source}' is not a file, and did not load from the hub: {first_line(error)}{nearest_path(source)}"
         ) from None
-    return _numbered(source, dataset)
+    return dataset_rows(source, dataset)
+
+
+def dataset_rows(name: str, dataset: "Dataset") -> Rows:
+    """Its images stay the bytes or paths that it stores, so that they are not decoded here and encoded again."""
+    if "Image(" not in repr(dataset.features) or dataset.format["type"] is not None:
+        return _numbered(name, dataset)
+    tables = dataset.with_format("arrow").iter(batch_size=64)
+    return _numbered(name, (row for table in tables for batch in table.to_batches() for row in rows_of(batch)))
 
 
 def _read_file(path: Path, known_names: Collection[str]) -> Rows:
@@ -63,7 +75,7 @@ def _read_file(path: Path, known_names: Collection[str]) -> Rows:
         if path.is_dir():  # a data set that `save_to_disk` wrote
             from datasets import load_from_disk
 
-            yield from _numbered(str(path), load_from_disk(str(path)))
+            yield from dataset_rows(str(path), load_from_disk(str(path)))
             return
         match ending_of(path):
             case ".jsonl" | ".ndjson" | ".json":
@@ -183,7 +195,7 @@ def _as_row(place: str, item: object) -> Columns:
     for _ in range(MAX_NESTING + 1):
         next_level: list[object] = []
         for value in level:
-            size += len(value) if isinstance(value, (str, bytes)) else 1
+            size += len(value) if isinstance(value, str) else 1  # bytes are images, which have their own limit
             if isinstance(value, dict):
                 next_level += value.values()
             elif isinstance(value, list):

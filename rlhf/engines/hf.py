@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 
+import numpy
 import torch
 import transformers
 from torch import Tensor
@@ -22,11 +23,13 @@ from rlhf.engines.padding import batches_of_like_length
 from rlhf.engines.probe import gap_limit
 from rlhf.engines.text import decode_after
 from rlhf.errors import UserError
+from rlhf.models.experts import Routing
 from rlhf.models.finite import NOT_FINITE_OUTPUT
+from rlhf.models.layers import base_model
 from rlhf.models.load import context_length
-from rlhf.models.lora import base_model
+from rlhf.models.vision import image_inputs, own_positions
 from rlhf.transformers_compat import attention_implementation
-from rlhf.types import Finish, Model, PolicyWeights, Request, Sampling, Tokenizer, Trajectory
+from rlhf.types import Finish, Images, Model, PolicyWeights, Request, Sampling, Tokenizer, Trajectory
 
 BATCH_ROWS = 64
 
@@ -41,6 +44,8 @@ class _Row:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int | None] = field(default_factory=list)
+    experts: list[numpy.ndarray] = field(default_factory=list)  # for each forward pass, those of its real tokens
+    kept_tokens: list[numpy.ndarray] = field(default_factory=list)
 
 
 class HfEngine:
@@ -122,6 +127,7 @@ class HfEngine:
             # Padding follows every real token, so a causal model needs no mask.
             ids = torch.tensor([text.ids[:-1] + [0] * (width + 1 - len(text.ids)) for text in batch], device=device)
             options = self._accepted_by_model(use_cache=False, logits_to_keep=width - first)
+            options |= self._image_inputs(ids, [text.images for text in batch])
             logits = self._model(input_ids=ids, **options).logits
             for index, text, row in zip(indices, batch, logits[:, first - width :], strict=True):
                 wanted = row[text.start - 1 - first : len(text.ids) - 1 - first].float()
@@ -131,6 +137,10 @@ class HfEngine:
 
     def _accepted_by_model(self, **options: object) -> dict[str, object]:
         return {name: value for name, value in options.items() if name in self._forward_parameters}
+
+    def _image_inputs(self, ids: Tensor, of_rows: Sequence[Images | None]) -> dict[str, Tensor]:
+        files = [file for images in of_rows if images for file in images.files]
+        return image_inputs(self._model, ids, files) if files else {}
 
     def _next_batch(self) -> list[_Row]:
         """Takes waiting rows that have the same sampling settings: by priority, and then the shortest prompts first."""
@@ -145,14 +155,26 @@ class HfEngine:
     def _decode(self, rows: list[_Row]) -> Iterator[Finished]:
         """Yields after each token. Each distinct prompt is run once, and a row leaves the batch as it ends."""
         device, sampling = base_model(self._model).device, rows[0].request.sampling
-        prompts = list(dict.fromkeys(tuple(row.request.prompt_ids) for row in rows))
+        keys = [(tuple(row.request.prompt_ids), row.request.images) for row in rows]
+        distinct = list(dict.fromkeys(keys))
+        prompts = [ids for ids, _ in distinct]
         width = max(map(len, prompts))
         # A row is padded with its own first token, so that the repetition penalty meets no new one.
         ids = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
-        logits, cache = self._forward(ids, mask, None)
-        prompt_of_row = [prompts.index(tuple(row.request.prompt_ids)) for row in rows]
+        inputs = self._image_inputs(ids, [images for _, images in distinct])
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        if inputs and (own := own_positions(self._model, ids, mask, inputs)):
+            positions = own[0]
+        logits, cache, experts = self._forward(ids, mask, positions, None, sampling, inputs)
+        if inputs and cache is None:
+            raise UserError("Images need an engine that keeps a cache. Set rollout.engine to hf or vllm.")
+        prompt_of_row = [distinct.index(key) for key in keys]
+        if experts is not None:
+            for row, prompt in zip(rows, prompt_of_row, strict=True):
+                row.experts.append(experts[prompt, -len(prompts[prompt]) :])
         ids, mask, logits = ids[prompt_of_row], mask[prompt_of_row], logits[prompt_of_row]
+        positions = positions[..., prompt_of_row, :]
         place_in_cache = torch.tensor(prompt_of_row, device=device)
         processors = _logits_processors(sampling)
         while True:
@@ -172,18 +194,35 @@ class HfEngine:
             place_in_cache = torch.arange(len(kept), device=device)
             ids = torch.cat([ids, chosen], 1)[kept]
             mask = torch.cat([mask, torch.ones_like(chosen)], 1)[kept]
-            logits, cache = self._forward(ids, mask, cache)
+            positions = torch.cat([positions, positions[..., -1:] + 1], -1)[..., kept, :]  # a prompt ends in text
+            logits, cache, experts = self._forward(ids, mask, positions, cache, sampling, {})
+            if experts is not None:
+                for row, own_experts in zip(rows, experts, strict=True):
+                    row.experts.append(own_experts[-1:])
 
-    def _forward(self, ids: Tensor, mask: Tensor, cache: Cache | None) -> tuple[Tensor, Cache | None]:
-        """The next token's logits for each row, (rows, vocabulary), and the cache for the next call."""
+    def _forward(
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        positions: Tensor,
+        cache: Cache | None,
+        sampling: Sampling,
+        of_images: dict[str, Tensor],
+    ) -> tuple[Tensor, Cache | None, numpy.ndarray | None]:
+        """The next token's logits, (rows, vocabulary); the cache for the next call; and each new token's experts."""
         new = slice(None) if cache is None else slice(-1, None)  # with no cache, the model reads every token again
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, new]
         inputs = self._accepted_by_model(
-            position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
+            position_ids=positions[..., new], past_key_values=cache, use_cache=True, logits_to_keep=1
         )
-        with grouped_decoding(attention_implementation(base_model(self._model))):
-            output = self._model(input_ids=ids[:, new], attention_mask=mask, **inputs)
-        return output.logits[:, -1].float(), output.get("past_key_values") if self.keeps_cache else None
+        routing, experts = Routing(), None
+        with (
+            grouped_decoding(attention_implementation(self._model.config.get_text_config())),
+            routing.watching(self._model) if sampling.records_experts else nullcontext(),
+        ):
+            output = self._model(input_ids=ids[:, new], attention_mask=mask, **inputs, **of_images)
+        if sampling.records_experts:
+            experts = routing.chosen().unflatten(0, (len(ids), -1)).short().cpu().numpy()
+        return output.logits[:, -1].float(), output.get("past_key_values") if self.keeps_cache else None, experts
 
     def _finish(self, row: _Row) -> Finish | None:
         """Why the row has ended, or None if it goes on."""
@@ -216,16 +255,28 @@ def _sample(rows: list[_Row], logits: Tensor, processed: Tensor, sampling: Sampl
         chosen = processed.argmax(-1, keepdim=True)
     else:
         chosen = draw(processed.softmax(-1), [row.generator for row in rows])[:, None]
-    reported = processed if sampling.is_plain_softmax else logits
+    reported = processed if sampling.is_reproducible else logits
     logprobs = reported.log_softmax(-1).gather(1, chosen)
     for row, token, logprob in zip(rows, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
         if math.isnan(logprob):
             raise UserError(NOT_FINITE_OUTPUT)
         row.tokens.append(token)
         row.logprobs.append(logprob)
+    if sampling.records_mask:
+        for row, is_kept in zip(rows, processed.isfinite().cpu().numpy(), strict=True):
+            row.kept_tokens.append(is_kept.nonzero()[0].astype(numpy.int32))
     return chosen
 
 
 def _trajectory(row: _Row, finish: Finish) -> Trajectory:
-    logprobs = row.logprobs if row.request.logprobs else []
-    return Trajectory(row.request.prompt_ids, row.tokens, [True] * len(row.tokens), logprobs, finish, row.versions)
+    return Trajectory(
+        row.request.prompt_ids,
+        row.tokens,
+        [True] * len(row.tokens),
+        row.logprobs if row.request.logprobs else [],
+        finish,
+        row.versions,
+        images=row.request.images,
+        experts=numpy.concatenate(row.experts) if row.experts else None,
+        kept_tokens=row.kept_tokens,
+    )

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from rlhf.types import Layout, PolicyWeights, Request, Trajectory
+from rlhf.types import Images, Layout, PolicyWeights, Request, Trajectory
 
 Finished = list[tuple[Hashable, Trajectory]]  # each with the key that its request was submitted under
 Offload = Callable[[], AbstractContextManager[object]]  # keeps something in host memory for the length of a block
@@ -14,6 +14,7 @@ Offload = Callable[[], AbstractContextManager[object]]  # keeps something in hos
 class ScoreRequest(NamedTuple):
     ids: list[int]
     start: int = 1  # the first token whose log-probability is wanted
+    images: Images | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class EnginePlan:
     compiles_on_cpu: bool = False  # the run is long enough to repay the time that compiling takes
     is_batch_job: bool = False  # then the engine never sleeps, and needs only `length` tokens
     path: str | None = None  # a saved model for the engine to read by itself, in place of being sent the weights
+    images: int = 0  # the most in one prompt
+    records_experts: bool = False
+    records_mask: bool = False
 
 
 class Engine(Protocol):

@@ -10,7 +10,7 @@ from rlhf.config.schema import EngineConfig
 from rlhf.dist.deepspeed_compat import gathered
 from rlhf.errors import SyncError, UserError
 from rlhf.models.finite import NOT_FINITE_OUTPUT
-from rlhf.models.lora import base_model
+from rlhf.models.layers import base_model
 from rlhf.models.weights import active_adapters, lora_layers
 from rlhf.types import Model, Tokenizer
 
@@ -86,7 +86,8 @@ def random_adapter(model: Model) -> Iterator[bool]:
     try:
         for layer in lora_layers(model).values():
             for adapter in set(active_adapters(layer)) & set(layer.lora_B):
-                base, a, b = layer.get_base_layer().weight, layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+                base = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+                a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
                 with gathered([base, a]):
                     size = base.data.float().norm() / (layer.scaling[adapter] * a.data.float().norm()).clamp(min=1e-6)
                 with gathered([b], write=True):

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 
 from rlhf.config.schema import EngineConfig
@@ -19,7 +18,7 @@ from rlhf.engines.vllm import VllmEngine
 from rlhf.engines.vllm_compat import architecture, built_for_device, import_vllm, is_native
 from rlhf.engines.vllm_options import check_user_options, vllm_arguments
 from rlhf.errors import UserError, one_line
-from rlhf.models.lora import has_experts
+from rlhf.models.experts import has_experts
 from rlhf.models.weights import lora_layers
 from rlhf.redact import redacted
 from rlhf.types import Model, Tokenizer
@@ -39,7 +38,7 @@ def check_engine_settings(config: EngineConfig, rank_count: int | None = None) -
         raise UserError(
             "rollout.vllm has options, but rollout.engine is deepspeed. Remove them, or set rollout.engine=vllm."
         )
-    requirement = _why_vllm_is_required(config)
+    requirement = why_vllm_is_required(config)
     if requirement is None:
         return
     if not find_spec("vllm"):
@@ -76,15 +75,15 @@ def start_engine_on_all_ranks(
     compiles = plan.compiles_on_cpu and "enforce_eager" not in config.vllm
     if compiles:
         say("Compiling vLLM's model for this long run. It takes minutes; rollout.vllm.enforce_eager=true skips it.")
-    engine, obstacle = _try_vllm_on_all_ranks(model, partial(start_vllm, plan), ranks)
+    engine, obstacle = _try_vllm_on_all_ranks(model, plan, start_vllm, ranks)
     if compiles and obstacle:
         say(f"Trying vLLM uncompiled, since the compiled start failed: {obstacle}")
         uncompiled = replace(plan, compiles_on_cpu=False)
-        engine, obstacle = _try_vllm_on_all_ranks(model, partial(start_vllm, uncompiled), ranks)
+        engine, obstacle = _try_vllm_on_all_ranks(model, uncompiled, start_vllm, ranks)
     if engine:
         _announce_vllm(engine, model, config)
         return engine
-    if requirement := _why_vllm_is_required(config):
+    if requirement := why_vllm_is_required(config):
         raise UserError(f"{requirement}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
     say(f"Engine: hf, since {obstacle}")
     return HfEngine(model, tokenizer, config)
@@ -100,14 +99,14 @@ def _announce_vllm(engine: VllmEngine, model: Model, config: EngineConfig) -> No
 
 
 def _try_vllm_on_all_ranks(
-    model: Model, start: Callable[[], VllmEngine], ranks: Ranks
+    model: Model, plan: EnginePlan, start: Callable[[EnginePlan], VllmEngine], ranks: Ranks
 ) -> tuple[VllmEngine | None, str | None]:
     """Every rank gets an engine, or every rank gets the reason why there is none. A failure leaves no memory held."""
     engine, has_failed = None, False
     try:
-        obstacle = _vllm_obstacle(model)
+        obstacle = _vllm_obstacle(model, plan)
         if obstacle is None:
-            engine = start()
+            engine = start(plan)
     except UserError:
         raise
     except Exception as error:  # a model or device that vLLM cannot run fails in many ways
@@ -126,7 +125,7 @@ def _try_vllm_on_all_ranks(
     return None, obstacle
 
 
-def _why_vllm_is_required(config: EngineConfig) -> str | None:
+def why_vllm_is_required(config: EngineConfig) -> str | None:
     """The setting that rules out a fall back to the hf engine, if there is one."""
     if config.engine == "vllm":
         return "rollout.engine is vllm"
@@ -139,7 +138,7 @@ def _why_vllm_is_required(config: EngineConfig) -> str | None:
     return None
 
 
-def _vllm_obstacle(model: Model) -> str | None:
+def _vllm_obstacle(model: Model, plan: EnginePlan) -> str | None:
     """Why vLLM cannot run this model, as far as that is known without starting it."""
     if not find_spec("vllm"):
         return "vLLM is not installed."
@@ -149,9 +148,9 @@ def _vllm_obstacle(model: Model) -> str | None:
     name = architecture(model)
     if name not in vllm.ModelRegistry.get_supported_archs():
         return f"vLLM does not implement {name}."
-    if not is_native(name):
-        return (
-            f"vLLM runs {name} only by rewriting transformers' own class, "
-            "which would break the transformers model in this process."
-        )
+    is_native(name)  # which imports its class, and so shows a missing dependency
+    asks_for_recordings = plan.records_experts or plan.records_mask
+    if asks_for_recordings and groups.device().type == "cpu":
+        key = "algo.replay_experts" if plan.records_experts else "algo.replay_mask"
+        return f"vLLM's build for CPUs cannot record what {key} replays."
     return None

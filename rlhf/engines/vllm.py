@@ -11,10 +11,12 @@ import traceback
 import weakref
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import numpy
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -26,11 +28,14 @@ from rlhf.engines import probe, vllm_compat
 from rlhf.engines.interface import Finished, Offload, ScoreRequest
 from rlhf.engines.vllm_sync import WeightSync
 from rlhf.errors import BrokenWeights, SyncError, UserError
+from rlhf.images import open_image
 from rlhf.models.finite import NOT_FINITE_OUTPUT, check_files
-from rlhf.models.lora import base_model, brings_embeddings
+from rlhf.models.layers import base_model
+from rlhf.models.lora import brings_embeddings
+from rlhf.models.vision import reads_images, save_processor
 from rlhf.models.weights import NamedTensors, adapter_weights
 from rlhf.seeds import digest
-from rlhf.types import Finish, Model, ModelFiles, PolicyWeights, Request, Sampling, Tokenizer, Trajectory
+from rlhf.types import Finish, Images, Model, ModelFiles, PolicyWeights, Request, Sampling, Tokenizer, Trajectory
 
 if TYPE_CHECKING:
     from vllm import CompletionOutput, SamplingParams
@@ -75,6 +80,7 @@ class VllmEngine:
         self._folder = tempfile.TemporaryDirectory(prefix="rlhf-engine-")
         self._tempered_logprobs = tempered_logprobs
         self._reads_own_files = "model" in arguments
+        self._reads_images = "limit_mm_per_prompt" in arguments
         self.tensor_parallel: int = arguments["tensor_parallel_size"]
         self.is_closed = False
 
@@ -103,6 +109,8 @@ class VllmEngine:
             self.dtype: torch.dtype = model_config.dtype
             self.is_quantized = model_config.quantization is not None
             self._has_quantized_cache = str(arguments.get("kv_cache_dtype", "auto")).startswith("fp8")
+            if self._reads_images and vllm_compat.cannot_attend_within_images(self.llm):
+                raise NotImplementedError("its build for CPUs cannot let an image's tokens attend to each other.")
             if groups.device().type == "cpu":
                 vllm_compat.tune_for_cpu(self.llm)
             self.submit(None, Request([0], Sampling(max_tokens=2), seed=0))  # some models start, and then cannot run
@@ -137,6 +145,9 @@ class VllmEngine:
             config, folder = copy.deepcopy(base_model(model).config), Path(self._folder.name, "model")
             config.architectures = [vllm_compat.architecture(model)]
             config.save_pretrained(folder)
+            if reads_images(config):  # vLLM builds the processor from the model's folder, even for text alone
+                save_processor(model, folder)
+                self._tokenizer.save_pretrained(folder)
             config.save_pretrained(self._folder.name)  # transformers reads it to choose the tokenizer's class
             arguments = {"model": str(_stable_config_folder(folder))} | arguments
         self._tokenizer.save_pretrained(self._folder.name)
@@ -310,11 +321,29 @@ class VllmEngine:
     def reset_prefix_cache(self) -> None:
         if not self.llm.reset_prefix_cache():
             raise SyncError("vLLM kept its prefix cache, which was computed with the old weights.")
+        if self._reads_images:
+            self.llm.llm_engine.reset_encoder_cache()
         self._cache_is_empty = True
+
+    def _prompt(self, ids: list[int], images: Images | None) -> dict[str, object]:
+        if images is None:
+            return {"prompt_token_ids": ids, "type": "token"}
+        given = {
+            "prompt_token_ids": images.with_markers(ids),
+            "multi_modal_data": {"image": list(map(open_image, images.files))},
+            "multi_modal_uuids": {"image": [file.digest for file in images.files]},  # vLLM's caches go by these
+        }
+        (prompt,) = self.llm.llm_engine.renderer.render_cmpl([given])
+        if prompt["prompt_token_ids"] != ids:
+            raise UserError(
+                f"vLLM makes other tokens of a prompt with images than the model's processor does "
+                f"({len(prompt['prompt_token_ids'])} and {len(ids)}). Set rollout.engine=hf."
+            )
+        return prompt
 
     def submit(self, key: Hashable, request: Request) -> None:
         request_id = str(next(self._request_ids))
-        prompt = {"prompt_token_ids": request.prompt_ids, "type": "token"}
+        prompt = self._prompt(request.prompt_ids, request.images)
         parameters = self._sampling_parameters(request)
         self.llm.llm_engine.add_request(request_id, prompt, parameters, lora_request=self.adapter)
         self._requests[request_id] = key, request
@@ -337,8 +366,9 @@ class VllmEngine:
         for request_id, ids, logprobs, cached_tokens in vllm_compat.tokens_so_far(self.llm):
             self._check_cache_was_reset(request_id, cached_tokens)
             key, request = self._requests[request_id]
-            versions = [self._version] * len(ids)
-            paused.append((key, Trajectory(request.prompt_ids, ids, [True] * len(ids), logprobs, "length", versions)))
+            # vLLM gives its recordings only at a request's end, so such a request starts again after the pause.
+            if not (request.sampling.records_experts or request.sampling.records_mask):
+                paused.append((key, _sampled(request, ids, logprobs, "length", self._version)))
         self.abort()
         return paused
 
@@ -364,11 +394,15 @@ class VllmEngine:
         if not texts:
             return []
         parameters = self._vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-        prompts = [{"prompt_token_ids": text.ids} for text in texts]
+        adapter, engine = self.adapter if with_adapter else None, self.llm.llm_engine
+        request_ids = [str(next(self._request_ids)) for _ in texts]
+        for request_id, text in zip(request_ids, texts, strict=True):
+            engine.add_request(request_id, self._prompt(text.ids, text.images), parameters, lora_request=adapter)
+        finished = {}
         with vllm_compat.without_needless_compiling(self.llm):
-            outputs = self.llm.generate(
-                prompts, parameters, lora_request=self.adapter if with_adapter else None, use_tqdm=False
-            )
+            while len(finished) < len(texts) or vllm_compat.has_work_in_flight(self.llm):
+                finished.update({output.request_id: output for output in engine.step() if output.finished})
+        outputs = [finished[request_id] for request_id in request_ids]
         self.reset_prefix_cache()  # scoring never reads it, and what it leaves there would change later rounding
         return [
             [output.prompt_logprobs[place][text.ids[place]].logprob for place in range(text.start, len(text.ids))]
@@ -377,8 +411,8 @@ class VllmEngine:
 
     def _sampling_parameters(self, request: Request) -> "SamplingParams":
         sampling = request.sampling
-        modes_agree = sampling.is_plain_softmax and sampling.temperature == 1
-        if request.logprobs and not modes_agree and sampling.is_plain_softmax != self._tempered_logprobs:
+        modes_agree = sampling.is_reproducible and sampling.temperature == 1
+        if request.logprobs and not modes_agree and sampling.is_reproducible != self._tempered_logprobs:
             raise RuntimeError(
                 "vLLM cannot report log-probabilities for these sampling settings: whether it reports them before or "
                 "after the temperature was fixed when it started."
@@ -409,7 +443,20 @@ def _trajectory(request: Request, completion: "CompletionOutput", version: int |
     if ids[-1] in request.sampling.eos_ids:
         finish = "eos"
     logprobs = list(completion.logprobs.logprobs) if request.logprobs else []
-    return Trajectory(request.prompt_ids, ids, [True] * len(ids), logprobs, finish, [version] * len(ids))
+    trajectory = _sampled(request, ids, logprobs, finish, version)
+    if request.sampling.records_experts:
+        trajectory = replace(trajectory, experts=completion.routed_experts.astype(numpy.int16))
+    if request.sampling.records_mask:
+        kept = [numpy.array(each, numpy.int32) for each in completion.sampling_mask.token_ids]
+        trajectory = replace(trajectory, kept_tokens=kept)
+    return trajectory
+
+
+def _sampled(
+    request: Request, ids: list[int], logprobs: list[float], finish: Finish, version: int | None
+) -> Trajectory:
+    versions = [version] * len(ids)
+    return Trajectory(request.prompt_ids, ids, [True] * len(ids), logprobs, finish, versions, images=request.images)
 
 
 def _stable_config_folder(config_folder: Path) -> Path:

@@ -6,6 +6,7 @@ Its parts are: what vLLM can run, its life beside a trainer, its weights, and wh
 import gc
 import os
 import secrets
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -25,7 +26,7 @@ from rlhf.dist.ranks import Ranks
 from rlhf.dist.rng import preserved_rng
 from rlhf.engines.draw import draw
 from rlhf.models.checksum import checksum
-from rlhf.models.lora import base_model
+from rlhf.models.layers import base_model
 from rlhf.models.weights import NamedTensors
 from rlhf.torch_compat import request_amx
 from rlhf.types import Model
@@ -102,9 +103,11 @@ def start_llm_on_all_ranks(arguments: dict[str, object], ranks: Ranks) -> "LLM":
     from vllm.v1.executor.abstract import Executor
 
     shared_memory = _private_shared_memory(ranks) if groups.device().type == "cpu" else nullcontext()
+    untouched = _transformers_classes_untouched()
+    _load_sinks_in_place()
     with _instances_of(Executor) as executors, _instances_of(InprocClient) as clients:
         try:
-            with preserved_rng(), _preserved_threads(), groups.launcher_environment(), shared_memory:
+            with preserved_rng(), _preserved_threads(), groups.launcher_environment(), shared_memory, untouched:
                 llm = vllm.LLM(**arguments)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # the frames' variables hold the weights and the cache
@@ -119,6 +122,24 @@ def start_llm_on_all_ranks(arguments: dict[str, object], ranks: Ranks) -> "LLM":
             gc.unfreeze()  # vLLM exempts everything alive from collection, the user's objects included
     llm.collective_rpc(allow_sleep_on_a_shared_gpu)
     return llm
+
+
+def _load_sinks_in_place() -> None:
+    """A reload swaps each tensor for an empty one until its loader is called, and attention sinks have no loader."""
+    from vllm.model_executor.model_loader.reload import meta
+
+    meta.SKIP_TENSORS.add("sinks")
+    meta.SKIP_LOAD_TENSORS.add("sinks")
+
+
+def _transformers_classes_untouched() -> AbstractContextManager[object]:
+    """vLLM runs some families on transformers' own class, which it would rewrite in order to compile it."""
+    backend = sys.modules.get("vllm.model_executor.models.transformers.base")  # `is_native` has imported it, if needed
+    return (
+        patch.object(backend.Base, "_decorate_cls_for_torch_compile", lambda *_, **__: None)
+        if backend
+        else nullcontext()
+    )
 
 
 def shut_down(llm: "LLM") -> None:
@@ -228,11 +249,25 @@ def model_of(llm: "LLM") -> VllmModule:
     return llm.apply_model(lambda model: model)[0]
 
 
+def renamer(model: VllmModule) -> Callable[[str], str | None]:
+    """From a checkpoint's name for a tensor to vLLM's, or to None if vLLM has no use for the tensor."""
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    # vLLM builds no tower for a kind of input that it will not be given.
+    missing = tuple(f"{name}." for name, each in model.named_modules() if type(each).__name__ == "StageMissingLayer")
+
+    def renamed(name: str) -> str | None:
+        mapped = next(iter(mapper.apply_list([name])), None) if mapper else name
+        return None if mapped is None or mapped.startswith(missing) else mapped
+
+    return renamed
+
+
 def reload_weights(llm: "LLM", weights: NamedTensors, is_quantized: bool) -> Receipt:
     """vLLM says nothing of a tensor that never comes, so this watches its loader. The reload drops any adapter."""
     model, receipt = model_of(llm), Receipt()
     load = model.load_weights
-    parameters = {plain_name(name) for name, _ in model.named_parameters()}
+    # Latent attention works these out from other weights, after each reload.
+    parameters = {plain_name(name) for name, _ in model.named_parameters() if not name.endswith(("W_UK_T", "W_UV"))}
 
     def recorded(tensors: NamedTensors) -> NamedTensors:
         for name, tensor in tensors:
@@ -240,7 +275,8 @@ def reload_weights(llm: "LLM", weights: NamedTensors, is_quantized: bool) -> Rec
             yield name, tensor
 
     def load_with_receipt(tensors: NamedTensors) -> set[str] | None:
-        filled = load(recorded(tensors))
+        reloadable = _expert_by_expert if type(model).__name__ == "GptOssForCausalLM" else iter
+        filled = load(reloadable(recorded(tensors)))
         if filled is not None and not is_quantized:
             receipt.unfilled = sorted(parameters - set(map(plain_name, filled)))
         return filled
@@ -253,6 +289,23 @@ def reload_weights(llm: "LLM", weights: NamedTensors, is_quantized: bool) -> Rec
     if groups.device().type == "cpu":
         _repack_experts(model)
     return receipt
+
+
+def _expert_by_expert(tensors: NamedTensors) -> NamedTensors:
+    """In a reload, vLLM's gpt-oss takes experts only one at a time and under its own names. It drops a whole stack."""
+    own_names = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
+    own_names |= {"gate_up_proj_bias": "w13_bias", "down_proj_bias": "w2_bias"}
+    for name, tensor in tensors:
+        module, _, last = name.rpartition(".")
+        if module.endswith(".experts"):
+            yield from ((f"{module}.{number}.{own_names[last]}", one) for number, one in enumerate(tensor))
+        else:
+            yield name, tensor
+
+
+def cannot_attend_within_images(llm: "LLM") -> bool:
+    """In Gemma an image's tokens see its later tokens. vLLM's attention on a CPU leaves that out, and says nothing."""
+    return groups.device().type == "cpu" and llm.llm_engine.model_config.is_mm_prefix_lm
 
 
 def visible_checksum(tensor: Tensor, inputs_first: bool) -> int:
@@ -328,6 +381,7 @@ def tune_for_cpu(llm: "LLM") -> None:
     model = model_of(llm)
     llm.collective_rpc(lambda worker: _replace_sampler(worker.model_runner))
     _use_single_adapter_products(model)
+    _mend_rotary_embeddings(model)
     if llm.llm_engine.model_config.enforce_eager:
         _use_fused_norms(model)
 
@@ -359,6 +413,19 @@ def _replace_sampler(runner: "GPUModelRunner") -> None:
             runner.input_batch.generators = generators
 
     sampler.forward, runner._bookkeeping_sync = sample, record_without_rewinding
+
+
+def _mend_rotary_embeddings(model: VllmModule) -> None:
+    """vLLM's kernel gives wrong results for queries that are split into heads, as LFM2's and DeepSeek's are."""
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+    def rotate(module: VllmModule, positions: Tensor, query: Tensor, *args: object, **kwargs: object) -> object:
+        forward = module.forward_native if query.ndim == 3 else module.forward_cpu
+        return forward(positions, query, *args, **kwargs)
+
+    for module in model.modules():
+        if isinstance(module, RotaryEmbedding) and module._forward_method == module.forward_cpu:  # not if compiled
+            module.forward = partial(rotate, module)
 
 
 def _use_fused_norms(model: VllmModule) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import psutil
 import torch
@@ -11,21 +12,25 @@ import torch
 from rlhf.config.schema import EngineConfig
 from rlhf.dist import groups
 from rlhf.dist.ranks import Ranks
+from rlhf.engines.cache_shape import CacheShape, cache_shape
 from rlhf.engines.interface import EnginePlan
-from rlhf.engines.vllm_compat import has_runtime_lora, import_vllm
+from rlhf.engines.vllm_compat import architecture, has_runtime_lora, import_vllm, is_native
 from rlhf.errors import UserError, nearest
+from rlhf.models.experts import has_experts
 from rlhf.models.float32_head import has_float32_head
+from rlhf.models.layers import base_model
 from rlhf.models.load import context_length
-from rlhf.models.lora import base_model, has_experts
+from rlhf.models.vision import reads_images
 from rlhf.models.weights import plain_adapter_rank
 from rlhf.types import Architecture, Model
 
 DEFAULT_MAX_LENGTH = 8192
 CACHE_BLOCK_TOKENS = 32
-_CPU_CACHE_TOKENS = 32768
+_CPU_CACHE_TOKENS, _CPU_SEQUENCES = 32768, 64
 _MIN_BATCH_ROWS, _MAX_BATCH_ROWS = 128, 1024
 # Without a memory plan, vLLM takes this share of the GPU's free memory.
 _SHARE_IF_MODEL_IS_OFFLOADED, _SHARE_BESIDE_MODEL = 0.85, 0.35
+_LEAST_SHARE_FOR_CACHE = 0.1
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes of adapter slot that vLLM offers
 _GPU_ONLY_OPTIONS = ("cpu_offload_gb", "gpu_memory_utilization")  # on CPU, vLLM would silently ignore them
 # The weight sync and its checks depend on these.
@@ -81,6 +86,21 @@ def vllm_arguments(
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
     if has_float32_head(inner):
         arguments["hf_overrides"] = {"head_dtype": "float32"}
+    if reads_images(inner.config) and plan.images:
+        arguments["limit_mm_per_prompt"] = {"image": plan.images, "video": 0, "audio": 0}
+        arguments["skip_mm_profiling"] = "kv_cache_memory_bytes" in arguments  # it would try the largest image possible
+        arguments["mm_device_do_normalize"] = False  # random weights would replace the mean and deviation for good
+    elif reads_images(inner.config):
+        arguments["language_model_only"] = True
+    if plan.records_experts:
+        arguments["enable_return_routed_experts"] = True
+    if plan.records_mask:
+        arguments["return_sampling_mask"] = True
+    if not is_native(architecture(model)):  # to compile it, vLLM would rewrite the class that the trainer runs
+        no_compiling: dict[str, object] = {"enforce_eager": True}
+        if groups.device().type == "cuda":
+            no_compiling = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+        arguments = with_user_options(arguments, no_compiling)
     return with_user_options(arguments, config.vllm)
 
 
@@ -107,13 +127,14 @@ def device_arguments(
         "max_model_len": length,
         "disable_log_stats": True,
     }
+    cache = cache_shape(model_config, dtype)
     if groups.device().type == "cuda":
-        return arguments | gpu_arguments(config, plan, offloads, ranks)
+        return arguments | with_room_for_states(gpu_arguments(config, plan, offloads, ranks), config, cache)
     if plan.layout and plan.layout.cache_bytes:
         cache_bytes = plan.layout.cache_bytes
     else:
         budget = psutil.virtual_memory().available // (4 * groups.local_world_size())
-        wanted = max(_CPU_CACHE_TOKENS, 2 * length) * cache_bytes_per_token(model_config, dtype)
+        wanted = max(_CPU_CACHE_TOKENS, 2 * length) * cache.bytes_per_token + _CPU_SEQUENCES * cache.bytes_per_sequence
         cache_bytes = min(ranks.all_gather(min(wanted, budget)))
     arguments["block_size"] = CACHE_BLOCK_TOKENS  # small, so that the samples of a short prompt share its prefill
     return arguments | {"enforce_eager": not plan.compiles_on_cpu, "kv_cache_memory_bytes": cache_bytes}
@@ -143,6 +164,18 @@ def gpu_arguments(config: EngineConfig, plan: EnginePlan, offloads: bool, ranks:
     return arguments
 
 
+def with_room_for_states(arguments: dict[str, Any], config: EngineConfig, cache: CacheShape) -> dict[str, Any]:
+    """Lowers max_num_seqs to the number of recurrent states that the cache has room for."""
+    if not cache.recurrent_layers:
+        return arguments
+    given = arguments | config.vllm
+    cache_bytes = given.get("kv_cache_memory_bytes")
+    if cache_bytes is None:  # vLLM sizes the cache itself, from what the weights leave of its share
+        cache_bytes = _LEAST_SHARE_FOR_CACHE * given["gpu_memory_utilization"] * torch.cuda.mem_get_info()[1]
+    wanted = min(arguments.get("max_num_seqs", _MIN_BATCH_ROWS), given.get("max_num_batched_tokens", _MAX_BATCH_ROWS))
+    return arguments | {"max_num_seqs": min(wanted, cache.most_sequences(cache_bytes * config.tensor_parallel))}
+
+
 def batch_rows(samples: int) -> int:
     """How many requests vLLM runs at once on a GPU. Its default, 256 on most GPUs, would queue a step's samples."""
     return min(max(samples, _MIN_BATCH_ROWS), _MAX_BATCH_ROWS)
@@ -157,17 +190,6 @@ def engine_length(model_config: Architecture, config: EngineConfig, needed: int)
     return min(length, context_length(model_config) or length)
 
 
-def cache_heads(model_config: Architecture) -> int:
-    text = model_config.get_text_config()
-    return getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
-
-
-def cache_bytes_per_token(model_config: Architecture, dtype: torch.dtype) -> int:
-    text = model_config.get_text_config()
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
-    return 2 * text.num_hidden_layers * cache_heads(model_config) * head_size * dtype.itemsize
-
-
 def _adapter_slot_rank(model: Model) -> int | None:
     """The smallest of vLLM's slots that fits the adapter, or None if the adapter has to be merged into the weights."""
     inner, rank = base_model(model), plain_adapter_rank(model)
@@ -177,6 +199,8 @@ def _adapter_slot_rank(model: Model) -> int | None:
         return None
     if has_experts(inner):  # vLLM would make slots for every expert too
         return None
-    if not has_runtime_lora(inner):
+    if reads_images(inner.config) or cache_shape(inner.config, inner.dtype).recurrent_layers:
+        return None  # vLLM renames and fuses their layers, so the slots could not be checked by name
+    if not is_native(architecture(inner)) or not has_runtime_lora(inner):
         return None
     return next((slot for slot in _LORA_RANKS if slot >= rank), None)

@@ -1,14 +1,22 @@
 """Sending weights to vLLM, and proving that they arrived."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from rlhf.dist.ranks import Ranks
-from rlhf.engines.vllm_compat import adapter_fingerprint, model_of, visible_checksum, weights_fingerprint
+from rlhf.engines.vllm_compat import adapter_fingerprint, model_of, renamer, visible_checksum, weights_fingerprint
 from rlhf.errors import SyncError, some
-from rlhf.models.weights import NamedTensors, Weight, adapter_weights, gather_weights, model_weights, plain_adapter_rank
+from rlhf.models.weights import (
+    NamedTensors,
+    Weight,
+    adapter_weights,
+    gather_weights,
+    in_checkpoint_layout,
+    model_weights,
+    plain_adapter_rank,
+)
 from rlhf.types import Model
 
 if TYPE_CHECKING:
@@ -22,8 +30,9 @@ class WeightSync:
 
     def __init__(self, engine: "VllmEngine", replica: Ranks) -> None:
         self._engine = engine
-        self._base = _Ledger(lambda: weights_fingerprint(model_of(engine.llm), engine.dtype), replica, fused=True)
-        self._adapter = _Ledger(lambda: adapter_fingerprint(model_of(engine.llm)), replica, fused=False)
+        self._renamed = renamer(model_of(engine.llm))
+        self._base = _Ledger(lambda: weights_fingerprint(model_of(engine.llm), engine.dtype), replica, self._renamed)
+        self._adapter = _Ledger(lambda: adapter_fingerprint(model_of(engine.llm)), replica, None)
 
     def push(self, model: Model, base_is_current: bool = False, stand_ins: Mapping[int, Tensor] | None = None) -> None:
         """Sends LoRA as an adapter if the engine has a slot for it, and otherwise merged into the base weights.
@@ -36,7 +45,7 @@ class WeightSync:
         adapter_is_enough = as_adapter and base_is_current and engine.holds_weights
         try:
             if not adapter_is_enough:
-                self._push_base(model_weights(model, merge=not as_adapter), stand_ins)
+                self._push_base(model, model_weights(model, merge=not as_adapter), stand_ins)
             if as_adapter:
                 self._push_adapter(adapter_weights(model), stand_ins)
         except (ValueError, KeyError, AttributeError, AssertionError) as error:  # how vLLM's loaders refuse
@@ -45,44 +54,52 @@ class WeightSync:
             ) from error
         engine.reset_prefix_cache()
 
-    def _push_base(self, weights: list[Weight], stand_ins: Mapping[int, Tensor] | None) -> None:
-        # A tied head is sent wherever vLLM has one: on CPU it is a packed copy, which would otherwise go stale.
-        weights = [weight for weight in weights if not weight.tied or weight.name in self._base.fingerprint]
+    def _push_base(self, model: Model, weights: list[Weight], stand_ins: Mapping[int, Tensor] | None) -> None:
+        tied = {weight.name for weight in weights if weight.tied}
+
+        def is_wanted(name: str) -> bool:
+            # A tied head is sent wherever vLLM has one: on CPU it is a packed copy, which would otherwise go stale.
+            is_tied = any(name.endswith(each) for each in tied)
+            return self._renamed(name) in self._base.fingerprint if is_tied else self._renamed(name) is not None
+
+        tensors = in_checkpoint_layout(model, gather_weights(weights, stand_ins))
+        wanted = ((name, tensor) for name, tensor in tensors if is_wanted(name))
         sent: dict[str, int] = {}
-        receipt = self._engine.send_weights(self._checksummed(weights, stand_ins, sent))
-        _check_names(weights, receipt.received)
+        stream = self._checksummed(wanted, {weight.name for weight in weights if weight.inputs_first}, sent)
+        receipt = self._engine.send_weights(stream)
+        _check_names([*sent, *(name for name, _ in stream)], receipt.received)
         if receipt.unfilled:
             raise SyncError(f"The sync left vLLM's {some(receipt.unfilled)} without weights.")
         self._base.verify(sent, exact=not self._engine.is_quantized)
 
     def _push_adapter(self, weights: list[Weight], stand_ins: Mapping[int, Tensor] | None) -> None:
         sent: dict[str, int] = {}
-        self._engine.send_adapter(self._checksummed(weights, stand_ins, sent))
-        _check_names(weights, sent)
+        self._engine.send_adapter(self._checksummed(gather_weights(weights, stand_ins), (), sent))
+        _check_names([weight.name for weight in weights], sent)
         self._adapter.verify(sent, exact=True)
 
-    def _checksummed(
-        self, weights: list[Weight], stand_ins: Mapping[int, Tensor] | None, sent: dict[str, int]
-    ) -> NamedTensors:
-        """Streams the weights, and records the checksum of each in `sent` as it passes."""
-        inputs_first = {weight.name: weight.inputs_first for weight in weights}
-        for name, tensor in gather_weights(weights, stand_ins):
+    def _checksummed(self, tensors: NamedTensors, inputs_first: Collection[str], sent: dict[str, int]) -> NamedTensors:
+        """Records the checksum of each tensor in `sent` as it passes."""
+        for name, tensor in tensors:
             as_loaded = tensor.to(self._engine.dtype) if tensor.is_floating_point() else tensor
-            sent[name] = visible_checksum(as_loaded, inputs_first[name])
+            is_transposed = any(each.endswith(name) for each in inputs_first)  # GPT-2's files lack a prefix
+            sent[name] = visible_checksum(as_loaded, is_transposed)
             yield name, tensor
 
 
-def _check_names(weights: Sequence[Weight], received: Iterable[str]) -> None:
-    if missing := sorted({weight.name for weight in weights} - set(received)):
+def _check_names(names: Iterable[str], received: Iterable[str]) -> None:
+    if missing := sorted(set(names) - set(received)):
         raise SyncError(f"vLLM never received {some(missing)}, so it would generate from stale weights.")
 
 
 class _Ledger:
     """The checksums of the tensors that were last sent, beside the fingerprint of what the engine then held."""
 
-    def __init__(self, read: Callable[[], dict[str, int]], replica: Ranks, fused: bool) -> None:
-        """`read` gives this rank's checksums. With `fused`, several sent tensors may share one of the engine's."""
-        self._read, self._replica, self._fused = read, replica, fused
+    def __init__(
+        self, read: Callable[[], dict[str, int]], replica: Ranks, renamed: Callable[[str], str | None] | None
+    ) -> None:
+        """`read` gives this rank's checksums. With `renamed`, several sent tensors may share one of the engine's."""
+        self._read, self._replica, self._renamed = read, replica, renamed
         self._sent: dict[str, int] = {}
         self._destinations: dict[str, list[str]] = {}
         self.fingerprint = self._gather_fingerprint()
@@ -114,10 +131,11 @@ class _Ledger:
     def _destinations_of(self, name: str, fingerprint: Fingerprint, sent: Mapping[str, int]) -> list[str]:
         """The engine's tensors in which the sent tensor `name` may land."""
         if name not in self._destinations:
-            if name in fingerprint:
-                self._destinations[name] = [name]
-            elif self._fused:
-                self._destinations[name] = _fused_destinations(name, fingerprint, sent)
+            own_name = (self._renamed(name) if self._renamed else None) or name
+            if own_name in fingerprint:
+                self._destinations[name] = [own_name]
+            elif self._renamed:
+                self._destinations[name] = _fused_destinations(own_name, fingerprint, sent)
             else:
                 self._destinations[name] = []
         return self._destinations[name]

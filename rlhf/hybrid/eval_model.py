@@ -15,7 +15,7 @@ from rlhf.errors import UserError, some
 from rlhf.hybrid.guard_state import GuardState
 from rlhf.hybrid.predictor import Predictor
 from rlhf.hybrid.state import eval_mode, training_state, unwrapped
-from rlhf.models.lora import base_model
+from rlhf.models.layers import base_model
 from rlhf.transformers_compat import default_generation_settings, resolved_generation_config
 from rlhf.types import Model
 

@@ -27,7 +27,7 @@ from rlhf.errors import UserError, some
 from rlhf.hybrid.guard_state import GuardState
 from rlhf.hybrid.state import TrainingState, eval_mode, unwrapped
 from rlhf.seeds import derive_seed
-from rlhf.special_tokens import eos_ids
+from rlhf.special_tokens import stop_ids
 from rlhf.types import OFFLOADABLE, Messages, Model, PolicyWeights, Request, Sampling, Tokenizer, Trajectory
 
 
@@ -86,7 +86,7 @@ class Predictor:
         """
         if isinstance(prompts, str) or not all(isinstance(p, str) or (p and is_messages(p)) for p in prompts):
             raise UserError("predict takes a list of prompts, each a string or a list of {role, content} messages.")
-        settings = sampling_of(validate(SamplingConfig, sampling), eos_ids(self.model, self.tokenizer))
+        settings = sampling_of(validate(SamplingConfig, sampling), stop_ids(self.model, self.tokenizer))
         prompt_ids = []
         for index, prompt in enumerate(prompts):
             place = f"prompts[{index}]"
@@ -139,7 +139,7 @@ class Predictor:
             if not self._owner.is_running:
                 self._owner.start_on_all_ranks(self.model, groups.initialize(), "policy" in offloaded)
             undo.enter_context(public_collectives_span(self.replica))
-            undo.callback(self.engine.sleep)
+            undo.callback(self._owner.sleep)
             self._owner.load(weights, partial(weights_moved, to_host=True) if "policy" in offloaded else nullcontext)
             guard_state.enabled_predictor = self
             undo.callback(setattr, guard_state, "enabled_predictor", None)

@@ -8,7 +8,7 @@ from typing import Any
 
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, ProcessorMixin
 
 from rlhf.dist.offload import optimizer_tensors
 from rlhf.errors import UserError
@@ -49,6 +49,7 @@ def training_state(trainer: Any) -> TrainingState:
             "Expected an object with .model and .tokenizer, or a transformers.Trainer with a processing_class; "
             f"got a {type(trainer).__name__} without them."
         )
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer) if isinstance(tokenizer, ProcessorMixin) else tokenizer
     holders = (trainer, trainer.model, getattr(trainer, "model_wrapped", None))
     found = (getattr(holder, "optimizer", None) for holder in holders)
     optimizers = [optimizer for optimizer in found if optimizer is not None]

@@ -49,6 +49,7 @@ def evaluate(config: Config) -> None:
     ranks = ranks_of_job(config)
     with closing(evaluator):
         found = scan_input_across_ranks(config, evaluator.check, ranks)
+    prompter.most_images = ranks.broadcast_object(prompter.most_images)
     job = job_identity(
         "evaluate", config, found, ("seed", "model.", "data.", "rollout.", "task.", "env."), prompter.tokenizer
     )
@@ -125,7 +126,7 @@ class _EvaluateWorker:
         self.episodes = Episodes(config, code, prompter.tokenizer, wanted, *lengths) if code else None
         self._is_plain = code is None or code.needs_a_reward  # the rows need prompts, and the job needs a reward
         self._tasks = Tasks(config, prompter, self.rewards.needs_answers, needs_prompts=self._is_plain)
-        self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps, self._replica)
+        self._model = ServedModel(config, prompter, swaps, self._replica)
         self._has_tried = self._is_worker = replica is not None
         if replica:
             for classifier in self.rewards.classifiers:
@@ -198,7 +199,13 @@ class _EvaluateWorker:
         else:
             answers = sample_groups(model, tokenizer, sampled, self._config)
         requests = [
-            Request(prompts[n].ids, Sampling(questions[n].greedy_tokens, 0, eos_ids=model.eos_ids), 0) for n in greedy
+            Request(
+                prompts[n].ids,
+                Sampling(questions[n].greedy_tokens, 0, eos_ids=model.eos_ids),
+                0,
+                images=prompts[n].images,
+            )
+            for n in greedy
         ]
         for number, trajectory in zip(greedy, model.generate(requests), strict=True):
             answers[number] = Group(prompts[number], [sample_of(tokenizer, trajectory, number, ())])

@@ -44,6 +44,7 @@ def generate(config: Config) -> None:
 
     ranks = ranks_of_job(config)
     found = scan_input_across_ranks(config, check, ranks)
+    prompter.most_images = ranks.broadcast_object(prompter.most_images)
     warn_of_changed_columns(config, found, _added([], config))
     sections = ("seed", "model.", "data.", "rollout.", "generate.")
     job = job_identity("generate", config, found, sections, prompter.tokenizer)
@@ -57,7 +58,7 @@ def generate(config: Config) -> None:
 class _GenerateWorker:
     def __init__(self, config: Config, prompter: Prompter, replica: Ranks) -> None:
         self._config, self._prompter = config, prompter
-        self._model = ServedModel(config, prompter.tokenizer, prompter.max_length, swaps=False, replica=replica)
+        self._model = ServedModel(config, prompter, swaps=False, replica=replica)
 
     def close(self) -> None:
         """It has started nothing but its engine."""

@@ -1,5 +1,6 @@
 """Attention by segment, so that a packed row costs what its sequences cost and not its square."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -17,8 +18,9 @@ from rlhf.learner.packing import Segments, TrialSegments, path_to, sent_to, span
 from rlhf.types import SEGMENT_ATTENTION
 
 NAME = SEGMENT_ATTENTION
+_MAX_FLASH_WIDTH = 256
 # The options that models pass to attention, and that are safe here. Any other sends the model to the padded pass.
-_APPLIED = ("scaling", "sliding_window", "softcap", "is_causal")
+_APPLIED = ("scaling", "sliding_window", "softcap", "s_aux", "is_causal")
 _WITHOUT_EFFECT = (
     "position_ids",
     "cache_position",
@@ -41,15 +43,17 @@ def segment_attention(
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width), and gives (1, tokens, heads, width).
 
-    Without `segments`, as in generation, this is transformers' usual attention, with any soft cap applied.
+    Without `segments`, as in generation, this is transformers' usual attention, with any soft cap and sinks.
     """
     window, scale, cap = kwargs.get("sliding_window"), kwargs.get("scaling"), kwargs.get("softcap")
-    if segments is None and cap:
+    sinks = kwargs.get("s_aux")
+    needs_scores = bool(cap) or sinks is not None  # no fused kernel here takes either
+    if segments is None and needs_scores:
         causal = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
         if attention_mask is None:
             is_decoding = query.shape[2] == 1  # a single new token sees every key
             attention_mask = causal.tril() | is_decoding
-        return _soft_capped(query, key, value, attention_mask, scale, cap).transpose(1, 2), None
+        return _from_scores(query, key, value, attention_mask, scale, cap, sinks).transpose(1, 2), None
     if segments is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     if isinstance(segments, TrialSegments):
@@ -59,12 +63,14 @@ def segment_attention(
         query, key, value = (tensor.nan_to_num() for tensor in (query, key, value))  # the trial's NaN ends here
     if window and window >= max(_key_counts(segments)):
         window = None
-    if query.is_cuda and query.dtype != torch.float32 and not cap:
+    two_way = segments.image_spans if module in segments.two_way_modules else ()
+    fits_a_kernel = not needs_scores and not two_way and key.shape[-1] == value.shape[-1]
+    if fits_a_kernel and query.is_cuda and query.dtype != torch.float32 and key.shape[-1] <= _MAX_FLASH_WIDTH:
         return in_one_call(query, key, value, segments, scale, window), None
-    if query.is_cpu and not window and not cap and key.shape[-1] == value.shape[-1]:
+    if fits_a_kernel and query.is_cpu and not window:
         kernel = FlashAttention if query.dtype == torch.float32 else BlockAttention
         return kernel.apply(query, key, value, segments, scale or query.shape[-1] ** -0.5), None
-    return _one_by_one(query, key, value, segments, scale, window, cap), None
+    return _one_by_one(query, key, value, segments, scale, window, cap, sinks, two_way), None
 
 
 def _unsupported(module: nn.Module, mask: Tensor | None, options: dict[str, object]) -> set[str]:
@@ -127,31 +133,49 @@ def _one_by_one(
     scale: float | None,
     window: int | None,
     cap: float | None,
+    sinks: Tensor | None,
+    two_way: Sequence[slice],
 ) -> Tensor:
     """A masked attention for each segment in turn. It is the slowest way, and works for every dtype and option."""
     key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
     lengths = [segment.length for segment in segments]
     queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
     outputs = []
-    for index, q in enumerate(queries):
+    for index, (q, span) in enumerate(zip(queries, spans_of(segments), strict=True)):
         path = path_to(segments, index)
         k, v = torch.cat([keys[seen] for seen in path], dim=2), torch.cat([values[seen] for seen in path], dim=2)
         query_count, key_count = q.shape[2], k.shape[2]
         prefix_length, reach = key_count - query_count, window or key_count
         mask = q.new_ones(query_count, key_count, dtype=torch.bool).tril(prefix_length).triu(prefix_length - reach + 1)
-        if cap:
-            outputs.append(_soft_capped(q, k, v, mask, scale, cap))
+        for image in two_way:
+            if span.start <= image.start < span.stop:  # images are in prompts, which have no prefix
+                within = slice(image.start - span.start, image.stop - span.start)
+                mask[within, within] = torch.ones_like(mask[within, within]).triu(1 - reach)
+        if cap or sinks is not None:
+            outputs.append(_from_scores(q, k, v, mask, scale, cap, sinks))
         else:
             outputs.append(scaled_dot_product_attention(q, k, v, mask, scale=scale))
     return torch.cat(outputs, dim=2).transpose(1, 2)
 
 
-def _soft_capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, cap: float) -> Tensor:
-    """Attention whose scores tanh keeps within +-`cap`, as in Gemma 2."""
+def _from_scores(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: float | None,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """With Gemma 2's `cap` on the scores, or with gpt-oss's `sinks`: for each head, a score that has no value."""
     key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
-    scale = scale or query.shape[-1] ** -0.5
-    scores = cap * torch.tanh(query @ key.mT * (scale / cap))
-    weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1, dtype=torch.float32)
+    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    if cap:
+        scores = cap * torch.tanh(scores / cap)
+    scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]]
     return weights.to(value.dtype) @ value
 
 

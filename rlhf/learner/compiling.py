@@ -12,8 +12,11 @@ from rlhf.dist.deepspeed_compat import gathered
 from rlhf.dist.ranks import Ranks
 from rlhf.errors import one_line
 from rlhf.learner import layers
-from rlhf.learner.network import Network, trial_trajectories
-from rlhf.models.lora import base_model, has_experts
+from rlhf.learner.network import Network
+from rlhf.learner.trial import trial_trajectories
+from rlhf.models.experts import has_experts
+from rlhf.models.layers import base_model, decoder_layers
+from rlhf.models.vision import processor_of
 
 _MAX_RELATIVE_ERROR = {torch.float32: 1e-3, torch.bfloat16: 0.2}  # fused bfloat16 kernels round at other places
 
@@ -22,9 +25,11 @@ def compile_pass_across_ranks(
     network: Network, role: str, max_length: int, temperature: float, is_sharded: bool, ranks: Ranks
 ) -> None:
     """Compiles at once, on trial inputs, so that a missing compiler shows before the first step."""
-    # ZeRO-3 swaps weights from hooks inside a layer. Experts and padded rows have shapes that would not settle.
-    with_layers = network.shares_prompts and not is_sharded and not has_experts(network.model)
-    if not with_layers and network.head is None:
+    # ZeRO-3 swaps weights from hooks inside a layer. Experts, recurrences, images and padded rows have shapes that
+    # would not settle.
+    is_irregular = has_experts(network.model) or network.is_recurrent or processor_of(network.model) is not None
+    with_layers = network.shares_prompts and not is_sharded and not is_irregular
+    if not with_layers and not network.chunks_logits:
         return
     say(f"Compiling the {role}'s {'pass' if with_layers else 'head'}, which is slow the first time (train.compile).")
     trial = partial(_whole_pass, network, max_length) if with_layers else partial(_head_alone, network)
@@ -53,11 +58,11 @@ def _compare(network: Network, trial: Callable[[], list[Tensor]], with_layers: b
 
 def _whole_pass(network: Network, max_length: int, temperature: float) -> list[Tensor]:
     """The outputs, and the first trained layer's gradient, which has come through all later layers. Sets no `.grad`."""
-    trajectories = trial_trajectories(base_model(network.model).config.get_text_config(), max_length)
+    trajectories = trial_trajectories(base_model(network.model).config, max_length)
     with network.values_showing_hidden_states():
         outputs = network(network.pack(trajectories, groups.device()), temperature)
     result = outputs.logprobs if network.has_logits else outputs.values
-    for layer in layers.decoder_layers(network.model):
+    for layer in decoder_layers(network.model):
         trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
         if trained:
             gradients = torch.autograd.grad(result.sum(), trained, materialize_grads=True)

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -21,11 +21,14 @@ from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.interface import Loss, Outputs, Role, Update
 from rlhf.learner.layers import any_length_compiles_once
 from rlhf.learner.network import Network
+from rlhf.learner.pack_inputs import made_up_prompt
 from rlhf.learner.packing import Pack, split_into_micro_batches
 from rlhf.learner.schedule import Schedule, updates_per_step
+from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.learner.zero import deepspeed_config, start_deepspeed
 from rlhf.models.finite import first_not_finite
 from rlhf.models.load import to_device
+from rlhf.models.vision import processor_of, tower_parameters
 from rlhf.types import Layout, PolicyWeights, Trajectory
 
 if TYPE_CHECKING:
@@ -77,8 +80,13 @@ class PackedScorer:
             trained = sum(full_numel(parameter) for parameter in network.parameters() if parameter.requires_grad)
             has_user_keys = bool(settings.train.deepspeed)
             self.engine = start_deepspeed(network, adam, settings.deepspeed_config(trained), has_user_keys)
+        # Sharded or trained, a vision tower communicates, and so must run in every pass of every rank.
+        self._image_filler = None
+        is_trained = any(parameter.requires_grad for parameter in tower_parameters(network.model).values())
+        if (processor := processor_of(network.model)) and (is_sharded or is_trained):
+            self._image_filler = made_up_prompt(processor)
         max_length, ranks = settings.max_length, settings.ranks
-        network.choose_packing_across_ranks(role, max_length, ranks, self.engine)
+        choose_pass_across_ranks(network, role, max_length, ranks, self.engine)
         if settings.compiles:
             compile_pass_across_ranks(network, role, max_length, settings.temperature, is_sharded, ranks)
 
@@ -114,10 +122,15 @@ class PackedScorer:
             is_last = index == passes - 1
             if index < len(micro_batches):
                 rows = slice(start, start + len(micro_batches[index]))
-                yield _MicroBatch(self.network.pack(micro_batches[index], groups.device()), rows, is_last)
+                yield _MicroBatch(self._pack(micro_batches[index]), rows, is_last)
                 start = rows.stop
             else:
-                yield _MicroBatch(self.network.pack([_FILLER], groups.device()), None, is_last)
+                yield _MicroBatch(self._pack([_FILLER]), None, is_last)
+
+    def _pack(self, trajectories: list[Trajectory]) -> Pack:
+        if self._image_filler and not any(each.images for each in trajectories):
+            trajectories = [*trajectories, self._image_filler]
+        return self.network.pack(trajectories, groups.device())
 
 
 class DeepSpeedLearner(PackedScorer):
@@ -224,5 +237,5 @@ class AdapterOff:
     policy: DeepSpeedLearner
 
     def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
-        with self.policy.network.model.disable_adapter():
-            return self.policy.score(trajectories, temperature)
+        with self.policy.network.model.disable_adapter():  # like any reference, it chooses its own experts
+            return self.policy.score([replace(each, experts=None) for each in trajectories], temperature)

@@ -1,19 +1,21 @@
 """From hidden states to log-probabilities and values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rlhf.learner.layers import compiled_function
+from rlhf.learner.layers import compiled_function, recomputed
+from rlhf.learner.packing import sent_to
 from rlhf.models.float32_head import float32_logits, float32_product
 from rlhf.types import Architecture
 
 CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}  # the logits that one product with the head makes
 BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}  # the logits in one softmax; on CPU, as many as stay in the cache
 _TERM_ELEMENTS = 1 << 25  # the elements of the head's gradient that are added to at a time
+_NEVER = -1e30  # a logit of probability 0. With minus infinity, the entropy would be NaN.
 
 
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,6 +32,24 @@ def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tup
     with torch.no_grad():
         raw = chosen.clone() if temperature == 1 else logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(-1)
     return chosen, entropy, raw
+
+
+def full_statistics(
+    logits: Tensor, targets: Tensor, temperature: float, kept: Sequence[Tensor] | None, teacher_logits: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`token_statistics`, over the `kept` tokens of each row if those are given, and the reverse KL to a teacher."""
+    chosen, entropy, raw = token_statistics(logits, targets, temperature)
+    teacher_kl = torch.zeros_like(raw)
+    if teacher_logits is not None:
+        size = min(logits.shape[1], teacher_logits.shape[1])  # heads are padded beyond the tokenizer, each in its way
+        own, teachers = ((each[:, :size].float() / temperature).log_softmax(-1) for each in (logits, teacher_logits))
+        teacher_kl = (own.exp() * (own - teachers)).sum(-1)
+    if kept is not None:
+        rows = torch.arange(len(kept)).repeat_interleave(torch.tensor([len(ids) for ids in kept]))
+        is_dropped = torch.ones_like(logits, dtype=torch.bool)
+        is_dropped[sent_to(logits.device, rows), sent_to(logits.device, torch.cat(list(kept)))] = False
+        chosen, entropy, _ = token_statistics(logits.float().masked_fill(is_dropped, _NEVER), targets, temperature)
+    return chosen, entropy, raw, teacher_kl
 
 
 class _Softmax(NamedTuple):
@@ -49,15 +69,38 @@ class ChunkedHead(nn.Module):
     def __init__(self, head: nn.Linear, config: Architecture, in_float32: bool = False) -> None:
         super().__init__()
         self.weight, self.bias = head.weight, head.bias
-        self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+        self.scale = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
         self.cap = getattr(config, "final_logit_softcapping", None)
         self._product = float32_logits if in_float32 else linear
 
     def forward(
-        self, hidden: Tensor, targets: Tensor, temperature: float, compiled: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        temperature: float,
+        compiled: bool = False,
+        kept: Sequence[Tensor] | None = None,
+        teacher_logits: Callable[[slice], Tensor] | None = None,
+    ) -> tuple[Tensor, ...]:
+        """Gives the `full_statistics`. `teacher_logits` gives the teacher's for some of the rows."""
         softmax = _Softmax(temperature, self.scale, self.cap)
-        return _Chunked.apply(hidden, self.weight, self.bias, targets, self._product, softmax, compiled)
+        if kept is None and teacher_logits is None:
+            statistics = _Chunked.apply(hidden, self.weight, self.bias, targets, self._product, softmax, compiled)
+            return *statistics, torch.zeros_like(targets, dtype=torch.float32)
+
+        def of_chunk(own: Tensor, rows: slice) -> tuple[Tensor, ...]:
+            teachers = teacher_logits(rows) if teacher_logits else None
+            return full_statistics(self.logits(own), targets[rows], temperature, kept and kept[rows], teachers)
+
+        # Autograd keeps several float32 copies of a chunk's logits, so these chunks are smaller.
+        chunks = _chunks_of(len(hidden), CHUNK_LOGITS[hidden.device.type] // 8 // len(self.weight))
+        parts = [recomputed(of_chunk)(hidden[rows], rows) for rows in chunks]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._product(hidden, self.weight, self.bias).float() * self.scale
+        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
 
 class _Chunked(torch.autograd.Function):

@@ -18,6 +18,8 @@ class Outputs(NamedTuple):
     entropy: Tensor
     raw_logprobs: Tensor  # at temperature 1
     values: Tensor
+    teacher_kl: Tensor  # from the policy to a teacher, over the whole vocabulary
+    rerouted: Tensor  # the share of the routers that would not have chosen the sampler's experts
 
     @staticmethod
     def joined(parts: "Sequence[Outputs]") -> "Outputs":

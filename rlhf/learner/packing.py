@@ -1,8 +1,8 @@
 """Laying trajectories out for a forward pass."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ class Segments:
 
     def __init__(self, *segments: Segment) -> None:
         self._segments = segments
+        self.image_spans: Sequence[slice] = ()  # in the row
+        self.two_way_modules: Collection[object] = ()  # in these, an image's tokens attend to its later tokens too
 
     def __iter__(self) -> Iterator[Segment]:
         return iter(self._segments)
@@ -64,6 +66,15 @@ def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
     return tensor.to(device)
 
 
+class Run(NamedTuple):
+    """The tokens from `start` to `end` of a trajectory's prompt and response, which lie from `place` on in a pack."""
+
+    trajectory: Trajectory
+    start: int
+    end: int
+    place: int
+
+
 @dataclass(frozen=True)
 class Pack:
     """The input of one forward pass. With T input tokens and A actions, over all of its trajectories:"""
@@ -73,6 +84,11 @@ class Pack:
     segments: Segments | None
     sources: Tensor  # (A,): for each action, the place in the flattened input whose output predicts it
     targets: Tensor  # (A,): the actions, trajectory after trajectory
+    runs: list[Run]  # where every input token is from. A shared one is from the first trajectory that has it.
+    image_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # further arguments of the forward pass
+    experts: Tensor | None = None  # (T, layers, experts for each token): the sampler's, to be replayed
+    kept_tokens: Sequence[Tensor] | None = None  # for each action, the ids of the tokens that it was drawn from
+    teacher_states: Tensor | None = None  # (A, the teacher's width)
 
 
 class _Row(NamedTuple):
@@ -149,6 +165,7 @@ def shared_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
     positions: list[int] = []
     sources: list[int] = []
     segments: list[Segment] = []
+    runs: list[Run] = []
     for _, members in groupby(trajectories, key=_tree_of):
         tree = list(members)
         inputs = [_inputs(trajectory) for trajectory in tree]
@@ -158,12 +175,13 @@ def shared_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
             length = node.end - node.start
             for member in node.members:
                 places[member] += range(len(ids), len(ids) + length)
+            runs.append(Run(tree[node.members[0]], node.start, node.end, len(ids)))
             ids += inputs[node.members[0]][node.start : node.end]
             positions += range(node.start, node.end)
             segments.append(Segment(length, None if node.parent is None else first_segment + node.parent))
         for trajectory, own in zip(tree, places, strict=True):
             sources += _of_actions(trajectory, own[len(trajectory.prompt_ids) - 1 :])
-    return _pack(trajectories, [ids], [positions], Segments(*segments), sources, device)
+    return _pack(trajectories, [ids], [positions], Segments(*segments), sources, runs, device)
 
 
 class _Node(NamedTuple):
@@ -202,7 +220,8 @@ def _prefix_tree(inputs: list[list[int]], sharable: list[list[int]]) -> list[_No
 
 
 def _tree_of(trajectory: Trajectory) -> object:
-    return trajectory.prompt_ids if trajectory.tree is None else trajectory.tree
+    """Prompts with the same tokens and other images have nothing in common."""
+    return trajectory.prompt_ids if trajectory.tree is None else trajectory.tree, trajectory.images
 
 
 def _sharable(trajectory: Trajectory) -> list[int]:
@@ -225,7 +244,8 @@ def padded_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
         places = range(index * width + len(trajectory.prompt_ids) - 1, index * width + len(row))
         sources += _of_actions(trajectory, places)
     ids = [row + [0] * (width - len(row)) for row in rows]
-    return _pack(trajectories, ids, [list(range(width))] * len(rows), None, sources, device)
+    runs = [Run(each, 0, len(rows[index]), index * width) for index, each in enumerate(trajectories)]
+    return _pack(trajectories, ids, [list(range(width))] * len(rows), None, sources, runs, device)
 
 
 def _pack(
@@ -234,13 +254,14 @@ def _pack(
     positions: list[list[int]],
     segments: Segments | None,
     sources: list[int],
+    runs: list[Run],
     device: torch.device,
 ) -> Pack:
     def tensor(values: Sequence[object]) -> Tensor:
         return sent_to(device, torch.tensor(values, dtype=torch.long))
 
     targets = [token for each in trajectories for token in _of_actions(each, each.response_ids)]
-    return Pack(tensor(ids), tensor(positions), segments, tensor(sources), tensor(targets))
+    return Pack(tensor(ids), tensor(positions), segments, tensor(sources), tensor(targets), runs)
 
 
 def _inputs(trajectory: Trajectory) -> list[int]:

@@ -122,7 +122,9 @@ class _Saved(ExitStack):
 
     def read(self, name: str, start: int, size: int, is_whole: bool = False) -> Tensor:
         """`size` elements of a flattened parameter, from `start`. With `is_whole`, the saved one may have no more."""
-        spans = [(first, first + part.get_shape()[0], part) for first, part in sorted(self._parts[name].items())]
+        # Format 2 trained a multimodal Qwen3.5 as its text-only class, whose names lack this part.
+        parts = self._parts[name] or self._parts[name.replace(".language_model.", ".")]
+        spans = [(first, first + part.get_shape()[0], part) for first, part in sorted(parts.items())]
         found = [
             part[max(start - first, 0) : min(start + size, end) - first]
             for first, end, part in spans

@@ -17,6 +17,7 @@ from rlhf.console import warn
 from rlhf.dist import groups
 from rlhf.dist.deepspeed_compat import started_deepspeed
 from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
+from rlhf.transformers_compat import loading_shards_by_layer
 from rlhf.types import Layout
 
 if TYPE_CHECKING:
@@ -187,7 +188,7 @@ def loading_sharded(config: dict[str, Any]) -> Iterator[None]:
         return
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-    with _deepspeed(config):
+    with _deepspeed(config), loading_shards_by_layer():
         held = HfDeepSpeedConfig(config)  # transformers keeps only a weak reference
         try:
             yield

@@ -1,6 +1,7 @@
 """Saving the policy so that plain transformers or PEFT opens it, in a folder that appears whole or not at all."""
 
 import copy
+import json
 import os
 import shutil
 import tempfile
@@ -10,37 +11,84 @@ from pathlib import Path
 
 from peft import PeftModel
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
 from rlhf.dist import groups
 from rlhf.dist.ranks import Ranks
 from rlhf.errors import UserError, first_line, one_line
-from rlhf.models.lora import base_model, brings_embeddings, embedding_weights
-from rlhf.models.weights import Weight, gather_weights
+from rlhf.models.layers import base_model
+from rlhf.models.lora import brings_embeddings, embedding_weights
+from rlhf.models.vision import save_processor
+from rlhf.models.weights import NamedTensors, Weight, gather_weights, in_checkpoint_layout
 from rlhf.special_tokens import eos_ids, for_export
 from rlhf.transformers_compat import detach_from_model_config
 from rlhf.types import Model, Tokenizer
 
+MAX_FILE_BYTES = 4_000_000_000
 
-def gather_for_export(model: Model, tokenizer: Tokenizer) -> Callable[[Path], None]:
-    """Gathers the weights, so every rank must call it. Returns a function that writes them, on rank 0."""
+
+def export_across_ranks(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
+    """Every rank gathers the weights, and rank 0 writes them. A failed write is raised only once all are gathered."""
     tensors = exported_tensors(model)
-    copies: dict[int, Tensor] = {}  # by the id of the model's tensor, so that tied weights stay tied
-    for name, whole in gather_weights([Weight(name, [tensor]) for name, tensor in tensors.items()]):
-        # They must be copied even on CPU, since ZeRO's parameters are views of one buffer.
-        if groups.rank() == 0 and id(tensors[name]) not in copies:
-            copies[id(tensors[name])] = whole.to("cpu", copy=True)
-
-    def write(folder: Path) -> None:
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}  # a tied weight is saved once
+    stream = gather_weights([Weight(name, [each]) for name, each in tensors.items() if first_names[id(each)] == name])
+    try:
         if groups.rank() == 0:
-            state_dict = {name: copies[id(tensor)] for name, tensor in tensors.items()}
-            options = {"save_embedding_layers": True} if brings_embeddings(model) else {}
             with _plain_generation_config(model):
-                model.save_pretrained(folder, state_dict=state_dict, **options)
+                if isinstance(model, PeftModel):
+                    _write_adapter(model, stream, folder)
+                else:
+                    _write_model(model, stream, folder)
             _write_settings(folder, model, tokenizer)
+    finally:
+        for _ in stream:  # the other ranks wait in these collectives
+            pass
 
-    return write
+
+def _write_adapter(model: PeftModel, stream: NamedTensors, folder: Path) -> None:
+    copies = {name: _host_copy(whole) for name, whole in stream}
+    tensors = exported_tensors(model)
+    by_id = {id(tensors[name]): copy for name, copy in copies.items()}
+    options = {"save_embedding_layers": True} if brings_embeddings(model) else {}
+    model.save_pretrained(folder, state_dict={name: by_id[id(each)] for name, each in tensors.items()}, **options)
+
+
+def _write_model(model: Model, stream: NamedTensors, folder: Path) -> None:
+    """A file at a time, since `save_pretrained` would need the whole model in host memory."""
+    model.save_pretrained(folder, state_dict={})  # the config, and any code that came with the model
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    files: list[list[str]] = []  # the names in each
+    waiting: dict[str, Tensor] = {}
+    total_bytes = waiting_bytes = 0
+
+    def write_file() -> None:
+        save_file(waiting, folder / f"{len(files)}.partial", metadata={"format": "pt"})
+        files.append(list(waiting))
+        waiting.clear()
+
+    for name, tensor in in_checkpoint_layout(model, stream):
+        if waiting and waiting_bytes + tensor.nbytes > MAX_FILE_BYTES:
+            write_file()
+            waiting_bytes = 0
+        waiting[name] = _host_copy(tensor)
+        total_bytes, waiting_bytes = total_bytes + tensor.nbytes, waiting_bytes + tensor.nbytes
+    write_file()
+
+    file_of = {}
+    for number, names in enumerate(files):
+        file = f"model-{number + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
+        (folder / f"{number}.partial").rename(folder / file)
+        file_of |= dict.fromkeys(names, file)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": file_of}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    """A copy even on a CPU, since ZeRO's parameters are views of one buffer."""
+    return tensor.to("cpu", copy=True).contiguous()
 
 
 def exported_tensors(model: Model) -> dict[str, Tensor]:
@@ -76,6 +124,7 @@ def _write_settings(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
     if generation.pad_token_id is not None and generation.pad_token_id < 0:
         generation.pad_token_id = None
     generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    save_processor(model, folder)
     for_export(tokenizer).save_pretrained(folder)
 
 
@@ -94,7 +143,7 @@ def try_saving(model: Model, tokenizer: Tokenizer, output: Path) -> None:
 
 
 def write_on_all_ranks(ranks: Ranks, folder: Path, *writers: Callable[[Path], None]) -> None:
-    """The folder appears whole or not at all. The writers may use no collective, since any rank's may fail."""
+    """The folder appears whole or not at all. Any rank's writer may fail, so only the first may communicate."""
     partial = folder.with_name(f".{folder.name}.partial")
     try:
         with _failing_on_all_ranks(ranks, folder):

@@ -4,30 +4,34 @@ import json
 import os
 import pickle
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import constants as hub_constants
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
-    AutoModel,
     AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
+    AutoModelForImageTextToText,
     AutoTokenizer,
 )
+from transformers.utils import cached_file
 
 from rlhf.config.schema import Config
 from rlhf.dist.groups import device
 from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.errors import UserError, first_line, nearest, nearest_path, some
 from rlhf.models.finite import check_loaded_across_ranks
+from rlhf.models.vision import reads_images
 from rlhf.seeds import digest
 from rlhf.types import Architecture, Model, Tokenizer
 
 _SAMPLE_TEXT = "The Café sold 1,200 cups,  and\nnothing else."
+_TEXT_ONLY_PREFIXES = tuple(f"base_model.model.{name}." for name in ("model.layers", "model.embed_tokens", "lm_head"))
 
 
 def resolve_dtype(name: str) -> torch.dtype:
@@ -78,11 +82,29 @@ def load_model_config(key: str, path: str, trust_remote_code: bool) -> Architect
 
 def load_causal_config(key: str, path: str, trust_remote_code: bool) -> Architecture:
     config = load_model_config(key, path, trust_remote_code)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
+    if not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or reads_images(config) or getattr(config, "auto_map", None)):
         raise UserError(f"{key}: '{path}' is a {config.model_type} model, not a causal language model.")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{key}: '{path}' is quantized, and cannot be trained. Use the unquantized checkpoint.")
     return config
+
+
+def policy_class(config: Architecture, adapter: str | None = None) -> type:
+    """The auto class that opens a checkpoint whole. For Qwen3.5, AutoModelForCausalLM would drop the vision tower."""
+    if not reads_images(config):
+        return AutoModelForCausalLM
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    text_only = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), whole)
+    if text_only is not whole and (config.architectures == [text_only.__name__] or _is_for_text_alone(adapter)):
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText
+
+
+def _is_for_text_alone(adapter: str | None) -> bool:
+    """Whether the adapter was trained on the text-only class, whose layers have other names."""
+    with suppress(OSError, SafetensorError), safe_open(Path(adapter or "", "adapter_model.safetensors"), "pt") as saved:
+        return bool(adapter) and all(name.startswith(_TEXT_ONLY_PREFIXES) for name in saved.offset_keys())
+    return False
 
 
 def has_tokenizer(folder: str) -> bool:
@@ -120,11 +142,17 @@ def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Tokenizer:
         tokenizer.chat_template = template
     elif template:
         raise UserError(f"data.chat_template: '{template}' is neither a file nor a template.{nearest_path(template)}")
+    elif not tokenizer.chat_template and getattr(
+        tokenizer, "image_token", tokenizer.init_kwargs.get("processor_class")
+    ):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # older processors keep the template in this file
+            saved = Path(cached_file(path, "chat_template.json"))
+            tokenizer.chat_template = json.loads(saved.read_bytes())["chat_template"]
     return tokenizer
 
 
 def load_model(
-    auto_class: type[AutoModel | AutoModelForCausalLM | AutoModelForSequenceClassification],
+    auto_class: Any,
     key: str,
     path: str,
     dtype: torch.dtype,

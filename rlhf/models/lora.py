@@ -9,41 +9,69 @@ import peft
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LoraConfig
 from rlhf.dist.deepspeed_compat import full_shape, gathered
 from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.errors import UserError, nearest, nearest_path, one_line, some
+from rlhf.models.experts import expert_weights, has_experts
 from rlhf.models.finite import check_loaded_across_ranks
+from rlhf.models.layers import base_model
 from rlhf.models.load import loading
 from rlhf.models.raw_adapter import read_raw_adapter
+from rlhf.models.vision import tower_parameters
 from rlhf.types import Model
 
 _EMBEDDING = re.compile(r"\.(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings)(\.base_layer)?\.weight$")
 
 
-def add_lora(model: Model, config: LoraConfig, task_type: str | None = "CAUSAL_LM") -> peft.PeftModel:
+def add_lora(
+    model: Model, config: LoraConfig, task_type: str | None = "CAUSAL_LM", with_tower: bool = False
+) -> peft.PeftModel:
     targets: str | list[str] = "all-linear"
     if config.targets != ("all-linear",):
         targets = list(config.targets)
         _check_targets(model, targets)
-    elif has_experts(model):  # peft would also wrap the experts' stacked weights, which no engine here can be sent
-        head = model.get_output_embeddings()
-        targets = [
-            name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module is not head
-        ]
+    if has_experts(model) or tower_parameters(model):  # given short names, peft would adapt those too
+        targets = list(target_layers(model, config, with_tower))
+    experts = list(expert_weights(model)) if config.experts else None
+    if experts == []:
+        raise UserError("model.lora.experts is set, but the model has no stacked experts. Remove the key.")
     lora = peft.LoraConfig(
         task_type=task_type,
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,  # type: ignore[arg-type]
         target_modules=targets,
+        target_parameters=experts,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
-    adapted = peft.get_peft_model(model, lora, autocast_adapter_dtype=False).eval()
+    return with_adapter(model, lora, "model.lora")
+
+
+def with_adapter(model: Model, lora: peft.LoraConfig, key: str) -> peft.PeftModel:
+    try:
+        adapted = peft.get_peft_model(model, lora, autocast_adapter_dtype=False).eval()
+    except ValueError as error:
+        raise UserError(f"{key}: peft cannot adapt this model: {one_line(error)}") from None
     _refuse_tied_targets(adapted)
     return adapted
+
+
+def target_layers(model: Model, config: LoraConfig, with_tower: bool) -> dict[str, nn.Module]:
+    """The layers that model.lora.targets stands for, by their full names."""
+    left_out = set() if with_tower else set(map(id, tower_parameters(model).values()))
+    layers = {}
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.Linear | nn.Embedding | Conv1D) or id(module.weight) in left_out:
+            continue
+        if config.targets == ("all-linear",):
+            is_target = not isinstance(module, nn.Embedding) and module is not model.get_output_embeddings()
+        else:
+            is_target = any(f".{name}".endswith(f".{target}") for target in config.targets)
+        if is_target:
+            layers[name] = module
+    return layers
 
 
 def check_adapter(path: str, alpha: float | None) -> None:
@@ -126,7 +154,7 @@ def _resize_to_fit(model: Model, saved: dict[str, Tensor], path: str) -> bool:
     if rows is not None and rows != full_shape(model.get_input_embeddings().weight)[0]:
         head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
         has_head = any(name.endswith((f".{head}.weight", f".{head}.base_layer.weight")) for name in saved)
-        if not (has_head or model.config.get_text_config().tie_word_embeddings):
+        if not (has_head or _has_tied_head(model)):
             raise UserError(f"model.adapter: '{path}' has embeddings for {rows} tokens, and no {head} to match.")
         model.resize_token_embeddings(rows, mean_resizing=False)
     return rows is not None
@@ -151,15 +179,6 @@ def embedding_weights(model: Model) -> list[Tensor]:
     return [*inner.get_input_embeddings().parameters(), *inner.get_output_embeddings().parameters()]
 
 
-def has_experts(model: nn.Module) -> bool:
-    return any(name.endswith("experts") for name, _ in model.named_modules())
-
-
-def base_model(model: Model) -> PreTrainedModel:
-    """The transformers model inside a PEFT model. Its layers keep their adapters."""
-    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
-
-
 def _check_targets(model: nn.Module, targets: list[str]) -> None:
     names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding | Conv1D)]
     endings = sorted({name.rpartition(".")[2] for name in names})
@@ -171,11 +190,16 @@ def _check_targets(model: nn.Module, targets: list[str]) -> None:
             )
 
 
+def _has_tied_head(model: Model) -> bool:
+    """A multimodal model says so either in its own config or in its language model's."""
+    return any(getattr(each, "tie_word_embeddings", False) for each in (model.config, model.config.get_text_config()))
+
+
 def _refuse_tied_targets(model: Model) -> None:
     inner = base_model(model)
     embeddings = (inner.get_input_embeddings(), inner.get_output_embeddings())
     targets_embeddings = any(isinstance(layer, LoraLayer) for layer in embeddings)
-    if inner.config.get_text_config().tie_word_embeddings and targets_embeddings:
+    if _has_tied_head(inner) and targets_embeddings:
         raise UserError(
             "LoRA cannot target a tied embedding or head: the merged model would differ from the trained one. "
             "Leave both out of the adapter's targets (model.lora.targets)."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
@@ -13,8 +14,10 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.dist.deepspeed_compat import full_numel, gathered
 from rlhf.errors import UserError
-from rlhf.models.lora import base_model
+from rlhf.models.layers import base_model
+from rlhf.peft_compat import experts_have_outputs_first
 from rlhf.torch_compat import own_saved_tensors
+from rlhf.transformers_compat import as_in_checkpoint, layer_of
 from rlhf.types import Model
 
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -44,6 +47,15 @@ def gather_weights(weights: Sequence[Weight], stand_ins: Mapping[int, Tensor] | 
             yield weight.name, weight.compute(*parts)
 
 
+def in_checkpoint_layout(model: Model, tensors: NamedTensors) -> NamedTensors:
+    """As the model's published files have them, which is what vLLM reads. It holds one layer at a time.
+
+    In memory, transformers renames some tensors, and stacks the experts that a file has one by one.
+    """
+    for _, of_layer in groupby(tensors, key=lambda named: layer_of(named[0])):
+        yield from as_in_checkpoint(base_model(model), dict(of_layer)).items()
+
+
 def _buckets(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
     bucket: list[Weight] = []
     size = 0
@@ -61,16 +73,17 @@ def model_weights(model: Model, merge: bool) -> list[Weight]:
     weights, seen = [], set()
 
     def visit(module: nn.Module, prefix: str) -> None:
-        lora = module if isinstance(module, BaseTunerLayer) else None
-        if lora is not None:
-            module = lora.get_base_layer()
-        elif isinstance(module, ModulesToSaveWrapper):
+        loras = []  # stacked experts have one around the other, one for each of their matrices
+        while isinstance(module, BaseTunerLayer):
+            loras.append(module)
+            module = module.base_layer
+        if isinstance(module, ModulesToSaveWrapper):
             copies = [] if module.disable_adapters else module.active_adapters
             module = module.modules_to_save[copies[0]] if copies else module.original_module
         for name, tensor in own_saved_tensors(module).items():
             parts, compute = [tensor], Weight.compute
-            if merge and lora is not None and name == "weight":
-                for adapter in active_adapters(lora):
+            for lora in loras if merge else ():
+                for adapter in active_adapters(lora) if name == getattr(lora, "parameter_name", "weight") else ():
                     parts, compute = _with_adapter(lora, adapter, parts, compute)
             weights.append(Weight(prefix + name, parts, compute, isinstance(module, Conv1D), id(tensor) in seen))
             seen.add(id(tensor))
@@ -86,11 +99,9 @@ def lora_layers(model: Model) -> dict[str, BaseTunerLayer]:
 
 
 def active_adapters(layer: BaseTunerLayer) -> list[str]:
-    if not isinstance(layer, LoraLayer) or isinstance(layer, ParamWrapper):
+    if not isinstance(layer, LoraLayer):
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
-        raise UserError(
-            f"vLLM can be given LoRA on whole layers only, and this model has a {kind}. Set rollout.engine=hf."
-        )
+        raise UserError(f"vLLM can be given LoRA adapters only, and this model has a {kind}. Set rollout.engine=hf.")
     if layer.disable_adapters or layer.merged:
         return []
     return [adapter for adapter in layer.active_adapters if adapter in layer.r]
@@ -122,6 +133,7 @@ def _is_plain_lora(layer: BaseTunerLayer) -> bool:
     return (
         len(active_adapters(layer)) == 1
         and isinstance(layer.get_base_layer(), nn.Linear)
+        and not isinstance(layer, ParamWrapper)
         and not layer.lora_variant
         and not any(layer.lora_bias.values())
     )
@@ -135,12 +147,16 @@ def _with_adapter(
         added, transposed = [layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]], True
     else:
         added, transposed = [layer.lora_A[adapter].weight, layer.lora_B[adapter].weight], layer.fan_in_fan_out
-    if layer.use_dora[adapter]:
+    if layer.use_dora.get(adapter):
         added.append(layer.lora_magnitude_vector[adapter].weight)
 
     def merged(*wholes: Tensor) -> Tensor:
         base = compute(*wholes[: len(parts)])
         a, b, *magnitude = (whole.float() for whole in wholes[len(parts) :])
+        if base.ndim == 3:  # stacked experts, whose A is (experts x rank, inputs) and B is (outputs, rank x experts)
+            update = torch.einsum("ore,eri->eoi", b.unflatten(1, (-1, len(base))), a.unflatten(0, (len(base), -1)))
+            update = update if experts_have_outputs_first(layer) else update.mT
+            return base.float().add(update, alpha=layer.scaling[adapter]).to(base.dtype)
         weight = (base.T if transposed else base).float().addmm(b, a, alpha=layer.scaling[adapter])
         if magnitude:  # DoRA
             weight *= (magnitude[0] / weight.norm(dim=1))[:, None]

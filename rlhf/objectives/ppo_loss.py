@@ -119,6 +119,8 @@ class PpoLoss:
         # The mean, as algo.aggregation takes it.
         loss = loss * _for_each_action([self._weight(each.sample, totals) for each in experience], lengths, new)
         self._add_up(loss=loss, clipped=is_clipped, entropy=new.entropy, kl_old=losses.k3(old.logprobs, new.logprobs))
+        if algo.replay_experts:
+            self._add_up(rerouted=new.rerouted)
         self._sums["tokens_run"] += len(loss)
         return loss.sum()
 
@@ -176,6 +178,8 @@ class PpoLoss:
             metrics["policy/clip_fraction"] = sums["clipped"] / tokens
             metrics["policy/entropy"] = sums["entropy"] / sums["tokens_run"]
             metrics["kl/old"] = sums["kl_old"] / sums["tokens_run"]
+        if "rerouted" in sums:
+            metrics["sync/experts_differ"] = sums["rerouted"] / sums["tokens_run"]
         if "value_loss" in sums:
             metrics["value/loss"] = sums["value_loss"] / updates
         return metrics

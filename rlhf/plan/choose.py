@@ -155,11 +155,12 @@ def _offload_choices(work: Workload, machine: Machine) -> list[tuple[str, ...]]:
 
 
 def _cache_sizes(work: Workload, machine: Machine) -> tuple[int, int]:
-    """Bytes of key-value cache: the least that can run, and enough for all of a replica's samples at once."""
+    """Bytes of cache and recurrent state: the least that can run, and enough for all of a replica's samples at once."""
     rollout, options = work.config.rollout, work.config.rollout.vllm
     if not work.uses_vllm:
         rows = min(work.groups_per_replica(machine.ranks) * rollout.samples, BATCH_ROWS)
-        size = rows * work.max_length * work.cache_bytes_per_token
+        state = work.cache.recurrent_layers * work.cache.layer_state_bytes
+        size = rows * (work.max_length * work.cache.bytes_per_token + state)
         return size, size
     if "kv_cache_memory_bytes" in options:
         size = int(options["kv_cache_memory_bytes"])
@@ -170,8 +171,12 @@ def _cache_sizes(work: Workload, machine: Machine) -> tuple[int, int]:
         return size, size
     wanted = work.groups_per_replica(machine.ranks) * (work.group_tokens + 2 * CACHE_BLOCK_TOKENS * rollout.samples)
     least = work.engine_length + 4 * CACHE_BLOCK_TOKENS
-    per_token = work.cache_bytes_per_token // min(rollout.tensor_parallel, work.cache_heads)
-    return least * per_token, max(wanted, least) * per_token
+    shards = min(rollout.tensor_parallel, work.cache.heads)
+    per_token, per_sequence = work.cache.bytes_per_token // shards, work.cache.bytes_per_sequence // shards
+    sequences = work.groups_per_replica(machine.ranks) * rollout.samples
+    if per_sequence:  # a prompt is shared only in whole blocks, which here are hundreds of tokens long
+        wanted = sequences * work.max_length
+    return least * per_token + 2 * per_sequence, max(wanted, least) * per_token + (sequences + 1) * per_sequence
 
 
 def advice(work: Workload, plan: Plan) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rlhf.engines.vllm_options import batch_rows
 from rlhf.learner.heads import BLOCK_LOGITS, CHUNK_LOGITS
 from rlhf.learner.zero import MAX_BUCKET_ELEMENTS, SUB_GROUP_ELEMENTS
+from rlhf.models.export import MAX_FILE_BYTES
 from rlhf.models.weights import BUCKET_ELEMENTS
 from rlhf.plan.shapes import Shape, Workload
 from rlhf.types import Layout
@@ -92,7 +93,7 @@ def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awak
         runtime += _VLLM_RUNTIME[machine.kind]
     phases = {}
     for name, parts in device_parts.items():
-        saved_copy = {"saved copy": work.policy.trained * itemsize} if name == "save" else {}
+        saved_copy = {"saved copy": _saved_bytes(work)} if name == "save" else {}
         if on_gpu:
             host = {
                 "runtime": _HOST_RUNTIME[machine.kind],
@@ -119,7 +120,7 @@ def _phases_of_two_sides(
     itemsize, policy = work.dtype.itemsize, work.policy
     generating = {"cache": layout.cache_bytes, "activations": _generation_activation_bytes(work, machine)}
     host_parts: dict[str, Parts] = {name: {"optimizer": host_optimizer} for name in device_parts}
-    host_parts["save"]["saved copy"] = policy.trained * itemsize
+    host_parts["save"]["saved copy"] = _saved_bytes(work)
     if work.uses_vllm:
         generating["engine"] = _engine_weight_bytes(work, shards=1)
         generating["buckets"] = min(policy.trained, 2 * BUCKET_ELEMENTS + 3 * policy.largest_tensor) * itemsize
@@ -143,10 +144,19 @@ def _total(parts: Parts) -> float:
     return sum(parts.values())
 
 
+def _saved_bytes(work: Workload) -> float:
+    """What rank 0 holds while it saves: an adapter, or one file of a model."""
+    itemsize, policy = work.dtype.itemsize, work.policy
+    if policy.is_adapter:
+        return policy.trained * itemsize
+    return min(policy.parameters * itemsize, max(MAX_FILE_BYTES, policy.largest_tensor * itemsize))
+
+
 def _engine_weight_bytes(work: Workload, shards: int) -> float:
     policy_bytes = work.policy.parameters * work.dtype.itemsize
     if work.uses_vllm:
-        return policy_bytes / work.config.rollout.tensor_parallel
+        unused_tower = 0 if work.images else work.policy.tower * work.dtype.itemsize
+        return (policy_bytes - unused_tower) / work.config.rollout.tensor_parallel
     return policy_bytes if shards > 1 else 0.0  # hf generates with the policy itself, gathered if it is sharded
 
 
@@ -199,6 +209,11 @@ def _pass_parts(work: Workload, shape: Shape, layout: Layout, machine: Machine) 
     logit_itemsize = 4 if work.config.model.float32_head else itemsize
     parts = {"activations": tokens * per_token * itemsize, "logits": 2 * logit_itemsize * logits}
     parts["logits"] += 3 * 4 * min(logits, BLOCK_LOGITS[machine.kind])  # three float32 copies of a block
+    if shape.adapted_experts:
+        layers_held = 2 if layout.gradient_checkpointing else shape.layers + 1
+        parts["merged experts"] = itemsize * shape.adapted_experts * layers_held / shape.layers
+    if work.images:  # at most, prompts are all images
+        parts["images"] = itemsize * shape.tower_activations * tokens * work.prompt_tokens / work.group_tokens
     if layout.zero_stage == 3:
         parts["gathered"] = itemsize * min(shape.parameters, 4 * MAX_BUCKET_ELEMENTS + shape.largest_tensor)
     return parts
@@ -208,4 +223,6 @@ def _generation_activation_bytes(work: Workload, machine: Machine) -> float:
     samples = work.groups_per_replica(machine.ranks) * work.config.rollout.samples
     rows = batch_rows(samples) if machine.kind == "cuda" and work.uses_vllm else min(samples, _CPU_BATCH_ROWS)
     activations = _ENGINE_BATCH_TOKENS[machine.kind] * work.policy.layer_activations * work.dtype.itemsize
+    if work.images:
+        activations += work.prompt_tokens * work.policy.tower_activations * work.dtype.itemsize
     return activations + 4 * 4 * rows * work.policy.vocabulary  # and four float32 copies of the logits

@@ -7,16 +7,20 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch import nn
-from transformers import AutoModel, AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
+from transformers import AutoModel
 
 from rlhf.config.schema import Config, LoraConfig
-from rlhf.engines.vllm_options import cache_bytes_per_token, cache_heads, engine_length
-from rlhf.models.load import load_model_config
-from rlhf.types import Model
+from rlhf.engines.cache_shape import CacheShape, cache_shape
+from rlhf.engines.vllm_options import engine_length
+from rlhf.models.experts import expert_weights
+from rlhf.models.load import load_model_config, policy_class
+from rlhf.models.lora import target_layers
+from rlhf.models.vision import tower_parameters
+from rlhf.types import Architecture, Model
 
 _ASSUMED_ADAPTER_RANK = 64  # of an adapter whose config is not on this machine
+_RECURRENCE_CHUNK_TOKENS, _RECURRENCE_COPIES = 64, 30
+_PATCHES_A_TOKEN = 16  # as in Gemma 3 and SmolVLM. Qwen-VL merges 4.
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,10 @@ class Shape:
     width: int
     layer_activations: int  # what one layer keeps of each token for the backward pass
     vocabulary: int
-
-    @property
-    def is_adapter(self) -> bool:
-        return 0 < self.trained < self.parameters
+    is_adapter: bool
+    adapted_experts: int  # their weights, which each pass makes anew with the adapter merged in
+    tower: int  # the parameters that only images and sound need
+    tower_activations: int  # what the tower needs for each of an image's tokens: one layer's, or if trained, all
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,14 @@ class Workload:
     critic: Shape | None
     reference: Shape | None
     reward_parameters: int
-    cache_bytes_per_token: int
-    cache_heads: int  # of keys and values
+    cache: CacheShape
     engine_length: int  # the context that the engine is started with
     prompt_tokens: int  # of the longest prompt
     max_length: int  # of a prompt with its response
     uses_vllm: bool
+    has_experts: bool
     has_agent: bool = False
+    images: int = 0  # the most in one prompt
 
     @property
     def learners(self) -> list[Shape]:
@@ -76,16 +81,19 @@ def workload_of(config: Config, dtype: torch.dtype, prompt_tokens: int, assume_v
     """`prompt_tokens` is the longest prompt's length. `assume_vllm` plans for a machine that has vLLM installed."""
 
     def skeleton(key: str, path: str, has_lm_head: bool = True) -> Model:
-        auto_class = AutoModelForCausalLM if has_lm_head else AutoModel
         trust = config.model.trust_remote_code
+        saved = load_model_config(key, path, trust)
+        auto_class = policy_class(saved, config.model.adapter) if has_lm_head else AutoModel
         with torch.device("meta"):
-            return auto_class.from_config(load_model_config(key, path, trust), trust_remote_code=trust)
+            return auto_class.from_config(saved, trust_remote_code=trust)
 
     policy = skeleton("model.path", config.model.path)
     lora = _lora_of(config)
     critic = reference = None
     if config.critic.path:
-        critic = _shape(skeleton("critic.path", config.critic.path, has_lm_head=False), config.model.lora)
+        critic = _shape(
+            skeleton("critic.path", config.critic.path, has_lm_head=False), config.model.lora, config.model.train_vision
+        )
     if config.algo.kl_coef and config.reference.path:
         reference = _shape(skeleton("reference.path", config.reference.path), None)
     elif config.algo.kl_coef and not config.model.lora.rank:  # a new adapter's reference is the policy without it
@@ -96,16 +104,16 @@ def workload_of(config: Config, dtype: torch.dtype, prompt_tokens: int, assume_v
     return Workload(
         config=config,
         dtype=dtype,
-        policy=_shape(policy, lora),
+        policy=_shape(policy, lora, config.model.train_vision),
         critic=critic,
         reference=reference,
         reward_parameters=sum(reward.num_parameters() for reward in rewards),
-        cache_bytes_per_token=cache_bytes_per_token(policy.config, dtype),
-        cache_heads=cache_heads(policy.config),
+        cache=cache_shape(policy.config, dtype),
         engine_length=engine_length(policy.config, config.rollout, max_length),
         prompt_tokens=prompt_tokens,
         max_length=max_length,
         uses_vllm=engine == "vllm" or (engine == "auto" and (assume_vllm or find_spec("vllm") is not None)),
+        has_experts=bool(expert_weights(policy)),
         has_agent=bool(config.env.agent),
     )
 
@@ -115,40 +123,58 @@ def _lora_of(config: Config) -> LoraConfig:
         return config.model.lora
     saved = Path(config.model.adapter, "adapter_config.json")
     adapter_config = json.loads(saved.read_bytes()) if saved.exists() else {}
-    return LoraConfig(rank=adapter_config.get("r", _ASSUMED_ADAPTER_RANK))
+    has_experts = bool(adapter_config.get("target_parameters"))
+    return LoraConfig(rank=adapter_config.get("r", _ASSUMED_ADAPTER_RANK), experts=has_experts)
 
 
-def _shape(model: Model, lora: LoraConfig | None) -> Shape:
+def _shape(model: Model, lora: LoraConfig | None, trains_tower: bool = False) -> Shape:
     """`lora` is None for a frozen model."""
-    parameters = model.num_parameters()
+    parameters, text = model.num_parameters(), model.config.get_text_config()
+    tower = sum(parameter.numel() for parameter in tower_parameters(model).values())
+    experts = list(expert_weights(model).values()) if lora and lora.experts else []
     if lora is None:
         trained = 0
     elif lora.rank:
-        trained = _adapter_parameters(model, lora)
+        trained = lora.rank * sum(sum(each.weight.shape) for each in target_layers(model, lora, trains_tower).values())
+        trained += lora.rank * sum(len(stacked) * sum(stacked.shape[1:]) for stacked in experts)
         parameters += trained
     else:
-        trained = parameters
-    text = model.config.get_text_config()
-    width = text.hidden_size
-    mlp_width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
-    mlp_width *= getattr(text, "num_experts_per_tok", None) or 1
+        trained = parameters if trains_tower else parameters - tower
     return Shape(
         parameters=parameters,
         trained=trained,
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
         layers=text.num_hidden_layers,
-        width=width,
-        # Two norms keep three copies each and attention about three; the MLP keeps four of its own width.
-        layer_activations=9 * width + 4 * mlp_width,
+        width=text.hidden_size,
+        layer_activations=_layer_activations(text),
         vocabulary=text.vocab_size,
+        is_adapter=bool(lora and lora.rank),
+        adapted_experts=sum(stacked.numel() for stacked in experts),
+        tower=tower,
+        tower_activations=_tower_activations(model.config, trains_tower) if tower else 0,
     )
 
 
-def _adapter_parameters(model: Model, lora: LoraConfig) -> int:
-    head = model.get_output_embeddings()
-    total = 0
-    for name, module in model.named_modules():
-        is_linear = isinstance(module, nn.Linear | Conv1D) and module is not head
-        if is_linear and (lora.targets == ("all-linear",) or name.endswith(lora.targets)):
-            total += lora.rank * sum(module.weight.shape)
-    return total
+def _layer_activations(text: Architecture) -> int:
+    """The mean over the layers. Two norms and attention keep three copies each; an MLP keeps four of its width."""
+    sizes, width = text.to_dict(), text.hidden_size
+    mlp_width = sizes.get("moe_intermediate_size") or getattr(text, "intermediate_size", None) or 4 * width
+    active = sizes.get("num_experts_per_tok") or sizes.get("top_k_experts")
+    mlp = 4 * mlp_width
+    if active and (sizes.get("enable_moe_block") is not False):
+        shared_width = sizes.get("shared_expert_intermediate_size") or sizes.get("shared_intermediate_size") or 0
+        shared_width += (sizes.get("n_shared_experts") or 0) * mlp_width
+        mlp = (
+            active * (mlp + 2 * width) + 4 * shared_width
+        )  # each chosen expert gets a copy of the token, and gives one
+    cache = cache_shape(text, torch.float32)
+    # A recurrence keeps its state once in each chunk of tokens, and float32 copies of its inputs.
+    recurrence = cache.layer_state_bytes // _RECURRENCE_CHUNK_TOKENS + _RECURRENCE_COPIES * width
+    return 9 * width + mlp + recurrence * min(cache.recurrent_layers, text.num_hidden_layers) // text.num_hidden_layers
+
+
+def _tower_activations(config: Architecture, is_trained: bool) -> int:
+    sizes = config.vision_config.to_dict() if getattr(config, "vision_config", None) else {}
+    width = sizes.get("embed_dim") or sizes.get("hidden_size") or 0
+    layers = (sizes.get("num_hidden_layers") or sizes.get("depth") or 1) if is_trained else 1
+    return _PATCHES_A_TOKEN * layers * (9 * width + 2 * (sizes.get("intermediate_size") or 4 * width))

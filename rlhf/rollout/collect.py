@@ -24,7 +24,7 @@ class RolloutSettings:
     stop: StopRequest
 
     def request(self, prompt: Prompt, seed: int, priority: int = 0) -> Request:
-        return Request(prompt.ids, self.sampling, seed, self.logprobs, priority)
+        return Request(prompt.ids, self.sampling, seed, self.logprobs, priority, prompt.images)
 
 
 def group_in_slot(prompt: Prompt, samples: Sequence[Sample], slot: int, replica: int) -> Group:

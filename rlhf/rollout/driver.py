@@ -146,5 +146,4 @@ def _cut_at_stop_string(trajectory: Trajectory, stop: tuple[str, ...], tokenizer
     length = bisect_left(range(len(ids) + 1), True, key=has_stopped)
     if length == len(ids) and trajectory.finish == "eos":
         return trajectory
-    logprobs, versions = trajectory.logprobs[:length], trajectory.versions[:length]
-    return Trajectory(trajectory.prompt_ids, ids[:length], [True] * length, logprobs, "stop", versions)
+    return trajectory.first_tokens(length, "stop")

@@ -1,6 +1,7 @@
 """One replica's groups in flight, which outlive an update."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rlhf.rollout.admission import Assignment
 from rlhf.rollout.collect import RolloutSettings, group_in_slot
@@ -32,7 +33,7 @@ class InFlight:
             if progress:
                 self._have_tokens.add(ticket)
             for number in range(self._settings.samples):
-                so_far = progress.get(number)
+                so_far = _with_images(progress.get(number), prompt)
                 if isinstance(so_far, Sample):
                     self._ended[ticket][number] = so_far
                     continue
@@ -83,3 +84,10 @@ class InFlight:
     def _tokens_of(self, ticket: Ticket) -> int:
         responses = (len(each.response_ids) for each in trajectories_of(self._ended[ticket].values()))
         return len(self._prompts[ticket].ids) + sum(responses)
+
+
+def _with_images(saved: Sample | Trajectory | None, prompt: Prompt) -> Sample | Trajectory | None:
+    """A checkpoint does not hold them, since their files may move."""
+    if isinstance(saved, Sample):
+        return replace(saved, trajectory=replace(saved.trajectory, images=prompt.images))
+    return replace(saved, images=prompt.images) if saved else None

@@ -31,6 +31,7 @@ def gather_records(
             }
             optional = {
                 "source": group.prompt.source,
+                "images": [file.source for file in group.prompt.images.files] if group.prompt.images else None,
                 "extras": sample.extras,
                 "failed": sample.failed,
                 "failure": sample.failure,

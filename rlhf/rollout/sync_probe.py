@@ -13,7 +13,7 @@ from rlhf.dist.ranks import Ranks
 from rlhf.engines.interface import Engine, ScoreRequest
 from rlhf.engines.probe import check_gap, probe_ids
 from rlhf.learner.interface import Scorer
-from rlhf.types import Group, Model, Tokenizer, Trajectory, trajectories_of
+from rlhf.types import Group, Images, Model, Tokenizer, Trajectory, trajectories_of
 
 _WANTED_ACTIONS = 64
 _MIN_ACTIONS = 16  # with fewer, one token's rounding could pass the limit, which is for a mean
@@ -39,7 +39,7 @@ def _first_actions(groups: Sequence[Group], max_length: int | None) -> list[Traj
         if max_length:
             length = min(length, max_length - len(trajectory.prompt_ids) - 1)  # to score a text, vLLM samples a token
         if length > 0:
-            probe.append(_scored_text(trajectory.prompt_ids, trajectory.response_ids[:length]))
+            probe.append(_scored_text(trajectory.prompt_ids, trajectory.response_ids[:length], trajectory.images))
             actions += length
             tokens += len(trajectory.prompt_ids) + length
     return probe
@@ -50,12 +50,12 @@ def fixed_probe(model: Model, tokenizer: Tokenizer, max_length: int | None) -> l
     return [_scored_text(ids[:1], ids[1:])]
 
 
-def _scored_text(prompt_ids: list[int], scored_ids: list[int]) -> Trajectory:
-    return Trajectory(prompt_ids, scored_ids, [True] * len(scored_ids), [], "length")
+def _scored_text(prompt_ids: list[int], scored_ids: list[int], images: Images | None = None) -> Trajectory:
+    return Trajectory(prompt_ids, scored_ids, [True] * len(scored_ids), [], "length", images=images)
 
 
 def engine_logprobs(engine: Engine, probe: Sequence[Trajectory]) -> list[float]:
-    texts = [ScoreRequest(each.prompt_ids + each.response_ids, len(each.prompt_ids)) for each in probe]
+    texts = [ScoreRequest(each.prompt_ids + each.response_ids, len(each.prompt_ids), each.images) for each in probe]
     return [logprob for of_text in engine.score(texts) for logprob in of_text]
 
 

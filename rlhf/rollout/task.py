@@ -8,6 +8,7 @@ from rlhf.config.schema import Config
 from rlhf.data.prompts import indices_for_step
 from rlhf.dist.stop import StopRequest
 from rlhf.dist.threads import all_threads
+from rlhf.engines.requests import sampling_of
 from rlhf.episodes.runner import Episodes
 from rlhf.rewards.combined import Rewards
 from rlhf.rewards.trl_state import trainer_state
@@ -49,6 +50,12 @@ def eval_seed(config: Config) -> int:
     return derive_seed(config.seed, "eval")
 
 
+def training_sampling(config: Config, eos_ids: tuple[int, ...]) -> Sampling:
+    sampling = sampling_of(config.rollout, eos_ids)
+    return replace(sampling, records_experts=config.algo.replay_experts, records_mask=config.algo.replay_mask)
+
+
 def eval_sampling(config: Config, sampling: Sampling) -> Sampling:
     temperature = sampling.temperature if config.eval.temperature is None else config.eval.temperature
-    return replace(sampling, temperature=temperature, max_tokens=config.eval.max_tokens or sampling.max_tokens)
+    max_tokens = config.eval.max_tokens or sampling.max_tokens
+    return replace(sampling, temperature=temperature, max_tokens=max_tokens, records_experts=False, records_mask=False)

@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.errors import UserError, first_line, nearest_path
 from rlhf.learner.state import load_state, save_state, updates_done
-from rlhf.models.export import discard, exported_tensors, flush, gather_for_export, try_saving, write_on_all_ranks
+from rlhf.models.export import discard, export_across_ranks, exported_tensors, flush, try_saving, write_on_all_ranks
 from rlhf.rollout.schedule import SavedRollouts
 from rlhf.run.checksums import write_checksums
 from rlhf.run.models import Models
@@ -68,21 +69,20 @@ def save_checkpoint_on_all_ranks(
         wandb_id=state.wandb_id,
     )
 
-    def write_state(partial: Path) -> None:
-        (partial / "resume").mkdir(exist_ok=True)  # without parents: every rank must see rank 0's folder
+    def write_state(unfinished: Path) -> None:
+        (unfinished / "resume").mkdir(exist_ok=True)  # without parents: every rank must see rank 0's folder
         for role, learner in models.learners.items():
-            save_state(learner, partial / "resume", role)
+            save_state(learner, unfinished / "resume", role)
         if ranks.rank == 0:
-            (partial / _STATE).write_text(json.dumps({"format": FORMAT_VERSION, **asdict(saved)}))
+            (unfinished / _STATE).write_text(json.dumps({"format": FORMAT_VERSION, **asdict(saved)}))
             if state.rollouts and state.rollouts.versions:
-                write_rollouts(partial, state.rollouts, state.sampled_under)
+                write_rollouts(unfinished, state.rollouts, state.sampled_under)
             for log in folder.path.glob("metrics.jsonl"):  # after a power cut it must not be behind the checkpoint
                 flush(log)
 
     path = folder.path / f"checkpoint-{saved.step}"
-    write_on_all_ranks(
-        ranks, path, gather_for_export(models.policy.network.model, tokenizer), write_state, write_checksums
-    )
+    export = partial(export_across_ranks, models.policy.network.model, tokenizer)
+    write_on_all_ranks(ranks, path, export, write_state, write_checksums)
     return path
 
 

@@ -25,7 +25,7 @@ _FREE = (
     "rollout.dedicated_ranks",
     *("rollout.engine", "rollout.tensor_parallel", "rollout.offload", "rollout.max_logprob_gap", "rollout.vllm"),
     # Paths, whose contents are compared instead, so that files may move.
-    *("data.train", "data.eval", "data.chat_template", "env.tools", "env.agent"),
+    *("data.train", "data.eval", "data.chat_template", "data.fetch_images", "env.tools", "env.agent"),
     # The keys of the batch jobs.
     *("data.input", "data.keep", "rollout.deepspeed", "generate.", "score.", "task."),
 )

@@ -12,16 +12,17 @@ from rlhf.dist.rng import preserved_rng
 from rlhf.dist.stop import StopRequest
 from rlhf.dist.threads import one_thread_on_gpu
 from rlhf.engines.owner import EngineOwner
-from rlhf.engines.requests import sampling_of
 from rlhf.episodes.runner import Episodes
 from rlhf.episodes.user_code import UserCode
 from rlhf.errors import UserError
 from rlhf.models.load import load_policy_tokenizer, resolve_dtype, to_device
+from rlhf.models.vision import load_processor
 from rlhf.rollout import messages
 from rlhf.rollout.collect import RolloutSettings
 from rlhf.rollout.generating_rank import GeneratingLoop
+from rlhf.rollout.task import training_sampling
 from rlhf.run.models import load_policy
-from rlhf.special_tokens import eos_ids
+from rlhf.special_tokens import stop_ids
 from rlhf.track.folder import RunFolder
 from rlhf.types import Metrics
 
@@ -41,14 +42,15 @@ class GeneratingSide:
 
         with self._telling_of_mistakes(replica), noise_to(self._log), preserved_rng(), speaking(ranks.rank == 0):
             self.tokenizer = load_policy_tokenizer(config, [config.model.path])
-            model = load_policy(config, resolve_dtype(config.model.dtype))  # in host memory
+            processor = load_processor(config.model, config.model.path) if setup.plan.images else None
+            model = load_policy(config, resolve_dtype(config.model.dtype), processor)  # in host memory
             engine_config = EngineConfig(**config.rollout.model_dump(include=set(EngineConfig.model_fields)))
             self._owner = EngineOwner(engine_config, self.tokenizer)
             self._owner.plan = setup.plan
             engine = self._owner.start_on_all_ranks(model, ranks)
             if not engine.copies_weights:
                 to_device(model)
-            sampling = sampling_of(config.rollout, eos_ids(model, self.tokenizer))
+            sampling = training_sampling(config, stop_ids(model, self.tokenizer))
             wanted, limit = setup.wants_environments, setup.prompt_limit
             self._episodes = Episodes(config, code, self.tokenizer, wanted, limit, setup.plan.length) if code else None
             if replica.rank > 0:  # a replica's first rank runs its episodes

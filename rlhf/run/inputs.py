@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES
 from rlhf.config.schema import Config
 from rlhf.console import warn
 from rlhf.data.columns import Row, parse_row, raw_rows
 from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
+from rlhf.data.images import ImageReader
 from rlhf.data.prompt_set import PromptSet, batches, build_prompts
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
@@ -20,12 +22,13 @@ from rlhf.errors import UserError
 from rlhf.learner.zero import user_config
 from rlhf.models.load import context_length, load_causal_config, load_policy_tokenizer, load_tokenizer, resolve_dtype
 from rlhf.models.lora import adapter_vocabulary, check_adapter
+from rlhf.models.vision import load_processor, reads_images
 from rlhf.objectives.advantages import GroupAdvantage
 from rlhf.objectives.losses import PolicyLoss
 from rlhf.objectives.user_functions import group_advantage, policy_loss
 from rlhf.rewards.combined import Rewards
 from rlhf.rewards.trl_state import trainer_state
-from rlhf.types import Architecture, Tokenizer
+from rlhf.types import Architecture, Processor, Tokenizer
 
 _MOST_TRIALS = 8  # of the rewards, on rows of different shapes
 
@@ -42,6 +45,8 @@ class Inputs:
     prompt_tokens: int  # of the longest prompt
     max_length: int  # of a prompt with its response
     prompt_limit: int  # the most tokens that a prompt may have
+    processor: Processor | None  # None unless the data has images
+    most_images: int  # in one prompt
 
 
 def read_inputs_across_ranks(
@@ -65,12 +70,15 @@ def read_inputs_across_ranks(
     limit = _prompt_limit(config, new_tokens, context)
     needs_reward = code is None or code.needs_a_reward
     vocabulary = _vocabulary_size(config, policy)
+    reader = None if code else image_reader(config, policy)
     sets: dict[str, PromptSet] = {}
     with raise_on_all_ranks(ranks):  # one rank reads for all
         if ranks.rank == 0:
-            sets = _read_prompts(config, tokenizer, limit, rewards, code)
+            sets = _read_prompts(config, tokenizer, limit, rewards, code, reader)
             _check_prompts(sets, vocabulary)
     sets = ranks.broadcast_object(sets)
+    most_images = max(prompts.most_images for prompts in sets.values())
+    processor = checked_processor(config, reader, most_images)
     rewards.check(_shapes(sets), needs_reward)
     wanted = rewards.wants_environments
     episodes = Episodes(config, code, tokenizer, wanted, limit, limit + new_tokens) if code else None
@@ -83,7 +91,41 @@ def read_inputs_across_ranks(
     train = sets["data.train"]
     longest = limit if episodes else max(prompts.longest for prompts in sets.values())  # they make their own prompts
     held_out = {name: sets[_eval_key(name)] for name in eval_sources(config)}
-    return Inputs(tokenizer, train, held_out, rewards, episodes, advantage, loss, longest, longest + new_tokens, limit)
+    return Inputs(
+        tokenizer,
+        train,
+        held_out,
+        rewards,
+        episodes,
+        advantage,
+        loss,
+        longest,
+        longest + new_tokens,
+        limit,
+        processor,
+        most_images,
+    )
+
+
+def image_reader(config: Config, policy: Architecture) -> ImageReader | None:
+    """Images that have no file of their own are stored beside the run's folder, where all nodes can see them."""
+    if not (config.data.images and reads_images(policy)):
+        return None
+    store = (Path(config.output).expanduser().parent if config.output else Path("runs")) / ".images"
+    return ImageReader(partial(load_processor, config.model, config.model.path), config.data, store)
+
+
+def checked_processor(config: Config, reader: ImageReader | None, most_images: int) -> Processor | None:
+    """None for a run without images."""
+    if reader is None or not most_images:
+        for key in ("train_vision", "processor_kwargs"):
+            if getattr(config.model, key):
+                raise UserError(f"model.{key} is set, but no image reaches the model. Remove the key.")
+        return None
+    for key, path in (("critic.path", config.critic.path), ("reference.path", config.reference.path)):
+        if path and not reads_images(load_causal_config(key, path, config.model.trust_remote_code)):
+            raise UserError(f"{key}: '{path}' does not read images, and the data has some.")
+    return reader.processor
 
 
 def _check_training_keys(config: Config) -> None:
@@ -143,7 +185,12 @@ def _eval_key(name: str) -> str:
 
 
 def _read_prompts(
-    config: Config, tokenizer: Tokenizer, limit: int, rewards: Rewards, code: UserCode | None
+    config: Config,
+    tokenizer: Tokenizer,
+    limit: int,
+    rewards: Rewards,
+    code: UserCode | None,
+    reader: ImageReader | None,
 ) -> dict[str, PromptSet]:
     """By their keys in the config. The graders check each row's answer as it is read."""
     wanted = {"data.train": chosen_sources("data.train", config.data.train, [TRAIN])}
@@ -166,7 +213,7 @@ def _read_prompts(
             parse_row(place, row, config.data, needs_answers, needs_prompt=needs_prompts)
             for place, row in raw_rows(sources, config.data)
         )
-        sets[key] = build_prompts(rows, tokenizer, config.data, limit, key, check)
+        sets[key] = build_prompts(rows, tokenizer, config.data, limit, key, check, reader)
     rewards.check(_shapes(sets), needs_reward)
     if rewards.needs_answers and not needs_answers and not needs_reward:
         # Beside an environment, only the last row can tell whether the data sources' graders apply.

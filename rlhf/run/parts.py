@@ -8,7 +8,7 @@ from rlhf.dist.driver import driver_fault
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import StopRequest
 from rlhf.engines.interface import EnginePlan
-from rlhf.engines.requests import sampling_of
+from rlhf.errors import UserError
 from rlhf.hybrid.guard_state import GuardState
 from rlhf.hybrid.predictor import Predictor
 from rlhf.hybrid.state import HasTrainingState
@@ -25,13 +25,13 @@ from rlhf.rollout.colocated import ColocatedSource
 from rlhf.rollout.dedicated import DedicatedSource
 from rlhf.rollout.interface import Source
 from rlhf.rollout.replicas import Replicas
-from rlhf.rollout.task import Task
+from rlhf.rollout.task import Task, training_sampling
 from rlhf.run.checkpoint import Progress
 from rlhf.run.inputs import Inputs
 from rlhf.run.models import Models, build_models, load_policy_for_learner
 from rlhf.run.resume import Start
 from rlhf.run.saved_rollouts import read_rollouts, sampled_under
-from rlhf.special_tokens import eos_ids
+from rlhf.special_tokens import stop_ids
 from rlhf.track.folder import RunFolder
 from rlhf.types import Layout, Sampling
 
@@ -62,7 +62,11 @@ def build_parts_on_all_ranks(
     if fault := driver_fault():
         warn(fault)
     has_agent = inputs.episodes is not None and inputs.episodes.code.agent is not None  # perhaps not from the config
-    work = replace(workload_of(config, dtype, inputs.prompt_tokens), has_agent=has_agent)
+    work = replace(workload_of(config, dtype, inputs.prompt_tokens), has_agent=has_agent, images=inputs.most_images)
+    if config.algo.replay_experts and not work.has_experts:
+        raise UserError(
+            "algo.replay_experts is set, but the model is not a mixture of stacked experts. Remove the key."
+        )
     plan = _plan_across_ranks(work, folder, start.progress, ranks)
     engine_plan = _engine_plan(work, plan)
     if staleness := config.rollout.max_staleness:
@@ -88,8 +92,8 @@ def build_parts_on_all_ranks(
     if config.train.deepspeed:
         check_config(learner_settings.deepspeed_config())
     say(f"Loading {config.model.path} in {str(dtype).removeprefix('torch.')}. Libraries log to {folder.log}")
-    model = load_policy_for_learner(config, learner_settings)
-    sampling = sampling_of(config.rollout, eos_ids(model, inputs.tokenizer))
+    model = load_policy_for_learner(config, learner_settings, inputs.processor)
+    sampling = training_sampling(config, stop_ids(model, inputs.tokenizer))
 
     engine_options = config.rollout.model_dump(include=set(EngineConfig.model_fields))
     if replicas:  # an engine starts here only if the user's own code enters a guard
@@ -106,7 +110,7 @@ def build_parts_on_all_ranks(
         config,
         group_advantage=inputs.group_advantage,
         surrogate=inputs.loss,
-        engine_applies_temperature=sampling.is_plain_softmax,
+        engine_applies_temperature=sampling.is_reproducible,
         policy=models.policy,
         critic=models.critic,
         reference=models.reference,
@@ -131,11 +135,14 @@ def _engine_plan(work: Workload, plan: Plan) -> EnginePlan:
     rollout = work.config.rollout
     return EnginePlan(
         length=work.max_length,
-        tempered_logprobs=sampling_of(rollout, eos_ids=()).is_plain_softmax,
+        tempered_logprobs=training_sampling(work.config, eos_ids=()).is_reproducible,
         layout=plan.layout,
         samples=work.groups_per_replica(plan.machine.ranks) * rollout.samples,
         may_stay_awake=plan.engine_stays_awake or rollout.dedicated_ranks > 0,
         compiles_on_cpu=should_compile_cpu_engine(work, plan.machine),
+        images=work.images,
+        records_experts=work.config.algo.replay_experts,
+        records_mask=work.config.algo.replay_mask,
     )
 
 
@@ -144,7 +151,7 @@ def _plan_across_ranks(work: Workload, folder: RunFolder, resumed: Progress | No
     plan = make_plan(work, machine_across_ranks(ranks), earlier_layout)
     say(f"Memory: about {plan.device_bytes / 1e9:.1f} GB a rank, with {' '.join(settings(plan.layout))}")
     if ranks.rank == 0:
-        folder.note(memory={name: phase.device_gb for name, phase in plan.phases.items()})
+        folder.note(memory={name: phase.device_gb for name, phase in plan.phases.items()}, has_experts=work.has_experts)
     if not plan.fits:
         warn(f"this run is not expected to fit: {advice(work, plan)}")
     return plan

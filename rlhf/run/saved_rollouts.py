@@ -1,16 +1,19 @@
 """The rollouts in flight, as one file of a checkpoint.
 
 It is a safetensors file. The tokens of all trajectories lie end to end in four tensors. A fifth, `index`, holds the
-bytes of a JSON text, which lists the groups and their samples in the same order.
+bytes of a JSON text, which lists the groups and their samples in the same order. Two more hold
+what the sampler recorded for algo.replay_experts and algo.replay_mask, flattened, with their shapes in the index.
 """
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -32,6 +35,7 @@ def sampled_under(config: Config, inputs: Inputs) -> dict[str, object]:
     """What must be unchanged for a fork to take over a checkpoint's rollouts."""
     facts = {f"rollout.{key}": value for key, value in config.rollout.model_dump(include=_ROLLOUT_KEYS).items()}
     facts |= {"seed": config.seed, "data.train": inputs.train.identity, "data.shuffle": config.data.shuffle}
+    facts |= {f"algo.{key}": getattr(config.algo, key) for key in ("replay_experts", "replay_mask")}
     facts["the environment"] = inputs.episodes and [inputs.episodes.identity, inputs.episodes.uses]
     facts |= {f"env.{key}": getattr(config.env, key) for key in ("kwargs", "max_turns", "turn_tokens", "tool_syntax")}
     return json.loads(json.dumps(comparable(facts, config)))
@@ -39,11 +43,12 @@ def sampled_under(config: Config, inputs: Inputs) -> dict[str, object]:
 
 def write_rollouts(checkpoint: Path, rollouts: SavedRollouts, facts: Mapping[str, object]) -> None:
     columns: dict[str, list[float]] = {name: [] for name in _COLUMNS}
-    groups = []
+    groups, trajectories = [], []
     for ticket, version in rollouts.versions.items():
         entries = []
         for number, so_far in rollouts.progress.get(ticket, {}).items():
             trajectory, forks = (so_far.trajectory, so_far.forks) if isinstance(so_far, Sample) else (so_far, ())
+            trajectories += [trajectory, *forks]
             for name, values in columns.items():
                 values += [value for each in (trajectory, *forks) for value in getattr(each, name)]
             entry = {"number": number, **_described(trajectory), "sample": _sample_fields(so_far)}
@@ -56,6 +61,8 @@ def write_rollouts(checkpoint: Path, rollouts: SavedRollouts, facts: Mapping[str
         "groups": groups,
     }
     tensors = {name: torch.tensor(values, dtype=_COLUMNS[name]) for name, values in columns.items()}
+    tensors["experts"] = _end_to_end([each.experts for each in trajectories if each.experts is not None], "int16")
+    tensors["kept_tokens"] = _end_to_end([kept for each in trajectories for kept in each.kept_tokens], "int32")
     tensors["index"] = torch.frombuffer(bytearray(json.dumps(index, default=str).encode()), dtype=torch.uint8)
     save_file(tensors, checkpoint / _FILE)
 
@@ -73,13 +80,17 @@ def read_rollouts(checkpoint: Path | None, steps_done: int, facts: Mapping[str, 
             f"on after the prompts of step {steps_done}, so a few prompts may be skipped or seen twice in this pass."
         )
         return none_in_flight
-    columns = {name: iter(tensor.tolist()) for name, tensor in tensors.items()}
+    columns = {name: iter(tensor.tolist() if name in _COLUMNS else tensor.numpy()) for name, tensor in tensors.items()}
     versions, progress = {}, {}
     for group in index["groups"]:
         ticket = Ticket(*group["ticket"])
         versions[ticket] = group["version"]
         progress[ticket] = {entry["number"]: _restored(entry, columns) for entry in group["samples"]}
     return SavedRollouts(index["admitted_steps"], versions, progress, index["logprob_gap"])
+
+
+def _end_to_end(arrays: list[numpy.ndarray], dtype: str) -> torch.Tensor:
+    return torch.from_numpy(numpy.concatenate([numpy.empty(0, dtype), *arrays], axis=None, dtype=dtype))
 
 
 def _described(trajectory: Trajectory) -> dict[str, object]:
@@ -89,6 +100,8 @@ def _described(trajectory: Trajectory) -> dict[str, object]:
         "finish": trajectory.finish,
         "tree": trajectory.tree,
         "lengths": lengths,
+        "experts": None if trajectory.experts is None else trajectory.experts.shape,
+        "kept_tokens": [len(kept) for kept in trajectory.kept_tokens],
     }
 
 
@@ -111,4 +124,8 @@ def _next_trajectory(described: Mapping[str, Any], columns: Mapping[str, Iterato
     values: dict[str, Any] = {
         name: list(islice(columns[name], length)) for name, length in described["lengths"].items()
     }
+    if shape := described.get("experts"):
+        values["experts"] = numpy.fromiter(columns["experts"], "int16", math.prod(shape)).reshape(shape)
+    sizes = described.get("kept_tokens", ())
+    values["kept_tokens"] = [numpy.fromiter(columns["kept_tokens"], "int32", size) for size in sizes]
     return Trajectory(described["prompt_ids"], finish=described["finish"], tree=described.get("tree"), **values)

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Self, cast
 
 from rlhf.config.schema import Config
@@ -21,7 +22,7 @@ from rlhf.hybrid.guard_state import GuardState
 from rlhf.hybrid.state import HasTrainingState, TrainingState
 from rlhf.launcher import HeapTrimmer
 from rlhf.learner.state import adopt_edits
-from rlhf.models.export import gather_for_export, write_on_all_ranks
+from rlhf.models.export import export_across_ranks, write_on_all_ranks
 from rlhf.rollout import messages
 from rlhf.rollout.records import Record
 from rlhf.rollout.replicas import Replicas
@@ -228,7 +229,7 @@ class Trainer(HasTrainingState):
             if self._evaluation_is_due() or (is_last and parts.task.held_out):
                 is_last |= self._evaluate(tracker)
         self._save()
-        write_on_all_ranks(self._ranks, self.output / "final", gather_for_export(self.model, self.tokenizer))
+        write_on_all_ranks(self._ranks, self.output / "final", partial(export_across_ranks, self.model, self.tokenizer))
         tracker.finished = True
 
     def _fit_until_stopped(self, tracker: Tracker) -> None:

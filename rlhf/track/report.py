@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +14,9 @@ import yaml
 
 from rlhf.config.secrets import shown_from_file
 from rlhf.errors import UserError, nearest_path
+from rlhf.images import decoded, read_bytes
 from rlhf.track.folder import LoggedSample, RunFolder, replace_text
-from rlhf.track.warnings import diagnose, who_waits
+from rlhf.track.warnings import diagnose, suggestions, who_waits
 from rlhf.types import Columns, Messages, Metrics
 
 _CURVES = {
@@ -28,6 +30,7 @@ _CURVES = {
     "tools/error_share": "Share of the tool calls that failed",
     "env/failed": "Episodes that failed",
     "sync/logprob_gap": "Gap between engine and trainer",
+    "sync/experts_differ": "Share of the routings that the trainer would change",
     "rollout/staleness_mean": "Staleness of the trained tokens, in steps",
     "memory/peak_gb": "Peak memory so far, GB",
 }
@@ -36,6 +39,7 @@ _SHOWN_PROMPTS = 6
 _SEARCHED_STEPS = 20  # at each end of a run, for training prompts that were answered at both
 _SHOWN_CHARS = 2000
 _SHOWN_TURNS = 40
+_SHOWN_PICTURES, _PICTURE_PIXELS = 4, 192  # of one prompt; on each side
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,18 @@ class _Answer:
         logged = dict(self.sample).get("turns")
         return [_turn_of(each) for each in logged if isinstance(each, dict)] if isinstance(logged, list) else []
 
+    @property
+    def pictures(self) -> list[str]:
+        """Small copies of the prompt's images, as JPEG in base64. A file that has gone is left out."""
+        paths, found = dict(self.sample).get("images"), []
+        for path in paths[:_SHOWN_PICTURES] if isinstance(paths, list) else ():
+            with suppress(UserError):
+                picture, saved = decoded(read_bytes(str(path))), io.BytesIO()
+                picture.thumbnail((_PICTURE_PIXELS, _PICTURE_PIXELS))
+                picture.save(saved, "JPEG")
+                found.append(base64.b64encode(saved.getvalue()).decode())
+        return found
+
 
 @dataclass(frozen=True)
 class _Run:
@@ -78,6 +94,7 @@ class _Run:
     pairs: list[tuple[_Answer, _Answer]]  # an early and a late answer to the same prompt
     episode: _Answer | None  # one from the last step, if the run has episodes
     memory: dict[str, dict[str, float]]  # the planner's estimate in GB, by phase and part
+    has_experts: bool
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -107,7 +124,7 @@ class _Run:
 
     @property
     def warnings(self) -> list[str]:
-        return list(diagnose(self.steps).values())
+        return [*diagnose(self.steps).values(), *suggestions(self.steps, self.settings, self.has_experts)]
 
 
 def write_report(folders: Sequence[Path], path: Path) -> None:
@@ -140,7 +157,16 @@ def _read_run(path: Path, has_namesake: bool) -> _Run:
     settings = _flattened(shown_from_file(yaml.safe_load((path / "config.yaml").read_bytes())))
     pairs = _answer_pairs(folder, "evals", evaluations) or _answer_pairs(folder, "rollouts", steps)
     name = str(path) if has_namesake else path.resolve().name
-    return _Run(name, steps, evaluations, settings, pairs, _last_episode(folder, steps), description.get("memory", {}))
+    return _Run(
+        name,
+        steps,
+        evaluations,
+        settings,
+        pairs,
+        _last_episode(folder, steps),
+        description.get("memory", {}),
+        bool(description.get("has_experts")),
+    )
 
 
 def _last_episode(folder: RunFolder, steps: Sequence[Metrics]) -> _Answer | None:

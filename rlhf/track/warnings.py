@@ -1,12 +1,13 @@
 """What a run's metrics say is going wrong, each with the key to change."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rlhf.types import Metrics
 
 RECENT_STEPS = 5
 _STEPS_WITHOUT_A_CALL = 3
+_FLOAT32_GAP = 1e-4
 _LONG_WAIT = 0.15  # of a step
 
 
@@ -57,6 +58,30 @@ def diagnose(rows: Sequence[Metrics]) -> dict[str, str]:
             f"the KL to the reference is running away, at {kl:.0f} nats a response. "
             "Raise algo.kl_coef, set algo.kl_target, or lower train.lr."
         )
+    return found
+
+
+def suggestions(rows: Sequence[Metrics], settings: Mapping[str, str], has_experts: bool) -> list[str]:
+    """The keys that are off by default, and that this run would gain from. `settings` has the config's JSON texts."""
+
+    def is_off(key: str) -> bool:
+        return settings.get(key, "false") == "false"
+
+    found = []
+    if has_experts and is_off("model.lora.experts") and settings.get("model.lora.rank", "0") != "0":
+        found.append("LoRA leaves the experts, which are most of this model, frozen. Set model.lora.experts=true.")
+    if not any("sync/logprob_gap" in row for row in rows):  # it does not sample
+        return found
+    is_stale = any(row.get("rollout/staleness_max") or row.get("kl/old") for row in rows)
+    is_inexact = settings.get("model.dtype") == '"bfloat16"' or _mean(rows, "sync/logprob_gap") > _FLOAT32_GAP
+    if has_experts and is_off("algo.replay_experts") and (is_stale or is_inexact):
+        found.append(
+            "the sampler and the trainer may send a token to different experts, which can make such a run collapse. "
+            "Set algo.replay_experts=true."
+        )
+    is_truncated = float(settings.get("rollout.top_p", 1)) < 1 or int(settings.get("rollout.top_k", 0)) > 0
+    if is_truncated and is_off("algo.replay_mask"):
+        found.append("top-p or top-k sampling biases the gradient. Set algo.replay_mask=true.")
     return found
 
 

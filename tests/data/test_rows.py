@@ -81,7 +81,7 @@ def test_the_right_choice_is_found(choices, answer):
     ("row", "message"),
     [
         ({"prompt": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]}, "type 'image'"),
-        ({"prompt": [{"role": "user", "content": [{"image_url": {"url": "a.png"}}]}]}, "type 'image_url'"),
+        ({"prompt": [{"role": "user", "content": [{"image_url": {"url": "a.png"}}]}]}, "refers to <image>"),
         ({"prompt": "<image> What is it?", "images": ["a.png"]}, "refers to <image>"),
         ({"prompt": "cut \ud83d"}, "lone surrogate"),
         ({"prompt": [{"role": "user", "content": "cut \ud83d"}]}, "lone surrogate"),

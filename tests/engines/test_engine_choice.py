@@ -8,6 +8,8 @@ import transformers
 
 from rlhf import UserError, infer_guard
 from rlhf.engines import select
+from rlhf.engines.vllm import VllmEngine
+from rlhf.engines.vllm_sync import WeightSync
 
 
 def test_auto_says_which_engine_and_why_and_vllm_never_falls_back(capsys, monkeypatch):
@@ -30,3 +32,22 @@ def test_auto_says_which_engine_and_why_and_vllm_never_falls_back(capsys, monkey
     assert "Engine: hf, since vLLM is not installed" in started(tiny.model(), "auto")
     with pytest.raises(UserError, match="is vllm, but vLLM is not installed"):
         started(tiny.model(), "vllm")
+
+
+def test_auto_leaves_vllm_for_good_if_the_first_sync_fails(make_trainer, monkeypatch, capsys):
+    monkeypatch.setattr(WeightSync, "push", lambda *_, **__: None)
+    trainer = make_trainer("rollout.engine=auto", "rollout.offload=true")
+    vllm = trainer.parts.predictor.engine
+    assert trainer.fit()["sync/logprob_gap"] < 1e-4
+    assert "Engine: hf after all, since the first sync to vLLM failed" in capsys.readouterr().out
+    assert isinstance(vllm, VllmEngine) and vllm.is_closed and trainer.parts.predictor.engine_name == "hf"
+
+
+def test_vllm_leaves_transformers_own_class_as_it_was():
+    before = transformers.Olmo2Model.__bases__, dict(vars(transformers.Olmo2Model))
+    with infer_guard(
+        SimpleNamespace(model=tiny.model("olmo2"), tokenizer=tiny.tokenizer()), engine="vllm"
+    ) as predictor:
+        assert transformers.Olmo2Model.__bases__ == before[0]
+        assert all(vars(transformers.Olmo2Model).get(name) is before[1].get(name) for name in ("__init__", "__call__"))
+    predictor.close()

@@ -151,9 +151,9 @@ def test_an_adapter_that_never_loads_is_caught(make_trainer, monkeypatch):
 
 def test_an_adapter_that_loads_but_is_not_applied_is_caught(make_trainer, monkeypatch):
     trainer = make_trainer("rollout.engine=vllm", "rollout.max_logprob_gap=100", *LORA, *tiny.RUNTIME_ADAPTER)
-    llm = trainer.parts.predictor.engine.llm
-    generate = llm.generate
-    monkeypatch.setattr(llm, "generate", lambda *args, lora_request, **kwargs: generate(*args, **kwargs))
+    engine = trainer.parts.predictor.engine.llm.llm_engine
+    add_request = engine.add_request
+    monkeypatch.setattr(engine, "add_request", lambda *args, lora_request: add_request(*args))
     with pytest.raises(SyncError, match="did not apply the LoRA adapter"):
         trainer.fit()
     assert not any(p.any() for name, p in trainer.model.named_parameters() if "lora_B" in name)  # the test one is gone

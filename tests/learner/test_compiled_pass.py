@@ -14,6 +14,7 @@ from rlhf.learner import heads, layers
 from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.network import Network
 from rlhf.learner.packing import shared_pack
+from rlhf.learner.trial import choose_pass_across_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,7 @@ def backend(request, monkeypatch):
 def test_any_pack_has_the_plain_gradient_and_none_compiles_again(backend):
     model = tiny.model("qwen3")
     plain, network = copy.deepcopy(model), Network(model)
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     before = counters["stats"]["unique_graphs"]
     compile_pass_across_ranks(network, "policy", 64, 0.7, is_sharded=False, ranks=ALONE)
     graphs = counters["stats"]["unique_graphs"]

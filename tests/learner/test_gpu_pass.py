@@ -14,6 +14,7 @@ from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.layers import any_length_compiles_once
 from rlhf.learner.network import Network
 from rlhf.learner.packing import shared_pack
+from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.models.float32_head import use_float32_head
 
 pytestmark = pytest.mark.gpu
@@ -38,7 +39,7 @@ def test_the_bfloat16_pass_has_the_gradient_of_a_plain_float32_one(variant, monk
     if variant == "float32 head":
         use_float32_head(model)
     network, samples = Network(model), tiny.random_trajectories(1, gaps=True)
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     if variant == "compiled":
         compile_pass_across_ranks(network, "policy", 64, 0.7, is_sharded=False, ranks=ALONE)
     assert network.shares_prompts and network.compiles_layers == (variant == "compiled")

@@ -15,6 +15,7 @@ from rlhf.dist.ranks import ALONE
 from rlhf.learner import attention, attention_cpu, heads
 from rlhf.learner.network import Network
 from rlhf.learner.packing import Segment, Segments, padded_pack, shared_pack, split_into_micro_batches
+from rlhf.learner.trial import choose_pass_across_ranks
 
 CPU = torch.device("cpu")
 MODELS = {
@@ -40,7 +41,7 @@ def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).eval()
         tiny.perturb(model)
     plain, network, samples = copy.deepcopy(model), Network(model), tiny.random_trajectories(1, gaps=True)
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     assert network.shares_prompts
     advantages = {id(sample): torch.randn(sample.action_count) for sample in samples}
     for sample in samples:
@@ -59,9 +60,9 @@ def test_entropy_and_values_equal_plain_ones(layout):
     model, head, samples = tiny.model(), heads.ValueHead(64).to(tiny.DEVICE), tiny.random_trajectories(2)
     tiny.perturb(head, 1.0)
     network = Network(model, head)
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     pack = layout(samples, tiny.DEVICE)
-    for t, (_, entropy, raw, values) in zip(samples, network(pack, 0.7).split(samples), strict=True):
+    for t, (_, entropy, raw, values, *_) in zip(samples, network(pack, 0.7).split(samples), strict=True):
         output = model(tiny.ids([t.prompt_ids + t.response_ids]), output_hidden_states=True)
         before_action = slice(len(t.prompt_ids) - 1, -1)
         expected = torch.distributions.Categorical(logits=output.logits[0, before_action] / 0.7).entropy()
@@ -69,15 +70,6 @@ def test_entropy_and_values_equal_plain_ones(layout):
         torch.testing.assert_close(raw.cpu(), tiny.plain_logprobs(model, t))
         expected = output.hidden_states[-1][0, before_action] @ head.weight[0] + head.bias
         torch.testing.assert_close(values, expected.cpu(), rtol=1e-4, atol=1e-4)
-
-
-def test_a_model_that_cannot_share_prompts_takes_the_plain_pass_and_says_so(capsys):
-    model = tiny.model("lfm2", layer_types=["conv", "full_attention"])  # its convolution would cross samples
-    network, samples = Network(model), tiny.random_trajectories(3)
-    network.choose_packing_across_ranks("policy", 64, ALONE)
-    assert not network.shares_prompts and "padded pass" in capsys.readouterr().out
-    expected = torch.cat([tiny.plain_logprobs(model, sample) for sample in samples])
-    torch.testing.assert_close(network(network.pack(samples, tiny.DEVICE), 1.0).logprobs.cpu(), expected)
 
 
 @given(st.integers(), st.lists(st.integers(1, 5), min_size=1, max_size=5), st.integers(1, 80), st.booleans())
@@ -177,12 +169,7 @@ def test_the_gpu_kernel_is_given_the_right_keys(monkeypatch, window):
 
 
 LEAKY = {
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "other than through attention"),
-    "qwen3_5_text": (
-        {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2},
-        "other than through attention",
-    ),
-    "gpt_oss": ({"num_local_experts": 2, "num_experts_per_tok": 1}, "s_aux"),
+    "jamba": ({"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}, "cannot be run by segment"),
     "llama4_text": ({"attention_chunk_size": 8, "num_local_experts": 2}, "attention_chunk_size"),
 }
 
@@ -191,7 +178,7 @@ LEAKY = {
 def test_a_model_that_packing_would_change_is_found_in_bfloat16(name, capsys):
     options, cause = LEAKY[name]
     network = Network(tiny.model(name, initializer_range=0.002, **options).bfloat16())
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     assert not network.shares_prompts and cause in capsys.readouterr().out
 
 
@@ -199,5 +186,5 @@ def test_a_model_that_packing_would_change_is_found_in_bfloat16(name, capsys):
 def test_a_model_that_packs_exactly_passes_in_bfloat16(name):
     kind, options = MODELS.get(name, ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2}))
     network = Network(tiny.model(kind, **options).bfloat16())
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     assert network.shares_prompts

@@ -14,6 +14,7 @@ from rlhf.dist.ranks import ALONE
 from rlhf.learner import attention
 from rlhf.learner.network import Network
 from rlhf.learner.packing import path_to, shared_pack, spans_of, split_into_micro_batches
+from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.types import Trajectory
 
 CPU = torch.device("cpu")
@@ -76,7 +77,7 @@ def test_trajectories_that_must_stay_together_do(seed, budget, shares_prompts):
 def test_gradients_equal_plain_ones(name, options, dtype, tolerance):
     model, trajectories = tiny.model(name, **options).to(dtype), forest(3, size=12)
     plain, network = copy.deepcopy(model).float(), Network(model)
-    network.choose_packing_across_ranks("policy", 64, ALONE)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
     pack = shared_pack(trajectories, tiny.DEVICE)
     assert (
         network.shares_prompts and max(len(path_to(pack.segments, n)) for n in range(len(spans_of(pack.segments)))) > 3

@@ -3,13 +3,16 @@
 import json
 import shutil
 
+import families
 import peft
 import pytest
 import tiny
 import torch
 import transformers
+from transformers.integrations import deepspeed
 
 from rlhf.dist.deepspeed_compat import gathered_model
+from rlhf.models import export
 
 IDS = tiny.ids([[0, 40, 50, 60, 70]])
 
@@ -39,3 +42,24 @@ def test_a_negative_pad_token_in_the_config_saves(make_trainer, model_folder, tm
     trainer.fit()
     saved = transformers.AutoModelForCausalLM.from_pretrained(trainer.output / "final").generation_config
     assert (saved.pad_token_id, saved.temperature) == (None, 0.5)
+
+
+def test_under_zero_3_experts_are_read_by_layer_and_written_by_file(make_trainer, tmp_path, monkeypatch):
+    folder, stacked = families.save("mixtral", tmp_path / "model"), []
+    usual = deepspeed._apply_weight_conversions_to_state_dict  # noqa: SLF001
+
+    def stack(model, tensors, mapping):
+        stacked.append({name.split(".")[2] for name in tensors if ".experts." in name})
+        return usual(model, tensors, mapping)
+
+    monkeypatch.setattr(deepspeed, "_apply_weight_conversions_to_state_dict", stack)
+    monkeypatch.setattr(export, "MAX_FILE_BYTES", 200_000)
+    trainer = make_trainer(f"model.path={folder}", "train.zero_stage=3", "train.lr=0", "train.steps=1")
+    trainer.fit()
+    assert sorted(map(sorted, filter(None, stacked))) == [["0"], ["1"]]
+    files = list((trainer.output / "final").glob("*.safetensors"))
+    assert len(files) > 4 and all(file.stat().st_size < 210_000 for file in files)
+    saved, original = (
+        transformers.AutoModelForCausalLM.from_pretrained(each) for each in (trainer.output / "final", folder)
+    )
+    torch.testing.assert_close(saved.state_dict(), original.state_dict(), rtol=0, atol=0)

@@ -6,6 +6,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from rlhf.config.keys import values_of
@@ -14,6 +15,7 @@ from rlhf.config.secrets import comparable
 from rlhf.console import counting
 from rlhf.data.columns import Row
 from rlhf.data.folders import chosen_sources
+from rlhf.data.images import ImageReader
 from rlhf.data.prompt_set import batches, shape_of, warn_of_unused_columns
 from rlhf.data.prompts import fitted_prompts
 from rlhf.dist import groups
@@ -29,12 +31,13 @@ from rlhf.models.load import (
     model_identity,
     tokenizer_identity,
 )
-from rlhf.types import Prompt, Tokenizer
+from rlhf.models.vision import load_processor, reads_images
+from rlhf.types import Processor, Prompt, Tokenizer
 
 _HOW_IT_RUNS = (
     *("rollout.engine", "rollout.tensor_parallel", "rollout.vllm", "rollout.deepspeed", "rollout.offload"),
     *("rollout.prompts", "rollout.max_logprob_gap", "task.chunk", "task.sweep", "model.trust_remote_code"),
-    *("data.input", "data.eval"),
+    *("data.input", "data.eval", "data.fetch_images"),
     *("env.path", "env.tools", "env.agent"),  # their code is compared instead
     *HOW_EPISODES_RUN,
 )
@@ -121,6 +124,10 @@ class Prompter:
             check_engine_settings(config.rollout)
         self.tokenizer, self._data = load_policy_tokenizer(config, (*tokenizer_paths, path)), config.data
         self._shapes: set[Hashable] = set()
+        self.reader = None
+        if config.data.images and reads_images(model) and not config.env.has_episodes:
+            self.reader = ImageReader(partial(load_processor, config.model, path), config.data)
+        self.most_images = 0  # in one of the prompts so far
         wanted = config.data.max_prompt_tokens + new_tokens
         limits = (context_length(model), config.rollout.vllm.get("max_model_len"), wanted)
         self.max_length: int = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
@@ -135,10 +142,16 @@ class Prompter:
         return self.prompts([row], limit)[0]
 
     def prompts(self, rows: Sequence[Row], limit: int | None = None) -> list[Prompt | None]:
-        return fitted_prompts(rows, self.tokenizer, self._data, limit or self.prompt_tokens)[0]
+        if self.reader:
+            self.most_images = max([self.most_images, *(len(row.images) for row in rows)])
+        return fitted_prompts(rows, self.tokenizer, self._data, limit or self.prompt_tokens, self.reader)[0]
+
+    @property
+    def processor(self) -> Processor | None:
+        return self.reader.processor if self.reader and self.most_images else None
 
     def warn_of_unused_columns(self, rows: Sequence[Row]) -> None:
         """Once for each shape of row."""
         new = {shape: row for row in reversed(rows) if (shape := shape_of(row)) not in self._shapes}
         self._shapes.update(new)
-        warn_of_unused_columns(new.values(), self.tokenizer, self._data)
+        warn_of_unused_columns(new.values(), self.tokenizer, self._data, reads_images=self.reader is not None)

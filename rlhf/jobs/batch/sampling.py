@@ -38,7 +38,10 @@ def sample_groups(
     """By the rows' numbers."""
     sampling, count = sampling_of(config.rollout, model.eos_ids), config.rollout.samples
     keys = [(row, n) for row in prompts for n in range(count)]
-    requests = [Request(prompts[row].ids, sampling, derive_seed(config.seed, row, n)) for row, n in keys]
+    requests = [
+        Request(prompts[row].ids, sampling, derive_seed(config.seed, row, n), images=prompts[row].images)
+        for row, n in keys
+    ]
     groups = {row: Group(prompt, []) for row, prompt in prompts.items()}
     for (row, n), trajectory in zip(keys, model.generate(requests), strict=True):
         groups[row].samples.append(sample_of(tokenizer, trajectory, row * count + n, sampling.stop))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from rlhf.config.schema import Config
 from rlhf.dist.ranks import Ranks
@@ -13,10 +13,12 @@ from rlhf.engines.interface import Engine, EnginePlan, ScoreRequest
 from rlhf.engines.owner import EngineOwner
 from rlhf.engines.requests import run_requests
 from rlhf.errors import BrokenWeights, UserError
+from rlhf.jobs.batch.inputs import Prompter
 from rlhf.models.float32_head import use_float32_head
-from rlhf.models.load import load_model, load_model_config, resolve_dtype
+from rlhf.models.load import load_model, load_model_config, policy_class, resolve_dtype
 from rlhf.models.lora import load_adapter
-from rlhf.special_tokens import eos_ids
+from rlhf.models.vision import attach_processor
+from rlhf.special_tokens import stop_ids
 from rlhf.types import Architecture, Model, ModelFiles, PolicyWeights, Request, Tokenizer, Trajectory
 
 # Checkpoints whose configs differ only in these can share an engine.
@@ -27,12 +29,12 @@ _TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 class ServedModel:
     """The ranks of a replica call each method together."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, max_length: int, swaps: bool, replica: Ranks) -> None:
+    def __init__(self, config: Config, prompter: Prompter, swaps: bool, replica: Ranks) -> None:
         """With `swaps`, other checkpoints will follow the first."""
-        self._config, self._tokenizer, self._max_length = config, tokenizer, max_length
+        self._config, self._prompter, self._tokenizer = config, prompter, prompter.tokenizer
         self._swaps, self._replica = swaps, replica
         self._dtype = resolve_dtype(config.model.dtype)
-        self._owner = EngineOwner(config.rollout, tokenizer)
+        self._owner = EngineOwner(config.rollout, self._tokenizer)
         self._loaded: ModelFiles | None = None
         self._shape: object = None  # what an engine with its own copy of the weights was built for
         self.eos_ids: tuple[int, ...] = ()
@@ -58,34 +60,39 @@ class ServedModel:
         if is_quantized and files.adapter:
             raise UserError(f"model.adapter needs an unquantized base, and '{files.path}' is quantized.")
         # A lone model is left for vLLM to read. Whatever is swapped or adapted goes through the verified sync.
-        path_for_engine = files.path if is_quantized or not (self._swaps or files.adapter) else None
-        model = self._skeleton(files.path, saved) if path_for_engine else self._read(files)
+        is_changed = self._swaps or files.adapter or self._config.model.processor_kwargs
+        path_for_engine = files.path if is_quantized or not is_changed else None
+        model = self._skeleton(files.path, saved) if path_for_engine else self._read(files, saved)
 
         settings = {key: value for key, value in saved.to_dict().items() if key not in _INCIDENTAL + _TOKEN_IDS}
         shape = path_for_engine, settings, model.config.get_text_config().vocab_size  # an adapter may add tokens
         if owner.is_running and owner.engine.copies_weights and shape != self._shape:
             owner.close()
         self._shape = shape
-        owner.plan = EnginePlan(self._max_length, is_batch_job=True, path=path_for_engine)
+        owner.plan = EnginePlan(
+            self._prompter.max_length, is_batch_job=True, path=path_for_engine, images=self._prompter.most_images
+        )
         engine = owner.start_on_all_ranks(model, self._replica, offloads_model=True)
         if path_for_engine and not engine.copies_weights:
-            model = self._read(files)
+            model = self._read(files, saved)
         owner.load(PolicyWeights(model, files=files))
-        self.eos_ids, self._loaded = eos_ids(model, self._tokenizer), files
+        self.eos_ids, self._loaded = stop_ids(model, self._tokenizer), files
 
     def _skeleton(self, path: str, saved: Architecture) -> Model:
         with torch.device("meta"):
             trust = self._config.model.trust_remote_code
-            model = AutoModelForCausalLM.from_config(saved, dtype=self._dtype, trust_remote_code=trust)
+            model = policy_class(saved).from_config(saved, dtype=self._dtype, trust_remote_code=trust)
         with suppress(OSError):  # it may have none beyond its config's
             model.generation_config = GenerationConfig.from_pretrained(path)
         return self._with_head(model)
 
-    def _read(self, files: ModelFiles) -> Model:
+    def _read(self, files: ModelFiles, saved: Architecture) -> Model:
         """On the host, and mapped from its files where they have this dtype, so that ranks share the pages."""
         settings = self._config.model
         try:
-            model = load_model(AutoModelForCausalLM, "model.path", files.path, self._dtype, settings.trust_remote_code)
+            model = load_model(
+                policy_class(saved, files.adapter), "model.path", files.path, self._dtype, settings.trust_remote_code
+            )
             if files.adapter:
                 model = load_adapter(model, files.adapter, False, settings.lora.alpha)
         except UserError as error:
@@ -95,7 +102,7 @@ class ServedModel:
     def _with_head(self, model: Model) -> Model:
         if self._config.model.float32_head:
             use_float32_head(model)
-        return model
+        return attach_processor(model, self._prompter.processor)
 
     def generate(self, requests: Sequence[Request]) -> list[Trajectory]:
         return run_requests(self.engine, requests)

@@ -11,7 +11,7 @@ from rlhf.data.chats import as_chat
 from rlhf.data.choices import labelled_choices, right_choice
 from rlhf.data.columns import Row, column, first_column, parse_row, raw_rows
 from rlhf.data.documents import COLOSSAL
-from rlhf.data.prompts import fitted_prompts, shortened, text_of
+from rlhf.data.prompts import fitted_prompts, refuse_images, shortened, text_of
 from rlhf.data.text import check_characters
 from rlhf.engines.interface import ScoreRequest
 from rlhf.errors import UserError
@@ -53,6 +53,12 @@ class Tasks:
             kind != "choice",
             self._needs_prompts,
         )
+        if (
+            self._shots
+            and self._prompter.reader
+            and any(each.images for each in (row, *(shot for shot, _ in self._shots)))
+        ):
+            raise UserError(f"{row.place}: task.shots does not apply to rows with images. Set task.shots=0.")
         versions = self._with_shots(row)
         if kind == "generate":
             prompt = self._prompter.prompt(self._first_that_fits(versions, self._prompter.prompt_tokens))
@@ -90,7 +96,10 @@ class Tasks:
     def _fitted(self, versions: Sequence[Row], answers: Sequence[str], adds_space: bool = True) -> list[ScoreRequest]:
         limit = self._prompter.max_length - 1  # vLLM must have room to sample a token
         check_characters(versions[0].place, "an answer", "".join(answers))
+        if versions[0].images and self._prompter.reader:
+            return self._after_images(versions[0], answers, limit)
         for row in versions:
+            refuse_images(row)
             context = shortened(self._tokenizer, text_of(row, self._tokenizer, self._config.data), limit)
             is_chat = not isinstance(row.content, str)
             scored = [
@@ -105,6 +114,14 @@ class Tasks:
             )
         can_cut = self._config.data.overlong == "truncate" and all(each.start > excess for each in scored)
         return [ScoreRequest(each.ids[excess:], each.start - excess) for each in scored] if can_cut else []
+
+    def _after_images(self, row: Row, answers: Sequence[str], limit: int) -> list[ScoreRequest]:
+        longest = max(len(self._tokenizer.encode(answer, add_special_tokens=False)) for answer in answers)
+        prompt = self._prompter.prompt(row, max(limit - longest, 1))
+        if prompt is None:
+            return []
+        scored = (continuation(self._tokenizer, prompt.text, answer, is_templated=True) for answer in answers)
+        return [each._replace(images=prompt.images) for each in scored]
 
     def _perplexity(self, text: str) -> Question:
         def finish(logprobs: list[list[float]], _: Any) -> Result:

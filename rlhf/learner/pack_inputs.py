@@ -1,0 +1,91 @@
+"""What a pack holds beside its tokens: images, and what the sampler or a teacher has recorded."""
+
+import io
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy
+import torch
+from PIL import Image
+from torch import Tensor
+
+from rlhf.images import digest_of, open_image
+from rlhf.learner.packing import Pack, Run, sent_to
+from rlhf.models.experts import UNKNOWN
+from rlhf.models.layers import base_model
+from rlhf.models.vision import image_inputs, own_positions
+from rlhf.types import ImageFile, Images, Model, Processor, Trajectory
+
+
+def with_images(pack: Pack, model: Model, two_way_modules: Collection[object]) -> Pack:
+    """A prompt that stands once in the pack has its images encoded once."""
+    prompts = [run for run in pack.runs if run.start == 0 and run.trajectory.images]
+    if not prompts:
+        return pack
+    files = [file for run in prompts if run.trajectory.images for file in run.trajectory.images.files]
+    inputs = image_inputs(model, pack.input_ids, files)
+    if pack.segments is None:  # the model works out the positions and the masks of plain rows by itself
+        return replace(pack, image_inputs=inputs)
+    image_token = base_model(model).config.image_token_id
+    pack.segments.image_spans = [span for run in prompts for span in _spans_of(image_token, run)]
+    pack.segments.two_way_modules = two_way_modules
+    return replace(pack, image_inputs=inputs, position_ids=_positions(pack, model, prompts, inputs))
+
+
+def _spans_of(token: int, run: Run) -> list[slice]:
+    spans, place = [], run.place
+    for each, repeats in groupby(run.trajectory.prompt_ids):
+        length = len(list(repeats))
+        if each == token:
+            spans.append(slice(place, place + length))
+        place += length
+    return spans
+
+
+def _positions(pack: Pack, model: Model, prompts: Sequence[Run], inputs: dict[str, Tensor]) -> Tensor:
+    """The model's own, for the packed row: (3, 1, tokens) where they have three dimensions."""
+    device = pack.input_ids.device
+    rows = [torch.tensor(run.trajectory.prompt_ids, device=device) for run in prompts]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    found = own_positions(model, ids, mask, inputs)
+    if found is None:
+        return pack.position_ids
+    of_prompts, shifts = found
+    positions, number = pack.position_ids.repeat(3, 1, 1), -1
+    for run in pack.runs:  # a tree's runs follow its root
+        if run.trajectory.images:
+            number += run.start == 0
+            own = positions[:, 0, run.place : run.place + run.end - run.start]
+            own += shifts[number]
+            in_prompt = of_prompts[:, number, run.start : len(rows[number])]
+            own[:, : in_prompt.shape[1]] = in_prompt
+    return positions
+
+
+def with_recordings(pack: Pack, trajectories: Sequence[Trajectory], replays_experts: bool) -> Pack:
+    """A filler has no recordings, and no action that would need any."""
+    device = pack.input_ids.device
+    if kept := [torch.from_numpy(ids) for each in trajectories for ids in each.kept_tokens]:
+        pack = replace(pack, kept_tokens=kept)
+    if states := [each.teacher_states for each in trajectories if each.teacher_states is not None]:
+        pack = replace(pack, teacher_states=sent_to(device, torch.cat(states)))
+    routed = [(run, run.trajectory.experts) for run in pack.runs if run.trajectory.experts is not None]
+    if replays_experts and routed:
+        experts = numpy.full((pack.input_ids.numel(), *routed[0][1].shape[1:]), UNKNOWN, numpy.int16)
+        for run, recorded in routed:
+            own = recorded[run.start : run.end]
+            experts[run.place : run.place + len(own)] = own
+        pack = replace(pack, experts=sent_to(device, torch.from_numpy(experts)))
+    return pack
+
+
+def made_up_prompt(processor: Processor) -> Trajectory:
+    """One with an image, and with no action. It is for the trial of the packed pass, and for a pass without images."""
+    saved = io.BytesIO()
+    Image.radial_gradient("L").resize((96, 64)).save(saved, "PNG")
+    file = ImageFile(digest_of(saved.getvalue()), saved.getvalue())
+    encoded = processor(text=[f"See {processor.image_token} here"], images=[[open_image(file)]])
+    ids = [int(token) for token in encoded["input_ids"][0]]
+    return Trajectory(ids, ids[-1:], [False], [], "length", images=Images((file,), 0, ()))
