@@ -11,6 +11,7 @@ model:
     image_seq_len: 16
 data: {train: "builtin:dots", eval: "builtin:dots-eval"}
 reward: {fn: last_number}
-rollout: {prompts: 8, samples: 16, max_tokens: 3}
+# vLLM takes this model's tiles only at 512 pixels.
+rollout: {engine: hf, prompts: 8, samples: 16, max_tokens: 3}
 train: {steps: 24, lr: 2.0e-5, schedule: linear, warmup: 2}
 eval: {temperature: 0}

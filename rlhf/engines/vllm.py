@@ -32,13 +32,13 @@ from rlhf.images import open_image
 from rlhf.models.finite import NOT_FINITE_OUTPUT, check_files
 from rlhf.models.layers import base_model
 from rlhf.models.lora import brings_embeddings
-from rlhf.models.vision import reads_images, save_processor
+from rlhf.models.vision import made_up_prompt, processor_of, reads_images, save_processor
 from rlhf.models.weights import NamedTensors, adapter_weights
 from rlhf.seeds import digest
 from rlhf.types import Finish, Images, Model, ModelFiles, PolicyWeights, Request, Sampling, Tokenizer, Trajectory
 
 if TYPE_CHECKING:
-    from vllm import CompletionOutput, SamplingParams
+    from vllm import CompletionOutput, RequestOutput, SamplingParams
     from vllm.lora.request import LoRARequest
 
 _ADAPTER_ID = 1
@@ -113,10 +113,7 @@ class VllmEngine:
                 raise NotImplementedError("its build for CPUs cannot let an image's tokens attend to each other.")
             if groups.device().type == "cpu":
                 vllm_compat.tune_for_cpu(self.llm)
-            self.submit(None, Request([0], Sampling(max_tokens=2), seed=0))  # some models start, and then cannot run
-            while not self.advance():
-                pass
-            self.abort()
+            self._try_a_request(model)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # the frames' variables hold the weights and the cache
             self.close()
@@ -157,6 +154,21 @@ class VllmEngine:
         self._shut_down = weakref.finalize(self, vllm_compat.shut_down, self.llm)
         self._shut_down.atexit = False
         self._open.add(self)
+
+    def _try_a_request(self, model: Model) -> None:
+        """Some models start, and then cannot run, or cannot take the images that their processor makes."""
+        request = Request([0], Sampling(max_tokens=2), seed=0)
+        if self._reads_images and (processor := processor_of(model)):
+            prompt = made_up_prompt(processor)
+            if len(prompt.prompt_ids) + 2 <= (self.max_length or math.inf):
+                request = replace(request, prompt_ids=prompt.prompt_ids, images=prompt.images)
+        try:
+            self.submit(None, request)
+        except UserError as error:  # it is not the user's mistake, and leaves the hf engine to fall back to
+            raise RuntimeError(str(error)) from None
+        while not self.advance():
+            pass
+        self.abort()
 
     @cached_property
     def sync(self) -> WeightSync:
@@ -398,7 +410,7 @@ class VllmEngine:
         request_ids = [str(next(self._request_ids)) for _ in texts]
         for request_id, text in zip(request_ids, texts, strict=True):
             engine.add_request(request_id, self._prompt(text.ids, text.images), parameters, lora_request=adapter)
-        finished = {}
+        finished: dict[str, RequestOutput] = {}
         with vllm_compat.without_needless_compiling(self.llm):
             while len(finished) < len(texts) or vllm_compat.has_work_in_flight(self.llm):
                 finished.update({output.request_id: output for output in engine.step() if output.finished})

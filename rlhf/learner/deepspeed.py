@@ -21,14 +21,13 @@ from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.interface import Loss, Outputs, Role, Update
 from rlhf.learner.layers import any_length_compiles_once
 from rlhf.learner.network import Network
-from rlhf.learner.pack_inputs import made_up_prompt
 from rlhf.learner.packing import Pack, split_into_micro_batches
 from rlhf.learner.schedule import Schedule, updates_per_step
 from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.learner.zero import deepspeed_config, start_deepspeed
 from rlhf.models.finite import first_not_finite
 from rlhf.models.load import to_device
-from rlhf.models.vision import processor_of, tower_parameters
+from rlhf.models.vision import made_up_prompt, processor_of, tower_parameters
 from rlhf.types import Layout, PolicyWeights, Trajectory
 
 if TYPE_CHECKING:

@@ -1,21 +1,18 @@
 """What a pack holds beside its tokens: images, and what the sampler or a teacher has recorded."""
 
-import io
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 import numpy
 import torch
-from PIL import Image
 from torch import Tensor
 
-from rlhf.images import digest_of, open_image
 from rlhf.learner.packing import Pack, Run, sent_to
 from rlhf.models.experts import UNKNOWN
 from rlhf.models.layers import base_model
 from rlhf.models.vision import image_inputs, own_positions
-from rlhf.types import ImageFile, Images, Model, Processor, Trajectory
+from rlhf.types import Model, Trajectory
 
 
 def with_images(pack: Pack, model: Model, two_way_modules: Collection[object]) -> Pack:
@@ -79,13 +76,3 @@ def with_recordings(pack: Pack, trajectories: Sequence[Trajectory], replays_expe
             experts[run.place : run.place + len(own)] = own
         pack = replace(pack, experts=sent_to(device, torch.from_numpy(experts)))
     return pack
-
-
-def made_up_prompt(processor: Processor) -> Trajectory:
-    """One with an image, and with no action. It is for the trial of the packed pass, and for a pass without images."""
-    saved = io.BytesIO()
-    Image.radial_gradient("L").resize((96, 64)).save(saved, "PNG")
-    file = ImageFile(digest_of(saved.getvalue()), saved.getvalue())
-    encoded = processor(text=[f"See {processor.image_token} here"], images=[[open_image(file)]])
-    ids = [int(token) for token in encoded["input_ids"][0]]
-    return Trajectory(ids, ids[-1:], [False], [], "length", images=Images((file,), 0, ()))

@@ -96,7 +96,7 @@ def _scan(
     signature: _Scan, scan: Callable[..., tuple[Tensor, Tensor]], row_segments: Segments, *args: Any, **options: Any
 ) -> object:
     options.pop("segments", None)
-    arguments: dict[int | str, Any] = {**dict(enumerate(args)), **options}
+    arguments: dict[int | str, Any] = dict([*enumerate(args), *options.items()])
     lengths = [segment.length for segment in row_segments]
     pieces = {key: _past_trial(arguments[key], row_segments)[0].split(lengths) for key in signature.per_token}
     outputs: dict[int, Tensor] = {}

@@ -15,10 +15,9 @@ from rlhf.errors import first_line
 from rlhf.learner import attention
 from rlhf.learner.interface import Outputs
 from rlhf.learner.network import Network
-from rlhf.learner.pack_inputs import made_up_prompt
 from rlhf.learner.packing import Pack, TrialSegments, shared_pack
 from rlhf.models.layers import base_model, decoder_layers
-from rlhf.models.vision import processor_of
+from rlhf.models.vision import made_up_prompt, processor_of
 from rlhf.special_tokens import placeholder_ids
 from rlhf.transformers_compat import attention_implementation
 from rlhf.types import Architecture, Model, Trajectory

@@ -76,7 +76,7 @@ def _write_model(model: Model, stream: NamedTensors, folder: Path) -> None:
         total_bytes, waiting_bytes = total_bytes + tensor.nbytes, waiting_bytes + tensor.nbytes
     write_file()
 
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, names in enumerate(files):
         file = f"model-{number + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         (folder / f"{number}.partial").rename(folder / file)

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from huggingface_hub import constants as hub_constants
@@ -30,6 +30,7 @@ from rlhf.models.vision import reads_images
 from rlhf.seeds import digest
 from rlhf.types import Architecture, Model, Tokenizer
 
+AutoClass: TypeAlias = type[AutoModelForCausalLM]  # or any other of transformers' auto classes
 _SAMPLE_TEXT = "The Café sold 1,200 cups,  and\nnothing else."
 _TEXT_ONLY_PREFIXES = tuple(f"base_model.model.{name}." for name in ("model.layers", "model.embed_tokens", "lm_head"))
 
@@ -89,7 +90,7 @@ def load_causal_config(key: str, path: str, trust_remote_code: bool) -> Architec
     return config
 
 
-def policy_class(config: Architecture, adapter: str | None = None) -> type:
+def policy_class(config: Architecture, adapter: str | None = None) -> AutoClass:
     """The auto class that opens a checkpoint whole. For Qwen3.5, AutoModelForCausalLM would drop the vision tower."""
     if not reads_images(config):
         return AutoModelForCausalLM
@@ -152,7 +153,7 @@ def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Tokenizer:
 
 
 def load_model(
-    auto_class: Any,
+    auto_class: AutoClass,
     key: str,
     path: str,
     dtype: torch.dtype,

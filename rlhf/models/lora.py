@@ -58,7 +58,7 @@ def with_adapter(model: Model, lora: peft.LoraConfig, key: str) -> peft.PeftMode
     return adapted
 
 
-def target_layers(model: Model, config: LoraConfig, with_tower: bool) -> dict[str, nn.Module]:
+def target_layers(model: Model, config: LoraConfig, with_tower: bool) -> dict[str, nn.Linear | nn.Embedding | Conv1D]:
     """The layers that model.lora.targets stands for, by their full names."""
     left_out = set() if with_tower else set(map(id, tower_parameters(model).values()))
     layers = {}

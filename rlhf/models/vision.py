@@ -2,20 +2,22 @@
 
 import copy
 import inspect
+import io
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from PIL import Image
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor
 from transformers.utils import cached_file
 
 from rlhf.config.schema import ModelConfig
 from rlhf.errors import UserError, nearest, one_line
-from rlhf.images import open_image
+from rlhf.images import digest_of, open_image
 from rlhf.models.layers import base_model, language_model
-from rlhf.types import Architecture, ImageFile, Model, Processor
+from rlhf.types import Architecture, ImageFile, Images, Model, Processor, Trajectory
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # the names under which models are told which tokens are images
@@ -79,6 +81,20 @@ def tower_parameters(model: Model) -> dict[str, nn.Parameter]:
     parts = (language_model(model), inner.get_output_embeddings())
     of_language = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
     return {name: parameter for name, parameter in inner.named_parameters() if id(parameter) not in of_language}
+
+
+def made_up_prompt(processor: Processor) -> Trajectory:
+    """One with an image, and with no action. It is for trials, and for a pass that must run the tower without need."""
+    saved = io.BytesIO()
+    Image.radial_gradient("L").resize((96, 64)).save(saved, "PNG")
+    file = ImageFile(digest_of(saved.getvalue()), saved.getvalue())
+    parts = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
+    text = f"See {processor.image_token} here"
+    if processor.chat_template:  # Qwen's writes the tokens that go around an image
+        text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    ids = list(map(int, processor(text=[text], images=[[open_image(file)]], add_special_tokens=False)["input_ids"][0]))
+    marked_ids = tuple(processor.tokenizer.encode(text, add_special_tokens=False))
+    return Trajectory(ids, ids[-1:], [False], [], "length", images=Images((file,), len(ids), marked_ids))
 
 
 def image_inputs(model: Model, ids: Tensor, files: Sequence[ImageFile]) -> dict[str, Tensor]:
