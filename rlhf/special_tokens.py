@@ -20,10 +20,12 @@ def with_start(ids: list[int], start: list[int]) -> list[int]:
 
 def eos_ids(model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
     """The tokens that end a response: the tokenizer's end token, and those in the model's generation config."""
-    listed = getattr(model.generation_config, "eos_token_id", None)
-    if not isinstance(listed, list | tuple):
-        listed = [listed]
-    ids = {*listed, tokenizer.eos_token_id}
+    listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return listed_with_eos(listed, tokenizer)
+
+
+def listed_with_eos(listed: int | Sequence[int] | None, tokenizer: Tokenizer) -> tuple[int, ...]:
+    ids = {*(listed if isinstance(listed, Sequence) else [listed]), tokenizer.eos_token_id}
     return tuple(sorted(token for token in ids if token is not None and token >= 0))
 
 

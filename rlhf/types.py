@@ -58,6 +58,8 @@ class Prompt:
     source: str | None = None  # the data set that the row says it is from
     tools: list[dict[str, Any]] | None = None  # the row's own, for the chat template
     images: Images | None = None
+    origin: str | None = None  # in a mixture, the name of the source of data.train that it is from
+    index: int = 0  # among the prompts of its set
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,9 @@ class Sample:
     counted_tokens: int | None = None  # against rollout.max_tokens, where that is not the whole response
     tool_uses: tuple[ToolUse, ...] | None = None  # None if no tools were offered
     failure: str | None = None  # why the episode failed, which leaves it unscored and without tokens
+    # The parts of `reward` that belong to single actions, each after its action's number. The rest comes at the end.
+    placed_rewards: Sequence[tuple[int, float]] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)  # that a reward function has logged by name
     has_episode: bool = False  # it is from an environment or an agent
     environment: object = None  # a `FinishedEnvironment`, kept only until the rewards have read it
 
@@ -231,11 +236,11 @@ def is_flat(rewards: Sequence[float | None]) -> bool:
 
 @dataclass(frozen=True)
 class Batch:
-    """This rank's share of the scored groups of one step."""
+    """This rank's share of the scored groups, or the examples, of one step."""
 
     step: int
     groups: list[Group]
-    max_logprob_gap: float  # how far the sampler's log-probabilities may lie from the trainer's, on average
+    max_logprob_gap: float = 0.0  # how far the sampler's log-probabilities may lie from the trainer's, on average
     metrics: Metrics = field(default_factory=dict)  # what only the source knows, the same on every rank
 
 

@@ -10,6 +10,7 @@ import time
 from importlib.util import find_spec
 
 import pytest
+import supervised
 import tiny
 import torch
 from hypothesis import settings
@@ -124,6 +125,21 @@ def make_trainer(settings_for):
                 **options,
             )
         )
+        return made[-1]
+
+    yield make
+    for trainer in made:
+        trainer.close()
+
+
+@pytest.fixture
+def make_supervised(model_folder, tmp_path):
+    """A trainer for sft, reward_model or dpo."""
+    made = []
+
+    def make(method, *overrides, rows=None, **options):
+        words = supervised.settings(method, model_folder(), tmp_path, *overrides, rows=rows)
+        made.append(Trainer(load_config(None, words), **options))
         return made[-1]
 
     yield make

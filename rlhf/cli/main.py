@@ -13,29 +13,35 @@ from typing import NoReturn
 from rlhf.cli.process import job_process, join_ranks, leave_closed_pipe, print_traceback
 from rlhf.config.keys import describe_keys
 from rlhf.config.load import load_config
+from rlhf.config.presets import ON_EXAMPLES
 from rlhf.config.schema import ClusterConfig, Config
 from rlhf.console import say
 from rlhf.errors import UserError, nearest
 from rlhf.launcher import die_with_launcher, tune_process
 
 USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key=value ...]
+       rlhf {sft,reward-model,dpo,distill} [CONFIG.yaml ...] [key=value ...]
        rlhf plan [CONFIG.yaml ...] [key=value ...] [--gpus N] [--gpu-memory GB] [--host-memory GB]
-       rlhf report RUN [RUN ...] [--output FILE.html]
+       rlhf report RUN [RUN ...] [--output FILE.html] [--search TEXT]
        rlhf check
        rlhf --version
        torchrun [--nproc-per-node N] -m rlhf COMMAND ...
 
-  ppo, grpo   Train a model. Running the same command again resumes the run.
-  generate    Add responses to each row of data.input.
-  score       Add rewards to the responses in each row of data.input.
-  evaluate    Measure a model, or each checkpoint of a run.
-  plan        Show the memory that a run needs, and the settings that fit.
-  report      Write report.html for a live or finished run, or compare runs.
-  check       Test sleep, wake, offload, sync and resume on this hardware.
+  ppo, grpo     Train a model by RL. Running the same command again resumes any run.
+  sft           Fine-tune a model on texts, completions or chats.
+  reward-model  Train a reward model on pairs of a chosen and a rejected reply.
+  dpo           Train a model on such pairs directly.
+  distill       Train a model towards teacher.path, on its own samples.
+  generate      Add responses to each row of data.input.
+  score         Add rewards to the responses in each row of data.input.
+  evaluate      Measure a model, or each checkpoint of a run.
+  plan          Show the memory that a run needs, and the settings that fit.
+  report        Write report.html for a live or finished run, or compare runs.
+  check         Test sleep, wake, offload, sync and resume on this hardware.
 
 Later files override earlier ones, and key=value overrides them all. Training
-needs model.path, data.train and a reward: reward.fn, reward.model or reward.url.
-With no arguments, ppo runs a demo."""
+needs model.path and data.train. RL also needs a reward: reward.fn, reward.model
+or reward.url. With no arguments, ppo runs a demo."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -84,7 +90,13 @@ def _train(command: str, words: list[str]) -> None:
         say("Demo: PPO teaches distilgpt2 to continue film reviews so that a sentiment classifier finds them positive.")
         say("Its answers are cut off on purpose, to keep it short, so expect a warning about that.")
         words = [str(Path(__file__).with_name("demo.yaml"))]
-    config = _config(words, {"algo": {"name": command}})
+    method = command.replace("-", "_")
+    config = _config(words, {"algo": {"name": method}})
+    is_of_other_kind = config.algo.name != method and {method, config.algo.name} & {*ON_EXAMPLES, "distill"}
+    if is_of_other_kind:  # ppo and grpo may run each other's presets
+        raise UserError(
+            f"The command is {command}, but the config's algo.name is {config.algo.name}. Change one of them."
+        )
     if config.ray.workers:
         from rlhf.cli.ray_train import train_on_ray
 
@@ -141,6 +153,7 @@ def _report(_: str, words: list[str]) -> None:
     parser = _FlagParser(allow_abbrev=False)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--output", type=Path)
+    parser.add_argument("--search")
     given = parser.parse_intermixed_args(words)
     default_folder = given.runs[0] if len(given.runs) == 1 else Path()
     path = given.output or default_folder / "report.html"
@@ -148,7 +161,7 @@ def _report(_: str, words: list[str]) -> None:
         raise UserError(f"--output must end in .html, and is '{path}'.")
     from rlhf.track.report import write_report
 
-    write_report(given.runs, path)
+    write_report(given.runs, path, given.search)
     say(f"Report: {path}")
 
 
@@ -165,6 +178,10 @@ def _check(_: str, words: list[str]) -> None:
 _COMMANDS: dict[str, Callable[[str, list[str]], None]] = {
     "ppo": _train,
     "grpo": _train,
+    "sft": _train,
+    "reward-model": _train,
+    "dpo": _train,
+    "distill": _train,
     "generate": _batch_job,
     "score": _batch_job,
     "evaluate": _batch_job,

@@ -41,7 +41,9 @@ def plan_for(
         )
     prompt_tokens = config.data.max_prompt_tokens
     context = context_length(load_causal_config("model.path", config.model.path, config.model.trust_remote_code))
-    if context:
+    if config.trains_on_examples:
+        prompt_tokens = min(config.data.max_tokens, context or config.data.max_tokens)
+    elif context:
         prompt_tokens = max(min(prompt_tokens, context - config.rollout.max_tokens), 1)
     work = workload_of(config, dtype, prompt_tokens, assume_vllm=bool(gpu_memory))
     return work, make_plan(work, machine)
@@ -63,32 +65,36 @@ def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | No
 
 
 def show_plan(work: Workload, plan: Plan) -> None:
-    machine, rollout = plan.machine, work.config.rollout
+    machine, rollout, generates = plan.machine, work.config.rollout, not work.config.trains_on_examples
+    engine = f", generating on {'vllm' if work.uses_vllm else 'hf'}" if generates else ""
     say(
         f"{work.config.model.path}: {work.policy.parameters / 1e6:,.0f}M parameters, {work.policy.trained / 1e6:,.0f}M "
-        f"trained, in {str(work.dtype).removeprefix('torch.')}, generating on {'vllm' if work.uses_vllm else 'hf'}"
+        f"trained, in {str(work.dtype).removeprefix('torch.')}{engine}"
     )
     ranks = machine.ranks + rollout.dedicated_ranks
     split = f": {machine.ranks} to train, and {rollout.dedicated_ranks} to generate" if rollout.dedicated_ranks else ""
     say(f"{ranks} x {'GPU' if machine.kind == 'cuda' else 'CPU'} with {machine.device_bytes / GB:.1f} GB{split}")
     if rollout.max_staleness:
         say(f"In flight: up to {counted(rollout.prompts * (1 + rollout.max_staleness), 'prompt')}")
-    say(
-        f"A step: {counted(rollout.prompts, 'prompt')} of up to {counted(work.prompt_tokens, 'token')}, "
-        f"each with {counted(rollout.samples, 'response')} of up to {counted(rollout.max_tokens, 'token')}\n"
-    )
+    if generates:
+        say(
+            f"A step: {counted(rollout.prompts, 'prompt')} of up to {counted(work.prompt_tokens, 'token')}, "
+            f"each with {counted(rollout.samples, 'response')} of up to {counted(rollout.max_tokens, 'token')}\n"
+        )
+    else:
+        say(f"A step: {counted(rollout.prompts, 'example')} of up to {counted(work.max_length, 'token')}\n")
     say(f"{'GB a rank':<10}{'device':>8}{'host':>8}  on the device")
     for name, phase in plan.phases.items():
         host = f"{phase.host_bytes / GB:.1f}" if phase.host else "-"
         say(f"{name:<10}{phase.device_bytes / GB:>8.1f}{host:>8}  {_listed(phase.device)}")
     if rollout.dedicated_ranks:
         say("\nThe generate phase is a generating rank's, and the others are a training rank's.")
-    else:
+    elif generates:
         say(f"\nOffloaded while generating: {', '.join(plan.layout.offloaded) or 'nothing'}")
         if machine.kind == "cuda" and work.uses_vllm:
             say(f"While training, vLLM {'stays awake' if plan.engine_stays_awake else 'sleeps'}.")
     if plan.fits:
-        say(f"It fits with: {' '.join(settings(plan.layout))}")
+        say(f"It fits with: {' '.join(settings(plan.layout, generates))}")
     else:
         say(f"It does not fit: {advice(work, plan)}")
 

@@ -1,5 +1,6 @@
 """From YAML files and key=value words to a validated config."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,8 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from rlhf.config.keys import leaf_keys, types_in
-from rlhf.config.presets import PER_TOKEN_ADVANTAGES, PRESETS
+from rlhf.config.methods import counterpart, refuse_unused_keys
+from rlhf.config.presets import PRESETS, WITHOUT_GROUPS, default_lr
 from rlhf.config.schema import MAY_HOLD_SECRETS, Config, Section
 from rlhf.config.secrets import remember_secrets, variables_in
 from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
@@ -26,13 +28,16 @@ MAX_FILE_BYTES = 1 << 20
 _NAMES_IN_OTHER_LIBRARIES = {
     "train.lr": ("learning_rate",),
     "train.steps": ("max_steps", "num_steps", "total_steps"),
-    "rollout.prompts": ("batch_size", "train_batch_size", "rollout_batch_size"),
+    "rollout.prompts": ("batch_size", "train_batch_size", "rollout_batch_size", "per_device_train_batch_size"),
     "rollout.samples": ("n", "num_generations", "n_samples_per_prompt", "group_size"),
     "rollout.max_tokens": ("max_new_tokens", "max_completion_length", "max_response_length"),
     "algo.kl_coef": ("beta", "kl", "init_kl_coef"),
     "data.eval": ("test", "val", "valid", "validation", "val_files"),
     "checkpoint.every": ("save_steps", "save_freq"),
     "output": ("output_dir",),
+    "data.epochs": ("num_train_epochs", "num_epochs"),
+    "data.max_tokens": ("max_length", "max_seq_length", "cutoff_len"),
+    "algo.loss": ("loss_type",),
 }
 
 
@@ -56,7 +61,10 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
     remember_secrets(values, variables)
     if key := _first_hidden_key(values):
         raise UserError(f"{key} holds a secret, which was left out of this file. Give it again, as {key}=VALUE.")
-    config = validate(Config, _with_dependent_defaults(values))
+    config = validate(Config, _with_dependent_defaults(copy.deepcopy(values)))
+    if not config.data.input:  # a batch job may be given the config of any run
+        refuse_unused_keys(config, typed=[_parse_override(override)[0] for override in overrides])
+    config.given.update(f"train.{key}" for key in values.get("train") or ())
     config.variables.update(variables)
     return config
 
@@ -80,7 +88,9 @@ def validate(section: type[SectionT], values: object) -> SectionT:
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        raise UserError(_explain(error, list(leaf_keys(section)))) from None
+        algo = values.get("algo") if isinstance(values, dict) else None
+        method = str(algo.get("name")) if isinstance(algo, dict) else "ppo"
+        raise UserError(_explain(error, list(leaf_keys(section)), method)) from None
 
 
 def _read(path: Path) -> DictConfig:
@@ -147,7 +157,7 @@ def _is_literal_text(key: str, text: str) -> bool:
 
 
 def _with_dependent_defaults(given: Mapping[KeyT, object]) -> dict[object, object]:
-    """Adds the defaults that follow from other keys: the algorithm's preset, the group size and LoRA's rate."""
+    """Adds the defaults that follow from other keys: the algorithm's preset, the group size and the learning rate."""
     values: dict[object, object] = {"model": {}, "data": {}}
     for name, value in given.items():
         if value is not None or name not in Config.model_fields:  # a section left empty in YAML means its defaults
@@ -166,21 +176,20 @@ def _with_dependent_defaults(given: Mapping[KeyT, object]) -> dict[object, objec
 
     for key, default in PRESETS.get(str(get("algo.name")), {}).items():
         set_default("algo", key, default)
-    if get("algo.advantage") not in (None, *PER_TOKEN_ADVANTAGES):
+    if get("algo.advantage") not in (None, *WITHOUT_GROUPS):
         set_default("rollout", "samples", 8)
-    if get("model.adapter") or get("model.lora.rank"):
-        set_default("train", "lr", 1e-5)
+    set_default("train", "lr", default_lr(str(get("algo.name")), bool(get("model.adapter") or get("model.lora.rank"))))
     return values
 
 
-def _explain(error: ValidationError, keys: list[str]) -> str:
+def _explain(error: ValidationError, keys: list[str], method: str) -> str:
     """One sentence for each key at fault. Unknown keys hide the other faults, which often follow from them."""
     unknown = []
     faults: dict[str, list[str]] = {}  # from the start of a sentence to what the value should have been, if anything
     for problem in error.errors():
         key = ".".join(part for part in problem["loc"] if isinstance(part, str))
         if problem["type"] in ("extra_forbidden", "invalid_key"):
-            unknown.append(_unknown_key(key, problem["input"], keys))
+            unknown.append(_unknown_key(key, problem["input"], keys, method))
             continue
         key = next((leaf for leaf in keys if key.startswith(f"{leaf}.")), key)  # drops the branch of a union
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -202,21 +211,22 @@ def _explain(error: ValidationError, keys: list[str]) -> str:
     return " ".join(sentences)
 
 
-def _unknown_key(key: str, value: object, keys: list[str]) -> str:
+def _unknown_key(key: str, value: object, keys: list[str], method: str) -> str:
     """Names the key, and the valid key that was probably meant."""
     while isinstance(value, dict) and value:  # for an unknown section, the first key inside it gives a better hint
         inner, value = next(iter(value.items()))
         key = f"{key}.{inner}"
     if key in keys:
         return f"In a config file, '{key}' is written as nested keys, without the dot."
-    return f"Unknown key '{key}'.{_hint(key, keys)}"
+    return f"Unknown key '{key}'.{_hint(key, keys, method)}"
 
 
-def _hint(unknown_key: str, keys: list[str]) -> str:
+def _hint(unknown_key: str, keys: list[str], method: str) -> str:
     last_part = unknown_key.rpartition(".")[2]
     for ours, theirs in _NAMES_IN_OTHER_LIBRARIES.items():
-        if last_part in theirs and ours in keys:
-            return f" Did you mean '{ours}'?"
+        if last_part in theirs and (meant := counterpart(method, ours)) in keys:
+            return f" Did you mean '{meant}'?"
+    keys = [key for key in keys if counterpart(method, key) == key]
     same_name = [key for key in keys if key.endswith(f".{last_part}")]
     for candidates in (same_name, keys):
         if hint := nearest(unknown_key, candidates):

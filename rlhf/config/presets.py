@@ -11,5 +11,18 @@ PRESETS: dict[str, dict[str, object]] = {
     "reinforce_pp": _NO_DUAL_CLIP | {"advantage": "returns"},
     "gspo": _GRPO | _NO_DUAL_CLIP | {"loss": "gspo", "aggregation": "sequence", "clip": 3e-4, "clip_high": 4e-4},
     "cispo": _GRPO | _NO_DUAL_CLIP | {"loss": "cispo", "clip_high": 4.0},
+    "distill": {"advantage": "none", "distill_coef": 1.0},
+    "sft": {},
+    "reward_model": {},
+    "dpo": {"loss": "sigmoid"},
 }
+ON_EXAMPLES = ("sft", "reward_model", "dpo")  # the methods that train on a data set, and sample nothing
+_LEARNING_RATES = {"sft": 2e-5, "reward_model": 1e-5, "distill": 1e-5}
 PER_TOKEN_ADVANTAGES = ("gae", "returns")  # the others compare the samples of a group
+WITHOUT_GROUPS = (*PER_TOKEN_ADVANTAGES, "none")
+
+
+def default_lr(method: str, has_adapter: bool) -> float:
+    """An adapter needs about ten times the rate."""
+    full = _LEARNING_RATES.get(method, 1e-6)
+    return float(f"{10 * full:g}") if has_adapter else full

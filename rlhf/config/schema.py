@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic_core import PydanticCustomError
 
-from rlhf.config.presets import PER_TOKEN_ADVANTAGES
+from rlhf.config.presets import ON_EXAMPLES, WITHOUT_GROUPS
 from rlhf.redact import HIDDEN
 
 # Mappings whose keys are the user's own.
@@ -137,25 +137,31 @@ class CriticConfig(Section):
 
 class ReferenceConfig(Section):
     path: str | None = None
-    """Hub id or folder of the reference model for the KL penalty. The default is the policy as it was before
-    training."""
+    """Hub id or folder of the reference model, for the KL penalty or for dpo. The default is the policy as it was
+    before training."""
+
+
+class TeacherConfig(Section):
+    path: str | None = None
+    """Hub id or folder of the model to distil from, which must have the policy's tokenizer."""
 
 
 class DataConfig(Section):
     train: Strings = ()
-    """Training prompts, as a file, a folder or a hub id, or a list of them. The evaluate command takes its few-shot
-    examples from here."""
+    """Training prompts or examples, as a file, a folder or a hub id, or a list of them. The evaluate command takes its
+    few-shot examples from here."""
     input: Strings = ()
     """Input rows for the generate, score and evaluate commands, as a file, a folder or a hub id, or a list of them."""
     keep: Strings | None = None
     """Input columns that the generate and score commands copy to their output. By default, all are copied."""
     eval: Strings | dict[str, Strings] | None = None
-    """Held-out prompts that are evaluated during training, as a file, a folder or a hub id, or a list of them. A
+    """Held-out rows that are evaluated during training, as a file, a folder or a hub id, or a list of them. A
     mapping from names to such values gives several sets."""
     prompt_key: str | None = None
     """Column that holds the prompt. By default, common names such as prompt and question are tried."""
     answer_key: str | None = None
-    """Column that holds the gold answer for the built-in graders. By default, common names such as answer are tried."""
+    """Column that holds the gold answer for the built-in graders, or the completion for sft. By default, common names
+    such as answer are tried."""
     chat: bool = False
     """Wrap each plain-text prompt as a user message, so that the chat template is applied to it."""
     chat_template: str | None = None
@@ -165,9 +171,20 @@ class DataConfig(Section):
     max_prompt_tokens: AtLeastOne = 1024
     """Maximum length of a prompt, in tokens. The limit is lowered if the model's context would not also hold the
     response."""
+    max_tokens: Annotated[Integer, Field(ge=4)] = 2048
+    """Maximum length of a whole example for sft, reward-model and dpo, in tokens. The limit is lowered to the model's
+    context."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What to do with a prompt that is longer than data.max_prompt_tokens: drop leaves it out, truncate keeps its end,
-    and error stops the job."""
+    and error stops the job. The same applies to an example that is longer than data.max_tokens."""
+    epochs: Positive | None = None
+    """Passes over the data for sft, reward-model and dpo, in place of train.steps."""
+    weights: tuple[Positive, ...] | None = None
+    """A number for each source of data.train, in proportion to which rows are drawn from it. By default, every row is
+    drawn equally often."""
+    chooser: str | None = None
+    """A class of your own that chooses each step's prompts from past rewards, as file.py:name or
+    package.module:name."""
     shuffle: bool = True
     """Shuffle the training prompts anew for each pass over them."""
     images: bool = True
@@ -342,6 +359,9 @@ class EnvConfig(Section):
     isolate: bool | Auto = "auto"
     """Whether environments, tools and agents run in a worker process, which is replaced if it freezes. With auto they
     do, unless the program has imported them itself."""
+    turn_rewards: bool = False
+    """Credit the reward of each of an environment's steps to the turn that earned it. By default, the rewards are
+    summed and given to the whole episode."""
     tool_syntax: Literal["auto", "json"] = "auto"
     """How tools are offered and called. With auto it is as the model's chat template has it. With json they are
     described in words, and called in JSON between tool_call tags."""
@@ -352,15 +372,32 @@ class EnvConfig(Section):
 
 
 class AlgoConfig(Section):
-    name: Literal["ppo", "grpo", "dr_grpo", "dapo", "rloo", "reinforce_pp", "gspo", "cispo"] = "ppo"
-    """The algorithm, which sets the defaults of the other algo keys: ppo, grpo, dr_grpo, dapo, rloo, reinforce_pp, gspo
-    or cispo."""
+    name: Literal[
+        "ppo",
+        "grpo",
+        "dr_grpo",
+        "dapo",
+        "rloo",
+        "reinforce_pp",
+        "gspo",
+        "cispo",
+        "distill",
+        "sft",
+        "reward_model",
+        "dpo",
+    ] = "ppo"
+    """The method, which sets the defaults of the other algo keys: ppo, grpo, dr_grpo, dapo, rloo, reinforce_pp, gspo,
+    cispo, distill, sft, reward_model or dpo."""
     advantage: str = "gae"
     """The advantage estimator: gae (PPO, with a critic), returns (REINFORCE++), group (GRPO), centered (Dr. GRPO),
     leave_one_out (RLOO), or your own function as file.py:name."""
     loss: str = "clip"
     """The policy loss: clip (PPO's clipped surrogate), sequence_clip (the same, with one ratio for a whole response),
-    gspo, cispo, or your own function as file.py:name."""
+    gspo, cispo, or your own function as file.py:name. For dpo it is sigmoid, the default there, or ipo."""
+    beta: Positive = 0.1
+    """DPO's beta. The higher it is, the closer the policy stays to the reference model."""
+    distill_coef: NonNegative = 0.0
+    """Weight in the loss of the reverse KL to teacher.path, beside the reward. For distill, the default is 1."""
     aggregation: Literal["token", "sequence", "constant"] = "token"
     """How the tokens' losses are averaged: token takes the mean over all tokens, sequence takes the mean of each
     sample's mean, and constant divides their sum by samples x rollout.max_tokens."""
@@ -424,12 +461,15 @@ class AlgoConfig(Section):
 
 class TrainConfig(Section):
     steps: AtLeastOne = 100
-    """Steps to train for. Each step samples one batch of responses, and makes train.epochs x train.minibatches updates
-    on it."""
+    """Steps to train for. In RL, each step samples one batch of responses, and makes train.epochs x
+    train.minibatches updates on it. In sft, reward-model and dpo, each step is one update."""
+    batch_size: AtLeastOne = 32
+    """Examples or pairs in each step of sft, reward-model and dpo, summed over all ranks."""
     max_minutes: Positive | None = None
     """Minutes after which the run saves a checkpoint and stops. Running the same command again resumes it."""
     lr: NonNegative = 1e-6
-    """Peak learning rate of the policy. With LoRA, the default is 1e-5."""
+    """Peak learning rate of the policy. The default is 2e-5 for sft, and 1e-5 for reward-model and distill. With
+    LoRA, each default is ten times as high."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate changes after the warm-up: constant holds it, and linear and cosine decay it towards 0 at
     train.steps."""
@@ -500,6 +540,9 @@ class EvalConfig(Section):
     """Sampling temperature for the held-out prompts, where 0 is greedy decoding. The default is rollout.temperature."""
     max_tokens: AtLeastOne | None = None
     """Maximum length of a response to a held-out prompt, in tokens. The default is rollout.max_tokens."""
+    pass_reward: Number | None = None
+    """Reward from which a held-out response counts as right in eval/pass@K. By default, pass@K is logged only if every
+    reward is 0 or 1."""
 
 
 class GenerateConfig(Section):
@@ -562,6 +605,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     critic: CriticConfig = CriticConfig()
     reference: ReferenceConfig = ReferenceConfig()
+    teacher: TeacherConfig = TeacherConfig()
     data: DataConfig = DataConfig()
     reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_reward_list)] = ()
     rollout: RolloutConfig = RolloutConfig()
@@ -577,15 +621,36 @@ class Config(Section):
     ray: RayConfig = RayConfig()
     cluster: ClusterConfig = ClusterConfig()
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
+    _given: set[str] = PrivateAttr(default_factory=set)
+
+    @property
+    def given(self) -> set[str]:
+        """The keys of the section train that the user set. This is not a public interface."""
+        return self._given
+
+    @property
+    def trains_on_examples(self) -> bool:
+        """Whether the method trains on a data set, and not on samples. This is not a public interface."""
+        return self.algo.name in ON_EXAMPLES
 
     @property
     def variables(self) -> dict[str, str]:
         """The environment variables that this config's values came from. This is not a public interface."""
         return self._variables
 
+    @property
+    def needs_reference(self) -> bool:
+        """This is not a public interface."""
+        return bool(self.algo.kl_coef) or self.algo.name == "dpo"
+
+    @property
+    def holds_second_policy(self) -> bool:
+        """Whether the reference is a frozen copy, which LoRA does without. This is not a public interface."""
+        return self.needs_reference and not (self.reference.path or self.model.lora.rank or self.model.adapter)
+
     @model_validator(mode="after")
     def _check_group_size(self) -> Self:
-        compares_samples = self.algo.advantage not in PER_TOKEN_ADVANTAGES or self.algo.refills > 0
+        compares_samples = self.algo.advantage not in WITHOUT_GROUPS or self.algo.refills > 0
         if compares_samples and self.rollout.samples < 2:
             raise ValueError(f"{self.algo.name} compares the samples of a prompt, so rollout.samples must be 2 or more")
         return self
@@ -611,10 +676,31 @@ class Config(Section):
             raise ValueError(
                 "algo.kl_target adapts algo.kl_coef by scaling it, but that is 0. Set algo.kl_coef above 0"
             )
-        if self.reference.path and not algo.kl_coef:
+        if self.reference.path and not algo.kl_coef and algo.name not in (*ON_EXAMPLES, "distill"):
             raise ValueError(
                 "reference.path is unused while algo.kl_coef is 0. Set algo.kl_coef above 0, or remove reference.path"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        algo = self.algo
+        if algo.name == "dpo" and algo.loss not in ("sigmoid", "ipo"):
+            raise ValueError(f"algo.loss is '{algo.loss}', but for dpo it must be sigmoid or ipo")
+        if self.trains_on_examples:
+            if self.data.epochs and self.train.steps != TrainConfig().steps:
+                raise ValueError(
+                    "data.epochs and train.steps both set the run's length. Set data.epochs=null, or keep it alone"
+                )
+            return self
+        if algo.distill_coef and not self.teacher.path:
+            raise ValueError("teacher.path is required to distil. Set it to the teacher's folder or its id on the hub")
+        if self.teacher.path and not algo.distill_coef:
+            raise ValueError("teacher.path is unused while algo.distill_coef is 0. Set algo.distill_coef above 0")
+        if algo.advantage == "none" and not algo.distill_coef:
+            raise ValueError("algo.advantage=none leaves nothing to learn from, unless algo.distill_coef is above 0")
+        if self.data.chooser and (self.data.weights or self.rollout.extra_prompts):
+            raise ValueError("data.chooser chooses every prompt, so remove data.weights and rollout.extra_prompts")
         return self
 
     @model_validator(mode="after")
@@ -693,8 +779,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_evaluation(self) -> Self:
-        if self.eval.every and not self.data.eval:
-            raise ValueError("eval.every needs held-out prompts. Set data.eval, or eval.every=0")
         if self.eval.samples > 1 and self.eval.temperature == 0:
             raise ValueError(
                 "eval.samples above 1 would repeat one answer at eval.temperature 0. "

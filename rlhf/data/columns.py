@@ -41,6 +41,7 @@ class Row(NamedTuple):
     answer: Any
     tools: list[Columns] | None = None
     images: tuple[object, ...] = ()  # as the row has them, unread
+    origin: int = 0  # the number of its source, where a key lists several
 
     @property
     def source(self) -> str | None:
@@ -51,7 +52,7 @@ class Row(NamedTuple):
 
 def raw_rows(sources: Sequence[str], config: DataConfig) -> Rows:
     """The rows of all the sources, as the files have them."""
-    known_names = {"chosen", "rejected"}
+    known_names = {"chosen", "rejected", "completion"}
     known_names.update(folded(key) for key in (config.prompt_key, config.answer_key) if key)
     for tiers in _USUAL_NAMES.values():
         known_names.update(*tiers)

@@ -5,7 +5,9 @@ import itertools
 import json
 import pickle
 from array import array
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self, TypeVar, overload
 
@@ -65,6 +67,8 @@ class PromptSet(Sequence[Prompt]):
         self._ends = array("Q", [0])  # prompt i lies between _ends[i] and _ends[i + 1]
         self.identity = ""
         self.longest = 0  # the length of the longest prompt, in tokens
+        self.source_sizes: Counter[int] = Counter()  # by `Row.origin`
+        self.source_names: list[str] = []  # for a mixture
         self.most_images = 0  # in one prompt
         self.highest_token = (0, "")  # the highest token id, and the place of a row that has it
         self.text_hashes = array("q")  # from `hash`, so comparable only in the process that built the set
@@ -85,6 +89,7 @@ class PromptSet(Sequence[Prompt]):
         self._buffer += other._buffer
         self._ends.extend(offset + end for end in other._ends[1:])
         self.text_hashes += other.text_hashes
+        self.source_sizes += other.source_sizes
         self.longest = max(self.longest, other.longest)
         self.most_images = max(self.most_images, other.most_images)
         if other.highest_token[0] > self.highest_token[0]:
@@ -107,7 +112,16 @@ class PromptSet(Sequence[Prompt]):
         position = range(len(self))[index]  # which resolves negative indices and slices, and checks the bounds
         if isinstance(position, range):
             return [self[each] for each in position]
-        return Prompt(*pickle.loads(self._buffer[self._ends[position] : self._ends[position + 1]]))
+        prompt = Prompt(*pickle.loads(self._buffer[self._ends[position] : self._ends[position + 1]]))
+        return replace(prompt, origin=origin_of(position, self.source_sizes, self.source_names), index=position)
+
+
+def origin_of(index: int, sizes: Counter[int], names: Sequence[str]) -> str | None:
+    """The name of a row's source, where there are several."""
+    if len(names) < 2:
+        return None
+    ends = itertools.accumulate(sizes[number] for number in range(len(names)))
+    return next(name for name, end in zip(names, ends, strict=True) if index < end)
 
 
 class _Part(NamedTuple):
@@ -130,6 +144,7 @@ def _build_part(
         if prompt:
             prompts.examples.setdefault(shape, prompt)
             prompts.append(prompt)
+            prompts.source_sizes[row.origin] += 1
     digest_input = b"".join(_digested_prompt(prompt) for prompt in fitted if prompt)
     return _Part(prompts, digest_input, [prompt is not None for prompt in fitted], overlong)
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
@@ -14,7 +13,6 @@ from rlhf.data.images import ImageReader, columns_with_paths
 from rlhf.data.text import check_characters
 from rlhf.data.tokenize import encode_all
 from rlhf.errors import UserError, first_line
-from rlhf.seeds import permutation
 from rlhf.special_tokens import added_ids, with_start
 from rlhf.types import Columns, Messages, Prompt, Tokenizer
 
@@ -216,20 +214,3 @@ def _fitted_texts(
             text = tokenizer.decode(ids)
         prompts.append(Prompt(row.place, row.content, text, ids, row.columns, row.answer, row.source, row.tools))
     return prompts, overlong
-
-
-def indices_for_step(size: int, step: int, count: int, seed: int | None) -> list[int]:
-    """Which `count` of `size` prompts belong to `step`, which counts from 1. With no seed, they keep the file's order.
-
-    They follow from the step alone, so a checkpoint need not record a position in the data.
-    """
-    chosen = []
-    for position in range((step - 1) * count, step * count):
-        epoch, index = divmod(position, size)
-        chosen.append(index if seed is None else _shuffled_order(size, seed, epoch)[index])
-    return chosen
-
-
-@lru_cache(maxsize=2)
-def _shuffled_order(size: int, seed: int, epoch: int) -> list[int]:
-    return permutation(size, seed, "data", epoch)

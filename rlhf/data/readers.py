@@ -4,10 +4,10 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from rlhf.data import builtin, gym
 from rlhf.data.documents import document_rows
@@ -28,12 +28,27 @@ MAX_JSON_BYTES = 1 << 30  # a file of one JSON value is read whole; the other ki
 _HUB_ID = re.compile(r"(?P<id>[\w-][\w.-]*/[\w.-]+)(?::(?P<subset>[\w.-]+))?(?:@(?P<split>.+))?")
 
 
+class GivenRows(str):
+    """Rows that were given as an object. In a config it stands where a path would, as its name."""
+
+    rows: "Dataset | Sequence[object]"
+
+    @classmethod
+    def named(cls, name: str, rows: "Dataset | Sequence[object]") -> Self:
+        source = cls(f"<{name}>")
+        source.rows = rows
+        return source
+
+
 def read_rows(source: str, known_names: Collection[str] = ()) -> Rows:
     """The rows of a file, a folder, a generated set, or a data set on the hub, as `org/name[:subset][@split]`.
 
     The header of a CSV or TSV file is recognised by the `known_names` of columns.
     """
     path = Path(source).expanduser()
+    if isinstance(source, GivenRows):
+        is_dataset = hasattr(source.rows, "features")
+        return dataset_rows(str(source), source.rows) if is_dataset else _numbered(str(source), source.rows)
     if source.startswith(builtin.PREFIX):
         if source not in builtin.NAMES:
             raise UserError(f"There is no built-in data set named '{source}'.{nearest(source, builtin.NAMES)}")

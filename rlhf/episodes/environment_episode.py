@@ -71,6 +71,7 @@ class EnvironmentEpisode:
         turns: Messages = []
         uses: list[ToolUse] = []
         rewards: list[float] = []
+        by_turn: list[tuple[int, float]] = []
         for turn in range(self._config.max_turns):
             room = max_tokens - len(so_far.response_ids)
             sampling = replace(request.sampling, max_tokens=min(room, self._config.turn_tokens or room))
@@ -85,6 +86,7 @@ class EnvironmentEpisode:
             uses += used
             if step.reward is not None:
                 rewards.append(step.reward)
+            by_turn.append((so_far.action_count - 1, step.reward or 0.0))
             if step.done:
                 break
 
@@ -107,6 +109,7 @@ class EnvironmentEpisode:
             turns=turns,
             rewards={"environment": reward, **by_class},
             reward=reward,
+            placed_rewards=by_turn if self._config.turn_rewards else (),
             last_turn=text,
             tool_uses=tuple(uses) if self._opened.tools else None,
         )

@@ -104,7 +104,7 @@ class _ScoreWorker:
         if self.tokenizer and text:
             text = text_of(parsed, self.tokenizer, data)
         samples: list[Sample] = []
-        prompt = Prompt(item.place, content, text, [], parsed.columns, parsed.answer, parsed.source)
+        prompt = Prompt(item.place, content, text, [], parsed.columns, parsed.answer, parsed.source, parsed.tools)
         for response, ids in zip(texts, map(self.encode, texts), strict=True):
             index = item.number << 20 | len(samples)
             samples.append(Sample(Trajectory([], ids, [True] * len(ids), [], "eos"), index, response))

@@ -12,7 +12,7 @@ import torch
 from rlhf.config.schema import TrainConfig
 from rlhf.console import warn
 from rlhf.dist import groups
-from rlhf.dist.deepspeed_compat import full_numel
+from rlhf.dist.deepspeed_compat import full_numel, gathered
 from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.dist.stop import StopRequest
 from rlhf.dist.threads import all_threads
@@ -238,3 +238,26 @@ class AdapterOff:
     def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
         with self.policy.network.model.disable_adapter():  # like any reference, it chooses its own experts
             return self.policy.score([replace(each, experts=None) for each in trajectories], temperature)
+
+
+class AdapterAsLoaded:
+    """The reference model of a run that goes on with a trained adapter. Only that adapter's first values are held."""
+
+    def __init__(self, policy: DeepSpeedLearner) -> None:
+        self._policy, self._parameters = policy, [parameter for _, parameter in policy.trained_parameters()]
+        with gathered(self._parameters):
+            self._other_values = [parameter.detach().clone() for parameter in self._parameters]
+
+    def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
+        self._swap()
+        try:
+            return self._policy.score([replace(each, experts=None) for each in trajectories], temperature)
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        with gathered(self._parameters, write=True):
+            for number, parameter in enumerate(self._parameters):
+                current = parameter.detach().clone()
+                parameter.data.copy_(self._other_values[number])
+                self._other_values[number] = current

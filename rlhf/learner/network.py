@@ -41,6 +41,8 @@ class Network(nn.Module):
         self.compiles_head = self.compiles_layers = False
         self.replays_experts = False
         self.teacher_head: Callable[[Tensor], Tensor] | None = None  # from a teacher's hidden states to its logits
+        self.gives_hidden_states = False  # as a teacher does: they are its values, and it makes no logits
+        self.is_classifier = False  # its values are the scores of the model's own head
         self._shows_hidden = False
 
     def pack(self, trajectories: list[Trajectory], device: torch.device) -> Pack:
@@ -80,10 +82,13 @@ class Network(nn.Module):
             # Llama 4's text model misnames its trunk, and `base_model` is then the whole model.
             trunk = inner.model if self.has_logits and inner.base_model is inner else inner.base_model
             hidden = trunk(**inputs).last_hidden_state.flatten(0, 1)[pack.sources]
-            if self.head is not None:
+            if self.head is not None and not self.gives_hidden_states:
                 statistics = self.head(hidden, pack.targets, temperature, self.compiles_head, pack.kept_tokens, teacher)
-        for_values = hidden.detach() if self.detach_values else hidden
-        values = zeros if self.value_head is None else self.value_head(for_values)
+        values = hidden if self.gives_hidden_states else zeros
+        if self.is_classifier:
+            values = inner.score(hidden)[:, 0].float()
+        elif self.value_head is not None:
+            values = self.value_head(hidden.detach() if self.detach_values else hidden)
         logprobs, entropy, raw_logprobs, teacher_kl = statistics
         values = _projected(hidden) if self._shows_hidden else values
         return Outputs(logprobs, entropy, raw_logprobs, values, teacher_kl, rerouted=zeros)

@@ -129,8 +129,7 @@ def _filled(rows: Sequence[_Row], budget: int, shares_prompts: bool) -> list[lis
     """Fills each micro-batch up to `budget` before it starts the next."""
     size = _shared_size if shares_prompts else _padded_size
     batches: list[list[_Row]] = []
-    for _, members in groupby(rows, key=lambda row: _tree_of(row.trajectory)):
-        group = list(members)
+    for group in _groups(rows):
         stays_whole = shares_prompts and size(group) <= budget
         for part in [group] if stays_whole else _smallest_parts(group):
             if batches and size(batches[-1] + part) <= budget:
@@ -138,6 +137,18 @@ def _filled(rows: Sequence[_Row], budget: int, shares_prompts: bool) -> list[lis
             else:
                 batches.append(part)
     return batches
+
+
+def _groups(rows: Sequence[_Row]) -> list[list[_Row]]:
+    """The rows of each tree. Trees that must stay together count as one."""
+    groups: list[list[_Row]] = []
+    for _, members in groupby(rows, key=lambda row: _tree_of(row.trajectory)):
+        tree = list(members)
+        if tree[0].trajectory.joins_previous:
+            groups[-1] += tree
+        else:
+            groups.append(tree)
+    return groups
 
 
 def _smallest_parts(rows: Sequence[_Row]) -> list[list[_Row]]:

@@ -18,10 +18,11 @@ from transformers import GenerationConfig
 from rlhf.dist import groups
 from rlhf.dist.ranks import Ranks
 from rlhf.errors import UserError, first_line, one_line
+from rlhf.models.classifier import is_classifier
 from rlhf.models.layers import base_model
 from rlhf.models.lora import brings_embeddings, embedding_weights
 from rlhf.models.vision import save_processor
-from rlhf.models.weights import NamedTensors, Weight, gather_weights, in_checkpoint_layout
+from rlhf.models.weights import NamedTensors, Weight, gather_weights, in_checkpoint_layout, model_weights
 from rlhf.special_tokens import eos_ids, for_export
 from rlhf.transformers_compat import detach_from_model_config
 from rlhf.types import Model, Tokenizer
@@ -31,16 +32,21 @@ MAX_FILE_BYTES = 4_000_000_000
 
 def export_across_ranks(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     """Every rank gathers the weights, and rank 0 writes them. A failed write is raised only once all are gathered."""
-    tensors = exported_tensors(model)
-    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}  # a tied weight is saved once
-    stream = gather_weights([Weight(name, [each]) for name, each in tensors.items() if first_names[id(each)] == name])
+    is_adapter = isinstance(model, PeftModel) and not is_classifier(model)  # critic.path takes only a whole model
+    if is_adapter:
+        tensors = exported_tensors(model)
+        first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+        weights = [Weight(name, [each]) for name, each in tensors.items() if first_names[id(each)] == name]
+    else:
+        weights = [weight for weight in model_weights(model, merge=True) if not weight.tied]
+    stream = gather_weights(weights)
     try:
         if groups.rank() == 0:
             with _plain_generation_config(model):
-                if isinstance(model, PeftModel):
+                if is_adapter:
                     _write_adapter(model, stream, folder)
                 else:
-                    _write_model(model, stream, folder)
+                    _write_model(base_model(model), stream, folder)
             _write_settings(folder, model, tokenizer)
     finally:
         for _ in stream:  # the other ranks wait in these collectives
@@ -94,7 +100,7 @@ def _host_copy(tensor: Tensor) -> Tensor:
 def exported_tensors(model: Model) -> dict[str, Tensor]:
     """All of a plain model's tensors. Of a PEFT model, those that are trained, and any embeddings that it brought."""
     tensors = model.state_dict(keep_vars=True)
-    if not isinstance(model, PeftModel):
+    if not isinstance(model, PeftModel) or is_classifier(model):
         return tensors
     embeddings = set(map(id, embedding_weights(model))) if brings_embeddings(model) else set()
     return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad or id(tensor) in embeddings}
@@ -104,7 +110,7 @@ def exported_tensors(model: Model) -> dict[str, Tensor]:
 def _plain_generation_config(model: Model) -> Iterator[None]:
     """transformers refuses to save some generation configs that it loads, such as a temperature with no do_sample."""
     inner = base_model(model)
-    original = inner.generation_config
+    original = getattr(inner, "generation_config", None)
     inner.generation_config = GenerationConfig()
     try:
         yield
@@ -114,6 +120,10 @@ def _plain_generation_config(model: Model) -> Iterator[None]:
 
 def _write_settings(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
     """Writes the generation config and the tokenizer, so that the export starts and ends a response as training did."""
+    save_processor(model, folder)
+    for_export(tokenizer).save_pretrained(folder)
+    if is_classifier(model):
+        return
     generation = copy.deepcopy(base_model(model).generation_config)
     ends = eos_ids(model, tokenizer)
     if len(ends) == 1:
@@ -124,8 +134,6 @@ def _write_settings(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
     if generation.pad_token_id is not None and generation.pad_token_id < 0:
         generation.pad_token_id = None
     generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
-    save_processor(model, folder)
-    for_export(tokenizer).save_pretrained(folder)
 
 
 def try_saving(model: Model, tokenizer: Tokenizer, output: Path) -> None:

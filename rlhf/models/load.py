@@ -1,5 +1,6 @@
 """Models and tokenizers from folders and the hub, with mistakes named."""
 
+import copy
 import json
 import os
 import pickle
@@ -128,15 +129,18 @@ def load_tokenizer(key: str, path: str, trust_remote_code: bool) -> Tokenizer:
     return tokenizer
 
 
-def load_policy_tokenizer(config: Config, paths: Sequence[str]) -> Tokenizer:
-    """From model.tokenizer, or else from model.adapter if it has a tokenizer, or else from the first of `paths`."""
+def load_policy_tokenizer(config: Config, paths: Sequence[str], given: Tokenizer | None = None) -> Tokenizer:
+    """The one `given`; or from model.tokenizer, from model.adapter if it has one, or from the first of `paths`."""
     model, template = config.model, config.data.chat_template
     key, path = "model.path", paths[0]
     if model.tokenizer:
         key, path = "model.tokenizer", model.tokenizer
     elif model.adapter and has_tokenizer(model.adapter):
         key, path = "model.adapter", model.adapter
-    tokenizer = load_tokenizer(key, path, model.trust_remote_code)
+    if given is None:
+        tokenizer = load_tokenizer(key, path, model.trust_remote_code)
+    else:
+        tokenizer, path = copy.deepcopy(given), given.name_or_path  # the user's own keeps its template and settings
     if template and os.path.isfile(template):
         tokenizer.chat_template = Path(template).read_text(encoding="utf-8-sig")
     elif template and "{" in template:

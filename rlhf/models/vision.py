@@ -78,7 +78,7 @@ def save_processor(model: Model, folder: Path) -> None:
 def tower_parameters(model: Model) -> dict[str, nn.Parameter]:
     """All but those of the language model and its head: the vision tower, its projector, and any tower for sound."""
     inner = base_model(model)
-    parts = (language_model(model), inner.get_output_embeddings())
+    parts = (language_model(model), inner.get_output_embeddings(), getattr(inner, "score", None))
     of_language = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
     return {name: parameter for name, parameter in inner.named_parameters() if id(parameter) not in of_language}
 

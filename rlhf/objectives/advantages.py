@@ -45,7 +45,27 @@ OF_GROUPS: dict[str, GroupAdvantage] = {
     "group": group_advantages,
     "centered": centered,
     "leave_one_out": leave_one_out,
+    "none": lambda rewards: [0.0] * len(rewards),  # where a teacher alone is learnt from
 }
+
+
+def by_stage(
+    totals: Sequence[float | None], placed: Sequence[Tensor], ends: Sequence[Sequence[int]], estimate: GroupAdvantage
+) -> list[Tensor]:
+    """The advantages of a group whose rewards come in parts: (actions,) for each sample.
+
+    A sample's stages end at the actions in `ends`, and `placed` has its reward at each action. In each stage, the
+    group is compared by what each sample has still to earn, so that an action gets no credit for an earlier reward.
+    """
+    to_earn, advantages = list(totals), [torch.empty_like(rewards) for rewards in placed]
+    for stage in range(max(map(len, ends)) + 1):
+        for number, advantage in enumerate(estimate(to_earn)):
+            if stage <= len(ends[number]):  # what follows its last stage keeps this advantage
+                advantages[number][ends[number][stage - 1] + 1 if stage else 0 :] = advantage
+            if stage < len(ends[number]) and (remaining := to_earn[number]) is not None:
+                # Rounding must not make a flat group look as if it differed.
+                to_earn[number] = round(remaining - placed[number][ends[number][stage]].item(), 9)
+    return [each.float() for each in advantages]
 
 
 def overlong(tokens: int, max_tokens: int, share: float) -> float:

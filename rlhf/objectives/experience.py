@@ -60,6 +60,14 @@ def action_spans(sample: Sample) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(ends)]
 
 
+def _placed_rewards(sample: Sample) -> Tensor:
+    """The reward at each action, in float64, without what is earned at the end."""
+    rewards = [0.0] * sample.action_count
+    for action, reward in sample.placed_rewards if sample.reward is not None else ():
+        rewards[action] += reward
+    return torch.tensor(rewards, dtype=torch.float64)
+
+
 @dataclass(frozen=True)
 class AdvantageEstimator:
     config: Config
@@ -89,6 +97,11 @@ class AdvantageEstimator:
         for sample, own in zip(group.samples, own_scores, strict=True):
             reward = self._shaped_reward(sample)
             rewards.append(None if reward is None else reward - kl_coef * self._kl(sample, own).sum().item())
+        if any(sample.placed_rewards for sample in group.samples):
+            placed = [_placed_rewards(sample) for sample in group.samples]
+            ends = [sorted({action for action, _ in sample.placed_rewards}) for sample in group.samples]
+            by_stage = advantages.by_stage(rewards, placed, ends, group_advantage)
+            return [Experience(*each) for each in zip(group.samples, own_scores, by_stage, strict=True)]
         return [
             Experience(sample, own, torch.full((sample.action_count,), advantage))
             for sample, own, advantage in zip(group.samples, own_scores, group_advantage(rewards), strict=True)
@@ -108,8 +121,9 @@ class AdvantageEstimator:
             weights = losses.importance_weights(scores.old.sampler_log_ratio, cap=1.0)
             traces = torch.where(torch.tensor(ages) > 0, weights, 1.0)
         estimates, returns = torch.empty_like(values), torch.empty_like(values)
+        placed = _placed_rewards(sample).float()
         for own in action_spans(sample):
-            rewards = advantages.token_rewards(reward, kl[own], kl_coef)
+            rewards = advantages.token_rewards(reward - placed[own].sum().item(), kl[own], kl_coef) + placed[own]
             estimates[own], returns[own] = advantages.gae(rewards, values[own], algo.gamma, lam, traces[own])
         return Experience(sample, scores, estimates, returns)
 

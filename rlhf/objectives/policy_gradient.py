@@ -18,6 +18,7 @@ from rlhf.dist.ranks import Ranks
 from rlhf.learner.interface import Outputs, Scorer, score_samples
 from rlhf.learner.schedule import updates_per_step
 from rlhf.objectives.advantages import GroupAdvantage, adapted_kl_coef
+from rlhf.objectives.distillation import with_teacher_across_ranks
 from rlhf.objectives.experience import AdvantageEstimator, Experience, ModelScores, OldPolicy
 from rlhf.objectives.gap_check import check_gap_across_ranks
 from rlhf.objectives.interface import StepReport
@@ -56,12 +57,14 @@ class PolicyGradient:
         policy: Scorer,
         critic: Scorer | None,
         reference: Scorer | None,
+        teacher: Scorer | None,
         ranks: Ranks,
     ) -> None:
         """With `algo.advantage=gae` and no `critic`, the values come from a head on the policy."""
         algo = config.algo
         self._config, self._ranks = config, ranks
         self._policy, self._critic, self._reference = policy, critic, reference
+        self._teacher = teacher
         self._estimator = AdvantageEstimator(config, group_advantage, ranks)
         self._loss = PpoLoss(config, surrogate, engine_applies_temperature)
         self._kl_coef = algo.kl_coef
@@ -89,6 +92,8 @@ class PolicyGradient:
                 for prompt, group in estimated
             ]
             step.groups = self._with_scores(self._rebalance_across_ranks(marked, batch.groups, skipped))
+        if self._teacher:
+            step.groups = self._with_teacher(step.groups, self._teacher)
         return list(self._minibatches_across_ranks())
 
     def loss(self, minibatch: PpoMinibatch, rows: slice, outputs: Outputs) -> Tensor:
@@ -109,6 +114,11 @@ class PolicyGradient:
             metrics["reward/flat_groups"] = _all_reduce_flat_share(groups, self._ranks)
         metrics |= self._loss.all_reduce_metrics(updates_per_step(config.train), step.tokens, self._ranks)
 
+        if config.algo.advantage == "none":
+            is_scored = "reward/max" in metrics
+            metrics = {key: value for key, value in metrics.items() if is_scored or not key.startswith("reward/")}
+            metrics.pop("reward/flat_groups", None)
+
         algo, kl = config.algo, metrics.get("kl/ref", math.nan)
         if algo.kl_target and math.isfinite(kl):
             samples = config.rollout.prompts * config.rollout.samples
@@ -119,7 +129,7 @@ class PolicyGradient:
         return {"kl_coef": self._kl_coef}
 
     def load_state(self, state: dict[str, float]) -> None:
-        if self._config.algo.kl_target and state["kl_coef"]:  # a fixed one is the config's, which a fork may change
+        if self._config.algo.kl_target and state.get("kl_coef"):  # a fixed one is the config's, which a fork may change
             self._kl_coef = state["kl_coef"]
 
     # Scores and advantages
@@ -166,9 +176,17 @@ class PolicyGradient:
             for prompt, group in groups
         ]
 
+    def _with_teacher(
+        self, groups: list[tuple[Prompt, list[Experience]]], teacher: Scorer
+    ) -> list[tuple[Prompt, list[Experience]]]:
+        taught = iter(with_teacher_across_ranks([each.sample for _, group in groups for each in group], teacher))
+        return [(prompt, [replace(each, sample=next(taught)) for each in group]) for prompt, group in groups]
+
     def _without_gradient(self, experience: Sequence[Experience]) -> set[int]:
         """The indices of the samples that need not run. It is asked on the rank that sampled them."""
-        if self._reference or self._config.algo.entropy_coef:  # these terms give every sample a gradient
+        if (
+            self._reference or self._teacher or self._config.algo.entropy_coef
+        ):  # these terms give every sample a gradient
             return set()
         experience = [each for each in experience if each.sample.trajectories]
         idle = [

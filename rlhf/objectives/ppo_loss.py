@@ -112,6 +112,11 @@ class PpoLoss:
                 kl = kl * weights
             loss = loss + kl_coef * kl
 
+        # The reverse KL to a teacher.
+        if algo.distill_coef:
+            loss = loss + algo.distill_coef * new.teacher_kl
+            self._add_up(teacher_kl=new.teacher_kl)
+
         # The entropy bonus.
         if algo.entropy_coef:
             loss = loss - algo.entropy_coef * new.entropy
@@ -178,6 +183,8 @@ class PpoLoss:
             metrics["policy/clip_fraction"] = sums["clipped"] / tokens
             metrics["policy/entropy"] = sums["entropy"] / sums["tokens_run"]
             metrics["kl/old"] = sums["kl_old"] / sums["tokens_run"]
+        if "teacher_kl" in sums:
+            metrics["kl/teacher"] = sums["teacher_kl"] / sums["tokens_run"]
         if "rerouted" in sums:
             metrics["sync/experts_differ"] = sums["rerouted"] / sums["tokens_run"]
         if "value_loss" in sums:

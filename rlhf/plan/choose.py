@@ -128,6 +128,8 @@ def _micro_batch_budgets(work: Workload, machine: Machine) -> list[int]:
 
 def _plan_generation(work: Workload, layout: Layout, machine: Machine) -> Plan:
     """Offloads the least that leaves room for every sample's cache. Failing that, the cache takes what is left."""
+    if work.config.trains_on_examples:
+        return Plan(layout, machine, estimate(work, layout, machine))
     least, wanted = _cache_sizes(work, machine)
     usable = USABLE_FRACTION * machine.device_bytes
     for offloaded in _offload_choices(work, machine):
@@ -193,7 +195,7 @@ def advice(work: Workload, plan: Plan) -> str:
         why += f", and has {plan.machine.host_bytes / GB:.1f} GB"
     unconstrained = make_plan(replace(work, config=_with_auto_layout(work.config)), plan.machine)
     if unconstrained.fits:
-        return f"{why}. This would fit: {' '.join(settings(unconstrained.layout))}"
+        return f"{why}. This would fit: {' '.join(settings(unconstrained.layout, not work.config.trains_on_examples))}"
     return f"{why}. Try {'; '.join(_ways_to_save_memory(work, plan.machine, name))}; or a smaller model."
 
 
@@ -212,16 +214,17 @@ def _ways_to_save_memory(work: Workload, machine: Machine, largest_phase: str) -
     rollout = work.config.rollout
     if largest_phase != "train" and (rollout.dedicated_ranks or machine.ranks) > rollout.tensor_parallel:
         yield "a larger rollout.tensor_parallel"
-    if work.reference is not None:
+    if work.reference is not None and not work.config.trains_on_examples:
         yield "algo.kl_coef=0, which needs no reference"
     if work.critic is not None:
         yield "critic.path=null"
     if work.dtype == torch.float32:
         yield "model.dtype=bfloat16"
-    yield "a lower rollout.max_tokens or data.max_prompt_tokens"
+    lengths = "data.max_tokens" if work.config.trains_on_examples else "rollout.max_tokens or data.max_prompt_tokens"
+    yield f"a lower {lengths}"
 
 
-def settings(layout: Layout) -> list[str]:
+def settings(layout: Layout, generates: bool = True) -> list[str]:
     """The command-line settings that give `layout`."""
     if not layout.offloaded:
         offload = "false"
@@ -234,5 +237,5 @@ def settings(layout: Layout) -> list[str]:
         f"train.micro_batch_tokens={layout.micro_batch_tokens}",
         f"train.gradient_checkpointing={str(layout.gradient_checkpointing).lower()}",
         f"train.offload_optimizer={str(layout.offload_optimizer).lower()}",
-        f"rollout.offload={offload}",
+        *([f"rollout.offload={offload}"] if generates else []),
     ]

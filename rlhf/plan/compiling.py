@@ -24,7 +24,7 @@ def should_compile_pass(work: Workload, machine: Machine) -> bool:
     if train.compile != "auto":
         return train.compile
     # Responses are taken at three quarters of their limit.
-    group_tokens = work.prompt_tokens + 0.75 * rollout.samples * rollout.max_tokens
+    group_tokens = work.mean_example_tokens or work.prompt_tokens + 0.75 * rollout.samples * rollout.max_tokens
     tokens = train.steps * train.epochs * rollout.prompts * group_tokens / machine.ranks
     activations = work.policy.layers * work.policy.layer_activations + _ACTIVATIONS_PER_LOGIT * work.policy.vocabulary
     saved = tokens * activations * _SECONDS_SAVED_PER_ACTIVATION[machine.kind]

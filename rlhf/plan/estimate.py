@@ -56,7 +56,7 @@ def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awak
     shards = machine.ranks if layout.zero_stage == 3 else 1
 
     # The training state, and the part of it that stays on the device while the engine generates.
-    other_parameters = sum(shape.parameters for shape in (work.critic, work.reference) if shape) / shards
+    other_parameters = sum(shape.parameters for shape in (work.critic, work.reference, work.teacher) if shape) / shards
     optimizer = sum(_optimizer_bytes(shape, layout, machine, itemsize) for shape in work.learners)
     resident = {
         "policy": work.policy.parameters * itemsize / shards,
@@ -83,6 +83,8 @@ def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awak
         "generate": staying | engine | cache | {"activations": _generation_activation_bytes(work, machine)},
         "save": resident,
     }
+    if work.config.trains_on_examples:
+        del device_parts["sync"], device_parts["generate"]
     if work.config.rollout.dedicated_ranks:
         device_parts["sync"] = resident | {"bucket": bucket * itemsize}
         host_optimizer = optimizer if layout.offload_optimizer else 0.0
@@ -209,11 +211,13 @@ def _pass_parts(work: Workload, shape: Shape, layout: Layout, machine: Machine) 
     logit_itemsize = 4 if work.config.model.float32_head else itemsize
     parts = {"activations": tokens * per_token * itemsize, "logits": 2 * logit_itemsize * logits}
     parts["logits"] += 3 * 4 * min(logits, BLOCK_LOGITS[machine.kind])  # three float32 copies of a block
+    if work.teacher and layout.zero_stage == 3:
+        parts["teacher's head"] = itemsize * work.teacher.vocabulary * work.teacher.width
     if shape.adapted_experts:
         layers_held = 2 if layout.gradient_checkpointing else shape.layers + 1
         parts["merged experts"] = itemsize * shape.adapted_experts * layers_held / shape.layers
     if work.images:  # at most, prompts are all images
-        parts["images"] = itemsize * shape.tower_activations * tokens * work.prompt_tokens / work.group_tokens
+        parts["images"] = itemsize * shape.tower_activations * tokens * (work.prompt_tokens / work.group_tokens or 1)
     if layout.zero_stage == 3:
         parts["gathered"] = itemsize * min(shape.parameters, 4 * MAX_BUCKET_ELEMENTS + shape.largest_tensor)
     return parts

@@ -1,5 +1,6 @@
 """The sizes that decide a run's memory, found without loading any weights."""
 
+import copy
 import json
 import math
 from dataclasses import dataclass
@@ -58,6 +59,8 @@ class Workload:
     has_experts: bool
     has_agent: bool = False
     images: int = 0  # the most in one prompt
+    teacher: Shape | None = None
+    mean_example_tokens: float | None = None  # for a method that trains on a data set
 
     @property
     def learners(self) -> list[Shape]:
@@ -77,26 +80,41 @@ class Workload:
         return self.prompt_tokens + self.config.rollout.samples * self.config.rollout.max_tokens
 
 
-def workload_of(config: Config, dtype: torch.dtype, prompt_tokens: int, assume_vllm: bool = False) -> Workload:
-    """`prompt_tokens` is the longest prompt's length. `assume_vllm` plans for a machine that has vLLM installed."""
+def workload_of(
+    config: Config,
+    dtype: torch.dtype,
+    prompt_tokens: int,
+    assume_vllm: bool = False,
+    architecture: Architecture | None = None,
+) -> Workload:
+    """`prompt_tokens` is the length of the longest prompt, or of the longest example.
+
+    `assume_vllm` plans for a machine that has vLLM installed. `architecture` is that of a policy given as an object.
+    """
+    if config.trains_on_examples:  # a batch of examples takes what as many groups of one or two samples would
+        sides = 1 if config.algo.name == "sft" else 2
+        keys = {"prompts": config.train.batch_size, "samples": sides, "max_tokens": prompt_tokens, "engine": "hf"}
+        config, prompt_tokens = config.model_copy(update={"rollout": config.rollout.model_copy(update=keys)}), 0
 
     def skeleton(key: str, path: str, has_lm_head: bool = True) -> Model:
         trust = config.model.trust_remote_code
-        saved = load_model_config(key, path, trust)
+        saved = (
+            copy.deepcopy(architecture) if architecture and key == "model.path" else load_model_config(key, path, trust)
+        )
         auto_class = policy_class(saved, config.model.adapter) if has_lm_head else AutoModel
         with torch.device("meta"):
             return auto_class.from_config(saved, trust_remote_code=trust)
 
-    policy = skeleton("model.path", config.model.path)
+    policy = skeleton("model.path", config.model.path, has_lm_head=config.algo.name != "reward_model")
     lora = _lora_of(config)
     critic = reference = None
     if config.critic.path:
         critic = _shape(
             skeleton("critic.path", config.critic.path, has_lm_head=False), config.model.lora, config.model.train_vision
         )
-    if config.algo.kl_coef and config.reference.path:
+    if config.reference.path:
         reference = _shape(skeleton("reference.path", config.reference.path), None)
-    elif config.algo.kl_coef and not config.model.lora.rank:  # a new adapter's reference is the policy without it
+    elif config.holds_second_policy:
         reference = _shape(policy, None)
     rewards = [skeleton("reward.model", source.model, has_lm_head=False) for source in config.reward if source.model]
     engine = config.rollout.engine
@@ -107,6 +125,7 @@ def workload_of(config: Config, dtype: torch.dtype, prompt_tokens: int, assume_v
         policy=_shape(policy, lora, config.model.train_vision),
         critic=critic,
         reference=reference,
+        teacher=_shape(skeleton("teacher.path", config.teacher.path), None) if config.teacher.path else None,
         reward_parameters=sum(reward.num_parameters() for reward in rewards),
         cache=cache_shape(policy.config, dtype),
         engine_length=engine_length(policy.config, config.rollout, max_length),
@@ -147,7 +166,7 @@ def _shape(model: Model, lora: LoraConfig | None, trains_tower: bool = False) ->
         layers=text.num_hidden_layers,
         width=text.hidden_size,
         layer_activations=_layer_activations(text),
-        vocabulary=text.vocab_size,
+        vocabulary=0 if model.get_output_embeddings() is None else text.vocab_size,
         is_adapter=bool(lora and lora.rank),
         adapted_experts=sum(stacked.numel() for stacked in experts),
         tower=tower,

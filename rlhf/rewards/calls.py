@@ -38,6 +38,7 @@ class Outcome:
     value: object = None
     logged: dict[str, object] = field(default_factory=dict)  # through TRL's log_metric and log_extra
     failure: str | None = None  # the rest of a sentence that begins "The function ..."
+    metric_names: list[str] = field(default_factory=list)  # those in `logged` that came through log_metric
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,13 @@ def run_calls(
 
 def _call(function: Function, call: Call) -> Outcome:
     outcome = Outcome()
-    loggers = {name: outcome.logged.__setitem__ for name in ("log_metric", "log_extra") if name in call.kwargs}
+
+    def log_metric(name: str, value: object) -> None:
+        outcome.logged[name] = value
+        outcome.metric_names.append(str(name))
+
+    offered = {"log_metric": log_metric, "log_extra": outcome.logged.__setitem__}
+    loggers = {name: logger for name, logger in offered.items() if name in call.kwargs}
     try:
         outcome.value = function(*call.args, **(with_environments_loaded(call.kwargs) | loggers))
     except (Exception, SystemExit) as error:
@@ -111,7 +118,7 @@ def _call(function: Function, call: Call) -> Outcome:
 def _plain_outcome(outcome: Outcome) -> Outcome:
     value = None if outcome.failure else plain(outcome.value)
     logged = {str(name): plain(each) for name, each in outcome.logged.items()}
-    return Outcome(value, logged, outcome.failure)
+    return Outcome(value, logged, outcome.failure, outcome.metric_names)
 
 
 def timed_out(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """A sequence classifier as the reward, with its own tokenizer and chat template."""
 
+from collections.abc import Mapping
 from pathlib import PurePath
 
 import torch
@@ -8,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from rlhf.config.schema import EngineConfig, RewardConfig
 from rlhf.console import warn
+from rlhf.data import reward_text
 from rlhf.data.chats import as_chat
 from rlhf.data.prompts import shortened
 from rlhf.data.text import check_characters
@@ -62,6 +64,10 @@ class ClassifierReward(RewardSource):
         self._max_tokens = min(self._tokenizer.model_max_length, context_length(self._architecture) or _NO_LIMIT)
         self._has_warned_of_truncation = False
         self._input = _input_form(config, has_template=bool(self._tokenizer.chat_template))
+        saved = getattr(self._architecture, reward_text.CONFIG_KEY, None)
+        self._as_trained = reward_text.RewardInput(**saved) if saved else None
+        if self._as_trained and config.input == "auto":
+            self._input = self._as_trained.form
 
         self.name = config.name or PurePath(self._path).name
         self.identity = f"{model_identity(self._path)} on {self._input}, label {self._label}"
@@ -113,7 +119,31 @@ class ClassifierReward(RewardSource):
         except TemplateError as error:
             raise UserError(f"{prompt.row}: the chat template of '{self._path}' refuses this chat: {error}") from None
 
+    def _encode_as_trained(self, prompt: Prompt, response: str, kwargs: Mapping[str, object]) -> list[int]:
+        is_chat = self._input == "chat" or (self._input == "both" and not isinstance(prompt.content, str))
+        if is_chat:
+            reply = [{"role": "assistant", "content": response}]
+            text = reward_text.chat_text(self._tokenizer, prompt.content, reply, prompt.tools, kwargs)
+        else:
+            text = response if self._input == "response" else prompt.text + response
+        check_characters(prompt.row, "the text for the reward model", text)
+        encoded = self._tokenizer.encode(shortened(self._tokenizer, text, self._max_tokens), add_special_tokens=False)
+        ids = reward_text.reward_ids(self._tokenizer, encoded, is_chat)
+        if len(ids) > self._max_tokens:
+            self._warn_of_truncation(prompt)
+        return reward_text.end_of(ids, self._max_tokens, self._tokenizer.bos_token_id)
+
+    def _warn_of_truncation(self, prompt: Prompt) -> None:
+        if not self._has_warned_of_truncation:
+            warn(
+                f"The reward model '{self._path}' reads {self._max_tokens} tokens at most. "
+                f"Longer texts, such as that for {prompt.row}, lose their start."
+            )
+        self._has_warned_of_truncation = True
+
     def _encode(self, prompt: Prompt, response: str) -> list[int]:
+        if self._as_trained:
+            return self._encode_as_trained(prompt, response, self._as_trained.template_kwargs)
         text = self._text_to_score(prompt, response)
         check_characters(prompt.row, "the text for the reward model", text)
         add_special_tokens = self._input != "chat"  # a chat template writes them itself
@@ -123,12 +153,7 @@ class ClassifierReward(RewardSource):
         ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         if len(ids) <= self._max_tokens:
             return ids
-        if not self._has_warned_of_truncation:
-            warn(
-                f"The reward model '{self._path}' reads {self._max_tokens} tokens at most. "
-                f"Longer texts, such as that for {prompt.row}, lose their start."
-            )
-            self._has_warned_of_truncation = True
+        self._warn_of_truncation(prompt)
         return self._tokenizer.encode(
             text, add_special_tokens=add_special_tokens, truncation=True, max_length=self._max_tokens
         )

@@ -17,6 +17,7 @@ from rlhf.rewards.classifier import ClassifierReward
 from rlhf.rewards.conventions import RewardBatch
 from rlhf.rewards.environments import Wanted
 from rlhf.rewards.graders import GRADERS
+from rlhf.rewards.placing import placed
 from rlhf.rewards.scores import Score, check_size
 from rlhf.rewards.server import ServerReward
 from rlhf.rewards.source import FunctionReward, GraderReward, RewardSource
@@ -206,8 +207,20 @@ class Rewards:
         check_size("The weighted sum of the rewards", reward or 0.0, place)
         rewards = {**sample.rewards, **{name: score.value for name, score in scores.items()}}
         extras = {f"{name}/{key}": value for name, score in scores.items() for key, value in score.extras.items()}
+        placed_rewards = list(sample.placed_rewards)
+        for name, (_, config) in self._sources.items():
+            if scores[name].parts and sample.trajectory.prompt_ids:  # the score command needs only their sum
+                own = placed(scores[name].parts, sample, f"Reward '{name}', on {place},")
+                placed_rewards += [(action, config.weight * value) for action, value in own]
         return replace(
-            sample, reward=reward, rewards=rewards, extras={**sample.extras, **extras}, failed=failed, environment=None
+            sample,
+            reward=reward,
+            rewards=rewards,
+            placed_rewards=placed_rewards,
+            extras={**sample.extras, **extras},
+            metrics={key: value for score in scores.values() for key, value in score.metrics.items()},
+            failed=failed,
+            environment=None,
         )
 
     def close(self) -> None:

@@ -13,6 +13,8 @@ from rlhf.redact import redacted
 from rlhf.rewards.calls import Outcome
 from rlhf.types import MAX_REWARD
 
+PARTS = ("token_rewards", "turn_rewards")
+
 
 class Score(NamedTuple):
     """What one source makes of one sample."""
@@ -20,6 +22,8 @@ class Score(NamedTuple):
     value: float | None  # None if the source abstains, or has failed
     extras: Mapping[str, object] = {}  # what the source reports beside the value
     has_failed: bool = False
+    parts: Mapping[str, Sequence[float]] = {}  # by the names in PARTS. They are counted in `value`.
+    metrics: Mapping[str, float] = {}  # logged by name
 
 
 def failed_scores(name: str, failure: str, places: Sequence[str], on_error: str) -> list[Score]:
@@ -54,7 +58,8 @@ def scores_of_batch(name: str, outcome: Outcome, places: Sequence[str]) -> list[
     for index, (value, place) in enumerate(zip(values, places, strict=True)):
         score = score_of_sample(name, value, place)
         extras = redacted_extras(_logged_for_sample(logged, index, count))
-        scores.append(Score(score.value, extras | dict(score.extras)))
+        named = {key: number for key in outcome.metric_names if isinstance(number := extras.get(key), float)}
+        scores.append(score._replace(extras=extras | dict(score.extras), metrics=named))
     return scores
 
 
@@ -71,6 +76,8 @@ def _logged_for_sample(logged: Mapping[str, object], index: int, count: int) -> 
 
 def score_of_sample(name: str, returned: object, place: str) -> Score:
     """The score from a number, from None or NaN, which abstain, or from a dict with "score" and any extras."""
+    if isinstance(returned, dict) and (parts := {key: returned[key] for key in PARTS if returned.get(key) is not None}):
+        return _score_in_parts(name, returned, parts, place)
     value = returned
     extras: dict[str, object] = {}
     if isinstance(returned, dict) and "score" in returned:
@@ -87,6 +94,21 @@ def score_of_sample(name: str, returned: object, place: str) -> Score:
         )
     check_size(f"Reward '{name}'", value, place)
     return Score(value, redacted_extras(extras))
+
+
+def _score_in_parts(name: str, returned: dict[str, object], parts: dict[str, list[float]], place: str) -> Score:
+    """Any "score" is earned at the end, on top of the parts."""
+    for key, numbers in parts.items():
+        if not isinstance(numbers, list) or not all(
+            isinstance(each, float) and math.isfinite(each) for each in numbers
+        ):
+            raise UserError(
+                f"Reward '{name}' returned {key} of {_quoted(numbers)} for {place}, not a list of finite numbers."
+            )
+    at_the_end = score_of_sample(name, {"score": 0.0} | {k: v for k, v in returned.items() if k not in PARTS}, place)
+    total = (at_the_end.value or 0.0) + sum(map(sum, parts.values()))
+    check_size(f"Reward '{name}'", total, place)
+    return Score(total, at_the_end.extras, parts=parts)
 
 
 def check_size(what: str, value: float, place: str) -> None:

@@ -33,7 +33,7 @@ class ColocatedSource:
     def next_batch(self, step: int, clock: Clock) -> Batch:
         config, draw = self._config, partial(self._draw_across_ranks, step, clock)
         with self._one_guard_for_all_draws(clock) if config.algo.refills else nullcontext():
-            batch = draw_with_refills_across_ranks(draw, config, self._ranks)
+            batch = draw_with_refills_across_ranks(draw, self._task, self._ranks)
         return with_staleness_across_ranks(batch, config.rollout.max_staleness, self._ranks)
 
     def held_out(self, steps_done: int) -> dict[str, list[Group]]:
@@ -56,7 +56,7 @@ class ColocatedSource:
     def _draw_across_ranks(self, step: int, clock: Clock, slots: list[int], refill: int) -> Batch:
         """Samples and scores one group for each slot. `refill` is 0 for the step's first draw."""
         task, seed = self._task, draw_seed(self._config, step, refill)
-        indices = task.prompt_indices(step, refill, len(slots))
+        indices = task.prompt_indices_across_ranks(step, refill, len(slots), self._ranks)
         prompts = {slot: task.train[index] for slot, index in zip(slots, indices, strict=True)}
         spare_indices = task.random_indices(self._config.rollout.extra_prompts, "spare", step, refill)
         spare = [task.train[index] for index in spare_indices]

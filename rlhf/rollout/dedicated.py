@@ -62,7 +62,7 @@ class DedicatedSource:
 
     def next_batch(self, step: int, clock: Clock) -> Batch:
         config, ranks = self._config, self._ranks
-        batch = draw_with_refills_across_ranks(partial(self._draw_across_ranks, step, clock), config, ranks)
+        batch = draw_with_refills_across_ranks(partial(self._draw_across_ranks, step, clock), self._task, ranks)
         self._probe = sync_probe.choose_across_ranks(batch.groups, self._fixed_probe, self._max_length, ranks)
         waited, self._engines_waited = self._engines_waited, 0.0
         metrics = batch.metrics | {"sync/logprob_gap": self._probe_gap, "time/engines_wait": waited}

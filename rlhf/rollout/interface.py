@@ -17,13 +17,15 @@ class Source(Protocol):
         """From now on, sample from these weights."""
 
     def next_batch(self, step: int, clock: Clock) -> Batch:
-        """The scored groups of a step, counted from 1. `clock` is told where the time goes."""
-
-    def held_out(self, steps_done: int) -> dict[str, list[Group]]:
-        """The scored groups of each named set of data.eval, all sampled from the published weights."""
+        """The scored groups or the examples of a step, counted from 1. `clock` is told where the time goes."""
 
     def state(self) -> SavedRollouts | None:
         """On the first rank, what a checkpoint of the last published step must hold of the rollouts in flight."""
 
     def close(self) -> None:
         """Abandon the rollouts in flight. This does not communicate."""
+
+
+class SamplingSource(Source, Protocol):
+    def held_out(self, steps_done: int) -> dict[str, list[Group]]:
+        """The scored groups of each named set of data.eval, all sampled from the published weights."""

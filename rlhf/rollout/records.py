@@ -8,6 +8,7 @@ from rlhf.dist.ranks import Ranks
 from rlhf.types import MAX_REWARD, Group, Metrics
 
 Record = dict[str, Any]
+_OURS = ("reward/", "eval/", "env/", "kl/", "time/", "sync/", "rollout/", "train/")  # others act on these metrics
 
 
 def gather_records(
@@ -30,7 +31,8 @@ def gather_records(
                 "tokens": sample.action_count,
             }
             optional = {
-                "source": group.prompt.source,
+                "source": group.prompt.source or group.prompt.origin,
+                "metrics": sample.metrics,
                 "images": [file.source for file in group.prompt.images.files] if group.prompt.images else None,
                 "extras": sample.extras,
                 "failed": sample.failed,
@@ -80,7 +82,11 @@ def _summarize(records: Sequence[Record]) -> Metrics:
         metrics |= _tool_metrics([record for record in records if "tool_calls" in record])
     if any("kl" in record for record in records):
         metrics["kl/ref"] = mean(record.get("kl") for record in played)
-    return metrics
+    logged_names = dict.fromkeys(name for record in records for name in record.get("metrics", ()) if name != "step")
+    logged = {name: mean(record.get("metrics", {}).get(name) for record in records) for name in logged_names}
+    return metrics | {
+        name: value for name, value in logged.items() if name not in metrics and not name.startswith(_OURS)
+    }
 
 
 def _tool_metrics(offered: Sequence[Record]) -> Metrics:

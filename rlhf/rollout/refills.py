@@ -4,16 +4,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 
-from rlhf.config.schema import Config
 from rlhf.dist.ranks import Ranks
 from rlhf.rollout.records import broadcast_summary, gather_records
+from rlhf.rollout.task import Task
 from rlhf.types import Batch, Group, is_flat
 
 # Gives a scored group for each of these slots. Its second argument numbers the draws of the step from 0.
 Draw = Callable[[list[int], int], Batch]
 
 
-def draw_with_refills_across_ranks(draw: Draw, config: Config, ranks: Ranks) -> Batch:
+def draw_with_refills_across_ranks(draw_groups: Draw, task: Task, ranks: Ranks) -> Batch:
+    config = task.config
+
+    def draw(slots: list[int], refill: int) -> Batch:
+        batch = draw_groups(slots, refill)
+        task.tell_chooser_across_ranks(batch.groups, ranks)
+        return batch
+
     def slot_of(group: Group) -> int:
         return group.samples[0].index // config.rollout.samples
 

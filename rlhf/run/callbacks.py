@@ -1,6 +1,6 @@
 """The user's callbacks, which may end the run, generate, or change the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from rlhf.console import user_prints
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Outcome(NamedTuple):
     ends_run: bool = False
     edited_weights: bool = False
+    logged: Mapping[str, float] = {}  # by this rank
 
 
 class Callbacks:
@@ -26,6 +27,12 @@ class Callbacks:
         if odd := [each for each in callbacks if not (hasattr(each, "on_step") or hasattr(each, "on_evaluation"))]:
             raise UserError(f"A callback needs a method on_step or on_evaluation, and {odd[0]!r:.60} has neither.")
         self._callbacks = list(callbacks)
+        self._logged: Metrics | None = None  # set while they are being called
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        if self._logged is None:
+            raise UserError("trainer.log is for a callback's on_step or on_evaluation.")
+        self._logged |= {str(name): float(value) for name, value in metrics.items()}
 
     def call_on_all_ranks(self, event: str, trainer: "Trainer", metrics: Metrics, ranks: Ranks) -> Outcome:
         """Every rank gets the same outcome."""
@@ -34,11 +41,20 @@ class Callbacks:
             return Outcome()
         before = _checksums(trainer.model)
         with raise_on_all_ranks(ranks), user_prints():
+            self._logged = logged = dict[str, float]()
             try:
                 answers = [method(trainer, {"step": trainer.step, **metrics}) for method in methods]
             except Exception as error:
                 raise UserError(f"A callback's {event} raised {where(error)}") from error
-        return Outcome(ranks.all_reduce_any(any(answers)), ranks.all_reduce_any(_checksums(trainer.model) != before))
+            finally:
+                self._logged = None
+            if taken := [name for name in logged if name in ("step", "eval/reward", "eval/loss", *metrics)]:
+                raise UserError(
+                    f"A callback logs '{taken[0]}', which is one of the run's own metrics. Choose another name."
+                )
+        return Outcome(
+            ranks.all_reduce_any(any(answers)), ranks.all_reduce_any(_checksums(trainer.model) != before), logged
+        )
 
 
 def _checksums(model: Model) -> list[int]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -48,7 +49,7 @@ class RunState:
     """What one rank knows of the run after a whole step, beside its learners' state."""
 
     step: int
-    objective: dict[str, float]
+    objective: Mapping[str, object]  # with the state of any chooser
     rng: dict[str, object]
     layout: Layout
     wandb_id: str

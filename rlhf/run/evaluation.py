@@ -1,42 +1,107 @@
-"""The policy on held-out prompts."""
+"""The policy on held-out data."""
 
+import math
 from collections.abc import Mapping, Sequence
 
+from rlhf.config.schema import Config
+from rlhf.data.example_set import ExampleSet
 from rlhf.dist.ranks import Ranks
 from rlhf.learner.interface import Scorer, score_samples
+from rlhf.objectives.distillation import with_teacher_across_ranks
+from rlhf.objectives.supervised import Supervised
+from rlhf.pass_at_k import pass_at_k
+from rlhf.rollout.dataset import DatasetSource
+from rlhf.rollout.interface import SamplingSource
 from rlhf.rollout.records import Record, broadcast_summary, gather_records, mean
-from rlhf.types import Group, Metrics
+from rlhf.rollout.task import eval_sampling
+from rlhf.run.models import Models
+from rlhf.types import Metrics, Sample, Sampling
 
+Results = tuple[Metrics, list[Record]]
 _SHORT_NAMES = {"reward/mean": "reward", "kl/ref": "kl"}
+_TAUGHT_AT_ONCE = 256  # samples, whose teacher's hidden states are held
 
 
-def summarize_across_ranks(
-    sets: Mapping[str, list[Group]], policy: Scorer, reference: Scorer | None, temperature: float, ranks: Ranks
-) -> tuple[Metrics, list[Record]]:
-    """Each named set's metrics, and their mean over the sets. With a `reference`, they include the KL to it."""
+def evaluate_samples_across_ranks(
+    config: Config, source: SamplingSource, models: Models, sampling: Sampling, ranks: Ranks, steps_done: int
+) -> Results:
+    may_differ_from_reference = steps_done > 0 or config.reference.path is not None
+    reference = models.reference if may_differ_from_reference else None
+    temperature = eval_sampling(config, sampling).temperature or 1.0
+    by_set = {}
+    for name, groups in source.held_out(steps_done).items():
+        samples = [sample for group in groups for sample in group.samples]
+        notes = _kl_of_each_sample(samples, models.policy, reference, temperature) if reference else None
+        records = gather_records(groups, ranks, notes)
+        summary = {_SHORT_NAMES.get(key, key): value for key, value in broadcast_summary(records, ranks).items()}
+        summary |= ranks.broadcast_object(_pass_rates(records, config))
+        if models.teacher:
+            summary["kl/teacher"] = _all_reduce_teacher_kl(samples, models.policy, models.teacher, temperature, ranks)
+        if config.algo.advantage == "none" and "reward/max" not in summary:
+            summary = {key: value for key, value in summary.items() if not key.startswith("reward")}
+            summary["loss"] = summary["kl/teacher"]
+        by_set[name] = summary, records
+    return _of_all_sets(by_set)
+
+
+def evaluate_examples_across_ranks(
+    sets: Mapping[str, ExampleSet], source: DatasetSource, objective: Supervised, policy: Scorer, steps_done: int
+) -> Results:
+    return _of_all_sets(
+        {
+            name: objective.evaluate_across_ranks(source.batches_across_ranks(each), policy)
+            for name, each in sets.items()
+        }
+    )
+
+
+def _of_all_sets(by_set: Mapping[str, Results]) -> Results:
+    """Each named set's metrics, and their mean over the sets."""
     metrics: Metrics = {}
-    records, summaries = [], []
-    for name, groups in sets.items():
-        notes = _kl_of_each_sample(groups, policy, reference, temperature) if reference else None
-        of_set = gather_records(groups, ranks, notes)
-        summary = {_SHORT_NAMES.get(key, key): value for key, value in broadcast_summary(of_set, ranks).items()}
-        summaries.append(summary)
+    records = []
+    for name, (summary, of_set) in by_set.items():
         if name:
             metrics |= {f"eval/{name}/{key}": value for key, value in summary.items()}
             of_set = [{"set": name, **record} for record in of_set]
         records += of_set
+    summaries = [summary for summary, _ in by_set.values()]
     for key in summaries[0]:
         metrics[f"eval/{key}"] = mean(summary.get(key) for summary in summaries)
     return metrics, records
 
 
+def _pass_rates(records: Sequence[Record], config: Config) -> Metrics:
+    """`records` has each prompt's samples together. An unscored one is left out."""
+    rewards, count, least = [record["reward"] for record in records], config.eval.samples, config.eval.pass_reward
+    if least is None and not set(rewards) <= {0, 1, None}:
+        return {}
+    by_prompt = []
+    for start in range(0, len(rewards), count):
+        scored = [reward for reward in rewards[start : start + count] if reward is not None]
+        right = sum(reward >= (1 if least is None else least) for reward in scored)
+        by_prompt.append(pass_at_k(count, len(scored), right))
+    return {
+        f"pass@{k}": mean(rates.get(k) for rates in by_prompt) for k in sorted({k for each in by_prompt for k in each})
+    }
+
+
 def _kl_of_each_sample(
-    groups: Sequence[Group], policy: Scorer, reference: Scorer, temperature: float
+    samples: Sequence[Sample], policy: Scorer, reference: Scorer, temperature: float
 ) -> dict[int, dict[str, float]]:
-    samples = [sample for group in groups for sample in group.samples]
     policy_outputs = score_samples(policy, samples, temperature)
     reference_outputs = score_samples(reference, samples, temperature)
     return {
         sample.index: {"kl": (own.logprobs - other.logprobs).sum().item()}
         for sample, own, other in zip(samples, policy_outputs, reference_outputs, strict=True)
     }
+
+
+def _all_reduce_teacher_kl(
+    samples: Sequence[Sample], policy: Scorer, teacher: Scorer, temperature: float, ranks: Ranks
+) -> float:
+    total = 0.0
+    for start in range(0, ranks.all_reduce_objects(len(samples), max), _TAUGHT_AT_ONCE):
+        taught = with_teacher_across_ranks(samples[start : start + _TAUGHT_AT_ONCE], teacher)
+        total += sum(outputs.teacher_kl.sum().item() for outputs in score_samples(policy, taught, temperature))
+    sums = ranks.all_reduce_sums({"kl": total, "tokens": sum(sample.action_count for sample in samples)})
+    return sums["kl"] / sums["tokens"] if sums["tokens"] else math.nan

@@ -10,13 +10,15 @@ from rlhf.config.secrets import comparable
 from rlhf.local_imports import code_used_by
 from rlhf.models.load import model_identity
 from rlhf.run import format_2
+from rlhf.run.example_inputs import ExampleInputs
 from rlhf.run.inputs import Inputs
+from rlhf.run.objects import Objects
 from rlhf.user_code import identity, import_named
 
 # The keys that may change when a run resumes. A name that ends in a dot stands for a whole section.
 _FREE = (
     # Its length, saving and logging.
-    *("output", "resume", "train.steps", "train.max_minutes", "checkpoint.", "eval.", "wandb."),
+    *("output", "resume", "train.steps", "data.epochs", "train.max_minutes", "checkpoint.", "eval.", "wandb."),
     # Its layout, and what changes only the rounding.
     *("ray.", "cluster.", "model.dtype", "model.float32_head", "model.trust_remote_code"),
     *HOW_EPISODES_RUN,
@@ -25,22 +27,32 @@ _FREE = (
     "rollout.dedicated_ranks",
     *("rollout.engine", "rollout.tensor_parallel", "rollout.offload", "rollout.max_logprob_gap", "rollout.vllm"),
     # Paths, whose contents are compared instead, so that files may move.
-    *("data.train", "data.eval", "data.chat_template", "data.fetch_images", "env.tools", "env.agent"),
+    *("data.train", "data.eval", "data.chat_template", "data.fetch_images", "env.tools", "env.agent", "data.chooser"),
     # The keys of the batch jobs.
     *("data.input", "data.keep", "rollout.deepspeed", "generate.", "score.", "task."),
 )
-_MODELS = ("model.path", "model.adapter", "critic.path", "reference.path")
+_MODELS = ("model.path", "model.adapter", "critic.path", "reference.path", "teacher.path")
 
 
 class Experiment:
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: Inputs | ExampleInputs, objects: Objects) -> None:
         self._config, self._inputs = config, inputs
         values = values_of(config)
         facts = {key: value for key, value in values.items() if not key.startswith(_FREE)}
         facts |= {key: model_identity(values[key]) for key in _MODELS if values[key]}
         facts["data.train"] = inputs.train.identity
         facts["data.eval"] = {name or "rows": prompts.identity for name, prompts in inputs.eval.items()}
-        facts |= dict.fromkeys(("env.path", "env.agent", "what the environment uses"))
+        facts |= {"peft_config": None} | objects.identity()
+        if isinstance(inputs, ExampleInputs):
+            facts["whether data.epochs is set"] = config.data.epochs is not None  # which changes the batches
+        else:
+            facts |= self._facts_of_sampling(inputs)
+        self.facts = json.loads(json.dumps(comparable(facts, config)))
+
+    def _facts_of_sampling(self, inputs: Inputs) -> dict[str, object]:
+        values = values_of(self._config)
+        facts: dict[str, object] = dict.fromkeys(("env.path", "env.agent", "what the environment uses"))
+        facts["data.chooser"] = inputs.chooser and inputs.chooser.identity
         if episodes := inputs.episodes:
             key, noun = ("env.path", "environment") if episodes.code.agent is None else ("env.agent", "agent")
             facts |= {key: episodes.identity, f"what the {noun} uses": episodes.uses}
@@ -49,12 +61,12 @@ class Experiment:
             if names_user_code:
                 facts[key] = identity(import_named(key, values[key]))
                 facts[f"what {key} uses"] = code_used_by(values[key])
-        self.facts = json.loads(json.dumps(comparable(facts | inputs.rewards.identity(), config)))
+        return {**facts, **inputs.rewards.identity()}
 
     def differences(self, description: Mapping[str, Any]) -> list[str]:
         """A phrase for each fact in which this experiment differs from the run that a run.json describes."""
         saved = description["experiment"]
-        if description["format"] == 2:
+        if description["format"] == 2 and isinstance(self._inputs, Inputs):
             saved = format_2.upgraded(saved, self._config, self._inputs)
             if set(self._changed(saved)) <= {"data.train", "data.eval"}:  # only then is it worth reading them again
                 saved |= format_2.upgraded_data(saved, self.facts, self._config, self._inputs)

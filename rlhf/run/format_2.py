@@ -19,7 +19,8 @@ from rlhf.data.prompts import render
 from rlhf.errors import UserError
 from rlhf.models.load import load_policy_tokenizer
 from rlhf.rewards.format_2 import upgraded_rewards
-from rlhf.run.inputs import Inputs, eval_sources
+from rlhf.run.checks import eval_sources
+from rlhf.run.inputs import Inputs
 from rlhf.seeds import digest
 from rlhf.types import Columns, Tokenizer
 

@@ -15,13 +15,13 @@ from rlhf.engines.owner import EngineOwner
 from rlhf.episodes.runner import Episodes
 from rlhf.episodes.user_code import UserCode
 from rlhf.errors import UserError
-from rlhf.models.load import load_policy_tokenizer, resolve_dtype, to_device
-from rlhf.models.vision import load_processor
+from rlhf.models.load import resolve_dtype, to_device
 from rlhf.rollout import messages
 from rlhf.rollout.collect import RolloutSettings
 from rlhf.rollout.generating_rank import GeneratingLoop
 from rlhf.rollout.task import training_sampling
 from rlhf.run.models import load_policy
+from rlhf.run.objects import Objects
 from rlhf.special_tokens import stop_ids
 from rlhf.track.folder import RunFolder
 from rlhf.types import Metrics
@@ -30,7 +30,9 @@ from rlhf.types import Metrics
 class GeneratingSide:
     """It reads no data and writes only its log. The training ranks tell it what it needs."""
 
-    def __init__(self, config: Config, code: UserCode | None, stop: StopRequest, ranks: Ranks, link: Link) -> None:
+    def __init__(
+        self, config: Config, objects: Objects, code: UserCode | None, stop: StopRequest, ranks: Ranks, link: Link
+    ) -> None:
         self._link, self._stop = link, stop
         replica = groups.split_into_replicas(ranks, config.rollout.tensor_parallel)
         setup = replica.broadcast_object(self._first_order() if replica.rank == 0 else None)
@@ -41,9 +43,9 @@ class GeneratingSide:
         self._log = RunFolder(setup.output).log
 
         with self._telling_of_mistakes(replica), noise_to(self._log), preserved_rng(), speaking(ranks.rank == 0):
-            self.tokenizer = load_policy_tokenizer(config, [config.model.path])
-            processor = load_processor(config.model, config.model.path) if setup.plan.images else None
-            model = load_policy(config, resolve_dtype(config.model.dtype), processor)  # in host memory
+            self.tokenizer = objects.load_tokenizer(config)
+            processor = objects.load_processor(config) if setup.plan.images else None
+            model = load_policy(config, objects, resolve_dtype(config.model.dtype), processor)  # in host memory
             engine_config = EngineConfig(**config.rollout.model_dump(include=set(EngineConfig.model_fields)))
             self._owner = EngineOwner(engine_config, self.tokenizer)
             self._owner.plan = setup.plan

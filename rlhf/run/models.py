@@ -1,32 +1,40 @@
-"""The policy, critic and reference of a run."""
+"""The policy, critic, reference and teacher of a run."""
 
+import copy
 from dataclasses import dataclass
 
+import peft
 import torch
+from torch import nn
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from rlhf.config.schema import Config
 from rlhf.dist.deepspeed_compat import gathered
 from rlhf.dist.ranks import ALONE, Ranks
-from rlhf.learner.deepspeed import AdapterOff, DeepSpeedLearner, LearnerSettings, PackedScorer
-from rlhf.learner.heads import ValueHead
-from rlhf.learner.interface import Role
+from rlhf.errors import UserError
+from rlhf.learner.deepspeed import AdapterAsLoaded, AdapterOff, DeepSpeedLearner, LearnerSettings, PackedScorer
+from rlhf.learner.heads import ChunkedHead, ValueHead
+from rlhf.learner.interface import Role, Scorer
 from rlhf.learner.network import Network
 from rlhf.learner.schedule import Schedule
 from rlhf.learner.state import spread_masters
 from rlhf.learner.zero import loading_sharded
+from rlhf.models import classifier
+from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.float32_head import use_float32_head
 from rlhf.models.load import load_model, load_model_config, policy_class
-from rlhf.models.lora import add_lora, load_adapter
+from rlhf.models.lora import add_lora, load_adapter, with_adapter
 from rlhf.models.vision import attach_processor, processor_of, tower_parameters
+from rlhf.run.objects import Objects
 from rlhf.types import Model, Processor
 
 
 @dataclass(frozen=True)
 class Models:
-    policy: DeepSpeedLearner
+    policy: DeepSpeedLearner  # or the reward model that is trained
     critic: DeepSpeedLearner | None  # None for GRPO, and for a value head on the policy
-    reference: PackedScorer | AdapterOff | None  # None without a KL term
+    reference: Scorer | None  # for a KL term, and for DPO
+    teacher: PackedScorer | None
 
     @property
     def learners(self) -> dict[Role, DeepSpeedLearner]:
@@ -37,63 +45,111 @@ class Models:
 
     @property
     def beside_the_policy(self) -> list[Network]:
-        return [each.network for each in (self.critic, self.reference) if isinstance(each, PackedScorer)]
+        return [each.network for each in (self.critic, self.reference, self.teacher) if isinstance(each, PackedScorer)]
 
 
 def load_policy(
-    config: Config, dtype: torch.dtype, processor: Processor | None, sharded_over: Ranks = ALONE, trainable: bool = True
+    config: Config,
+    objects: Objects,
+    dtype: torch.dtype,
+    processor: Processor | None,
+    sharded_over: Ranks = ALONE,
+    trainable: bool = True,
 ) -> Model:
-    """`processor` is None unless the run has images."""
-    key, path, trust = "model.path", config.model.path, config.model.trust_remote_code
-    auto_class = policy_class(load_model_config(key, path, trust), config.model.adapter)
-    model = attach_processor(load_model(auto_class, key, path, dtype, trust, sharded_over=sharded_over), processor)
+    """`processor` is None unless the run has images. A model that was given as an object is trained in place."""
+    is_reward_model = config.algo.name == "reward_model"
+    if objects.model is not None:
+        model = _cast(objects.model if trainable else copy.deepcopy(objects.model), dtype)
+        check_loaded_across_ranks(model, "model", config.model.path, sharded_over)
+    elif is_reward_model:
+        model = _load_classifier(config, dtype, sharded_over)
+    else:
+        key, path, trust = "model.path", config.model.path, config.model.trust_remote_code
+        auto_class = policy_class(load_model_config(key, path, trust), config.model.adapter)
+        model = load_model(auto_class, key, path, dtype, trust, sharded_over=sharded_over)
+    if is_reward_model:
+        classifier.check_head(model, "model.path")
+    attach_processor(model, processor)
+
+    task_type = "SEQ_CLS" if is_reward_model else "CAUSAL_LM"
     if config.model.adapter:
         model = load_adapter(model, config.model.adapter, trainable, config.model.lora.alpha, sharded_over)
         _freeze_tower_unless_asked(model, config)
-    else:
-        model = _with_new_adapter(model, config, "CAUSAL_LM")
+    elif objects.peft_config:
+        model = _with_given_adapter(model, objects.peft_config, config, task_type)
+    elif not isinstance(model, peft.PeftModel):
+        model = _with_new_adapter(model, config, task_type)
     if config.model.float32_head:
         use_float32_head(model)
     return model
 
 
 def load_policy_for_learner(
-    config: Config, settings: LearnerSettings, processor: Processor | None, trainable: bool = True
+    config: Config, objects: Objects, settings: LearnerSettings, processor: Processor | None, trainable: bool = True
 ) -> Model:
     with loading_sharded(settings.deepspeed_config()):
-        return load_policy(config, settings.dtype, processor, settings.sharded_over, trainable)
+        return load_policy(config, objects, settings.dtype, processor, settings.sharded_over, trainable)
 
 
-def build_models(config: Config, model: Model, settings: LearnerSettings) -> Models:
-    head = _value_head(model) if config.algo.advantage == "gae" and not config.critic.path else None
+def build_models(config: Config, objects: Objects, model: Model, settings: LearnerSettings) -> Models:
+    processor = processor_of(model)
+    frozen = _frozen_reference(config, objects, settings, processor)  # first, while a given model can still be copied
+    has_value_head = config.algo.advantage == "gae" and not config.critic.path and not config.trains_on_examples
+    head = _value_head(model) if has_value_head else None
     # Adam moves every weight by about the rate, so a value moves by about the rate times the width.
     head_lr = config.critic.lr or (1 / head.weight.numel() if head else 0.0)
     network = Network(model, head, config.critic.detach)
-    network.replays_experts = config.algo.replay_experts
+    network.replays_experts, network.is_classifier = config.algo.replay_experts, classifier.is_classifier(model)
     schedule = Schedule(config.train, config.train.lr, idle_steps=config.critic.warmup)
     policy = DeepSpeedLearner(network, "policy", settings, schedule, Schedule(config.train, head_lr))
     critic = None
     if config.critic.path:
-        network = _load_critic(config, config.critic.path, settings, processor_of(model))
+        network = _load_critic(config, config.critic.path, settings, processor)
         schedule = Schedule(config.train, config.critic.lr or config.train.lr)
         critic = DeepSpeedLearner(network, "critic", settings, schedule, schedule)
     if settings.dtype == torch.bfloat16:
         for learner in filter(None, (policy, critic)):
             spread_masters(learner, config.seed)
-    return Models(policy, critic, _reference(config, policy, settings))
+
+    reference: Scorer | None = None
+    if frozen is not None:
+        reference = PackedScorer(Network(frozen), "reference", settings)
+    elif config.needs_reference:
+        starts_as_base = not (config.model.adapter or isinstance(objects.model, peft.PeftModel))
+        changes_base = objects.peft_config and (
+            objects.peft_config.bias != "none" or objects.peft_config.init_lora_weights is not True
+        )
+        reference = AdapterOff(policy) if starts_as_base and not changes_base else AdapterAsLoaded(policy)
+    teacher = _load_teacher(config, config.teacher.path, policy, settings) if config.teacher.path else None
+    return Models(policy, critic, reference, teacher)
 
 
-def _reference(config: Config, policy: DeepSpeedLearner, settings: LearnerSettings) -> PackedScorer | AdapterOff | None:
-    if not config.algo.kl_coef:
-        return None
-    processor = processor_of(policy.network.model)
+def _frozen_reference(
+    config: Config, objects: Objects, settings: LearnerSettings, processor: Processor | None
+) -> Model | None:
+    """None where there is no reference, or the policy's own base serves."""
     if config.reference.path:
-        frozen = _load_frozen("reference.path", config.reference.path, config, settings, processor)
-    elif config.model.lora.rank:
-        return AdapterOff(policy)
-    else:
-        frozen = load_policy_for_learner(config, settings, processor, trainable=False)
-    return PackedScorer(Network(frozen.requires_grad_(False)), "reference", settings)
+        return _load_frozen("reference.path", config.reference.path, config, settings, processor)
+    if not config.holds_second_policy:
+        return None
+    return load_policy_for_learner(config, objects, settings, processor, trainable=False).requires_grad_(False)
+
+
+def _load_teacher(config: Config, path: str, policy: DeepSpeedLearner, settings: LearnerSettings) -> PackedScorer:
+    """It gives hidden states, and the policy's pass applies its head to them."""
+    model = _load_frozen("teacher.path", path, config, settings, processor_of(policy.network.model))
+    teacher = PackedScorer(Network(model), "teacher", settings)
+    head = teacher.network.head
+    if head is None or not teacher.network.chunks_logits:
+        raise UserError(f"teacher.path: the head of '{path}' is not a plain linear layer, which distilling needs.")
+    if settings.layout.zero_stage == 3:  # it runs inside another model's pass, where ZeRO-3 would not gather it
+        with gathered(head.parameters()):
+            whole = nn.Linear(1, 1, bias=head.bias is not None)
+            for name, parameter in head.named_parameters():
+                setattr(whole, name, nn.Parameter(parameter.detach().clone(), requires_grad=False))
+        head = ChunkedHead(whole, model.config.get_text_config(), config.model.float32_head)
+    teacher.network.gives_hidden_states, policy.network.teacher_head = True, head.logits
+    return teacher
 
 
 def _load_frozen(key: str, path: str, config: Config, settings: LearnerSettings, processor: Processor | None) -> Model:
@@ -105,10 +161,29 @@ def _load_frozen(key: str, path: str, config: Config, settings: LearnerSettings,
     return attach_processor(model.requires_grad_(False), processor)
 
 
+def _load_classifier(config: Config, dtype: torch.dtype, sharded_over: Ranks) -> Model:
+    """A language model gets a new head, and a reward model keeps its own."""
+    key, path, trust = "model.path", config.model.path, config.model.trust_remote_code
+    has_head = classifier.is_saved_classifier(load_model_config(key, path, trust))
+    new = () if has_head else [classifier.HEAD]
+    model = load_model(AutoModelForSequenceClassification, key, path, dtype, trust, new, sharded_over, num_labels=1)
+    if new:
+        classifier.start_head(model, config.seed)
+    return model
+
+
 def _load(auto_class: type, key: str, path: str, config: Config, settings: LearnerSettings) -> Model:
     return load_model(
         auto_class, key, path, settings.dtype, config.model.trust_remote_code, sharded_over=settings.sharded_over
     )
+
+
+def _cast(model: Model, dtype: torch.dtype) -> Model:
+    """Its buffers, such as rotary frequencies, keep their precision."""
+    for parameter in model.parameters():
+        parameter.data, parameter.grad = parameter.data.to(dtype), None
+    model.config.dtype = dtype
+    return model.eval()
 
 
 def _with_new_adapter(model: Model, config: Config, task_type: str | None) -> Model:
@@ -117,6 +192,15 @@ def _with_new_adapter(model: Model, config: Config, task_type: str | None) -> Mo
         return add_lora(model, config.model.lora, task_type, config.model.train_vision)
     _freeze_tower_unless_asked(model, config)
     return model
+
+
+def _with_given_adapter(model: Model, given: peft.LoraConfig, config: Config, task_type: str) -> Model:
+    torch.manual_seed(config.seed)
+    lora = copy.deepcopy(given)
+    lora.task_type, lora.inference_mode = task_type, False
+    if not config.model.train_vision and not lora.exclude_modules:
+        lora.exclude_modules = {name.rpartition(".")[0] for name in tower_parameters(model)} or None
+    return with_adapter(model, lora, "peft_config")
 
 
 def _freeze_tower_unless_asked(model: Model, config: Config) -> None:
@@ -130,7 +214,7 @@ def _freeze_tower_unless_asked(model: Model, config: Config) -> None:
 def _load_critic(config: Config, path: str, settings: LearnerSettings, processor: Processor | None) -> Network:
     """A reward model's head becomes the value head. Any other starts at zero."""
     saved = load_model_config("critic.path", path, config.model.trust_remote_code)
-    scores = saved.num_labels == 1 and any(n.endswith("ForSequenceClassification") for n in saved.architectures or [])
+    scores = saved.num_labels == 1 and classifier.is_saved_classifier(saved)
     with loading_sharded(settings.deepspeed_config()):
         model = _load(
             AutoModelForSequenceClassification if scores else AutoModel, "critic.path", path, config, settings

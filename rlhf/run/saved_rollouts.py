@@ -35,9 +35,13 @@ def sampled_under(config: Config, inputs: Inputs) -> dict[str, object]:
     """What must be unchanged for a fork to take over a checkpoint's rollouts."""
     facts = {f"rollout.{key}": value for key, value in config.rollout.model_dump(include=_ROLLOUT_KEYS).items()}
     facts |= {"seed": config.seed, "data.train": inputs.train.identity, "data.shuffle": config.data.shuffle}
+    facts["data.weights"] = config.data.weights
     facts |= {f"algo.{key}": getattr(config.algo, key) for key in ("replay_experts", "replay_mask")}
     facts["the environment"] = inputs.episodes and [inputs.episodes.identity, inputs.episodes.uses]
-    facts |= {f"env.{key}": getattr(config.env, key) for key in ("kwargs", "max_turns", "turn_tokens", "tool_syntax")}
+    facts |= {
+        f"env.{key}": getattr(config.env, key)
+        for key in ("kwargs", "max_turns", "turn_tokens", "tool_syntax", "turn_rewards")
+    }
     return json.loads(json.dumps(comparable(facts, config)))
 
 

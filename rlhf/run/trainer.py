@@ -1,7 +1,7 @@
 """Trainer: the life of a run around its steps, which is resuming, evaluating, saving and stopping."""
 
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Self, cast
@@ -24,21 +24,23 @@ from rlhf.launcher import HeapTrimmer
 from rlhf.learner.state import adopt_edits
 from rlhf.models.export import export_across_ranks, write_on_all_ranks
 from rlhf.rollout import messages
+from rlhf.rollout.dataset import steps_of
 from rlhf.rollout.records import Record
 from rlhf.rollout.replicas import Replicas
-from rlhf.rollout.task import eval_sampling
-from rlhf.run import checkpoint, evaluation
+from rlhf.run import checkpoint
 from rlhf.run.callbacks import Callbacks
+from rlhf.run.example_inputs import ExampleInputs, read_examples_across_ranks
 from rlhf.run.experiment import Experiment
 from rlhf.run.generating import GeneratingSide
 from rlhf.run.inputs import Inputs, read_inputs_across_ranks
-from rlhf.run.parts import build_parts_on_all_ranks
+from rlhf.run.objects import Objects, with_objects
+from rlhf.run.parts import build_example_parts_on_all_ranks, build_parts_on_all_ranks
 from rlhf.run.resume import latest_step, take_folder_across_ranks
 from rlhf.run.saved_rollouts import sampled_under
 from rlhf.run.step import train_step
 from rlhf.track.clock import Clock, peak_memory_gb
 from rlhf.track.tracker import Tracker
-from rlhf.types import Metrics, Model
+from rlhf.types import Metrics, Model, Tokenizer
 
 RewardFunction = Callable[..., object]
 # A run ends once it has gone without any reward for both this many steps and this many prompts.
@@ -46,15 +48,19 @@ _UNSCORED_STEPS, _UNSCORED_PROMPTS = 3, 8
 
 
 class Trainer(HasTrainingState):
-    """Trains as `config` says. `reward` is a function, or a list of them, to use in place of the config's.
+    """Trains as `config` says. Every other argument is optional, and takes the place of its keys.
 
+    `reward` is a function, or a list of them. `model` is a path, a transformers model or a PEFT model; an object is
+    trained in place. `tokenizer` may be a processor, and `peft_config` is peft's `LoraConfig`. `train_data` and
+    `eval_data` are each a `datasets.Dataset` or a list of rows. `chooser` chooses prompts from past rewards.
     `environment` is an `Environment`, its class, or what TRL's `environment_factory` takes. `agent` is a function
     that calls the policy through an OpenAI-compatible endpoint. A callback has `on_step(trainer, metrics)` or
     `on_evaluation(trainer, metrics)`, is called on every training rank, and ends the run by returning True.
     If `output` holds this experiment, the trainer is built as it stood at the latest checkpoint.
     Public attributes: `config`, `model`, `tokenizer`, `output` (the run's folder), `step` (the last one done) and
     `trains`.
-    Its methods are `fit` and `close`, which all ranks call together. Its other members may change between releases.
+    Its methods are `fit`, also named `train`, and `close`, which all ranks call together; and `log`, for callbacks.
+    Its other members may change between releases.
     """
 
     def __init__(
@@ -62,6 +68,12 @@ class Trainer(HasTrainingState):
         config: Config,
         reward: RewardFunction | Sequence[RewardFunction] | None = None,
         *,
+        model: Model | str | None = None,
+        tokenizer: Tokenizer | str | None = None,
+        peft_config: object = None,
+        train_data: object = None,
+        eval_data: object = None,
+        chooser: object = None,
         environment: object = None,
         agent: Callable[..., object] | None = None,
         callbacks: Sequence[object] = (),
@@ -70,6 +82,11 @@ class Trainer(HasTrainingState):
             raise UserError(f"Trainer takes what load_config returns, not a {type(config).__name__}.")
         if config.ray.workers and config.ray.workers != groups.world_size():
             raise UserError("ray.workers is for the commands. A Trainer runs in the processes that make it.")
+        config, objects = with_objects(config, model, tokenizer, peft_config, train_data, eval_data)
+        for_sampling = {"reward": reward, "environment": environment, "agent": agent, "chooser": chooser}
+        for name, given in for_sampling.items():
+            if config.trains_on_examples and given is not None:
+                raise UserError(f"{config.algo.name} samples nothing, and so takes no {name}.")
         remember_secrets(config.model_dump(mode="json"), config.variables)
         self.stop, self._callbacks = StopRequest(config.train.max_minutes), Callbacks(callbacks)
         # True only while `fit` runs our own code. At other times the user may change the weights unseen.
@@ -77,13 +94,14 @@ class Trainer(HasTrainingState):
         self._has_fitted = False
         self._generating: GeneratingSide | None = None
         self._replicas: Replicas | None = None
+        self._chooser_state: dict[str, object] = {}
         self.step = 0
         code = UserCode.of(config.env, environment, agent)
 
         self._ranks, sides = join_side_on_all_ranks(config.rollout.dedicated_ranks, config.cluster)
         link = Link(sides, config.rollout.tensor_parallel, config.cluster.timeout) if sides else None
         if link and link.sides.is_generating:
-            self._generating = side = GeneratingSide(config, code, self.stop, self._ranks, link)
+            self._generating = side = GeneratingSide(config, objects, code, self.stop, self._ranks, link)
             self.config = config.model_copy(update={"output": str(side.output)})
             self.output, self.tokenizer, self.step = side.output, side.tokenizer, side.step
             self.model: Model = None
@@ -91,9 +109,12 @@ class Trainer(HasTrainingState):
         if link:
             self._replicas = Replicas(link, self._ranks, self.stop)
         with self._ending_the_generating_ranks_too():
-            inputs = read_inputs_across_ranks(config, _listed(reward), code, self._ranks)
+            if config.trains_on_examples:
+                self._build(config, objects, read_examples_across_ranks(config, objects, self._ranks))
+                return
+            inputs = read_inputs_across_ranks(config, _listed(reward), code, chooser, objects, self._ranks)
             with closed_on_error(inputs.episodes):
-                self._build(config, inputs)
+                self._build(config, objects, inputs)
 
     @property
     def trains(self) -> bool:
@@ -121,6 +142,14 @@ class Trainer(HasTrainingState):
             self._replicas.end(messages.End(self.step, metrics))
         return metrics
 
+    def train(self) -> Metrics:
+        """`fit`, under the name that transformers and TRL have for it."""
+        return self.fit()
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """From a callback: adds these numbers to the step's metrics, in the run's folder and in wandb."""
+        self._callbacks.log(metrics)
+
     def close(self) -> None:
         """Free the generation engines and the run's folder. The model and the process group stay."""
         if self._generating:
@@ -130,7 +159,8 @@ class Trainer(HasTrainingState):
             self._replicas.end(messages.End(self.step))
         for predictor in GuardState.of(self.model).predictors.values():
             predictor.close()
-        self.parts.task.rewards.close()
+        if self.parts.task:
+            self.parts.task.rewards.close()
         self._close_episodes()
         self._folder.unlock()
 
@@ -147,34 +177,44 @@ class Trainer(HasTrainingState):
                 "This rank only generates for the run (rollout.dedicated_ranks), and holds no model for infer_guard. "
                 "Enter the guard only where trainer.trains is true."
             )
+        if self.config.algo.name == "reward_model":
+            raise UserError("A reward model cannot generate, so infer_guard does not apply to it.")
         models = self.parts.models
         weights = models.policy.weights(version=self.step if self._sees_every_change else None)
         optimizers = [learner.engine.optimizer for learner in models.learners.values()]
         others: list[Model] = list(models.beside_the_policy)
         scores_inside_guard = self._sees_every_change and self.config.algo.refills
-        if not scores_inside_guard:
+        if self.parts.task and not scores_inside_guard:
             others += [classifier.model for classifier in self.parts.task.rewards.classifiers]
         return TrainingState(weights, self.tokenizer, optimizers, others, self.config.data.chat_template_kwargs)
 
-    def _build(self, config: Config, inputs: Inputs) -> None:
-        ranks = self._ranks
-        as_it_applies = config.model_copy(update={"reward": inputs.rewards.configs})
-        self._folder, self._start = take_folder_across_ranks(as_it_applies, Experiment(config, inputs), ranks)
-        self.config = config.model_copy(update={"output": str(self._folder.path)})
-        self.output, self.tokenizer = self._folder.path, inputs.tokenizer
-        self._sampled_under = sampled_under(config, inputs)
+    def _build(self, config: Config, objects: Objects, inputs: Inputs | ExampleInputs) -> None:
+        ranks, experiment = self._ranks, Experiment(config, inputs, objects)
+        if isinstance(inputs, ExampleInputs):
+            train = config.train.model_copy(update={"steps": steps_of(config, len(inputs.train))})
+            as_it_applies = config = config.model_copy(update={"train": train})
+        else:
+            as_it_applies = config.model_copy(update={"reward": inputs.rewards.configs})
+        self._folder, self._start = folder, start = take_folder_across_ranks(as_it_applies, experiment, ranks)
+        self.config = config = config.model_copy(update={"output": str(folder.path)})
+        self.output, self.tokenizer = folder.path, inputs.tokenizer
+        self._sampled_under = sampled_under(config, inputs) if isinstance(inputs, Inputs) else {}
 
-        resumed = self._start.progress
-        with noise_to(self._folder.log), preserved_rng():
-            self.parts = build_parts_on_all_ranks(
-                self, self.config, inputs, self._folder, self._start, self.stop, ranks, self._replicas
-            )
-            self.model = self.parts.predictor.model
-            if self._start.checkpoint and resumed:
-                checkpoint.load_learners_on_all_ranks(self._start.checkpoint, resumed, self.parts.models, ranks)
+        with noise_to(folder.log), preserved_rng():
+            if isinstance(inputs, ExampleInputs):
+                self.parts = build_example_parts_on_all_ranks(config, objects, inputs, folder, start, self.stop, ranks)
+            else:
+                self.parts = build_parts_on_all_ranks(
+                    self, config, objects, inputs, folder, start, self.stop, ranks, self._replicas
+                )
+            self.model, task = self.parts.predictor.model, self.parts.task
+            if start.checkpoint and (resumed := start.progress):
+                checkpoint.load_learners_on_all_ranks(start.checkpoint, resumed, self.parts.models, ranks)
                 self.parts.objective.load_state(resumed.algorithm)
+                if task and task.chooser and "chooser" in resumed.algorithm and ranks.rank == 0:
+                    task.chooser.load_state(resumed.algorithm["chooser"])
                 self.step = resumed.step
-                say(f"Resuming from {self._start.checkpoint}")
+                say(f"Resuming from {start.checkpoint}")
         self._saved_step = self.step
 
     def _train(self) -> Metrics:
@@ -191,7 +231,7 @@ class Trainer(HasTrainingState):
             self._folder.unlock()
 
     def _close_episodes(self) -> None:
-        if self.parts.task.episodes:
+        if self.parts.task and self.parts.task.episodes:
             self.parts.task.episodes.close()
 
     @contextmanager
@@ -215,18 +255,18 @@ class Trainer(HasTrainingState):
             metrics["memory/peak_gb"] = self._ranks.all_reduce_objects(peak_memory_gb(), max)
             heap.after_step()
             self.step += 1
-            self._rng = rng_state()
+            self._note_state()
             self.stop.mid_update = False
 
             tracker.log_step(self.step, metrics, records)
             if metrics.get("env/failed"):
                 self._stop_if_nearly_all_episodes_fail(tracker, records)
-            if "reward/max" not in metrics:
+            if "reward/mean" in metrics and "reward/max" not in metrics:
                 self._stop_if_nothing_is_scored(tracker, records)
-            is_last = self._call_callbacks("on_step", metrics) or self.step == steps
+            is_last = self._call_callbacks("on_step", metrics, tracker) or self.step == steps
             if is_last or (save_every and self.step % save_every == 0):  # first, so that no evaluation can lose it
                 self._save()
-            if self._evaluation_is_due() or (is_last and parts.task.held_out):
+            if self._evaluation_is_due() or (is_last and parts.evaluate):
                 is_last |= self._evaluate(tracker)
         self._save()
         write_on_all_ranks(self._ranks, self.output / "final", partial(export_across_ranks, self.model, self.tokenizer))
@@ -235,7 +275,7 @@ class Trainer(HasTrainingState):
     def _fit_until_stopped(self, tracker: Tracker) -> None:
         if resumed := self._start.progress:
             set_rng_state(resumed.rng[self._ranks.rank % len(resumed.rng)])
-        self._rng = rng_state()  # as it was after the last whole step
+        self._note_state()
         self._sees_every_change = True
         self._adopt_edited_weights()
         if self.step < self.config.train.steps:
@@ -254,6 +294,13 @@ class Trainer(HasTrainingState):
                 raise KeyboardInterrupt from None
             if error.reason != TIME_LIMIT:
                 raise SystemExit(128 + error.reason) from None
+
+    def _note_state(self) -> None:
+        """As it is after a whole step. A run that is stopped during the next step saves this."""
+        self._rng, task = rng_state(), self.parts.task
+        if task and task.chooser:
+            with raise_on_all_ranks(self._ranks):
+                self._chooser_state = {"chooser": task.chooser.state()} if self._ranks.rank == 0 else {}
 
     def _reclaim_folder(self) -> None:
         with raise_on_all_ranks(self._ranks):
@@ -293,11 +340,12 @@ class Trainer(HasTrainingState):
                     f"See {self.output}/rollouts/step-{self.step}.jsonl"
                 )
 
-    def _call_callbacks(self, event: str, metrics: Metrics) -> bool:
+    def _call_callbacks(self, event: str, metrics: Metrics, tracker: Tracker) -> bool:
         """Returns whether one of them asks to end the run."""
         self._sees_every_change = False  # so that a guard in a callback sends the weights as they are then
         outcome = self._callbacks.call_on_all_ranks(event, self, metrics, self._ranks)
         self._sees_every_change = True
+        tracker.add_metrics(self.step, outcome.logged, to_evaluation=event == "on_evaluation")
         if outcome.edited_weights:
             self._adopt_edited_weights()
         return outcome.ends_run
@@ -305,24 +353,19 @@ class Trainer(HasTrainingState):
     def _evaluation_is_due(self) -> bool:
         every = self.config.eval.every
         is_at_an_end = self.step in (0, self.config.train.steps)
-        return bool(self.parts.task.held_out and (is_at_an_end or (every and self.step % every == 0)))
+        return bool(self.parts.evaluate and (is_at_an_end or (every and self.step % every == 0)))
 
     def _evaluate(self, tracker: Tracker) -> bool:
         """Returns whether a callback asks to end the run."""
         tracker.show_evaluating()
-        parts, clock = self.parts, Clock()
-        sets = parts.source.held_out(self.step)
-        may_differ_from_reference = self.step > 0 or self.config.reference.path is not None
-        reference = parts.models.reference if may_differ_from_reference else None
-        temperature = eval_sampling(self.config, parts.sampling).temperature or 1.0
-        metrics, records = evaluation.summarize_across_ranks(
-            sets, parts.models.policy, reference, temperature, self._ranks
-        )
-        if self._ranks.broadcast_object(tracker.is_best(metrics["eval/reward"])):
+        assert self.parts.evaluate
+        clock = Clock()
+        metrics, records = self.parts.evaluate(self.step)
+        if self._ranks.broadcast_object(tracker.is_best(metrics)):
             self._save(prune=False)  # before the figure is logged: a kill between the two repeats the evaluation
         tracker.log_evaluation(self.step, metrics | clock.metrics("eval"), records)
         self._prune()
-        return self._call_callbacks("on_evaluation", metrics)
+        return self._call_callbacks("on_evaluation", metrics, tracker)
 
     def _save(self, prune: bool = True) -> None:
         if self.step == self._saved_step:
@@ -330,7 +373,7 @@ class Trainer(HasTrainingState):
         parts = self.parts
         state = checkpoint.RunState(
             step=self.step,
-            objective=parts.objective.state(),
+            objective={**parts.objective.state(), **self._chooser_state},
             rng=self._rng,
             layout=parts.layout,
             wandb_id=self._start.wandb_id,

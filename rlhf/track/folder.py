@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypedDict
 
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, TrainConfig
 from rlhf.config.secrets import as_yaml
 from rlhf.console import warn
 from rlhf.dist import groups
@@ -20,6 +20,7 @@ from rlhf.errors import UserError, some
 from rlhf.types import Messages, Metrics
 
 FORMAT_VERSION = 4  # 3 had no rollouts in flight; 2 had no checksums; 1 had no checkpoints, and no experiment
+_MOST_LINE_BYTES = 1 << 20  # of a step's metrics
 _RUN_FILES = ("metrics.jsonl", "final", "config.yaml", "run.json", "rollouts", "evals", "report.html")
 
 
@@ -58,6 +59,8 @@ class RunFolder:
     def describe(self, config: Config, description: Mapping[str, object]) -> None:
         """Writes run.json and config.yaml."""
         replace_text(self.path / "run.json", json.dumps({"format": FORMAT_VERSION, **description}, indent=1) + "\n")
+        if config.data.epochs:  # the steps follow from the data, and the two keys cannot both be given
+            config = config.model_copy(update={"train": config.train.model_copy(update={"steps": TrainConfig().steps})})
         replace_text(self.path / "config.yaml", as_yaml(config.model_copy(update={"output": str(self.path)})))
 
     def note(self, **facts: object) -> None:
@@ -98,6 +101,13 @@ class RunFolder:
             with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(text)
 
+    def replace_last_line(self, name: str, record: Mapping[str, object]) -> None:
+        path = self.path / name
+        with writing(path), path.open("r+b") as file:
+            start = file.seek(max(path.stat().st_size - _MOST_LINE_BYTES, 0))
+            file.truncate(start + file.read().rfind(b"\n", 0, -1) + 1)
+        self.write_lines(name, [record], append=True)
+
     def rewind(self, step: int) -> None:
         """Forget what was logged after the checkpoint of `step`, since those steps will be done again."""
         for name in ("metrics.jsonl", "evals/metrics.jsonl"):
@@ -110,11 +120,18 @@ class RunFolder:
                 path.unlink()
 
     def best_step(self) -> int | None:
-        """The earliest step with the highest held-out reward, among the steps that have a checkpoint."""
+        """The earliest step with the best held-out result, among the steps that have a checkpoint."""
         saved = checkpoints(self.path)
         rows = [row for row in self.read_lines("evals/metrics.jsonl") if row["step"] in saved]
-        scored = [row for row in rows if row.get("eval/reward") is not None]
-        return int(max(scored, key=lambda row: row["eval/reward"])["step"]) if scored else None
+        scored = [row for row in rows if merit(row) > -math.inf]
+        return int(max(scored, key=merit)["step"]) if scored else None
+
+
+def merit(evaluation: Metrics) -> float:
+    """Higher is better: the held-out reward, or where the method has none, the held-out loss with its sign turned."""
+    reward, loss = evaluation.get("eval/reward"), evaluation.get("eval/loss")
+    found = reward if reward is not None or loss is None else -loss
+    return -math.inf if found is None or math.isnan(found) else found
 
 
 def _json_object(line: bytes) -> dict[str, object] | None:

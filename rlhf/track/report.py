@@ -1,11 +1,10 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""report.html: one file, with nothing to fetch."""
 
 import base64
-import io
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,73 +13,21 @@ import yaml
 
 from rlhf.config.secrets import shown_from_file
 from rlhf.errors import UserError, nearest_path
-from rlhf.images import decoded, read_bytes
-from rlhf.track.folder import LoggedSample, RunFolder, replace_text
+from rlhf.track.folder import RunFolder, replace_text
+from rlhf.track.report_curves import Logs, charts_of_parts, main_charts
+from rlhf.track.report_samples import Answer, answer_pairs, best_and_worst, last_episode, listed, shown
 from rlhf.track.warnings import diagnose, suggestions, who_waits
-from rlhf.types import Columns, Messages, Metrics
+from rlhf.types import Metrics
 
-_CURVES = {
-    "reward/mean": "Reward (dots: held out)",
-    "kl/ref": "KL to the reference, nats a response",
-    "policy/entropy": "Entropy, nats a token",
-    "response/tokens_mean": "Tokens a response",
-    "response/turns_mean": "Turns an episode",
-    "response/forks_mean": "Forks an episode",
-    "tools/calls_mean": "Tool calls an episode",
-    "tools/error_share": "Share of the tool calls that failed",
-    "env/failed": "Episodes that failed",
-    "sync/logprob_gap": "Gap between engine and trainer",
-    "sync/experts_differ": "Share of the routings that the trainer would change",
-    "rollout/staleness_mean": "Staleness of the trained tokens, in steps",
-    "memory/peak_gb": "Peak memory so far, GB",
-}
 _PHASES = ("generate", "reward", "train", "switch", "wait")
-_SHOWN_PROMPTS = 6
-_SEARCHED_STEPS = 20  # at each end of a run, for training prompts that were answered at both
-_SHOWN_CHARS = 2000
 _SHOWN_TURNS = 40
-_SHOWN_PICTURES, _PICTURE_PIXELS = 4, 192  # of one prompt; on each side
-
-
-@dataclass(frozen=True)
-class _Turn:
-    is_policys: bool
-    speaker: str
-    reasoning: str
-    text: str
-    calls: list[str]
-
-
-def _turn_of(message: Columns) -> _Turn:
-    is_policys = message.get("role") == "assistant"
-    speaker = "policy" if is_policys else " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
-    text, reasoning = str(message.get("content") or ""), str(message.get("reasoning_content") or "")
-    calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls") or ()]
-    return _Turn(is_policys, speaker, "" if reasoning in text else reasoning, text, calls)
-
-
-@dataclass(frozen=True)
-class _Answer:
-    step: int
-    sample: LoggedSample
-
-    @property
-    def turns(self) -> list[_Turn]:
-        """Of an episode. The log is a file that the user may have edited."""
-        logged = dict(self.sample).get("turns")
-        return [_turn_of(each) for each in logged if isinstance(each, dict)] if isinstance(logged, list) else []
-
-    @property
-    def pictures(self) -> list[str]:
-        """Small copies of the prompt's images, as JPEG in base64. A file that has gone is left out."""
-        paths, found = dict(self.sample).get("images"), []
-        for path in paths[:_SHOWN_PICTURES] if isinstance(paths, list) else ():
-            with suppress(UserError):
-                picture, saved = decoded(read_bytes(str(path))), io.BytesIO()
-                picture.thumbnail((_PICTURE_PIXELS, _PICTURE_PIXELS))
-                picture.save(saved, "JPEG")
-                found.append(base64.b64encode(saved.getvalue()).decode())
-        return found
+# The page's only code, which its policy allows by this hash and no other. It hides the rows that lack a word.
+_SEARCH = (
+    "const words = this.value.toLowerCase().split(' '), rows = document.querySelectorAll('.listed'); let found = 0; "
+    "for (const row of rows) { const text = row.textContent.toLowerCase(); "
+    "row.hidden = !words.every(word => text.includes(word)); found += !row.hidden; } "
+    "document.getElementById('found').textContent = found + ' of ' + rows.length + ' samples';"
+)
 
 
 @dataclass(frozen=True)
@@ -91,17 +38,29 @@ class _Run:
     steps: list[Metrics]
     evaluations: list[Metrics]
     settings: dict[str, str]
-    pairs: list[tuple[_Answer, _Answer]]  # an early and a late answer to the same prompt
-    episode: _Answer | None  # one from the last step, if the run has episodes
+    pairs: list[tuple[Answer, Answer]]  # an early and a late answer to the same prompt
+    episode: Answer | None  # one from the last step, if the run has episodes
     memory: dict[str, dict[str, float]]  # the planner's estimate in GB, by phase and part
     has_experts: bool
+    planned_steps: int | None
+    extremes: dict[int, list[tuple[Answer, Answer]]]  # by step: one of the best samples beside one of the worst
+    listed: list[Answer]
+    lists_all: bool
+
+    @property
+    def headline(self) -> tuple[str, str, str]:
+        """The name of what the method is judged by, and its keys in training and held out."""
+        if any("train/loss" in row for row in self.steps):
+            return "loss", "train/loss", "eval/loss"
+        if any("kl/teacher" in row and "reward/mean" not in row for row in self.steps):
+            return "teacher KL", "kl/teacher", "eval/kl/teacher"
+        return "reward", "reward/mean", "eval/reward"
 
     @property
     def seconds(self) -> dict[str, float]:
         """The mean time of each phase of a step. `other` is the rest of the step."""
         phases = {name: self._mean_seconds(name) for name in _PHASES}
-        if not phases["wait"]:
-            del phases["wait"]
+        phases = {name: seconds for name, seconds in phases.items() if seconds}
         return phases | {"other": max(self._mean_seconds("step") - sum(phases.values()), 0)}
 
     def _mean_seconds(self, name: str) -> float:
@@ -127,19 +86,23 @@ class _Run:
         return [*diagnose(self.steps).values(), *suggestions(self.steps, self.settings, self.has_experts)]
 
 
-def write_report(folders: Sequence[Path], path: Path) -> None:
-    """Writes a report on one run, or a comparison of several, to `path`."""
+def write_report(folders: Sequence[Path], path: Path, search: str | None = None) -> None:
+    """Writes a report on one run, or a comparison of several. With `search`, it lists the samples that contain that."""
     names = [folder.resolve().name for folder in folders]
-    runs = [_read_run(folder, has_namesake=names.count(folder.resolve().name) > 1) for folder in folders]
+    runs = [_read_run(folder, search, has_namesake=names.count(folder.resolve().name) > 1) for folder in folders]
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    templates.filters["shown"] = _shown
-    has_stale_tokens = any(row.get("rollout/staleness_max") for run in runs for row in run.steps)
-    curves = {key: title for key, title in _CURVES.items() if has_stale_tokens or key != "rollout/staleness_mean"}
-    charts = {title: _chart(runs, key) for key, title in curves.items()}
+    templates.filters["shown"] = shown
+    logs = [Logs(run.steps, run.evaluations) for run in runs]
+    parts, parts_left_out = charts_of_parts(logs)
     page = templates.get_template("report.html").render(
         runs=runs,
-        charts={title: chart for title, chart in charts.items() if chart},
+        charts=main_charts(logs),
+        parts=parts,
+        parts_left_out=parts_left_out,
+        search=search,
+        search_code=_SEARCH,
+        search_hash=base64.b64encode(hashlib.sha256(_SEARCH.encode()).digest()).decode(),
         keys=keys,
         most_turns=_SHOWN_TURNS,
         differing=[key for key in keys if key != "output" and len({run.settings.get(key) for run in runs}) > 1],
@@ -147,7 +110,7 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
     replace_text(path, page)
 
 
-def _read_run(path: Path, has_namesake: bool) -> _Run:
+def _read_run(path: Path, search: str | None, has_namesake: bool) -> _Run:
     folder = RunFolder(path)
     description = folder.description()
     if not description or not (path / "config.yaml").exists():
@@ -155,7 +118,7 @@ def _read_run(path: Path, has_namesake: bool) -> _Run:
         raise UserError(f"'{path}' is not a run's folder: it has no run.json and config.yaml.{hint}")
     steps, evaluations = folder.read_lines("metrics.jsonl"), folder.read_lines("evals/metrics.jsonl")
     settings = _flattened(shown_from_file(yaml.safe_load((path / "config.yaml").read_bytes())))
-    pairs = _answer_pairs(folder, "evals", evaluations) or _answer_pairs(folder, "rollouts", steps)
+    pairs = answer_pairs(folder, "evals", evaluations) or answer_pairs(folder, "rollouts", steps)
     name = str(path) if has_namesake else path.resolve().name
     return _Run(
         name,
@@ -163,19 +126,13 @@ def _read_run(path: Path, has_namesake: bool) -> _Run:
         evaluations,
         settings,
         pairs,
-        _last_episode(folder, steps),
+        last_episode(folder, steps),
         description.get("memory", {}),
         bool(description.get("has_experts")),
+        description.get("steps"),
+        best_and_worst(folder, steps),
+        *listed(folder, steps, search),
     )
-
-
-def _last_episode(folder: RunFolder, steps: Sequence[Metrics]) -> _Answer | None:
-    """The one with the most turns."""
-    if not steps or "response/turns_mean" not in steps[-1]:
-        return None
-    step = int(steps[-1]["step"])
-    answers = [_Answer(step, sample) for sample in folder.read_samples(f"rollouts/step-{step}.jsonl")]
-    return max(answers, key=lambda answer: len(answer.turns), default=None)
 
 
 def _flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, str]:
@@ -189,58 +146,3 @@ def _flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, str]
         else:
             flat[f"{prefix}{key}"] = json.dumps(value, ensure_ascii=False, default=str)
     return flat
-
-
-def _answer_pairs(folder: RunFolder, kind: str, rows: Sequence[Metrics]) -> list[tuple[_Answer, _Answer]]:
-    """The earliest and the latest answer to a few prompts that have both. `kind` is the folder rollouts or evals."""
-
-    def first_answers(steps: Sequence[int]) -> dict[str, _Answer]:
-        answers: dict[str, _Answer] = {}
-        for step in steps:
-            for sample in folder.read_samples(f"{kind}/step-{step}.jsonl"):
-                answers.setdefault(sample["row"], _Answer(step, sample))
-        return answers
-
-    steps = [int(row["step"]) for row in rows]
-    count = min(len(steps) // 2, _SEARCHED_STEPS if kind == "rollouts" else 1)
-    early, late = first_answers(steps[:count]), first_answers(steps[::-1][:count])
-    pairs = [(answer, late[row]) for row, answer in early.items() if row in late]
-    stride = max(len(pairs) // _SHOWN_PROMPTS, 1)
-    return pairs[::stride][:_SHOWN_PROMPTS]
-
-
-def _shown(content: str | Messages) -> str:
-    if not isinstance(content, str):
-        content = "\n".join(f"{message['role']}: {message.get('content')}" for message in content)
-    return content[:_SHOWN_CHARS] + "…" if len(content) > _SHOWN_CHARS else content
-
-
-def _curve(rows: Sequence[Metrics], key: str) -> tuple[list[float], list[float]]:
-    """The steps that have the metric `key`, and its values there."""
-    present = [row for row in rows if row.get(key) is not None]
-    return [row["step"] for row in present], [row[key] for row in present]
-
-
-def _chart(runs: Sequence[_Run], key: str) -> str | None:
-    """The runs' curves of one metric, as an SVG image in base64, or None if no run has that metric."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    if not any(row.get(key) is not None for run in runs for row in run.steps):
-        return None
-    figure = Figure(figsize=(4.4, 2.6), layout="constrained")
-    axes = figure.add_subplot(xlabel="step")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
-    axes.grid(alpha=0.25)
-    for number, run in enumerate(runs):
-        color = f"C{number % 10}"
-        steps, values = _curve(run.steps, key)
-        if steps:
-            axes.plot(steps, values, color=color, linewidth=1.4, marker="." if len(run.steps) < 3 else None)
-        steps, values = _curve(run.evaluations, "eval/reward")
-        if key == "reward/mean" and steps:
-            axes.plot(steps, values, "o", color=color, markeredgecolor="black")
-    image = io.BytesIO()
-    figure.savefig(image, format="svg", metadata={"Date": None})
-    return base64.b64encode(image.getvalue()).decode()

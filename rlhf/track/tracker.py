@@ -12,13 +12,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rlhf.config.schema import Config
 from rlhf.console import counted, say, terminal, warn
 from rlhf.dist import groups
-from rlhf.track.folder import RunFolder
+from rlhf.track.folder import RunFolder, merit
 from rlhf.track.report import write_report
 from rlhf.track.wandb_log import WandbLog
 from rlhf.track.warnings import RECENT_STEPS, diagnose, who_waits
 from rlhf.types import Metrics
 
 Records = Sequence[Mapping[str, object]]  # one for each sample
+_HEADLINES = {"reward/mean": "reward", "train/loss": "loss", "train/accuracy": "accuracy", "kl/teacher": "teacher KL"}
+_HELD_OUT_HEADLINES = {"eval/reward": "reward", "eval/loss": "loss", "eval/accuracy": "accuracy"}
 _SHOWN_ANSWERS = 3  # in the closing summary
 _SHOWN_CHARS = 160
 _PACE_STEPS = 10  # the time left is estimated from so many recent steps
@@ -33,6 +35,8 @@ class Tracker:
     def __init__(self, config: Config, folder: RunFolder, wandb_id: str) -> None:
         self._folder = folder
         self._steps = config.train.steps
+        self._length_key = "data.epochs" if config.data.epochs else "train.steps"
+        self._samples = not config.trains_on_examples
         self._is_main = groups.rank() == 0
         self._history = folder.read_lines("metrics.jsonl") if self._is_main else []
         self._evaluations = folder.read_lines("evals/metrics.jsonl") if self._is_main else []
@@ -92,11 +96,10 @@ class Tracker:
     def has_evaluated(self, step: int) -> bool:
         return any(row["step"] == step for row in self._evaluations)
 
-    def is_best(self, reward: float) -> bool:
-        """Whether `reward` beats every held-out reward so far, not counting that of step 0."""
-        after_training = [row for row in self._evaluations if row["step"] != 0]
-        earlier = [row["eval/reward"] for row in after_training if row.get("eval/reward") is not None]
-        return reward > max(earlier, default=-math.inf)
+    def is_best(self, evaluation: Metrics) -> bool:
+        """Whether it beats every evaluation so far, not counting that of step 0."""
+        earlier = [merit(row) for row in self._evaluations if row["step"] != 0]
+        return merit(evaluation) > max(earlier, default=-math.inf)
 
     def show_stopped(self, step: int, by_mistake: bool) -> None:
         """`by_mistake` says that an error stopped the run, and not a signal or the time limit."""
@@ -115,7 +118,7 @@ class Tracker:
         self._folder.write_lines("metrics.jsonl", [{"step": step, **metrics}], append=True)
         if self._wandb:
             self._wandb.log(step, metrics, "train", records)
-        if metrics["reward/unscored"] and not any(earlier.get("reward/unscored") for earlier in self._history):
+        if metrics.get("reward/unscored") and not any(earlier.get("reward/unscored") for earlier in self._history):
             warn(f"{metrics['reward/unscored']} of {counted(len(records), 'sample')} of step {step} got no reward.")
         self._history.append({"step": step, **metrics})
         if len(self._history) >= RECENT_STEPS:
@@ -123,7 +126,8 @@ class Tracker:
         recent = self._history[-_PACE_STEPS:]
         seconds_left = (self._steps - step) * sum(row.get("time/step") or 0 for row in recent) / len(recent)
         kl = f"  KL {metrics['kl/ref']:.2f}" if "kl/ref" in metrics else ""
-        status = f"reward {metrics['reward/mean']:.3f}{kl}  {_duration(seconds_left)} left"
+        figures = "  ".join(f"{title} {_figure(metrics[key])}" for key, title in _HEADLINES.items() if key in metrics)
+        status = f"{figures}{kl}  {_duration(seconds_left)} left"
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:
             say(f"step {step}/{self._steps}  {status}")
@@ -144,24 +148,42 @@ class Tracker:
             self._wandb.log(step, metrics, "eval", records)
         self._bar.update(self._task, description="")
         when = f"after step {step}" if step else "before training"
-        say(f"held-out reward {when}: {metrics['eval/reward']:.3f}")
+        for key, title in _HELD_OUT_HEADLINES.items():
+            if key in metrics:
+                say(f"held-out {title} {when}: {metrics[key]:.3f}")
+
+    def add_metrics(self, step: int, metrics: Mapping[str, float], to_evaluation: bool) -> None:
+        """Those that a callback has logged, after the step or its evaluation was."""
+        if not self._is_main or not metrics:
+            return
+        logs = {"metrics.jsonl": self._history, "evals/metrics.jsonl": self._evaluations if to_evaluation else []}
+        for name, rows in logs.items():
+            if rows and rows[-1]["step"] == step:
+                rows[-1] |= metrics
+                self._folder.replace_last_line(name, rows[-1])
+        if self._wandb:
+            self._wandb.log(step, dict(metrics), "train", ())
 
     def _summarize(self) -> None:
         steps = len(self._history) - self._steps_before
         if steps == 0:
-            say(f"This run had reached step {self._steps} already. A larger train.steps extends it.")
+            say(f"This run had reached step {self._steps} already. A larger {self._length_key} extends it.")
             return
         first, last = self._history[0], self._history[-1]
         took = _duration(time.monotonic() - self._start)
         say(f"\nTrained {counted(steps, 'step')} in {took}. The model is in {self._folder.path / 'final'}")
         best = self._folder.best_step()
         if best not in (None, last["step"]):
-            say(f"The best by held-out reward is {self._folder.path}/checkpoint-{best}")
+            measure = "reward" if "eval/reward" in self._evaluations[-1] else "loss"
+            say(f"The best by held-out {measure} is {self._folder.path}/checkpoint-{best}")
         ends = [first] if first is last else [first, last]
-        rewards = ", ".join(f"{_figure(row.get('reward/mean'))} at step {row['step']}" for row in ends)
-        say(f"Training reward: {rewards}")
-        gap = max(row.get("sync/logprob_gap") or 0 for row in self._history)
-        say(f"Largest gap between engine and trainer: {gap:.1e}")
+        for key, title in _HEADLINES.items():
+            if key in last:
+                figures = ", ".join(f"{_figure(row.get(key))} at step {row['step']}" for row in ends)
+                say(f"Training {title}: {figures}")
+        if self._samples:
+            gap = max(row.get("sync/logprob_gap") or 0 for row in self._history)
+            say(f"Largest gap between engine and trainer: {gap:.1e}")
         if advice := who_waits(self._history):
             say(advice)
         if len(self._evaluations) >= 2:
@@ -170,7 +192,7 @@ class Tracker:
     def _compare_evaluations(self, before: Metrics, after: Metrics) -> None:
         early = self._folder.read_samples(f"evals/step-{before['step']}.jsonl")
         late = self._folder.read_samples(f"evals/step-{after['step']}.jsonl")
-        if len(early) == len(late):  # otherwise the lines are not answers to the same prompts
+        if self._samples and len(early) == len(late):  # otherwise the lines are not answers to the same prompts
             stride = max(len(early) // _SHOWN_ANSWERS, 1)
             for old, new in list(zip(early, late, strict=True))[::stride][:_SHOWN_ANSWERS]:
                 prompt = old["prompt"] if isinstance(old["prompt"], str) else str(old["prompt"][-1]["content"])
@@ -178,8 +200,10 @@ class Tracker:
                 say(f"    before: {_quoted(old['response'])}")
                 say(f"    after:  {_quoted(new['response'])}")
         kl = f", at a KL of {after['eval/kl']:.1f} nats a response" if "eval/kl" in after else ""
-        start, end = _figure(before.get("eval/reward")), _figure(after.get("eval/reward"))
-        say(f"\nHeld-out reward: {start} before, {end} after{kl}")
+        say("")
+        for key, title in _HELD_OUT_HEADLINES.items():
+            if key in after:
+                say(f"Held-out {title}: {_figure(before.get(key))} before, {_figure(after.get(key))} after{kl}")
 
 
 def _figure(value: float | None) -> str:

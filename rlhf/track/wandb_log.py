@@ -82,7 +82,7 @@ class WandbLog:
             self._table_rows.append([step, kind, text, record["response"], record["reward"]])
         values: dict[str, object] = dict(metrics)
         upload_every = math.ceil(self._last_step / _TABLE_UPLOADS)
-        if step == self._last_step or (step > 0 and step % upload_every == 0):
+        if records and (step == self._last_step or (step > 0 and step % upload_every == 0)):
             with self._surviving_failure():
                 table = self._wandb.Table
                 values["samples"] = table(columns=[*_COLUMNS], data=self._table_rows[-table.MAX_ROWS :])

@@ -17,8 +17,9 @@ from transformers import PreTrainedTokenizerFast
 from rlhf import UserError
 from rlhf.config.schema import DataConfig
 from rlhf.data import parallel
+from rlhf.data.order import indices_for_step
 from rlhf.data.prompt_set import build_prompts
-from rlhf.data.prompts import encode, indices_for_step
+from rlhf.data.prompts import encode
 from rlhf.data.tokenize import encode_all
 
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"properties": {"city": {"type": "string"}}}}}]

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rlhf.pass_at_k import pass_at_k
+
 Detail = dict[str, Any]
 HEADLINES = ("accuracy", "reward", "byte_perplexity", "loss")
 
@@ -69,9 +71,8 @@ def _figures(detail: Detail) -> Iterator[tuple[str, float, float]]:
         count, right = len(scores), scores.count(1)
         yield from (("accuracy", right / count, 1), ("reward", statistics.fmean(scores), 1))
         asked = len(detail["scores"])
-        for k in sorted({asked, *(1 << n for n in range(asked.bit_length()))}) if asked > 1 else ():
-            if k <= count:  # the unbiased estimate of Chen et al. 2021
-                yield f"pass@{k}", 1 - math.comb(count - right, k) / math.comb(count, k), 1
+        for k, rate in pass_at_k(asked, count, right).items() if asked > 1 else ():
+            yield f"pass@{k}", rate, 1
     for key in ("correct", "correct_normalized", "loss_over_choices"):
         if key in detail:
             yield key.replace("correct", "accuracy"), detail[key], 1

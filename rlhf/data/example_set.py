@@ -1,0 +1,201 @@
+"""The examples of sft, reward-model and dpo: tokenized once, and kept in a temporary file."""
+
+import hashlib
+import pickle
+import tempfile
+from array import array
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import IO, NamedTuple
+
+from rlhf.config.schema import Config
+from rlhf.console import counting, warn
+from rlhf.data.columns import Row, raw_rows
+from rlhf.data.example_rows import ExampleRow, parse_pair_row, parse_sft_row
+from rlhf.data.example_tokens import ExampleEncoder, TooLong, length_of, truncated, truncated_for_reward_model
+from rlhf.data.images import ImageReader
+from rlhf.data.order import source_names
+from rlhf.data.parallel import with_results
+from rlhf.data.prompt_set import batches, origin_of, shape_of, warn_of_unused_columns
+from rlhf.errors import UserError, some
+from rlhf.types import Group, Messages, Prompt, Sample, Tokenizer, Trajectory, trajectories_of
+
+_LOGGED_CHARS = 1000  # of a prompt or a reply, so that the run's log is no second copy of the data
+_NAMED_ROWS = 4
+_EMPTY, _IDENTICAL, _DROPPED, _TRUNCATED = "empty", "identical", "dropped", "truncated"
+
+
+@dataclass
+class ExampleSet:
+    """Every rank knows its figures. Only the rank that read it has its file, and so can give its examples.
+
+    An example is a `Group` with one sample, or with a chosen and a rejected one.
+    """
+
+    source_names: list[str]
+    source_sizes: Counter[int] = field(default_factory=Counter)
+    identity: str = ""
+    longest: int = 0  # in tokens
+    tokens: int = 0
+    highest_token: tuple[int, str] = (0, "")  # with the place of a row that has it
+    most_images: int = 0
+    forms: set[str] = field(default_factory=set)  # chat, text, or both
+    other_end_ids: set[int] = field(default_factory=set)  # as in `ExampleEncoder`
+    hashes: array = field(default_factory=lambda: array("q"))  # of each example's tokens
+    ends: array = field(default_factory=lambda: array("Q", [0]))  # example i lies between ends[i] and ends[i + 1]
+    file: IO[bytes] | None = None
+
+    def __len__(self) -> int:
+        return self.source_sizes.total()
+
+    def __getitem__(self, index: int) -> Group:
+        assert self.file is not None
+        self.file.seek(self.ends[index])
+        group = pickle.load(self.file)  # the file has no name, and only this process has written to it
+        origin = origin_of(index, self.source_sizes, self.source_names)
+        return replace(group, prompt=replace(group.prompt, origin=origin, index=index))
+
+    def figures(self) -> "ExampleSet":
+        """For the other ranks."""
+        return replace(self, hashes=array("q"), ends=array("Q"), file=None)
+
+    def append(self, group: Group, row: Row) -> None:
+        assert self.file is not None
+        try:
+            pickle.dump(group, self.file)
+        except OSError as error:
+            raise UserError(
+                f"Cannot keep the tokenized data in '{tempfile.gettempdir()}' (TMPDIR): {error.strerror}."
+            ) from None
+        self.ends.append(self.file.tell())
+        self.source_sizes[row.origin] += 1
+        self.forms.add("text" if isinstance(row.content, str) else "chat")
+        for each in trajectories_of(group.samples):
+            ids = each.prompt_ids + each.response_ids
+            self.longest, self.tokens = max(self.longest, len(ids)), self.tokens + len(ids)
+            self.highest_token = max(self.highest_token, (max(ids), row.place), key=lambda pair: pair[0])
+            self.most_images = max(self.most_images, len(each.images.files) if each.images else 0)
+
+
+class _Encoded(NamedTuple):
+    group: Group | None
+    fate: str | None  # why it is left out or changed
+    other_end_ids: set[int]
+
+
+def build_examples(
+    sources: Sequence[str],
+    name: str,
+    config: Config,
+    tokenizer: Tokenizer,
+    limit: int,
+    end_ids: Collection[int],
+    reader: ImageReader | None,
+) -> ExampleSet:
+    """Examples of at most `limit` tokens. Messages call the data set `name`."""
+    examples = ExampleSet(source_names(sources), file=tempfile.TemporaryFile(prefix="rlhf-examples-"))  # noqa: SIM115
+    encode = partial(_encoded, config, ExampleEncoder(tokenizer, config.data, limit, end_ids, reader), tokenizer, limit)
+    digest, shapes = hashlib.blake2b(digest_size=6), dict[Hashable, Row]()
+    counts, places = Counter[str | None](), dict[str | None, list[str]]()
+    with counting(f"Reading {name}") as advance:
+        for batch, results in with_results(lambda rows: list(map(encode, rows)), batches(_rows(sources, config))):
+            for example, (group, fate, other_end_ids) in zip(batch, results, strict=True):
+                counts[fate] += 1
+                if counts[fate] <= _NAMED_ROWS:
+                    places.setdefault(fate, []).append(example.row.place)
+                if group:
+                    examples.append(group, example.row)
+                    examples.other_end_ids |= other_end_ids
+                    content = repr([example.margin, *map(_content, trajectories_of(group.samples))])
+                    examples.hashes.append(hash(content))
+                    digest.update(content.encode())
+                    shapes.setdefault(shape_of(example.row), _as_prompt(example))
+            advance(len(batch))
+    _report(name, counts, places, limit, has_any=bool(examples))
+    warn_of_unused_columns(shapes.values(), tokenizer, config.data, reads_images=reader is not None)
+    examples.identity = f"{len(examples)} examples ({digest.hexdigest()})"
+    return examples
+
+
+def _rows(sources: Sequence[str], config: Config) -> Iterator[ExampleRow]:
+    parse = parse_sft_row if config.algo.name == "sft" else parse_pair_row
+    for number, source in enumerate(sources):
+        for place, row in raw_rows([source], config.data):
+            example = parse(place, row, config.data)
+            yield example._replace(row=example.row._replace(origin=number))
+
+
+def _encoded(
+    config: Config, encoder: ExampleEncoder, tokenizer: Tokenizer, limit: int, example: ExampleRow
+) -> _Encoded:
+    is_reward_model, row, overlong = config.algo.name == "reward_model", example.row, config.data.overlong
+    fate = None
+    try:
+        replies = encoder.for_reward_model(example) if is_reward_model else encoder.for_language_model(example)
+        if all(replies) and length_of(replies) - is_reward_model > limit:  # a reward model's action is no token
+            if overlong != "truncate" or any(each.images for reply in replies for each in reply):
+                raise TooLong
+            cut = truncated_for_reward_model if is_reward_model else truncated
+            replies, fate = cut(replies, limit, tokenizer.bos_token_id), _TRUNCATED
+    except TooLong:
+        if overlong == "error":
+            raise UserError(
+                f"{row.place}: the example is over the {limit} tokens that data.max_tokens allows. "
+                "Raise that limit, or set data.overlong to drop or truncate."
+            ) from None
+        return _Encoded(None, _DROPPED, set())
+    if not all(replies):
+        return _Encoded(None, _EMPTY, set())
+    if len(replies) == 2 and replies[0] == replies[1]:
+        return _Encoded(None, _IDENTICAL, set())
+
+    shown = _as_prompt(example).content
+    prompt = Prompt(row.place, _shown(shown)[-_LOGGED_CHARS:], "", [], {"margin": example.margin}, source=row.source)
+    samples = []
+    for reply, (*forks, last) in zip(example.replies, replies, strict=True):
+        words = reply if isinstance(reply, str) or row.content else reply[len(shown) :]
+        samples.append(Sample(last, 0, _shown(words)[:_LOGGED_CHARS], forks=tuple(forks)))
+    return _Encoded(Group(replace(prompt, images=replies[0][0].images), samples), fate, encoder.other_end_ids)
+
+
+def _as_prompt(example: ExampleRow) -> Row:
+    """The prompt of a whole chat is what comes before the assistant first speaks."""
+    row, reply = example.row, example.replies[0]
+    if row.content or isinstance(reply, str):
+        return row
+    first = next(at for at, message in enumerate(reply) if at and message["role"] == "assistant")
+    return row._replace(content=reply[:first])
+
+
+def _shown(content: str | Messages) -> str:
+    if isinstance(content, str):
+        return content
+    if len(content) == 1 and content[0]["content"]:
+        return content[0]["content"]
+    return "\n".join(f"{each['role']}: {each['content'] or each.get('tool_calls') or ''}" for each in content)
+
+
+def _content(each: Trajectory) -> object:
+    return each.prompt_ids, each.response_ids, bytes(each.action_mask), each.images and each.images.files
+
+
+def _report(
+    name: str, counts: Counter[str | None], places: dict[str | None, list[str]], limit: int, has_any: bool
+) -> None:
+    reasons = {
+        _EMPTY: "left out for having nothing to train on",
+        _IDENTICAL: "left out since chosen and rejected are identical",
+        _DROPPED: f"dropped for being over {limit} tokens (data.max_tokens, data.overlong)",
+        _TRUNCATED: f"truncated to {limit} tokens (data.max_tokens, data.overlong)",
+    }
+    found = []
+    for fate, reason in reasons.items():
+        if count := counts[fate]:
+            more = f" and {count - _NAMED_ROWS} more" if count > _NAMED_ROWS else ""
+            found.append(f"{count} of {counts.total()} rows of {name} are {reason}: {some(places[fate])}{more}.")
+    if not has_any:
+        raise UserError(f"No example of {name} is left. {' '.join(found)}")
+    for message in found:
+        warn(message)

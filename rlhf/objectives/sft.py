@@ -1,0 +1,23 @@
+"""Supervised fine-tuning: the mean negative log-likelihood of the trained tokens."""
+
+import torch
+from torch import Tensor
+
+from rlhf.learner.interface import Outputs
+from rlhf.objectives.supervised import Examples, Supervised
+from rlhf.types import Group
+
+
+class Sft(Supervised):
+    def weight_of(self, group: Group) -> int:
+        return group.samples[0].action_count
+
+    def loss(self, minibatch: Examples, rows: slice, outputs: Outputs) -> Tensor:
+        return -outputs.logprobs.sum() / minibatch.total
+
+    def figures(self, examples: Examples, outputs: Outputs) -> dict[str, Tensor]:
+        of_examples = outputs.split([group.samples[0] for group in examples.groups])
+        return {
+            "loss": torch.stack([-each.logprobs.mean() for each in of_examples]),
+            "entropy": torch.stack([each.entropy.mean() for each in of_examples]),
+        }

@@ -1,0 +1,84 @@
+"""The source of sft, reward-model and dpo: a data set. The first rank reads a step's examples and deals them out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rlhf.config.schema import Config
+from rlhf.data.example_set import ExampleSet
+from rlhf.data.order import indices_for_step, indices_within_epoch, mixed_indices
+from rlhf.dist.balance import balanced_ranks
+from rlhf.dist.ranks import Ranks
+from rlhf.track.clock import Clock
+from rlhf.types import Batch, Group, PolicyWeights, Trajectory, trajectories_of
+
+_HELD_OUT_BATCH = 256  # examples for each rank
+
+
+def steps_of(config: Config, size: int) -> int:
+    """train.steps, or as many as data.epochs asks for."""
+    if config.data.epochs is None:
+        return config.train.steps
+    return math.ceil(round(config.data.epochs * math.ceil(size / config.train.batch_size), 6))
+
+
+class DatasetSource:
+    def __init__(self, config: Config, train: ExampleSet, ranks: Ranks) -> None:
+        self._config, self._train, self._ranks = config, train, ranks
+
+    def next_batch(self, step: int, clock: Clock) -> Batch:
+        data, size, count = self._config.data, len(self._train), self._config.train.batch_size
+        seed = self._config.seed if data.shuffle else None
+        epoch = step * count / size
+        if data.weights:
+            sizes = [self._train.source_sizes[number] for number in range(len(data.weights))]
+            indices = mixed_indices(sizes, data.weights, step, count, seed)
+        elif data.epochs:
+            indices, epoch = indices_within_epoch(size, step, count, seed), step / math.ceil(size / count)
+        else:
+            indices = indices_for_step(size, step, count, seed)
+        return Batch(step, self._dealt_across_ranks(self._train, indices), metrics={"train/epoch": epoch})
+
+    def batches_across_ranks(self, examples: ExampleSet) -> Iterator[list[Group]]:
+        """This rank's share of a held-out set, a part at a time."""
+        count = _HELD_OUT_BATCH * self._ranks.size
+        for start in range(0, len(examples), count):
+            yield self._dealt_across_ranks(examples, range(start, min(start + count, len(examples))))
+
+    def publish(self, weights: PolicyWeights) -> None:
+        """Nothing samples from them."""
+
+    def state(self) -> None:
+        """The position in the data follows from the step."""
+
+    def close(self) -> None:
+        """Nothing outlives a step."""
+
+    def _dealt_across_ranks(self, examples: ExampleSet, indices: Sequence[int]) -> list[Group]:
+        shares: list[list[Group]] = [[] for _ in range(self._ranks.size)]
+        if self._ranks.rank == 0:
+            groups = [_in_slot(examples[index], slot) for slot, index in enumerate(indices)]
+            groups.sort(
+                key=lambda group: group.samples[0].trajectories[0].prompt_ids
+            )  # like beginnings become neighbours
+            costs = [sum(map(_length, trajectories_of(group.samples))) for group in groups]
+            for group, rank in zip(groups, balanced_ranks(costs, self._ranks.size), strict=True):
+                shares[rank].append(group)
+        return self._ranks.scatter(shares)
+
+
+def _in_slot(group: Group, slot: int) -> Group:
+    """All examples without images make one tree, so that a system prompt which they share runs once."""
+
+    def in_tree(trajectory: Trajectory) -> Trajectory:
+        return trajectory if trajectory.images else replace(trajectory, tree=0)
+
+    samples = [
+        replace(sample, index=index, trajectory=in_tree(sample.trajectory), forks=tuple(map(in_tree, sample.forks)))
+        for index, sample in enumerate(group.samples, start=slot * len(group.samples))
+    ]
+    return Group(group.prompt, samples)
+
+
+def _length(trajectory: Trajectory) -> int:
+    return len(trajectory.prompt_ids) + len(trajectory.response_ids)

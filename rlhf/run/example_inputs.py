@@ -1,0 +1,95 @@
+"""What `inputs.py` is to RL, for the methods that train on a data set."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from transformers import GenerationConfig
+
+from rlhf.config.schema import Config
+from rlhf.console import say, warn
+from rlhf.data.example_set import ExampleSet, build_examples
+from rlhf.data.reward_text import RewardInput
+from rlhf.dist.ranks import Ranks
+from rlhf.dist.stop import raise_on_all_ranks
+from rlhf.learner.zero import user_config
+from rlhf.models.classifier import check_classifiable
+from rlhf.models.load import resolve_dtype
+from rlhf.run.checks import (
+    check_mixture,
+    check_models,
+    check_tokens,
+    check_training_keys,
+    checked_processor,
+    eval_key,
+    eval_sources,
+    image_reader,
+    sources_by_key,
+)
+from rlhf.run.objects import Objects
+from rlhf.special_tokens import eos_ids, listed_with_eos
+from rlhf.types import Architecture, Processor, Tokenizer
+
+
+@dataclass(frozen=True)
+class ExampleInputs:
+    tokenizer: Tokenizer
+    train: ExampleSet
+    eval: dict[str, ExampleSet]  # a single set has the empty name
+    max_length: int  # of an example
+    processor: Processor | None  # None unless the data has images
+    most_images: int  # in one example
+    reward_input: RewardInput
+
+
+def read_examples_across_ranks(config: Config, objects: Objects, ranks: Ranks) -> ExampleInputs:
+    architecture = objects.architecture(config)
+    check_training_keys(config)
+    is_reward_model = config.algo.name == "reward_model"
+    if is_reward_model:
+        check_classifiable(architecture, "model.path")
+    tokenizer = objects.load_tokenizer(config)
+    limit = min(config.data.max_tokens, check_models(config, architecture, tokenizer) or config.data.max_tokens)
+    user_config(config.train, resolve_dtype(config.model.dtype))
+    reader = None if is_reward_model else image_reader(config, architecture, objects)
+
+    sets: dict[str, ExampleSet] = {}
+    with raise_on_all_ranks(ranks):  # one rank reads for all
+        if ranks.rank == 0:
+            end_ids = _end_ids(config, objects, architecture, tokenizer)
+            for key, sources in sources_by_key(config).items():
+                sets[key] = build_examples(sources, key, config, tokenizer, limit, end_ids, reader)
+            check_mixture(config, sets["data.train"].source_sizes)
+            check_tokens(max(each.highest_token for each in sets.values()), config, architecture)
+            _warn_of_overlap(sets)
+    figures = ranks.broadcast_object({key: each.figures() for key, each in sets.items()})
+    sets = sets or figures
+
+    train, most_images = sets["data.train"], max(each.most_images for each in sets.values())
+    if train.forms == {"text"} and tokenizer.chat_template:
+        say("The rows are plain text, so the chat template is not applied. For prompts, data.chat=true applies it.")
+    form = "both" if len(train.forms) > 1 else "chat" if "chat" in train.forms else "text"
+    return ExampleInputs(
+        tokenizer,
+        train,
+        {name: sets[eval_key(name)] for name in eval_sources(config)},
+        max(each.longest for each in sets.values()),
+        checked_processor(config, reader, most_images),
+        most_images,
+        RewardInput(form, config.data.chat_template_kwargs),  # type: ignore[arg-type]
+    )
+
+
+def _end_ids(config: Config, objects: Objects, architecture: Architecture, tokenizer: Tokenizer) -> tuple[int, ...]:
+    if objects.model is not None:
+        return eos_ids(objects.model, tokenizer)
+    listed = getattr(architecture.get_text_config(), "eos_token_id", None)
+    with suppress(OSError):  # it may have none beyond its config's
+        listed = GenerationConfig.from_pretrained(config.model.path).eos_token_id
+    return listed_with_eos(listed, tokenizer)
+
+
+def _warn_of_overlap(sets: dict[str, ExampleSet]) -> None:
+    held_out = [each for key, examples in sets.items() if key != "data.train" for each in examples.hashes]
+    in_both = set(held_out).intersection(sets["data.train"].hashes)
+    if leaked := sum(each in in_both for each in held_out):
+        warn(f"{leaked} of the {len(held_out)} examples of data.eval are in data.train too.")

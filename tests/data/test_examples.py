@@ -1,0 +1,221 @@
+"""Which tokens of an example are trained, for each kind of row and template."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import families
+import pictures
+import pytest
+import tiny
+import trl
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlhf import UserError, load_config
+from rlhf.data.example_set import build_examples
+from rlhf.data.order import mixed_indices
+
+TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+CHAT = [
+    {"role": "user", "content": "Q1"},
+    {"role": "assistant", "content": "A1"},
+    {"role": "user", "content": "Q2"},
+    {"role": "assistant", "content": "A2"},
+]
+SHAREGPT = [{"from": "human" if each["role"] == "user" else "gpt", "value": each["content"]} for each in CHAT]
+TRAINED_CHAT = "<s>[user]Q1</s>[assistant]«A1</s>»[user]Q2</s>[assistant]«A2</s>»"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def marked(trajectory, tokenizer):
+        text, was_trained = tokenizer.decode(trajectory.prompt_ids), False
+        for token, is_trained in zip(trajectory.response_ids, trajectory.action_mask, strict=True):
+            text += ("" if is_trained == was_trained else "«" if is_trained else "»") + tokenizer.decode([token])
+            was_trained = is_trained
+        return text + "»" * was_trained
+
+    def texts(rows, *words, method="sft", tokenizer=None, limit=2000):
+        """Each trajectory's text, with what is trained between « and »."""
+        source = rows if isinstance(rows, str) else tiny.write_lines(tmp_path / "rows.jsonl", rows)
+        config, tokenizer = load_config(None, [f"algo.name={method}", *words]), tokenizer or tiny.tokenizer()
+        examples = build_examples([source], "data.train", config, tokenizer, limit, [tokenizer.eos_token_id], None)
+        samples = [sample for index in range(len(examples)) for sample in examples[index].samples]
+        return [marked(each, tokenizer) for sample in samples for each in sample.trajectories]
+
+    return texts
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "All of it"}, "<s>«All of it</s>»"),
+        ({"Text": "Ends itself</s>"}, "<s>«Ends itself</s>»"),
+        ({"prompt": "2+2=", "completion": "4"}, "<s>2+2=«4</s>»"),
+        ({"prompt": "xa", "completion": "by"}, "<s>x«aby</s>»"),  # a and b make one token
+        ({"Question": "Sum?", "Answer": 4}, "<s>Sum?« 4</s>»"),
+        ({"instruction": "Add.", "input": "2, 2", "output": "4", "text": "unused"}, "<s>Add.\n\n2, 2« 4</s>»"),
+        (
+            {"instruction": "Q2", "input": "", "output": "A2", "history": [["Q1", "A1"]]},
+            TRAINED_CHAT.replace("«A1</s>»", "A1</s>"),
+        ),
+        ({"messages": CHAT}, TRAINED_CHAT),
+        ({"prompt": "Q1", "messages": [*CHAT, {"role": "user", "content": "Bye"}]}, TRAINED_CHAT),
+        ({"conversations": SHAREGPT}, TRAINED_CHAT),
+        ({"system": "S", "conversations": SHAREGPT}, TRAINED_CHAT.replace("<s>", "<s>[system]S</s>")),
+        ({"prompt": CHAT[:3], "completion": CHAT[3:]}, TRAINED_CHAT.replace("«A1</s>»", "A1</s>")),
+        ({"prompt": CHAT[:2], "completion": "!"}, "<s>[user]Q1</s>[assistant]A1«!</s>»"),
+        ({"messages": [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]}, TRAINED_CHAT.replace("«A1</s>»", "A1</s>")),
+        ({"messages": [CHAT[0], {"role": "assistant", "content": "x</s>y"}]}, "<s>[user]Q1</s>[assistant]«x</s>y</s>»"),
+    ],
+)
+def test_only_a_reply_and_its_end_token_are_trained(read, row, expected):
+    assert read([row]) == [expected]
+
+
+def test_a_spreadsheet_and_a_text_file_are_read_too(read, tmp_path):
+    (tmp_path / "a.csv").write_text("My examples\n\nPrompt;Completion\n2+2=;4\n;\n")
+    (tmp_path / "a.txt").write_text("One\n\nTwo\n")
+    assert read(str(tmp_path / "a.csv")) == ["<s>2+2=«4</s>»"]
+    assert read(str(tmp_path / "a.txt")) == ["<s>«One</s>»", "<s>«Two</s>»"]
+
+
+def chatml(name, eos="<|im_end|>"):
+    tokenizer = tiny.tokenizer((TEMPLATES / f"{name}.jinja").read_text())
+    tokenizer.add_special_tokens({"eos_token": eos, "extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    return tokenizer
+
+
+@pytest.mark.parametrize("eos", ["<|im_end|>", "</s>"], ids=["a chat model", "a base model"])
+def test_a_tool_call_is_trained_and_its_result_is_not(read, eos):
+    call = {"type": "function", "function": {"name": "add", "arguments": json.dumps({"a": 1})}}
+    chat = [
+        CHAT[0],
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "RESULT"},
+        CHAT[3],
+    ]
+    row = {"messages": chat, "tools": [{"type": "function", "function": {"name": "add", "description": "SCHEMA"}}]}
+    (text,) = read([row], tokenizer=chatml("qwen2_5", eos))
+    trained = [part.partition("»")[0] for part in text.split("«")[1:]]
+    assert trained == ['<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>', "A2<|im_end|>"]
+    assert "SCHEMA" in text and "RESULT" in text
+    with pytest.raises(UserError, match=r"rows\.jsonl:1: the chat template drops the assistant's tool calls"):
+        read([row])
+
+
+def test_a_template_that_drops_earlier_reasoning_has_each_turn_trained_as_it_would_be_written(read):
+    chat = [each | {"reasoning_content": f"R{at}"} if at % 2 else each for at, each in enumerate(CHAT)]
+    first, second = read([{"messages": chat}], tokenizer=chatml("qwen3"))
+    assert first.endswith("assistant\n«<think>\nR1\n</think>\n\nA1<|im_end|>»")
+    assert second.endswith("assistant\n«<think>\nR3\n</think>\n\nA2<|im_end|>»") and "R1" not in second
+
+
+def test_a_template_with_no_end_token_gets_one(read):
+    plain = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    assert read([{"messages": CHAT[:2]}], tokenizer=tiny.tokenizer(plain)) == ["user: Q1\nassistant:« A1</s>»"]
+
+
+OTHER = {"role": "assistant", "content": "B2"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": CHAT[:3], "chosen": CHAT[3:], "rejected": [OTHER]},
+        {"Prompt": CHAT[:3], "Chosen": "A2", "Rejected": "B2"},
+        {"chosen": CHAT, "rejected": [*CHAT[:3], OTHER]},
+        {"prompt": "Q2", "chosen": CHAT, "rejected": [*CHAT[:3], OTHER], "messages": CHAT},
+        {"conversations": SHAREGPT[:3], "chosen": SHAREGPT[3], "rejected": {"from": "gpt", "value": "B2"}},
+    ],
+)
+def test_every_way_to_write_a_pair_gives_the_same_tokens(read, row):
+    expected = TRAINED_CHAT.replace("«A1</s>»", "A1</s>")
+    assert read([row], method="dpo") == [expected, expected.replace("A2", "B2")]
+
+
+def test_a_pair_of_whole_texts_parts_where_the_reply_begins(read):
+    row = {"chosen": "Human: Hi Assistant: I agree", "rejected": "Human: Hi Assistant: I refuse"}
+    assert read([row], method="dpo")[1] == "<s>Human: Hi Assistant:« I refuse</s>»"
+
+
+def test_rows_that_teach_nothing_are_counted_and_named(read, capsys):
+    empty = [
+        {"messages": CHAT[:1]},
+        {"prompt": "a", "completion": ""},
+        {"text": " "},
+        {"prompt": "a", "completion": None},
+    ]
+    assert len(read([{"text": "a"}, *empty, {"text": "x" * 50}], limit=20)) == 1
+    said = capsys.readouterr().out
+    assert "4 of 6 rows of data.train are left out for having nothing to train on" in said and "rows.jsonl:5." in said
+    assert "1 of 6 rows of data.train are dropped for being over 20 tokens" in said
+    with pytest.raises(UserError, match=r"No example of data\.train is left\. 4 of 4"):
+        read(empty)
+    for method in ("dpo", "reward_model"):
+        with pytest.raises(UserError, match=r"No example .* identical: .*rows\.jsonl:1"):
+            read([{"prompt": "a", "chosen": "c", "rejected": "c"}], method=method)
+
+
+@pytest.mark.parametrize(
+    ("method", "row", "cause"),
+    [
+        ("sft", {"prompt": "a", "completoin": "b"}, "Did you mean 'completoin'"),
+        ("sft", {"messages": [{"speaker": "a"}]}, "list of {role, content} messages"),
+        ("sft", {"text": "x" * 9000}, "over the 100 tokens"),
+        ("dpo", {"prompt": "a", "chosen": "b"}, "no 'rejected'"),
+        ("dpo", {"chosen": CHAT[1:2], "rejected": [OTHER]}, "add a prompt column"),
+        (
+            "reward_model",
+            {"prompt": "a", "chosen": "b", "rejected": "c", "margin": "1,5"},
+            "margin must be a finite number",
+        ),
+    ],
+)
+def test_a_bad_row_is_named(read, method, row, cause):
+    with pytest.raises(UserError, match=f"rows.jsonl:1: .*{cause}"):
+        read([row], "data.overlong=error", method=method, limit=100)
+
+
+def test_truncating_cuts_the_prompts_start_before_the_replys_end(read):
+    rows = [{"prompt": "0123456789", "completion": reply} for reply in ("xy", "uvwxyz!?")]
+    assert read(rows, "data.overlong=truncate", limit=10) == ["<s>456789«xy</s>»", "<s>6789«uvwxy»"]
+
+
+def test_sft_and_dpo_take_images(make_supervised, tmp_path):
+    folder = families.save("idefics3", tmp_path / "model")
+    pictures.write_rows(tmp_path)
+    rows = [
+        {"prompt": pictures.QUESTION, "image": f"{at}.png", "chosen": "A cat", "rejected": "A dog"} for at in (0, 1)
+    ]
+    trainer = make_supervised("sft", f"model.path={folder}", "train.batch_size=2", "data.shuffle=false", rows=rows)
+    trainer.fit()
+    inputs = families.processor("idefics3")(
+        text=f"<s>[user]<image>{pictures.QUESTION}</s>[assistant]A cat</s>",
+        images=[pictures.picture(1)],
+        add_special_tokens=False,
+        return_tensors="pt",
+    )
+    labels = inputs["input_ids"].clone()
+    labels[:, :-6] = -100
+    first, second = (row["loss"] for row in tiny.read_lines(trainer.output / "rollouts/step-1.jsonl"))
+    assert first != second == pytest.approx(families.model("idefics3")(**inputs, labels=labels).loss.item(), rel=1e-4)
+    assert make_supervised("dpo", f"model.path={folder}", rows=rows).fit()["train/loss"] < 0.69
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.01, 5)), min_size=1, max_size=4), st.integers(1, 9))
+def test_each_source_of_a_mixture_has_its_share_at_every_step(sources, count):
+    sizes, weights = zip(*sources, strict=True)
+    owners = [number for number, size in enumerate(sizes) for _ in range(size)]
+    drawn = []
+    for step in range(1, 8):
+        drawn += mixed_indices(sizes, weights, step, count, 0)
+        by_source = Counter(owners[index] for index in drawn)
+        assert all(abs(by_source[at] - len(drawn) * weight / sum(weights)) < 1.6 for at, weight in enumerate(weights))
+    assert drawn == mixed_indices(sizes, weights, 1, 7 * count, 0)
+    for source, size in enumerate(sizes):
+        own = [index for index in drawn if owners[index] == source]
+        assert len(set(own[:size])) == len(own[:size])

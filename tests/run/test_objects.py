@@ -1,0 +1,123 @@
+"""Trainer with a model, a tokenizer, an adapter's config and data as objects."""
+
+import asyncio
+import re
+import runpy
+
+import datasets
+import peft
+import pytest
+import supervised
+import tiny
+import torch
+import transformers
+from comparing import outcome
+from processes import ROOT
+
+from rlhf import Trainer, UserError, infer_guard, load_config
+
+
+def config(tmp_path, method, *words):
+    common = [f"algo.name={method}", f"output={tmp_path}/objects", "wandb.mode=disabled", "train.steps=2"]
+    return load_config(None, [*common, *words])
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_objects_train_as_their_files_do_and_in_place(make_supervised, tmp_path, method):
+    from_files = make_supervised(method)
+    from_files.fit()
+    rows = datasets.Dataset.from_list(supervised.COMPLETIONS if method == "sft" else supervised.PAIRS)
+    settings, model = config(tmp_path, method, "train.lr=1e-3", "train.batch_size=5"), tiny.model()
+    with Trainer(settings, model=model, tokenizer=tiny.tokenizer(), train_data=rows) as trainer:
+        trainer.train()
+        with infer_guard(trainer, engine="hf") as predictor:
+            assert predictor.predict(tiny.PROMPTS, max_tokens=8, temperature=0) == tiny.greedy(model, tiny.tokenizer())
+    assert trainer.model is model and outcome(trainer.output) == outcome(from_files.output)
+
+    assert Trainer(settings, model=tiny.model(), tokenizer=tiny.tokenizer(), train_data=list(rows)).step == 2
+    with pytest.raises(UserError, match=r"different experiment: model\.path was"):
+        Trainer(settings, model=model, tokenizer=tiny.tokenizer(), train_data=rows)
+
+
+def test_rl_from_objects_inside_a_running_event_loop(tmp_path):
+    """A notebook's cells run inside one."""
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], use_rslora=True)
+
+    async def length(completions, bonus):
+        return [len(text) + extra for text, extra in zip(completions, bonus, strict=True)]
+
+    async def cell():
+        words = (
+            "rollout.prompts=2",
+            "rollout.max_tokens=8",
+            "algo.kl_coef=0.1",
+            "eval.every=1",
+            "reward.isolate=false",
+        )
+        rows = [{"prompt": prompt, "bonus": 1} for prompt in tiny.PROMPTS]
+        given = {
+            "model": tiny.model(),
+            "tokenizer": tiny.tokenizer(),
+            "train_data": rows,
+            "eval_data": {"one": rows[:1]},
+        }
+        with Trainer(
+            config(tmp_path, "grpo", *words, "rollout.engine=vllm"), length, peft_config=lora, **given
+        ) as trainer:
+            return trainer, trainer.fit()
+
+    trainer, metrics = asyncio.run(cell())
+    assert metrics["policy/lr"] == 1e-5 and metrics["sync/logprob_gap"] < 1e-4 and "eval/one/reward" in metrics
+    saved = peft.LoraConfig.from_pretrained(trainer.output / "final")
+    assert (saved.r, saved.use_rslora, saved.target_modules) == (2, True, {"q_proj", "up_proj"})
+    assert not trainer.parts.models.beside_the_policy
+
+
+def test_a_peft_model_is_its_own_reference_and_a_classifier_is_trained(tmp_path):
+    model = peft.get_peft_model(tiny.model(), peft.LoraConfig(r=2, target_modules="all-linear"))
+    tiny.perturb(model)
+    given = {"tokenizer": tiny.tokenizer(), "train_data": supervised.PAIRS}
+    Trainer(config(tmp_path, "dpo"), model=model, **given).fit()
+    assert tiny.read_lines(tmp_path / "objects/metrics.jsonl")[0]["train/chosen_reward"] == 0
+    scorer = tiny.model(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1)
+    before = scorer.score.weight.clone()
+    Trainer(config(tmp_path, "reward_model", f"output={tmp_path}/scorer"), model=scorer, **given).fit()
+    assert not torch.equal(scorer.score.weight, before)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"model": torch.nn.Linear(1, 1)}, "model must be a path"),
+        ({"tokenizer": None}, "needs its tokenizer too"),
+        ({"peft_config": peft.PromptTuningConfig()}, "must be peft's LoraConfig"),
+        ({"train_data": iter(supervised.COMPLETIONS)}, "must be a datasets.Dataset"),
+        ({"train_data": [{"text": "a"}, {"txet": "b"}]}, "<train_data>:2: sft needs"),
+        ({"train_data": []}, "has no rows"),
+        ({"reward": len}, "takes no reward"),
+    ],
+)
+def test_a_wrong_object_is_named(tmp_path, given, message):
+    usual = {"model": tiny.model(), "tokenizer": tiny.tokenizer(), "train_data": supervised.COMPLETIONS}
+    with pytest.raises(UserError, match=message):
+        Trainer(config(tmp_path, "sft"), **usual | given)
+
+
+@pytest.mark.parametrize("method", ["GRPO", "SFT", "DPO"])
+def test_the_manuals_ports_of_trls_quick_starts_run(method, model_folder, tmp_path, monkeypatch):
+    diff = re.search(rf"### {method}\n.*?```diff\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)[1]
+    ported = "\n".join(line[1:] for line in diff.splitlines() if not line.startswith("-"))
+    question, answer = [{"role": "user", "content": "2 + 2?"}], [{"role": "assistant", "content": "4"}]
+    row = {
+        "GRPO": {"prompt": question, "solution": "$4$"},
+        "SFT": {"messages": question + answer},
+        "DPO": {"chosen": question + answer, "rejected": [*question, {"role": "assistant", "content": "5"}]},
+    }[method]
+    small = ["train.steps=1", "wandb.mode=disabled", "model.dtype=float32"]
+    small += ["rollout.engine=hf", "rollout.prompts=1", "rollout.max_tokens=4"] if method == "GRPO" else []
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.Dataset.from_list([row]))
+    monkeypatch.setattr("rlhf.load_config", lambda keys: load_config(keys, small), raising=False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ported.py").write_text(re.sub(r'"Qwen/[^"]+"', repr(model_folder()), ported))
+    with runpy.run_path("ported.py")["trainer"] as trainer:
+        assert trainer.step == 1 and trainer.config.algo.name == method.lower()
