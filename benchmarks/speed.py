@@ -1,9 +1,9 @@
-"""This product beside TRL, in turns, on the same GRPO steps.
+"""This product beside TRL, in turns, on the same steps of GRPO, SFT, DPO and a reward model.
 
     python benchmarks/speed.py [--prompts FILE] [--workloads short,long] [--output runs/bench]
 
 FILE is any prompts file that the product reads. Its first rows are asked as chat messages, and repeat if there are too
-few; `long` takes worked examples from its answers. Without it, word problems are made up.
+few. `long`, `sft`, `dpo` and `reward-model` need its answers too. Without it, word problems are made up.
 Each measurement is a process of its own and is kept in the output folder, so a cut run goes on.
 """
 
@@ -40,6 +40,11 @@ class Workload:
     target: float | None = None
     peer: str = "trl-best"
 
+    @property
+    def is_supervised(self) -> bool:
+        """If so, its questions are a step's examples or pairs."""
+        return self.algorithm in ("sft", "dpo", "reward_model")
+
 
 WORKLOADS = {
     "short": Workload(rounds=3, target=2.5),
@@ -49,6 +54,9 @@ WORKLOADS = {
     "answers": Workload(questions=2, tokens=512, target=1.5),
     "ppo": Workload(algorithm="ppo", peer="plain"),
     "addition": Workload(questions=8, samples=4, tokens=16, rounds=3, target=2.5),  # a round is a seed
+    "sft": Workload(questions=16, algorithm="sft", target=1),
+    "dpo": Workload(shots=4, algorithm="dpo", target=1.5),
+    "reward-model": Workload(shots=4, algorithm="reward_model", target=1.5),
 }
 
 
@@ -77,11 +85,12 @@ def read_rows(arguments: argparse.Namespace) -> list[tuple[str, str]]:
     if not arguments.prompts:
         return []
     config = DataConfig(train=arguments.prompts, prompt_key=arguments.prompt_key, answer_key=arguments.answer_key)
+    answered = [name for name in arguments.workloads if WORKLOADS[name].shots or WORKLOADS[name].is_supervised]
     try:
-        found = load_rows([arguments.prompts], config, needs_answer="long" in arguments.workloads)
+        found = load_rows([arguments.prompts], config, needs_answer=bool(answered))
     except UserError as error:
         advice = str(error).replace("data.prompt_key", "--prompt-key")
-        sys.exit(advice.replace("data.answer_key", "--answer-key, or leave `long` out of --workloads"))
+        sys.exit(advice.replace("data.answer_key", f"--answer-key, or leave `{','.join(answered)}` out of --workloads"))
     return [(row.content if isinstance(row.content, str) else row.content[-1]["content"], row.answer) for row in found]
 
 
@@ -92,7 +101,14 @@ def write_prompts(path: Path, rows: list[tuple[str, str]], work: Workload, steps
         for number in range(count):
             examples = [rows[(count + number * work.shots + shot) % len(rows)] for shot in range(work.shots)]
             text = "".join(f"Question: {q}\nAnswer: {a}\n\n" for q, a in examples) + "Question: " * bool(examples)
-            print(json.dumps({"prompt": [{"role": "user", "content": text + rows[number % len(rows)][0]}]}), file=file)
+            (question, answer), (_, other_answer) = rows[number % len(rows)], rows[(number + 1) % len(rows)]
+            row = {"prompt": [{"role": "user", "content": text + question}]}
+            if work.is_supervised:
+                replies = (
+                    {"completion": answer} if work.algorithm == "sft" else {"chosen": answer, "rejected": other_answer}
+                )
+                row |= {key: [{"role": "assistant", "content": reply}] for key, reply in replies.items()}
+            print(json.dumps(row), file=file)
 
 
 def measure(side: str, name: str, number: int, work: Workload, arguments: argparse.Namespace, **more: object) -> dict:
@@ -106,7 +122,8 @@ def measure(side: str, name: str, number: int, work: Workload, arguments: argpar
         job = asdict(work) | {"model": arguments.model, "prompts": str(prompts), "steps": steps, "seed": number}
         job |= {"side": side, "race": name == "addition", "result": str(result), **more}
         with result.with_suffix(".log").open("w") as log:
-            command = [sys.executable, str(Path(__file__).with_name("sides.py")), json.dumps(job)]
+            script = Path(__file__).with_name("supervised_sides.py" if work.is_supervised else "sides.py")
+            command = [sys.executable, str(script), json.dumps(job)]
             if subprocess.run(command, stdout=log, stderr=log, check=False).returncode:
                 sys.exit(f"It failed: see {log.name}")
     return json.loads(result.read_text())
@@ -114,11 +131,11 @@ def measure(side: str, name: str, number: int, work: Workload, arguments: argpar
 
 def engine_of(ours: dict) -> dict:
     """The settings of our vLLM, which TRL's is given too."""
-    return {"cache_bytes": ours["cache_bytes"], "engine_is_eager": ours.get("engine_is_eager", True)}
+    return {"cache_bytes": ours.get("cache_bytes"), "engine_is_eager": ours.get("engine_is_eager", True)}
 
 
 def run_workload(name: str, work: Workload, arguments: argparse.Namespace) -> dict[str, list[dict]]:
-    sides = ["ours", work.peer, *(["trl-shipped"] if name in arguments.shipped else [])]
+    sides = ["ours", work.peer, *(["trl-shipped"] if name in arguments.shipped and not work.is_supervised else [])]
     rounds: dict[str, list[dict]] = {side: [] for side in sides}
     for number in range(min(work.rounds, arguments.rounds)):
         rounds["ours"].append(ours := measure("ours", name, number, work, arguments))
@@ -134,7 +151,10 @@ def table_rows(name: str, work: Workload, rounds: dict[str, list[dict]]) -> list
     def timed(side: str, key: str) -> list[float]:
         if name == "addition":  # the whole race, from the first step
             return [sum(step[key] for step in run["steps"]) for run in rounds[side]]
-        return [step[key] for run in rounds[side] for step in run["steps"][WARM_UP_STEPS:]]
+        return [step[key] for run in rounds[side] for step in run["steps"][WARM_UP_STEPS:] if key in step]
+
+    def median(side: str, key: str) -> str:
+        return f"{statistics.median(timed(side, key)):.1f}" if timed(side, key) else ""
 
     rows, ours = [], statistics.median(timed("ours", "step"))
     for side, runs in rounds.items():
@@ -149,8 +169,8 @@ def table_rows(name: str, work: Workload, rounds: dict[str, list[dict]]) -> list
                 name,
                 side + note,
                 f"{statistics.median(whole):.1f} ({min(whole):.1f} to {max(whole):.1f}, n={len(whole)})",
-                *(f"{statistics.median(timed(side, key)):.1f}" for key in ("switch", "generate", "train")),
-                f"{statistics.median(timed(side, 'floor')):.1f}" if side == "ours" else "",
+                *(median(side, key) for key in ("switch", "generate", "train")),
+                median(side, "floor") if side == "ours" else "",
                 f"{statistics.median(timed(side, 'tokens')):.0f}",
                 f"{max(run['peak_gb'] for run in runs):.1f}",
                 ratio * (side != "ours"),

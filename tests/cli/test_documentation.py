@@ -1,6 +1,7 @@
 """The README's commands run, and the manual is current."""
 
 import ast
+import json
 import os
 import re
 import runpy
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import transformers
 from processes import ROOT, run
 
 
@@ -48,6 +50,33 @@ def test_the_readmes_python(clone, monkeypatch, capsys):
     runpy.run_path("readme.py", run_name="__main__")["trainer"].close()
     assert len(ast.literal_eval(capsys.readouterr().out.splitlines()[-1])) == 1
     assert tiny.read_lines(clone / "runs/grpo/metrics.jsonl")[1]["reward/brevity"] < 0
+
+
+def test_the_manuals_python_with_objects(clone, monkeypatch, capsys):
+    monkeypatch.chdir(clone)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[0]
+    (clone / "objects.py").write_text(code)
+    runpy.run_path("objects.py", run_name="__main__")["trainer"].close()
+    before = tiny.read_lines(clone / "runs/doubles/evals/metrics.jsonl")[0]["eval/loss"]
+    assert float(capsys.readouterr().out.splitlines()[-1]) < before
+
+
+@pytest.mark.wide
+@pytest.mark.cpu_only
+def test_the_worked_pipeline(clone, model_folder):
+    labels = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
+    scorer = model_folder(auto_class=transformers.AutoModelForSequenceClassification, pad_token_id=tiny.EOS, **labels)
+    scorer, tokenizer = shutil.copytree(scorer, clone / "scorer"), tiny.tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(scorer)
+    small = {"MODEL": model_folder(), "SCORER": str(scorer), "PROMPTS": "8", "STEPS": "2", "WANDB_MODE": "disabled"}
+    command = ["bash", "-ec", "source .venv/bin/activate; examples/pipeline/run.sh"]
+    ran = subprocess.run(command, cwd=clone, env=os.environ | small, capture_output=True, text=True, check=False)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    for start, end in json.loads((clone / "runs/pipeline/results.json").read_text()).values():
+        assert abs(start["kl"]) < 1e-5 < end["kl"]
+    assert (clone / "runs/pipeline/reward-against-kl.png").exists()
 
 
 def test_the_page_of_keys_is_current():

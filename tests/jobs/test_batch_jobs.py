@@ -324,7 +324,7 @@ def test_losses_perplexity_in_windows_and_few_shot(run_job, tmp_path):
     ("context", "text", "scored"), [("x ", "y", " y"), ("xa", "b", "ab"), ("xa", "bc", "abc"), ("x", "", "x")]
 )
 def test_a_continuation_always_has_a_scored_token(context, text, scored):
-    ids, first = continuation(tiny.tokenizer(), context, text, False)
+    ids, first, *_ = continuation(tiny.tokenizer(), context, text, False)
     assert tiny.tokenizer().decode(ids[first:]) == scored
 
 

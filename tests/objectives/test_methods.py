@@ -163,8 +163,8 @@ def test_two_ranks_take_the_same_steps(model_folder, settings_for, tmp_path):
         alone = load_config(None, [*words[:-1], f"output={config.output}-alone"])
         with Trainer(alone, reward=tiny.varied if config.algo.name == "grpo" else None) as trainer:
             metrics = trainer.fit()
-        for key in ("train/loss", "kl/teacher", "reward/mean", "policy/grad_norm"):
-            assert rows[-1].get(key) == pytest.approx(metrics.get(key), rel=2e-3), (words, key)
+        for key in {"policy/grad_norm"} | (metrics.keys() & {"train/loss", "kl/teacher", "reward/mean"}):
+            assert rows[-1][key] == pytest.approx(metrics[key], rel=2e-3), (words, key)
 
 
 def test_a_pairs_prompt_runs_once_and_lora_holds_no_second_model(make_supervised):

@@ -189,7 +189,7 @@ def test_a_loss_equals_trls_on_the_same_batch(tmp_path, ours, theirs):
     logprobs = (old_logprobs + torch.randn(len(old_logprobs))).requires_grad_()
     minibatch = PpoMinibatch("policy", 0, experience, Totals(len(samples), *[len(logprobs)] * 2), config.algo.kl_coef)
     ppo_loss = PpoLoss(config, policy_loss(config.algo.loss), engine_applies_temperature=True)
-    loss = ppo_loss(minibatch, slice(None), Outputs(logprobs, *torch.zeros(3, len(logprobs))))
+    loss = ppo_loss(minibatch, slice(None), Outputs(logprobs, *torch.zeros(5, len(logprobs))))
 
     def padded(flat):
         return torch.nn.utils.rnn.pad_sequence(

@@ -142,6 +142,24 @@ def test_in_a_group_a_turn_gets_no_credit_for_earlier_turns(make_trainer):
     assert any(each.advantages[0] != each.advantages[-1] for each in prepared[0][0].experience)
 
 
+def test_a_reward_function_gives_a_reward_to_the_last_token_of_each_turn(make_trainer):
+    def giving(*rewards):
+        settings = ("algo.name=reinforce_pp", "env.turn_tokens=4", "rollout.max_tokens=20", "train.steps=1")
+        return make_trainer(
+            *settings, environment=TwoTurns, reward=lambda completions: [{"turn_rewards": rewards} for _ in completions]
+        )
+
+    trainer = giving(10, 200)
+    prepared = record_results(trainer.parts.objective, "prepare")
+    trainer.fit()
+    for each in prepared[0][0].experience:
+        first = each.sample.trajectory.action_mask.index(False)
+        assert each.sample.placed_rewards == [(first - 1, 10), (each.sample.action_count - 1, 200)]
+        assert (each.returns[first - 1] - each.returns[first]).item() == pytest.approx(10)
+    with pytest.raises(UserError, match="gave 1 turn_rewards for a response with 2 turns"):
+        giving(1).fit()
+
+
 def test_a_reward_in_one_part_at_the_end_is_plain_grpo():
     totals, lengths = [0.1, 0.7, None, 0.3], [3, 1, 2, 5]
     placed = [
