@@ -234,6 +234,16 @@ def is_flat(rewards: Sequence[float | None]) -> bool:
     return len({reward for reward in rewards if reward is not None}) < 2
 
 
+def is_flat_group(samples: Sequence[Sample]) -> bool:
+    """Like `is_flat`, but equal totals still teach something if they are earned at different turns or tokens."""
+    scored = [sample for sample in samples if sample.reward is not None]
+    placed = {
+        tuple((stage, reward) for stage, (_, reward) in enumerate(sorted(sample.placed_rewards)) if reward)
+        for sample in scored
+    }
+    return is_flat([sample.reward for sample in scored]) and len(placed) < 2
+
+
 @dataclass(frozen=True)
 class Batch:
     """This rank's share of the scored groups, or the examples, of one step."""

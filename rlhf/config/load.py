@@ -63,10 +63,20 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
         raise UserError(f"{key} holds a secret, which was left out of this file. Give it again, as {key}=VALUE.")
     config = validate(Config, _with_dependent_defaults(copy.deepcopy(values)))
     if not config.data.input:  # a batch job may be given the config of any run
-        refuse_unused_keys(config, typed=[_parse_override(override)[0] for override in overrides])
+        named = [key for key in leaf_keys() if _has_key(values, key)]
+        is_a_runs_config = len(named) > len(leaf_keys()) / 2  # which lists every key, used or not
+        refuse_unused_keys(config, [_parse_override(each)[0] for each in overrides] if is_a_runs_config else named)
     config.given.update(f"train.{key}" for key in values.get("train") or ())
     config.variables.update(variables)
     return config
+
+
+def _has_key(values: object, key: str) -> bool:
+    for part in key.split("."):
+        if not isinstance(values, dict) or part not in values:
+            return False
+        values = values[part]
+    return values is not None
 
 
 def _first_hidden_key(value: object, key: str = "") -> str | None:
@@ -174,6 +184,8 @@ def _with_dependent_defaults(given: Mapping[KeyT, object]) -> dict[object, objec
         if isinstance(section, dict):  # anything else is a mistake, which validation reports
             section.setdefault(key, default)
 
+    if isinstance(algo := values.get("algo"), dict) and algo.get("name") == "reward-model":  # as its command is spelt
+        algo["name"] = "reward_model"
     for key, default in PRESETS.get(str(get("algo.name")), {}).items():
         set_default("algo", key, default)
     if get("algo.advantage") not in (None, *WITHOUT_GROUPS):

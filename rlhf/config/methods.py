@@ -56,7 +56,7 @@ def counterpart(method: str, key: str) -> str | None:
 
 
 def refuse_unused_keys(config: Config, typed: Collection[str] = ()) -> None:
-    """A run's config.yaml lists every key, so one that is at its default passes, unless it was `typed` as key=value."""
+    """A run's config.yaml lists every key, so one that is at its default passes, unless the user `typed` it."""
     method = config.algo.name
     defaults = values_of(Config()) | {f"algo.{key}": value for key, value in PRESETS[method].items()}
     changed = [key for key, value in values_of(config).items() if value != defaults[key]]

@@ -700,7 +700,8 @@ class Config(Section):
         if algo.advantage == "none" and not algo.distill_coef:
             raise ValueError("algo.advantage=none leaves nothing to learn from, unless algo.distill_coef is above 0")
         if self.data.chooser and (self.data.weights or self.rollout.extra_prompts):
-            raise ValueError("data.chooser chooses every prompt, so remove data.weights and rollout.extra_prompts")
+            other = "data.weights" if self.data.weights else "rollout.extra_prompts"
+            raise ValueError(f"data.chooser chooses every prompt, so remove {other}")
         return self
 
     @model_validator(mode="after")

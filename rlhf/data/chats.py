@@ -8,7 +8,7 @@ import os
 import re
 from typing import Any, TypeGuard
 
-from rlhf.errors import UserError
+from rlhf.errors import UserError, nearest
 from rlhf.types import Columns, Messages
 
 IMAGE = "<image>"  # where an image stands in a message's text, as verl writes it
@@ -19,6 +19,8 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("observation", "tool", "function"), "tool"),
     "system": "system",
 }
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_OTHER_NAMES_OF_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[?\s*\{\s*[\"']")
 # Where the assistant's turn starts, in a conversation that is one string.
 _TURN_MARKER = re.compile(
@@ -66,6 +68,16 @@ def from_sharegpt(place: str, turns: Messages) -> Messages:
             message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
         messages.append(message)
     return messages
+
+
+def usual_role(place: str, role: object) -> str:
+    """The role as templates spell it. One that only some templates know, such as `ipython`, stays as it is."""
+    name = str(role).strip().lower()
+    if name in _USUAL_ROLES or name in _OTHER_NAMES_OF_ROLES:
+        return _OTHER_NAMES_OF_ROLES.get(name, name)
+    if hint := nearest(name, _USUAL_ROLES, least_likeness=0.75):
+        raise UserError(f"{place}: a message has the role {role!r:.40}.{hint}")
+    return str(role)
 
 
 def plain_messages(place: str, messages: Messages, images: list[object] | None = None) -> Messages:

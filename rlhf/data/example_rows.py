@@ -27,12 +27,16 @@ class ExampleRow(NamedTuple):
 
 
 def parse_sft_row(place: str, row: Columns, config: DataConfig) -> ExampleRow:
+    row = _with_usual_roles(place, row)
     names = {folded(name): name for name, cell in row.items() if cell is not None}
     prompt_key = folded(config.prompt_key or "")
     is_split = config.answer_key or "completion" in names
     chat_key = next((name for name in (prompt_key or _CHAT_COLUMNS[0], *_CHAT_COLUMNS) if name in names), None)
     if chat_key and not is_split and isinstance(row[names[chat_key]], list) and prompt_key in ("", chat_key):
-        return _whole_chat(place, row, names[chat_key], config)
+        messages = _as_messages(place, row[names[chat_key]], names[chat_key])
+        awaits_reply = bool(messages) and messages[-1]["role"] != "assistant"
+        if not awaits_reply or names.keys().isdisjoint(_COMPLETION_COLUMNS):
+            return _whole_chat(place, row, messages, config)
 
     wanted = (folded(config.answer_key),) if config.answer_key else _COMPLETION_COLUMNS
     key = next((name for name in wanted if name in names), None)
@@ -52,8 +56,17 @@ def parse_sft_row(place: str, row: Columns, config: DataConfig) -> ExampleRow:
     )
 
 
-def _whole_chat(place: str, row: Columns, key: str, config: DataConfig) -> ExampleRow:
-    messages = _as_messages(place, row[key], key)
+def _with_usual_roles(place: str, row: Columns) -> Columns:
+    """The role decides what is trained, so `Assistant` or `gpt` must not pass for a role that is not."""
+    return {
+        name: [message | {"role": chats.usual_role(place, message["role"])} for message in cell]
+        if chats.is_messages(cell)
+        else cell
+        for name, cell in row.items()
+    }
+
+
+def _whole_chat(place: str, row: Columns, messages: Messages, config: DataConfig) -> ExampleRow:
     if not messages:
         return ExampleRow(Row(place, [], row, None), ([],))
     parsed = _parsed_with(place, row, messages, config)
@@ -63,6 +76,8 @@ def _whole_chat(place: str, row: Columns, key: str, config: DataConfig) -> Examp
 
 def _prompt_and_completion(place: str, row: Columns, key: str, config: DataConfig) -> ExampleRow:
     others = {name: cell for name, cell in row.items() if folded(name) != key}
+    if column(row, "instruction") and column(row, "input") is None and column(row, "context"):  # Dolly's name for it
+        others["input"] = column(row, "context")
     parsed = parse_row(place, others, config.model_copy(update={"answer_key": None}), needs_answer=False)
     completion = _reply(place, column(row, key), key)
     if isinstance(completion, str) and isinstance(parsed.content, str) and not parsed.images:
@@ -75,10 +90,12 @@ def _prompt_and_completion(place: str, row: Columns, key: str, config: DataConfi
 
 
 def parse_pair_row(place: str, row: Columns, config: DataConfig) -> ExampleRow:
+    row = _with_usual_roles(place, row)
     for side in ("chosen", "rejected"):
         if column(row, side) is None:
+            filled = ", ".join(repr(name) for name, cell in row.items() if cell is not None)
             raise UserError(
-                f"{place}: a pair needs chosen and rejected, and the row has no '{side}'.{nearest(side, row)}"
+                f"{place}: a pair needs chosen and rejected, and the row has no '{side}'. It has {filled:.200}."
             )
     chosen, rejected = (_reply(place, column(row, side), side) for side in ("chosen", "rejected"))
     others = {name: cell for name, cell in row.items() if folded(name) not in ("chosen", "rejected")}

@@ -18,13 +18,15 @@ from rlhf.data.example_tokens import ExampleEncoder, TooLong, length_of, truncat
 from rlhf.data.images import ImageReader
 from rlhf.data.order import source_names
 from rlhf.data.parallel import with_results
-from rlhf.data.prompt_set import batches, origin_of, shape_of, warn_of_unused_columns
+from rlhf.data.prompt_set import batches, origin_of, shape_of
+from rlhf.data.unused_columns import warn_of_unused_columns
 from rlhf.errors import UserError, some
 from rlhf.types import Group, Messages, Prompt, Sample, Tokenizer, Trajectory, trajectories_of
 
 _LOGGED_CHARS = 1000  # of a prompt or a reply, so that the run's log is no second copy of the data
 _NAMED_ROWS = 4
 _EMPTY, _IDENTICAL, _DROPPED, _TRUNCATED = "empty", "identical", "dropped", "truncated"
+_WITHOUT_REASONING = "without reasoning"
 
 
 @dataclass
@@ -146,10 +148,12 @@ def _encoded(
                 "Raise that limit, or set data.overlong to drop or truncate."
             ) from None
         return _Encoded(None, _DROPPED, set())
+    if encoder.lost_reasoning and not fate:
+        fate = _WITHOUT_REASONING
     if not all(replies):
         return _Encoded(None, _EMPTY, set())
     if len(replies) == 2 and replies[0] == replies[1]:
-        return _Encoded(None, _IDENTICAL, set())
+        return _Encoded(None, _DROPPED if fate == _TRUNCATED else _IDENTICAL, set())
 
     shown = _as_prompt(example).content
     prompt = Prompt(row.place, _shown(shown)[-_LOGGED_CHARS:], "", [], {"margin": example.margin}, source=row.source)
@@ -189,6 +193,7 @@ def _report(
         _IDENTICAL: "left out since chosen and rejected are identical",
         _DROPPED: f"dropped for being over {limit} tokens (data.max_tokens, data.overlong)",
         _TRUNCATED: f"truncated to {limit} tokens (data.max_tokens, data.overlong)",
+        _WITHOUT_REASONING: "trained without their reasoning, which the chat template drops (data.chat_template)",
     }
     found = []
     for fate, reason in reasons.items():

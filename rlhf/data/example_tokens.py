@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from rlhf.config.schema import DataConfig
 from rlhf.data import chats, reward_text
@@ -11,6 +12,7 @@ from rlhf.data.example_rows import ExampleRow
 from rlhf.data.images import ImageReader
 from rlhf.data.prompts import refuse_images, render_turns, text_of
 from rlhf.data.text import check_characters
+from rlhf.data.turn_text import REASONING_KEYS, turn_text
 from rlhf.errors import UserError
 from rlhf.special_tokens import added_ids, with_start
 from rlhf.types import Columns, Images, Messages, Tokenizer, Trajectory
@@ -32,9 +34,10 @@ class ExampleEncoder:
         self._start_ids, self._end_ids = added_ids(tokenizer)[0], set(end_ids)
         self._special_ids = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self.other_end_ids: set[int] = set()  # that end the template's replies, and that the model does not list
+        self.lost_reasoning = False  # whether the template dropped any from the latest example's trained turns
 
     def for_language_model(self, example: ExampleRow) -> list[list[Trajectory]]:
-        row = example.row
+        row, self.lost_reasoning = example.row, False
         if not self._reader:
             refuse_images(row._replace(content=[*chats.as_chat(row.content), {"content": str(example.replies)}]))
             row = row._replace(images=())
@@ -66,8 +69,9 @@ class ExampleEncoder:
             raise UserError(
                 "The tokenizer has no end token, so the model could not learn to stop. Set model.tokenizer."
             )
-        if not prompt and self._config.overlong == "truncate":
-            completions = [text[: _MOST_CHARS_A_TOKEN * self._limit] for text in completions]
+        if self._config.overlong == "truncate":  # what is left is still far over the limit
+            half = _MOST_CHARS_A_TOKEN * self._limit // 2
+            prompt, completions = prompt[-half:], [text[:half] for text in completions]
         encoded = self._encoded(row, [prompt, *(prompt + completion for completion in completions)])
         alone, *wholes = (with_start(ids, self._start_ids) for ids in encoded)
         wholes = [ids if ids[-1:] == [end] and len(ids) > len(alone) else [*ids, end] for ids in wholes]
@@ -89,7 +93,7 @@ class ExampleEncoder:
         trajectories: list[Trajectory] = []
         for index in range(max(first, 1), len(messages)):
             message = messages[index]
-            has_words = message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
+            has_words = message["content"].strip() or any(map(message.get, ("tool_calls", *REASONING_KEYS)))
             if message["role"] != "assistant" or message.get("weight") == 0 or not (has_words or is_of_pair):
                 continue
             is_continued = index == first < len(prompt)
@@ -107,6 +111,9 @@ class ExampleEncoder:
             context = self._rendered(row, before, prompts_for_a_turn=True)
         else:
             context = text_of(row._replace(content=self._with_images(row, before)), self._tokenizer, self._config)
+        if not is_continued:
+            whole, loses_reasoning = turn_text(row.place, through, context, whole, partial(self._rendered, row))
+            self.lost_reasoning |= loses_reasoning
         images: Images | None = None
         if row.images and self._reader:
             _, context_ids, images = self._reader.encoded(row, context, self._tokenizer)

@@ -106,9 +106,8 @@ class ImageReader:
         path = Path(place.rpartition(":")[0]).parent / os.path.expanduser(name)
         if not os.path.isfile(path):
             hint = nearest_path(path) if len(name) < 255 and "\0" not in name else ""
-            raise UserError(
-                f"does not exist in the data file's folder. If it is no image, set data.images=false.{hint}"
-            )
+            tried = f"{str(path.absolute())!r:.300}"
+            raise UserError(f"does not exist at {tried}. If it is no image, set data.images=false.{hint}")
         return str(path.resolve()), images.read_bytes(str(path))
 
     def _fetched(self, url: str) -> bytes:

@@ -13,11 +13,12 @@ from typing import NamedTuple, Self, TypeVar, overload
 
 from rlhf.config.schema import DataConfig
 from rlhf.console import counting, warn
-from rlhf.data.columns import IMAGE_COLUMNS, OTHER_MEDIA_COLUMNS, Row, first_column
+from rlhf.data.columns import IMAGE_COLUMNS, Row
 from rlhf.data.images import ImageReader
 from rlhf.data.parallel import with_results
-from rlhf.data.prompts import fitted_prompts, text_of
+from rlhf.data.prompts import fitted_prompts
 from rlhf.data.tables import folded
+from rlhf.data.unused_columns import prompt_parts, warn_of_unused_columns
 from rlhf.errors import UserError
 from rlhf.types import Columns, Prompt, Tokenizer
 
@@ -41,6 +42,7 @@ def shape_of(row: Row) -> Hashable:
         bool(row.tools),
         bool(row.source),
         bool(row.images),
+        prompt_parts(row),
     )
 
 
@@ -185,23 +187,3 @@ def build_prompts(
     warn_of_unused_columns(prompts.shapes.values(), tokenizer, config, reads_images=reader is not None)
     prompts.identity = f"{len(prompts)} prompts ({digest.hexdigest()})"
     return prompts
-
-
-def warn_of_unused_columns(rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig, reads_images: bool) -> None:
-    """Warn, once for each cause, of tools or media that the rows hold and that the model will not see."""
-    first_places: dict[str, str] = {}  # by the warning
-    for row in rows:
-        if row.tools and isinstance(row.content, str):
-            message = "the tools do not reach the model, since the prompt is a string. Set data.chat."
-            first_places.setdefault(message, row.place)
-        elif row.tools and text_of(row, tokenizer, config) == text_of(row._replace(tools=None), tokenizer, config):
-            message = "the chat template ignores the row's tools. Set data.chat_template."
-            first_places.setdefault(message, row.place)
-        if row.images and not reads_images:
-            message = "the row's image does not reach the model, which is given only text."
-            first_places.setdefault(message, row.place)
-        if first_column(row.columns, OTHER_MEDIA_COLUMNS) is not None:
-            message = "the row's video or audio does not reach the model."
-            first_places.setdefault(message, row.place)
-    for message, place in first_places.items():
-        warn(f"{place}: {message}")

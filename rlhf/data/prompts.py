@@ -20,6 +20,8 @@ _TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, Arithmeti
 _IMAGE_PLACEHOLDER = re.compile(r"<\|?image[\w ]*\|?>")
 _SPARE_TOKENS = 64  # a cut through a word changes only the tokens near it
 _CHARS_PER_TOKEN = 16  # a first guess, on the high side
+_PROBE = "Some words of a user"
+_takes_only_parts: dict[str, bool] = {}  # by chat template
 
 
 def encode(
@@ -53,7 +55,10 @@ def render_turns(
     """As the template writes them. Unlike in a prompt, a final assistant message is a finished turn."""
     try:
         return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=prompts_for_a_turn, **template_kwargs
+            _as_template_takes(tokenizer, messages),
+            tokenize=False,
+            add_generation_prompt=prompts_for_a_turn,
+            **template_kwargs,
         )
     except _TEMPLATE_ERRORS as error:
         raise UserError(f"The chat template refuses these messages: {first_line(error)}") from None
@@ -65,6 +70,7 @@ def _render_chat(tokenizer: Tokenizer, messages: Messages, place: str, template_
             f"{place}: the prompt is a chat, but the tokenizer has no template. Set data.chat_template, "
             "or use string prompts without data.chat."
         )
+    messages = _as_template_takes(tokenizer, messages)
     prefill = messages[-1]["role"] == "assistant"
     options = {"tokenize": False, "add_generation_prompt": not prefill, "continue_final_message": prefill}
 
@@ -90,6 +96,27 @@ def _render_chat(tokenizer: Tokenizer, messages: Messages, place: str, template_
             role = messages[index]["role"]
             raise UserError(f"{place}: the chat template drops the '{role}' message. Set data.chat_template.")
     return text
+
+
+def _as_template_takes(tokenizer: Tokenizer, messages: Messages) -> Messages:
+    """Some vision-language models' templates, such as SmolVLM's, show a message only if it is a list of parts."""
+    template = str(tokenizer.chat_template)
+    if template not in _takes_only_parts:
+        _takes_only_parts[template] = not _shows(tokenizer, _PROBE) and _shows(tokenizer, as_parts(_PROBE))
+    if not _takes_only_parts[template]:
+        return messages
+    return [
+        each | {"content": [{"type": "text", "text": each["content"]}]}
+        if isinstance(each.get("content"), str)
+        else each
+        for each in messages
+    ]
+
+
+def _shows(tokenizer: Tokenizer, content: str | list[Columns]) -> bool:
+    with suppress(*_TEMPLATE_ERRORS):
+        return _PROBE in tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+    return False
 
 
 def _absent_messages(messages: Messages, text: str) -> list[int]:

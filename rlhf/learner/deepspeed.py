@@ -91,7 +91,8 @@ class PackedScorer:
 
     def __del__(self) -> None:
         """DeepSpeed's hooks and globals would keep the weights and the optimizer for the life of the process."""
-        is_ending = sys.is_finalizing() or not torch.distributed.is_initialized()
+        # At exit, Python may have emptied this module already.
+        is_ending = sys is None or sys.is_finalizing() or not torch.distributed.is_initialized()
         if not is_ending and hasattr(getattr(self, "engine", None), "destroy"):
             self.engine.destroy()
 

@@ -53,6 +53,12 @@ def export_across_ranks(model: Model, tokenizer: Tokenizer, folder: Path) -> Non
             pass
 
 
+def name_after_export(model: Model, folder: Path) -> None:
+    """An adapter that is later put on a fully trained model then names the right weights as its base."""
+    if not isinstance(model, PeftModel):
+        model.name_or_path = model.config.name_or_path = str(folder.resolve())
+
+
 def _write_adapter(model: PeftModel, stream: NamedTensors, folder: Path) -> None:
     copies = {name: _host_copy(whole) for name, whole in stream}
     tensors = exported_tensors(model)

@@ -26,7 +26,7 @@ from rlhf.objectives.losses import PolicyLoss
 from rlhf.objectives.ppo_loss import PpoLoss, PpoMinibatch, Totals
 from rlhf.rollout.records import broadcast_summary, gather_records
 from rlhf.seeds import permutation
-from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_flat, trajectories_of
+from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_flat_group, trajectories_of
 
 T = TypeVar("T")
 MIN_GAP_SAMPLES = 4  # each rank runs at least this many samples, even with zero advantage, to measure the gap
@@ -266,7 +266,6 @@ def _tokens_to_run(group: Group, skipped: Collection[int]) -> int:
 
 def _all_reduce_flat_share(groups: Sequence[Group], ranks: Ranks) -> float:
     """Among the groups that have rewards to compare."""
-    scored = [[sample.reward for sample in group.samples if sample.reward is not None] for group in groups]
-    compared = [rewards for rewards in scored if len(rewards) > 1]
-    sums = ranks.all_reduce_sums({"flat": sum(map(is_flat, compared)), "groups": len(compared)})
+    compared = [group.samples for group in groups if sum(each.reward is not None for each in group.samples) > 1]
+    sums = ranks.all_reduce_sums({"flat": sum(map(is_flat_group, compared)), "groups": len(compared)})
     return sums["flat"] / sums["groups"] if sums["groups"] else math.nan

@@ -5,10 +5,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from rlhf.console import warn
-from rlhf.errors import UserError, some
+from rlhf.errors import UserError, nearest, some
 from rlhf.redact import redacted
 from rlhf.rewards.calls import Outcome
 from rlhf.types import MAX_REWARD
@@ -78,6 +79,9 @@ def score_of_sample(name: str, returned: object, place: str) -> Score:
     """The score from a number, from None or NaN, which abstain, or from a dict with "score" and any extras."""
     if isinstance(returned, dict) and (parts := {key: returned[key] for key in PARTS if returned.get(key) is not None}):
         return _score_in_parts(name, returned, parts, place)
+    if isinstance(returned, dict):
+        for key in (key for key, inner in returned.items() if isinstance(inner, list)):
+            _warn_if_misspelt(name, str(key))
     value = returned
     extras: dict[str, object] = {}
     if isinstance(returned, dict) and "score" in returned:
@@ -90,10 +94,16 @@ def score_of_sample(name: str, returned: object, place: str) -> Score:
     if not isinstance(value, float) or math.isinf(value):
         raise UserError(
             f"Reward '{name}' returned {_quoted(returned)} for {place}, "
-            "which is not a finite number, None or a dict with 'score'."
+            "which is not a finite number, None or a dict with 'score', 'token_rewards' or 'turn_rewards'."
         )
     check_size(f"Reward '{name}'", value, place)
     return Score(value, redacted_extras(extras))
+
+
+@cache
+def _warn_if_misspelt(name: str, key: str) -> None:
+    if hint := nearest(key, PARTS, least_likeness=0.85):
+        warn(f"Reward '{name}' returned a list as {key!r:.40}, which is logged and not trained on.{hint}")
 
 
 def _score_in_parts(name: str, returned: dict[str, object], parts: dict[str, list[float]], place: str) -> Score:

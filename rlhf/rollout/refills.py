@@ -7,7 +7,7 @@ from itertools import chain
 from rlhf.dist.ranks import Ranks
 from rlhf.rollout.records import broadcast_summary, gather_records
 from rlhf.rollout.task import Task
-from rlhf.types import Batch, Group, is_flat
+from rlhf.types import Batch, Group, is_flat_group
 
 # Gives a scored group for each of these slots. Its second argument numbers the draws of the step from 0.
 Draw = Callable[[list[int], int], Batch]
@@ -30,7 +30,7 @@ def draw_with_refills_across_ranks(draw_groups: Draw, task: Task, ranks: Ranks) 
     first_draw = broadcast_summary(gather_records(batch.groups, ranks), ranks)
     groups, refilled = batch.groups, 0
     for refill in range(1, config.algo.refills + 1):
-        own = [slot_of(group) for group in groups if is_flat([sample.reward for sample in group.samples])]
+        own = [slot_of(group) for group in groups if is_flat_group(group.samples)]
         flat_slots = ranks.all_reduce_objects(own, lambda by_rank: sorted(chain(*by_rank)))
         if not flat_slots:
             break

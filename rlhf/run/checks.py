@@ -6,9 +6,11 @@ from pathlib import Path
 
 from rlhf.config.methods import refuse_unused_keys
 from rlhf.config.schema import Config
+from rlhf.console import counted, warn
 from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
 from rlhf.data.images import ImageReader
 from rlhf.errors import UserError
+from rlhf.models.classifier import is_saved_classifier
 from rlhf.models.load import context_length, load_causal_config, load_tokenizer
 from rlhf.models.lora import adapter_vocabulary, check_adapter
 from rlhf.models.vision import reads_images
@@ -25,7 +27,7 @@ def check_training_keys(config: Config) -> None:
         raise UserError("eval.every needs held-out prompts. Set data.eval, or eval.every=0.")
     if config.data.weights is not None and len(config.data.weights) != len(config.data.train):
         raise UserError(
-            f"data.weights has {len(config.data.weights)} numbers, and needs one for each of the "
+            f"data.weights has {counted(len(config.data.weights), 'number')}, and needs one for each of the "
             f"{len(config.data.train)} sources of data.train."
         )
     if config.rollout.temperature == 0:
@@ -96,15 +98,28 @@ def check_models(config: Config, policy: Architecture, tokenizer: Tokenizer) -> 
     contexts = [context_length(policy), config.rollout.vllm.get("max_model_len")]
     if config.model.adapter:
         check_adapter(config.model.adapter, config.model.lora.alpha)
+    if config.algo.name != "reward_model":
+        _check_not_a_classifier("model.path", policy)
     for key, path in _other_models(config).items():
         if path == config.model.path:
             continue
         other = load_causal_config(key, path, trust)
+        if key != "critic.path":
+            _check_not_a_classifier(key, other)
         contexts.append(context_length(other))
         if other.get_text_config().vocab_size < size:
             raise UserError(f"{key}: '{path}' has a smaller vocabulary than the policy, whose token ids it reads.")
         _check_same_tokens(key, path, tokenizer, trust, has_same_size=other.get_text_config().vocab_size == size)
     return min((context for context in contexts if isinstance(context, int) and context > 0), default=None)
+
+
+def _check_not_a_classifier(key: str, architecture: Architecture) -> None:
+    """With tied embeddings, a reward model loads as a language model without complaint."""
+    if is_saved_classifier(architecture):
+        message = f"{key} is a reward model or classifier, which was not trained to predict text."
+        if key == "teacher.path":
+            raise UserError(message)
+        warn(f"{message} Was it meant for reward.model?")
 
 
 def _other_models(config: Config) -> dict[str, str]:

@@ -65,8 +65,9 @@ def read_examples_across_ranks(config: Config, objects: Objects, ranks: Ranks) -
     sets = sets or figures
 
     train, most_images = sets["data.train"], max(each.most_images for each in sets.values())
-    if train.forms == {"text"} and tokenizer.chat_template:
-        say("The rows are plain text, so the chat template is not applied. For prompts, data.chat=true applies it.")
+    if "text" in train.forms and tokenizer.chat_template:
+        rows = "Some rows are plain text, to which" if "chat" in train.forms else "The rows are plain text, so"
+        say(f"{rows} the chat template is not applied. For prompts, data.chat=true applies it.")
     form = "both" if len(train.forms) > 1 else "chat" if "chat" in train.forms else "text"
     return ExampleInputs(
         tokenizer,

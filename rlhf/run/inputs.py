@@ -75,7 +75,8 @@ def read_inputs_across_ranks(
     advantage = None if config.algo.advantage in PER_TOKEN_ADVANTAGES else group_advantage(config.algo.advantage)
     loss = policy_loss(config.algo.loss)
     if chooser is not None and (config.data.weights or config.rollout.extra_prompts):
-        raise UserError("A chooser chooses every prompt, so remove data.weights and rollout.extra_prompts.")
+        other = "data.weights" if config.data.weights else "rollout.extra_prompts"
+        raise UserError(f"A chooser chooses every prompt, so remove {other}.")
     hook = (
         None
         if chooser is None and not config.data.chooser

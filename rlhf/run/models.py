@@ -79,9 +79,20 @@ def load_policy(
         model = _with_given_adapter(model, objects.peft_config, config, task_type)
     elif not isinstance(model, peft.PeftModel):
         model = _with_new_adapter(model, config, task_type)
+    has_adapter_to_save = isinstance(model, peft.PeftModel) and not is_reward_model
+    if has_adapter_to_save and objects.model is not None and _was_resized(model, config):
+        model.brings_embeddings = True  # its base's checkpoint does not have them
     if config.model.float32_head:
         use_float32_head(model)
     return model
+
+
+def _was_resized(model: Model, config: Config) -> bool:
+    try:
+        saved = load_model_config("model", config.model.path, config.model.trust_remote_code)
+    except UserError:  # it was not loaded from anywhere
+        return False
+    return saved.get_text_config().vocab_size != model.config.get_text_config().vocab_size
 
 
 def load_policy_for_learner(

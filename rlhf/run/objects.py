@@ -77,6 +77,10 @@ def with_objects(
     tokenizer = processor.tokenizer if processor else tokenizer
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise UserError(f"tokenizer must be a transformers tokenizer or processor, not a {type(tokenizer).__name__}.")
+    if processor and config.model.processor_kwargs:
+        raise UserError("model.processor_kwargs does not apply to a processor that is given. Load it with them.")
+    if processor and processor.chat_template:  # it, and not its tokenizer's, knows where images go
+        tokenizer = _tokenizer_with_template(processor)
     if model is not None:
         keys |= _keys_of_model(model, config, has_peft_config=peft_config is not None)
     lora = model.active_peft_config if isinstance(model, peft.PeftModel) else peft_config
@@ -92,6 +96,12 @@ def with_objects(
     train = config.train.model_copy(update={"lr": lr})
     config = config.model_copy(update={"model": config.model.model_copy(update=keys), "data": data, "train": train})
     return config, Objects(model, tokenizer, processor, copy.deepcopy(peft_config))
+
+
+def _tokenizer_with_template(processor: Processor) -> Tokenizer:
+    tokenizer = copy.deepcopy(processor.tokenizer)
+    tokenizer.chat_template = processor.chat_template
+    return tokenizer
 
 
 def _keys_of_model(model: Any, config: Config, has_peft_config: bool) -> dict[str, object]:

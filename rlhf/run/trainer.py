@@ -22,7 +22,7 @@ from rlhf.hybrid.guard_state import GuardState
 from rlhf.hybrid.state import HasTrainingState, TrainingState
 from rlhf.launcher import HeapTrimmer
 from rlhf.learner.state import adopt_edits
-from rlhf.models.export import export_across_ranks, write_on_all_ranks
+from rlhf.models.export import export_across_ranks, name_after_export, write_on_all_ranks
 from rlhf.rollout import messages
 from rlhf.rollout.dataset import steps_of
 from rlhf.rollout.records import Record
@@ -270,6 +270,7 @@ class Trainer(HasTrainingState):
                 is_last |= self._evaluate(tracker)
         self._save()
         write_on_all_ranks(self._ranks, self.output / "final", partial(export_across_ranks, self.model, self.tokenizer))
+        name_after_export(self.model, self.output / "final")
         tracker.finished = True
 
     def _fit_until_stopped(self, tracker: Tracker) -> None:

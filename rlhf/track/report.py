@@ -12,6 +12,7 @@ import jinja2
 import yaml
 
 from rlhf.config.secrets import shown_from_file
+from rlhf.console import counted, say
 from rlhf.errors import UserError, nearest_path
 from rlhf.track.folder import RunFolder, replace_text
 from rlhf.track.report_curves import Logs, charts_of_parts, main_charts
@@ -108,6 +109,9 @@ def write_report(folders: Sequence[Path], path: Path, search: str | None = None)
         differing=[key for key in keys if key != "output" and len({run.settings.get(key) for run in runs}) > 1],
     )
     replace_text(path, page)
+    for run in runs if search else ():
+        count = counted(len(run.listed), "training sample") + ("" if run.lists_all else " or more")
+        say(f"{run.name}: found {count} with {search!r:.60}, which the report lists.")
 
 
 def _read_run(path: Path, search: str | None, has_namesake: bool) -> _Run:

@@ -122,7 +122,8 @@ def listed(folder: RunFolder, rows: Sequence[Metrics], text: str | None) -> tupl
     """
     steps = [int(row["step"]) for row in rows]
     chosen = steps[::-1] if text else _spread(steps, _MOST_SAMPLED_STEPS)
-    found, is_all = [], len(chosen) == len(steps)
+    found: list[Answer] = []
+    is_all = len(chosen) == len(steps)
     for step in chosen:
         samples = folder.read_samples(f"rollouts/step-{step}.jsonl")
         if text:

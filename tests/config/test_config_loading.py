@@ -67,3 +67,10 @@ def test_a_broken_config_file_is_named(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_config([MINIMAL, tmp_path / "c.yaml"])
+
+
+def test_an_unused_key_in_a_file_is_refused_at_its_default_too_unless_the_file_is_a_runs_own():
+    with pytest.raises(UserError, match=r"algo\.beta is not used by grpo. Did you mean 'algo\.kl_coef'"):
+        load_config({"algo": {"name": "grpo", "beta": 0.1}})
+    config = load_config({"algo": {"name": "reward-model"}})
+    assert load_config(config.model_dump(mode="json")).algo.name == "reward_model"

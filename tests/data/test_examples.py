@@ -1,6 +1,7 @@
 """Which tokens of an example are trained, for each kind of row and template."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -17,6 +18,11 @@ from rlhf.data.example_set import build_examples
 from rlhf.data.order import mixed_indices
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+PUBLISHED = [
+    pytest.param(path.stem, marks=() if path.stem in ("gptoss", "smolvlm", "qwen3") else pytest.mark.wide)
+    for path in sorted(TEMPLATES.glob("*.jinja"))
+    if "training" not in path.stem
+]
 CHAT = [
     {"role": "user", "content": "Q1"},
     {"role": "assistant", "content": "A1"},
@@ -60,7 +66,14 @@ def read(tmp_path):
             {"instruction": "Q2", "input": "", "output": "A2", "history": [["Q1", "A1"]]},
             TRAINED_CHAT.replace("«A1</s>»", "A1</s>"),
         ),
+        ({"instruction": "Add.", "context": "2, 2", "response": "4"}, "<s>Add.\n\n2, 2« 4</s>»"),
         ({"messages": CHAT}, TRAINED_CHAT),
+        ({"messages": CHAT, "answer": "unused"}, TRAINED_CHAT),
+        ({"messages": CHAT[:3], "response": "A2"}, TRAINED_CHAT.replace("«A1</s>»", "A1</s>")),
+        (
+            {"messages": [a | {"role": b} for a, b in zip(CHAT, ["User", "Assistant", "human", "model"], strict=True)]},
+            TRAINED_CHAT,
+        ),
         ({"prompt": "Q1", "messages": [*CHAT, {"role": "user", "content": "Bye"}]}, TRAINED_CHAT),
         ({"conversations": SHAREGPT}, TRAINED_CHAT),
         ({"system": "S", "conversations": SHAREGPT}, TRAINED_CHAT.replace("<s>", "<s>[system]S</s>")),
@@ -110,6 +123,56 @@ def test_a_template_that_drops_earlier_reasoning_has_each_turn_trained_as_it_wou
     first, second = read([{"messages": chat}], tokenizer=chatml("qwen3"))
     assert first.endswith("assistant\n«<think>\nR1\n</think>\n\nA1<|im_end|>»")
     assert second.endswith("assistant\n«<think>\nR3\n</think>\n\nA2<|im_end|>»") and "R1" not in second
+
+
+def trained_parts(texts):
+    return [part.partition("»")[0] for text in texts for part in text.split("«")[1:]]
+
+
+@pytest.mark.parametrize("template", PUBLISHED)
+def test_in_every_published_template_each_reply_is_trained_once_and_nothing_else_is(read, template):
+    tokenizer = tiny.tokenizer((TEMPLATES / f"{template}.jinja").read_text())
+    call = {"type": "function", "function": {"name": "CALL", "arguments": {"a": 1}}}
+    thought = {"thinking": "THOUGHT", "reasoning_content": "THOUGHT"}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]} | thought
+    with_tool = [CHAT[0], calling, {"role": "tool", "name": "add", "content": "RESULT"}, CHAT[3]]
+    for chat, replies in ((CHAT, ["A1", "A2"]), (with_tool, ["CALL", "A2"])):
+        try:
+            parts = trained_parts(read([{"messages": chat}], tokenizer=tokenizer, limit=9000))
+        except UserError as error:
+            assert chat is with_tool and re.search("template (refuses|drops)", str(error))  # it has no tools
+            continue
+        assert [set(re.findall("Q1|Q2|A1|A2|CALL|RESULT", part)) for part in parts] == [{each} for each in replies]
+
+
+def test_a_template_that_moves_the_system_message_has_each_turn_trained_after_it(read):
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}{{ m.content }}]"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    row = {"messages": [{"role": "system", "content": "S"}, *CHAT]}
+    assert read([row], tokenizer=tiny.tokenizer(template)) == ["[SQ1]«A1</s>»", "[Q1]A1</s>[SQ2]«A2</s>»"]
+
+
+@pytest.mark.parametrize(
+    ("opening", "expected"), [("", "«<think>R</think>A</s>»"), ("<think>", "<think>«R</think>A</s>»")]
+)
+def test_reasoning_is_trained_though_the_template_strips_it_from_finished_turns(read, opening, expected):
+    template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}</s>{% endfor %}"
+        f"{{{{ '[assistant]{opening}' if add_generation_prompt }}}}"
+    )
+    row = {"messages": [CHAT[0], {"role": "assistant", "content": "<think>R</think>A"}]}
+    assert read([row], tokenizer=tiny.tokenizer(template)) == [f"[user]Q1</s>[assistant]{expected}"]
+
+
+def test_what_a_row_holds_and_the_model_never_sees_is_named(read, capsys):
+    read([{"messages": [CHAT[0], CHAT[1] | {"reasoning_content": "Hm"}]}])
+    assert "1 of 1 rows of data.train are trained without their reasoning" in capsys.readouterr().out
+    read([{"prompt": "a", "completion": "b", "System": text} for text in ("", "Be brief.")])
+    assert "rows.jsonl:2: the column 'system' is not part of the prompt" in capsys.readouterr().out
+    read([{"prompt": "a", "completion": "b", "system": "Be brief."}], "data.chat=true")
+    assert "is not part" not in capsys.readouterr().out
 
 
 def test_a_template_with_no_end_token_gets_one(read):
@@ -165,6 +228,7 @@ def test_rows_that_teach_nothing_are_counted_and_named(read, capsys):
     [
         ("sft", {"prompt": "a", "completoin": "b"}, "Did you mean 'completoin'"),
         ("sft", {"messages": [{"speaker": "a"}]}, "list of {role, content} messages"),
+        ("sft", {"messages": [*CHAT, {"role": "asistant", "content": "a"}]}, "Did you mean 'assistant'"),
         ("sft", {"text": "x" * 9000}, "over the 100 tokens"),
         ("dpo", {"prompt": "a", "chosen": "b"}, "no 'rejected'"),
         ("dpo", {"chosen": CHAT[1:2], "rejected": [OTHER]}, "add a prompt column"),
@@ -183,9 +247,11 @@ def test_a_bad_row_is_named(read, method, row, cause):
 def test_truncating_cuts_the_prompts_start_before_the_replys_end(read):
     rows = [{"prompt": "0123456789", "completion": reply} for reply in ("xy", "uvwxyz!?")]
     assert read(rows, "data.overlong=truncate", limit=10) == ["<s>456789«xy</s>»", "<s>6789«uvwxy»"]
+    huge = {"prompt": "0123456789" * 999, "completion": "uvwxyz!?" * 999}
+    assert read([huge], "data.overlong=truncate", limit=10) == ["<s>6789«uvwxy»"]
 
 
-def test_sft_and_dpo_take_images(make_supervised, tmp_path):
+def test_sft_and_dpo_take_images(make_supervised, tmp_path, capsys):
     folder = families.save("idefics3", tmp_path / "model")
     pictures.write_rows(tmp_path)
     rows = [
@@ -204,6 +270,8 @@ def test_sft_and_dpo_take_images(make_supervised, tmp_path):
     first, second = (row["loss"] for row in tiny.read_lines(trainer.output / "rollouts/step-1.jsonl"))
     assert first != second == pytest.approx(families.model("idefics3")(**inputs, labels=labels).loss.item(), rel=1e-4)
     assert make_supervised("dpo", f"model.path={folder}", rows=rows).fit()["train/loss"] < 0.69
+    make_supervised("sft", f"model.path={folder}", rows=[{"prompt": "a", "completion": "b", "file_name": "0.PNG"}])
+    assert "the column 'file_name' names an image" in capsys.readouterr().out
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.01, 5)), min_size=1, max_size=4), st.integers(1, 9))

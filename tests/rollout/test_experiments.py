@@ -16,6 +16,8 @@ from watching import record_batches, record_results
 from rlhf import Environment, Step, UserError
 from rlhf.cli.main import main
 from rlhf.objectives import advantages
+from rlhf.rewards.scores import score_of_sample
+from rlhf.types import Sample, Trajectory, is_flat_group
 
 CURRICULUM = f"data.chooser={ROOT}/examples/curriculum.py:Curriculum"
 
@@ -171,7 +173,7 @@ def test_a_reward_in_one_part_at_the_end_is_plain_grpo():
         assert own.tolist() == pytest.approx([expected] * length)
 
 
-def test_metrics_by_name_and_pass_at_k_reach_the_log_and_the_report(make_trainer, tmp_path):
+def test_metrics_by_name_and_pass_at_k_reach_the_log_and_the_report(make_trainer, tmp_path, capsys):
     def is_odd(completion_ids, log_metric):
         log_metric("judge/cost", 2.5)
         return [float(sum(ids) % 2) for ids in completion_ids]
@@ -198,5 +200,20 @@ def test_metrics_by_name_and_pass_at_k_reach_the_log_and_the_report(make_trainer
         assert f'alt="{title}"' in page
     samples = [row for step in (1, 2) for row in tiny.read_lines(trainer.output / f"rollouts/step-{step}.jsonl")]
     assert page.count('class="listed"') == sum(row["prompt"] == "The river was" for row in samples) > 0
+    listed = page.count('class="listed"')
+    assert f"found {listed} training samples with 'THE RIVER'" in capsys.readouterr().out
     best_then_worst = page.partition("The best and worst")[2].partition("</tr>\n</table>")[0]
     assert best_then_worst.index("reward 1.000") < best_then_worst.index("reward 0.000")
+
+
+def test_equal_totals_are_flat_only_if_they_are_earned_at_the_same_turns():
+    def sample(*placed):
+        return Sample(Trajectory([1], [2], [True], [], "eos"), 0, reward=1.0, placed_rewards=placed)
+
+    assert is_flat_group([sample((3, 1.0), (5, 0.0)), sample((7, 1.0))])
+    assert not is_flat_group([sample((3, 1.0), (5, 0.0)), sample((3, 0.0), (5, 1.0))])
+
+
+def test_a_misspelt_key_for_token_rewards_is_named(capsys):
+    assert score_of_sample("mine", {"score": 1.0, "token_reward": [0.5]}, "rows:1").value == 1
+    assert "Did you mean 'token_rewards'?" in capsys.readouterr().out

@@ -1,10 +1,12 @@
 """Trainer with a model, a tokenizer, an adapter's config and data as objects."""
 
 import asyncio
+import copy
 import re
 import runpy
 
 import datasets
+import families
 import peft
 import pytest
 import supervised
@@ -83,6 +85,41 @@ def test_a_peft_model_is_its_own_reference_and_a_classifier_is_trained(tmp_path)
     before = scorer.score.weight.clone()
     Trainer(config(tmp_path, "reward_model", f"output={tmp_path}/scorer"), model=scorer, **given).fit()
     assert not torch.equal(scorer.score.weight, before)
+
+
+def test_an_adapter_opens_whole_on_a_model_that_was_trained_and_resized_in_place(model_folder, tmp_path):
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(model_folder()), tiny.tokenizer()
+    given = {"model": model, "tokenizer": tokenizer, "train_data": supervised.COMPLETIONS}
+    Trainer(config(tmp_path, "sft", "train.lr=1e-2", f"output={tmp_path}/full"), **given).fit()
+    model.resize_token_embeddings(model.config.vocab_size + 8)
+    tokenizer.add_tokens([f"<new{number}>" for number in range(model.config.vocab_size - len(tokenizer))])
+    trainer = Trainer(config(tmp_path, "sft", "train.lr=1e-2"), peft_config=peft.LoraConfig(r=2), **given)
+    trainer.fit()
+    reopened, ids = (
+        peft.AutoPeftModelForCausalLM.from_pretrained(trainer.output / "final"),
+        torch.tensor([[5, len(tokenizer) - 1]]),
+    )
+    torch.testing.assert_close(reopened(ids).logits, trainer.model(ids).logits)
+
+
+def test_a_processor_brings_its_own_template_and_settings(tmp_path):
+    processor = copy.deepcopy(families.processor("idefics3"))
+    processor.chat_template, processor.tokenizer.chat_template = "{{ messages }}", None
+    given = {"model": families.model("idefics3"), "tokenizer": processor, "train_data": supervised.COMPLETIONS}
+    assert Trainer(config(tmp_path, "sft"), **given).tokenizer.chat_template == "{{ messages }}"
+    with pytest.raises(UserError, match="does not apply to a processor that is given"):
+        Trainer(config(tmp_path, "sft", "model.processor_kwargs={do_resize: false}"), **given)
+
+
+def test_a_reward_model_does_not_pass_for_a_language_model(make_trainer, tmp_path, capsys):
+    scorer = tiny.model(
+        auto_class=transformers.AutoModelForSequenceClassification, num_labels=1, tie_word_embeddings=True
+    )
+    scorer.save_pretrained(tmp_path / "scorer")
+    with pytest.raises(UserError, match=r"teacher\.path is a reward model"):
+        make_trainer(f"teacher.path={tmp_path}/scorer", "algo.distill_coef=1")
+    make_trainer(f"reference.path={tmp_path}/scorer", "algo.kl_coef=0.1")
+    assert "reference.path is a reward model" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

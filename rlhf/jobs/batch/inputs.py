@@ -16,8 +16,9 @@ from rlhf.console import counting
 from rlhf.data.columns import Row
 from rlhf.data.folders import chosen_sources
 from rlhf.data.images import ImageReader
-from rlhf.data.prompt_set import batches, shape_of, warn_of_unused_columns
+from rlhf.data.prompt_set import batches, shape_of
 from rlhf.data.prompts import fitted_prompts
+from rlhf.data.unused_columns import warn_of_unused_columns
 from rlhf.dist import groups
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
