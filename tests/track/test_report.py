@@ -82,9 +82,7 @@ def test_a_rewards_keys_have_rows_of_their_own(make_trainer):
     assert re.search(r"<td>reward.1.weight</td>\s*<td[^>]*>0.25<", (trainer.output / "report.html").read_text())
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_in_a_browser_a_models_text_stays_text(page, tmp_path):
-    page.write_text(re.sub(r"<meta http-equiv[^>]*>", "", page.read_text()))  # so that the escaping alone is tested
+def in_a_browser(page, tmp_path):
     quiet = (
         "--disable-gpu",
         "--disable-quic",
@@ -102,5 +100,18 @@ def test_in_a_browser_a_models_text_stays_text(page, tmp_path):
         "--dump-dom",
         page.as_uri(),
     ]
-    shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_in_a_browser_the_search_filters_and_a_models_text_stays_text(page, tmp_path):
+    written = page.read_text()
+    typing = """<script>onload = () => { const box = document.querySelector('input');
+        box.value = 'THE river'; box.dispatchEvent(new Event('input')); }</script>"""
+    page.write_text(written.replace("<meta http-equiv", typing + "<meta http-equiv"))  # before the policy forbids it
+    rows = re.findall('<tr class="listed"(.*?)</tr>', in_a_browser(page, tmp_path), re.DOTALL)
+    assert {(row.startswith(" hidden"), "The river" in row) for row in rows} == {(True, False), (False, True)}
+
+    page.write_text(re.sub(r"<meta http-equiv[^>]*>", "", written))  # so that the escaping alone is tested
+    shown = in_a_browser(page, tmp_path)
     assert "<title>run-0, run-1</title>" in shown and "&lt;script&gt;document.title" in shown and "<script" not in shown
