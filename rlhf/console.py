@@ -113,4 +113,7 @@ def user_prints() -> Iterator[None]:
 
 
 def _console(stream: TextIO) -> Console:
-    return Console(file=stream, markup=False, highlight=False, emoji=False, force_jupyter=False)
+    is_terminal = False if "ipykernel" in sys.modules else None  # a notebook claims to be one, and cannot redraw a bar
+    return Console(
+        file=stream, markup=False, highlight=False, emoji=False, force_jupyter=False, force_terminal=is_terminal
+    )

@@ -10,6 +10,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from rlhf.cell_code import cell_code_used_by
 from rlhf.errors import some
 from rlhf.redact import names_a_credential
 from rlhf.seeds import digest
@@ -26,7 +27,7 @@ def code_used_by(given: object) -> str:
     """
     hashes = _hashes_by_file(given)
     if not hashes:
-        return ""
+        return "" if isinstance(given, str) else cell_code_used_by(_definition_of(given))
     (_, first_hash), *imported = hashes.items()
     entries = [first_hash]  # without its file's name, so that this file may be renamed
     entries += [f"{path.name} {code_hash}" for path, code_hash in imported]

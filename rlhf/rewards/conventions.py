@@ -67,7 +67,10 @@ def calls_for(
     if convention == "openrlhf":
         return [Call(tuple(openrlhf_lists(batch).values()), dict(kwargs), seeds[0])]
     if convention == "trl":
-        return [by_keyword(_trl_arguments(batch, columns), seeds[0])]
+        arguments = _trl_arguments(batch, columns)
+        if "completion_mask" in function.parameters:  # TRL has none, so its functions do not expect it
+            arguments.setdefault("completion_mask", [sample.trajectory.action_mask for sample in batch.samples])
+        return [by_keyword(arguments, seeds[0])]
     per_sample = [_verl_arguments(prompt, sample) for prompt, sample in batch.pairs]
     if convention == "verl":
         return [by_keyword(arguments, seed) for arguments, seed in zip(per_sample, seeds, strict=True)]

@@ -122,7 +122,8 @@ def build_parts_on_all_ranks(
     work = replace(work, has_agent=has_agent, images=inputs.most_images)
     if config.algo.replay_experts and not work.has_experts:
         raise UserError(
-            "algo.replay_experts is set, but the model is not a mixture of stacked experts. Remove the key."
+            "algo.replay_experts is set, but the model is not a mixture of experts that transformers stacks in one "
+            "tensor. Remove the key."
         )
     plan = _plan_across_ranks(work, folder, start.progress, ranks)
     engine_plan = _engine_plan(work, plan)

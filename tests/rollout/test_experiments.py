@@ -162,6 +162,15 @@ def test_a_reward_function_gives_a_reward_to_the_last_token_of_each_turn(make_tr
         giving(1).fit()
 
 
+def test_a_reward_function_can_tell_the_policys_tokens_from_an_observations(make_trainer):
+    def own_tokens(completion_ids, completion_mask):
+        return [{"token_rewards": [float(is_action) for is_action in mask]} for mask in completion_mask]
+
+    settings = ("algo.name=grpo", "env.turn_tokens=4", "rollout.max_tokens=20", "train.steps=1")
+    metrics = make_trainer(*settings, environment=TwoTurns, reward=own_tokens).fit()
+    assert metrics["reward/own_tokens"] == metrics["response/tokens_mean"] <= 8
+
+
 def test_a_reward_in_one_part_at_the_end_is_plain_grpo():
     totals, lengths = [0.1, 0.7, None, 0.3], [3, 1, 2, 5]
     placed = [

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import linecache
 import re
 import runpy
 
@@ -17,6 +18,7 @@ from comparing import outcome
 from processes import ROOT
 
 from rlhf import Trainer, UserError, infer_guard, load_config
+from rlhf.local_imports import code_used_by
 
 
 def config(tmp_path, method, *words):
@@ -158,3 +160,39 @@ def test_the_manuals_ports_of_trls_quick_starts_run(method, model_folder, tmp_pa
     (tmp_path / "ported.py").write_text(re.sub(r'"Qwen/[^"]+"', repr(model_folder()), ported))
     with runpy.run_path("ported.py")["trainer"] as trainer:
         assert trainer.step == 1 and trainer.config.algo.name == method.lower()
+
+
+CELLS = """
+SIGN, API_KEY, calls = 1, "a", 0
+def size(text): return len(text)
+def reward(completions):
+    global calls
+    calls += 1
+    return [SIGN * size(text) for text in completions if API_KEY]
+class Game:
+    limit = 3
+    def step(self, text): return size(text) < self.limit
+"""
+
+
+@pytest.mark.parametrize(
+    ("cell", "changed"),
+    [
+        ("API_KEY = 'b'; reward(['a'])", []),
+        ("SIGN = -1", ["reward"]),
+        ("def size(text): return 2 * len(text)", ["reward", "Game"]),
+        ("Game.limit = 4", ["Game"]),
+    ],
+)
+@pytest.mark.parametrize("keeps_source", [True, False], ids=["a notebook", "the prompt"])
+def test_an_edit_in_a_cell_makes_another_experiment(cell, changed, keeps_source, monkeypatch):
+    names = {"__name__": "__main__"}
+
+    def run(text, file):
+        if keeps_source:
+            monkeypatch.setitem(linecache.cache, file, (len(text), None, text.splitlines(keepends=True), file))
+        exec(compile(text, file, "exec"), names)
+        return {name: code_used_by(names[name]) for name in ("reward", "Game")}
+
+    before, after = run(CELLS, "<cell 1>"), run(cell, "<cell 2>")
+    assert [name for name in before if before[name] != after[name]] == changed
