@@ -66,8 +66,9 @@ def test_the_manuals_python_with_objects(clone, monkeypatch, capsys):
 @pytest.mark.cpu_only
 def test_the_worked_pipeline(clone, model_folder):
     labels = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
-    scorer = model_folder(auto_class=transformers.AutoModelForSequenceClassification, pad_token_id=tiny.EOS, **labels)
-    scorer, tokenizer = shutil.copytree(scorer, clone / "scorer"), tiny.tokenizer()
+    model = tiny.model(auto_class=transformers.AutoModelForSequenceClassification, pad_token_id=tiny.EOS, **labels)
+    scorer, tokenizer = clone / "scorer", tiny.tokenizer()
+    model.save_pretrained(scorer)
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(scorer)
     small = {"MODEL": model_folder(), "SCORER": str(scorer), "PROMPTS": "8", "STEPS": "2", "WANDB_MODE": "disabled"}

@@ -129,7 +129,7 @@ def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(set
         assert [path for path in written if b"planted0secret" in path.read_bytes()] == []
         assert "planted0secret" not in printed
     finally:
-        family = psutil.Process(cluster.pid).children(recursive=True)
+        family = psutil.Process(cluster.pid).children(recursive=True) if cluster.poll() is None else []
         for process in (cluster, *filter(psutil.Process.is_running, family)):
             process.kill()
         subprocess.run(["rm", "-rf", logs])

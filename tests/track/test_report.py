@@ -70,7 +70,7 @@ def page(make_trainer, tmp_path, capsys):
 def test_a_comparison_with_a_live_run_needs_nothing_from_outside(page):
     text = page.read_text()
     assert text.partition("By data source")[0].count("<figure>") == 6
-    assert "0 of 2" in text and "<td>train.lr</td>" in text.partition("<details")[0]
+    assert "0 of 2" in text and "<td>train.lr</td>" in text.partition("<summary>Every key")[0]
     assert "<script" not in text and all(
         link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', text)
     )
