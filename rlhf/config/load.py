@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar, get_origin
 
@@ -63,7 +64,7 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
         raise UserError(f"{key} holds a secret, which was left out of this file. Give it again, as {key}=VALUE.")
     config = validate(Config, _with_dependent_defaults(copy.deepcopy(values)))
     if not config.data.input:  # a batch job may be given the config of any run
-        named = [key for key in leaf_keys() if _has_key(values, key)]
+        named = [key for key in leaf_keys() if _value_at(values, key) is not None]
         is_a_runs_config = len(named) > len(leaf_keys()) / 2  # which lists every key, used or not
         refuse_unused_keys(config, [_parse_override(each)[0] for each in overrides] if is_a_runs_config else named)
     config.given.update(f"train.{key}" for key in values.get("train") or ())
@@ -71,12 +72,11 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
     return config
 
 
-def _has_key(values: object, key: str) -> bool:
-    for part in key.split("."):
-        if not isinstance(values, dict) or part not in values:
-            return False
-        values = values[part]
-    return values is not None
+def _value_at(values: object, dotted_key: str) -> object:
+    """None where the key is not given."""
+    for part in dotted_key.split("."):
+        values = values.get(part) if isinstance(values, dict) else None
+    return values
 
 
 def _first_hidden_key(value: object, key: str = "") -> str | None:
@@ -173,11 +173,7 @@ def _with_dependent_defaults(given: Mapping[KeyT, object]) -> dict[object, objec
         if value is not None or name not in Config.model_fields:  # a section left empty in YAML means its defaults
             values[name] = value
 
-    def get(dotted_key: str) -> object:
-        found: object = values
-        for part in dotted_key.split("."):
-            found = found.get(part) if isinstance(found, dict) else None
-        return found
+    get = partial(_value_at, values)
 
     def set_default(section_name: str, key: str, default: object) -> None:
         section = values.setdefault(section_name, {})

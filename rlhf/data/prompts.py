@@ -147,6 +147,7 @@ def _texts_of(rows: Sequence[Row], tokenizer: Tokenizer, config: DataConfig) -> 
             chats[index] = row.content
     texts: dict[int, str] = {}
     if chats and tokenizer.chat_template:
+        chats = {index: _as_template_takes(tokenizer, chat) for index, chat in chats.items()}
         with suppress(*_TEMPLATE_ERRORS):
             options = {"tokenize": False, "add_generation_prompt": True}
             rendered = tokenizer.apply_chat_template(list(chats.values()), **options, **config.chat_template_kwargs)

@@ -22,6 +22,7 @@ from rlhf.learner.zero import loading_sharded
 from rlhf.models import classifier
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.float32_head import use_float32_head
+from rlhf.models.layers import base_model
 from rlhf.models.load import load_model, load_model_config, policy_class
 from rlhf.models.lora import add_lora, load_adapter, with_adapter
 from rlhf.models.vision import attach_processor, processor_of, tower_parameters
@@ -88,9 +89,11 @@ def load_policy(
 
 
 def _was_resized(model: Model, config: Config) -> bool:
+    if not base_model(model).name_or_path:  # it was not loaded from anywhere, so there is nothing to ask the hub for
+        return False
     try:
         saved = load_model_config("model", config.model.path, config.model.trust_remote_code)
-    except UserError:  # it was not loaded from anywhere
+    except UserError:  # its checkpoint is gone
         return False
     return saved.get_text_config().vocab_size != model.config.get_text_config().vocab_size
 

@@ -94,6 +94,10 @@ def test_a_spreadsheet_and_a_text_file_are_read_too(read, tmp_path):
     assert read(str(tmp_path / "a.txt")) == ["<s>«One</s>»", "<s>«Two</s>»"]
 
 
+def trained_parts(texts):
+    return [part.partition("»")[0] for text in texts for part in text.split("«")[1:]]
+
+
 def chatml(name, eos="<|im_end|>"):
     tokenizer = tiny.tokenizer((TEMPLATES / f"{name}.jinja").read_text())
     tokenizer.add_special_tokens({"eos_token": eos, "extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
@@ -111,7 +115,7 @@ def test_a_tool_call_is_trained_and_its_result_is_not(read, eos):
     ]
     row = {"messages": chat, "tools": [{"type": "function", "function": {"name": "add", "description": "SCHEMA"}}]}
     (text,) = read([row], tokenizer=chatml("qwen2_5", eos))
-    trained = [part.partition("»")[0] for part in text.split("«")[1:]]
+    trained = trained_parts([text])
     assert trained == ['<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>', "A2<|im_end|>"]
     assert "SCHEMA" in text and "RESULT" in text
     with pytest.raises(UserError, match=r"rows\.jsonl:1: the chat template drops the assistant's tool calls"):
@@ -123,10 +127,6 @@ def test_a_template_that_drops_earlier_reasoning_has_each_turn_trained_as_it_wou
     first, second = read([{"messages": chat}], tokenizer=chatml("qwen3"))
     assert first.endswith("assistant\n«<think>\nR1\n</think>\n\nA1<|im_end|>»")
     assert second.endswith("assistant\n«<think>\nR3\n</think>\n\nA2<|im_end|>»") and "R1" not in second
-
-
-def trained_parts(texts):
-    return [part.partition("»")[0] for text in texts for part in text.split("«")[1:]]
 
 
 @pytest.mark.parametrize("template", PUBLISHED)
