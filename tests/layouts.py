@@ -15,6 +15,8 @@ from torch.distributed import distributed_c10d
 import rlhf
 from rlhf.dist.deepspeed_compat import full_numel
 from rlhf.engines.vllm_compat import import_vllm
+from rlhf.models import classifier_adapter
+from rlhf.rewards import classifier
 from rlhf.run import models
 from rlhf.track import tracker
 
@@ -40,11 +42,12 @@ distributed_c10d._tensor_to_object = unpickled  # noqa: SLF001
 import_vllm().LLM  # noqa: B018
 gc.freeze()  # as conftest.py does, and for the same reason
 gc.freeze = gc.unfreeze = lambda: None
-models.load_model = load_model
+models.load_model = classifier.load_model = classifier_adapter.load_model = load_model
 tracker.write_report = write_report_without_charts
 for words in json.loads(Path(sys.argv[1]).read_text()):
     seen = {"rewarded": 0, "bytes received": 0, "loaded shares": [], "trained tokens": []}
-    with rlhf.Trainer(rlhf.load_config(None, [*words, "reward.isolate=false"]), reward=tiny.varied) as trainer:
+    reward = None if any(word.startswith("reward.model=") for word in words) else tiny.varied
+    with rlhf.Trainer(rlhf.load_config(None, [*words, "reward.isolate=false"]), reward=reward) as trainer:
 
         def prepare(batch, original=trainer.parts.objective.prepare, seen=seen, size=trainer.config.rollout.samples):
             minibatches = original(batch)
@@ -56,9 +59,9 @@ for words in json.loads(Path(sys.argv[1]).read_text()):
             seen["trained tokens"].append(list(groups.values()))
             return minibatches
 
-        def score(groups, *rest, original=trainer.parts.task.rewards.score, seen=seen):
+        def score(groups, *rest, original=trainer.parts.task.rewards.score, seen=seen, **options):
             seen["rewarded"] += sum(len(group.samples) for group in groups)
-            return original(groups, *rest)
+            return original(groups, *rest, **options)
 
         trainer.parts.objective.prepare, trainer.parts.task.rewards.score = prepare, score
         seen["bytes received"] = 0

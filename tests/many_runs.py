@@ -21,6 +21,7 @@ from rlhf.dist.link import Link
 from rlhf.engines.vllm_compat import import_vllm
 from rlhf.models import weights
 from rlhf.rollout import weight_stream
+from rlhf.rollout.generating_rank import GeneratingLoop
 from rlhf.track import tracker
 
 RANK = os.environ["RANK"]
@@ -65,6 +66,13 @@ def receive(link, seconds, usual=Link.receive):
     return messages
 
 
+def serve(loop, usual=GeneratingLoop.serve):
+    end = usual(loop)
+    seen["elements kept"] = sum(each.numel() for each in loop._model.parameters() if not each.is_meta)  # noqa: SLF001
+    return end
+
+
+GeneratingLoop.serve = serve
 import_vllm().LLM  # noqa: B018
 gc.freeze()  # as conftest.py does, and for the same reason
 gc.freeze = gc.unfreeze = lambda: None

@@ -13,14 +13,14 @@ from rlhf.types import Columns, Messages
 
 IMAGE = "<image>"  # where an image stands in a message's text, as verl writes it
 IMAGE_KEYS = ("bytes", "image", "image_url", "path", "url")  # under which an object may hold an image
-_SHAREGPT_ROLES = {
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "chatgpt", "model", "bard", "bing", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "tool", "function"), "tool"),
-    "system": "system",
-}
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _OTHER_NAMES_OF_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
+_SHAREGPT_ROLES = {
+    **{role: role for role in _USUAL_ROLES},
+    **_OTHER_NAMES_OF_ROLES,
+    **dict.fromkeys(("bard", "bing", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function"), "tool"),
+}
 _LIST_OF_OBJECTS = re.compile(r"\s*\[?\s*\{\s*[\"']")
 # Where the assistant's turn starts, in a conversation that is one string.
 _TURN_MARKER = re.compile(

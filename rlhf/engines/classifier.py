@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 from rlhf.config.schema import EngineConfig
 from rlhf.console import say
 from rlhf.dist import groups
-from rlhf.dist.ranks import Ranks
+from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.engines.interface import EnginePlan
 from rlhf.engines.padding import batches_of_like_length
 from rlhf.engines.vllm import VllmEngine
@@ -22,15 +22,20 @@ from rlhf.types import Architecture, Model
 
 
 class HfClassifier:
-    def __init__(self, model: Model) -> None:
-        self.model = to_device(model.requires_grad_(False))
+    def __init__(self, model: Model, sharded_over: Ranks = ALONE) -> None:
+        self.model, self._ranks = to_device(model.requires_grad_(False)), sharded_over
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
 
     @torch.no_grad()
     def logits(self, rows: Sequence[list[int]]) -> Tensor:
+        """ZeRO-3 needs as many passes on every rank, so a rank that has fewer runs fillers."""
         logits = torch.empty(len(rows), self.model.config.num_labels)
-        for indices in batches_of_like_length(list(map(len, rows))):
+        batches = list(batches_of_like_length(list(map(len, rows))))
+        fillers = self._ranks.all_reduce_objects(len(batches), max) - len(batches)
+        for indices in batches:
             logits[indices] = self._batch([rows[index] for index in indices]).float().cpu()
+        for _ in range(fillers):
+            self._batch([[0, 1]])
         return logits
 
     def _batch(self, rows: list[list[int]]) -> Tensor:

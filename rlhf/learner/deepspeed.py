@@ -24,7 +24,7 @@ from rlhf.learner.network import Network
 from rlhf.learner.packing import Pack, split_into_micro_batches
 from rlhf.learner.schedule import Schedule, updates_per_step
 from rlhf.learner.trial import choose_pass_across_ranks
-from rlhf.learner.zero import deepspeed_config, start_deepspeed
+from rlhf.learner.zero import deepspeed_config, destroy_deepspeed, start_deepspeed
 from rlhf.models.finite import first_not_finite
 from rlhf.models.load import to_device
 from rlhf.models.vision import made_up_prompt, processor_of, tower_parameters
@@ -90,11 +90,9 @@ class PackedScorer:
             compile_pass_across_ranks(network, role, max_length, settings.temperature, is_sharded, ranks)
 
     def __del__(self) -> None:
-        """DeepSpeed's hooks and globals would keep the weights and the optimizer for the life of the process."""
-        # At exit, Python may have emptied this module already.
-        is_ending = sys is None or sys.is_finalizing() or not torch.distributed.is_initialized()
+        is_ending = sys is None or sys.is_finalizing()  # at exit, Python may have emptied this module already
         if not is_ending and hasattr(getattr(self, "engine", None), "destroy"):
-            self.engine.destroy()
+            destroy_deepspeed(self.engine)
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:

@@ -180,6 +180,12 @@ def start_deepspeed(
             raise UserError(f"train.deepspeed: DeepSpeed did not start with this config: {one_line(error)}") from error
 
 
+def destroy_deepspeed(engine: "DeepSpeedEngine") -> None:
+    """DeepSpeed's hooks and globals would keep the weights and the optimizer for the life of the process."""
+    if torch.distributed.is_initialized():
+        engine.destroy()
+
+
 @contextmanager
 def loading_sharded(config: dict[str, Any]) -> Iterator[None]:
     """In the block, under ZeRO-3, `from_pretrained` makes each module as shards and fills it from the mapped files."""

@@ -1,8 +1,8 @@
-"""A language model as a reward model that is to be trained."""
+"""A language model as a reward model."""
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from rlhf.dist.deepspeed_compat import full_shape, gathered
 from rlhf.errors import UserError
@@ -21,6 +21,15 @@ def check_classifiable(config: Architecture, key: str) -> None:
 
 def is_saved_classifier(config: Architecture) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def can_be_sharded(config: Architecture) -> bool:
+    """Whether it is one of transformers' own decoders.
+
+    Encoders are small. Remote code may run other modules for other texts, and ZeRO-3 would then hang.
+    """
+    is_own = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not getattr(config, "auto_map", None)
+    return is_own and type(config) not in MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
 
 
 def is_classifier(model: Model) -> bool:

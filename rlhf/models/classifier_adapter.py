@@ -6,11 +6,10 @@ import peft
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from rlhf.dist.ranks import ALONE
+from rlhf.dist.ranks import Ranks
 from rlhf.errors import UserError, one_line, some
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.load import load_model, load_model_config, loading
-from rlhf.types import Model
 
 _KEY = "reward.model"
 _HEAD_NAMES = ("score.weight", "classifier.weight", "out_proj.weight")
@@ -20,11 +19,19 @@ def is_adapter(path: str) -> bool:
     return Path(path, "adapter_config.json").exists()
 
 
+def base_path(path: str) -> str:
+    """The model that the adapter at `path` was trained on, or `path` itself if it is a whole model."""
+    if not is_adapter(path):
+        return path
+    with loading(_KEY, path):
+        return str(peft.PeftConfig.from_pretrained(path).base_model_name_or_path)
+
+
 class ClassifierAdapter:
     def __init__(self, path: str, trust_remote_code: bool) -> None:
         self._path, self._trust_remote_code = path, trust_remote_code
+        self.base = base_path(path)
         with loading(_KEY, path):
-            self.base = str(peft.PeftConfig.from_pretrained(path).base_model_name_or_path)
             saved = peft.load_peft_weights(path, device="cpu")
         self._names = set(saved)
         heads = [tensor for name, tensor in saved.items() if name.endswith(_HEAD_NAMES)]
@@ -37,8 +44,7 @@ class ClassifierAdapter:
         self.config.architectures = None  # it names the base's class, which is often a language model
         self.config.num_labels = min(map(len, heads))
 
-    def merged(self, dtype: torch.dtype) -> Model:
-        """The base model as a classifier, with the adapter merged into its weights."""
+    def on_its_base(self, dtype: torch.dtype, sharded_over: Ranks) -> peft.PeftModel:
         base = load_model(
             AutoModelForSequenceClassification,
             f"{_KEY}'s base",
@@ -46,6 +52,7 @@ class ClassifierAdapter:
             dtype,
             self._trust_remote_code,
             filled_later=[name.removeprefix("base_model.model.") for name in self._names],
+            sharded_over=sharded_over,
             config=self.config,
         )
         try:
@@ -56,5 +63,5 @@ class ClassifierAdapter:
             raise UserError(
                 f"{_KEY}: '{self._path}' does not fit '{self.base}'. Only one of them has {some(unmatched)}."
             )
-        check_loaded_across_ranks(adapted, _KEY, self._path, ALONE)
-        return adapted.merge_and_unload().eval()
+        check_loaded_across_ranks(adapted, _KEY, self._path, sharded_over)
+        return adapted.eval()

@@ -29,7 +29,7 @@ def first_not_finite(named: Iterable[tuple[str, Tensor]]) -> str | None:
     extremes = {}
     for name, tensor in named:
         shard = own_shard(tensor)
-        if shard.numel() and shard.dtype in _CHECKED_DTYPES:
+        if shard.numel() and shard.dtype in _CHECKED_DTYPES and not shard.is_meta:
             extremes[name] = torch.stack(shard.aminmax()).float()
     if not extremes or torch.cat([pair.to(groups.device()) for pair in extremes.values()]).isfinite().all():
         return None

@@ -160,6 +160,13 @@ def _resize_to_fit(model: Model, saved: dict[str, Tensor], path: str) -> bool:
     return rows is not None
 
 
+def resize_for_adapter(model: Model, path: str) -> None:
+    """Gives the model the shapes that it would have with the adapter merged in."""
+    if Path(path).is_dir():
+        with loading("model.adapter", path):
+            _resize_to_fit(model, peft.load_peft_weights(path, device="cpu"), path)
+
+
 def adapter_vocabulary(path: str) -> int | None:
     """How many tokens the adapter's own embeddings have, if it has any."""
     with suppress(OSError, SafetensorError), safe_open(Path(path, "adapter_model.safetensors"), "pt") as saved:

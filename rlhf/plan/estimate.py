@@ -63,10 +63,11 @@ def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awak
         "other models": other_parameters * itemsize,
         "optimizer": 0 if layout.offload_optimizer and on_gpu else optimizer,
     }
+    reward_bytes = (work.shardable_reward_parameters / shards + work.whole_reward_parameters) * itemsize
     if work.config.algo.refills:  # dynamic sampling scores between its draws, so the reward models cannot be offloaded
-        resident["reward models"] = work.reward_parameters * itemsize
+        resident["reward models"] = reward_bytes
     else:
-        resident["other models"] += work.reward_parameters * itemsize
+        resident["other models"] += reward_bytes
     offloaded = [name for name in layout.offloaded if work.uses_vllm or name != "policy"]
     offloaded_bytes = sum(resident[name] for name in offloaded)
     staying = {name: amount for name, amount in resident.items() if name not in offloaded}
@@ -75,7 +76,7 @@ def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awak
     cache = {"cache": layout.cache_bytes}
     bucket = work.policy.largest_tensor
     if shards > 1:
-        bucket = min(work.policy.trained, BUCKET_ELEMENTS + work.policy.largest_tensor)
+        bucket = min(work.policy.parameters, BUCKET_ELEMENTS + work.policy.largest_tensor)
     largest_pass = max((_training_parts(work, shape, layout, machine) for shape in work.learners), key=_total)
     device_parts = {
         "train": resident | largest_pass,
@@ -125,9 +126,11 @@ def _phases_of_two_sides(
     host_parts["save"]["saved copy"] = _saved_bytes(work)
     if work.uses_vllm:
         generating["engine"] = _engine_weight_bytes(work, shards=1)
-        generating["buckets"] = min(policy.trained, 2 * BUCKET_ELEMENTS + 3 * policy.largest_tensor) * itemsize
+        keeps_base = policy.is_adapter and layout.zero_stage < 3
+        sent = policy.trained if keeps_base else policy.parameters
+        generating["buckets"] = min(sent, 2 * BUCKET_ELEMENTS + 3 * policy.largest_tensor) * itemsize
         generating["vLLM's runtime"] = _VLLM_RUNTIME[machine.kind]
-        host_parts["generate"] = {"policy": policy.parameters * itemsize}
+        host_parts["generate"] = {"policy": policy.parameters * itemsize} if keeps_base else {}
     else:
         generating["policy"] = policy.parameters * itemsize
         host_parts["generate"] = {}

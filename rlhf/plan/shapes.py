@@ -13,6 +13,8 @@ from transformers import AutoModel
 from rlhf.config.schema import Config, LoraConfig
 from rlhf.engines.cache_shape import CacheShape, cache_shape
 from rlhf.engines.vllm_options import engine_length
+from rlhf.models.classifier import can_be_sharded
+from rlhf.models.classifier_adapter import base_path
 from rlhf.models.experts import expert_weights
 from rlhf.models.load import load_model_config, policy_class
 from rlhf.models.lora import target_layers
@@ -50,7 +52,8 @@ class Workload:
     policy: Shape
     critic: Shape | None
     reference: Shape | None
-    reward_parameters: int
+    shardable_reward_parameters: int  # of the reward models that ZeRO-3 shards
+    whole_reward_parameters: int
     cache: CacheShape
     engine_length: int  # the context that the engine is started with
     prompt_tokens: int  # of the longest prompt
@@ -116,7 +119,8 @@ def workload_of(
         reference = _shape(skeleton("reference.path", config.reference.path), None)
     elif config.holds_second_policy:
         reference = _shape(policy, None)
-    rewards = [skeleton("reward.model", source.model, has_lm_head=False) for source in config.reward if source.model]
+    reward_paths = [base_path(source.model) for source in config.reward if source.model]
+    rewards = [skeleton("reward.model", path, has_lm_head=False) for path in reward_paths]
     engine = config.rollout.engine
     max_length = prompt_tokens + max(config.rollout.max_tokens, config.eval.max_tokens or 0)
     return Workload(
@@ -126,7 +130,8 @@ def workload_of(
         critic=critic,
         reference=reference,
         teacher=_shape(skeleton("teacher.path", config.teacher.path), None) if config.teacher.path else None,
-        reward_parameters=sum(reward.num_parameters() for reward in rewards),
+        shardable_reward_parameters=sum(each.num_parameters() for each in rewards if can_be_sharded(each.config)),
+        whole_reward_parameters=sum(each.num_parameters() for each in rewards if not can_be_sharded(each.config)),
         cache=cache_shape(policy.config, dtype),
         engine_length=engine_length(policy.config, config.rollout, max_length),
         prompt_tokens=prompt_tokens,

@@ -14,9 +14,11 @@ from rlhf.data.chats import as_chat
 from rlhf.data.prompts import shortened
 from rlhf.data.text import check_characters
 from rlhf.dist.ranks import ALONE, Ranks
+from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.engines.classifier import HfClassifier, VllmClassifier
 from rlhf.engines.vllm_options import DEFAULT_MAX_LENGTH
 from rlhf.errors import UserError, nearest
+from rlhf.models.classifier import can_be_sharded
 from rlhf.models.classifier_adapter import ClassifierAdapter, is_adapter
 from rlhf.models.load import (
     context_length,
@@ -31,7 +33,7 @@ from rlhf.rewards.conventions import RewardBatch
 from rlhf.rewards.scores import Score
 from rlhf.rewards.source import RewardSource
 from rlhf.special_tokens import added_ids
-from rlhf.types import Prompt
+from rlhf.types import Model, Prompt
 
 _NO_LIMIT = 1 << 30  # tokens, for a model that states no context length
 
@@ -55,6 +57,7 @@ class ClassifierReward(RewardSource):
                 "Set reward.model to a sequence classifier."
             )
         self._label = _label_index(config, self._architecture.id2label)
+        self.can_be_sharded, self.is_sharded = can_be_sharded(self._architecture), False
 
         tokenizer_path = self._adapter.base if self._adapter and not has_tokenizer(self._path) else self._path
         self._tokenizer = load_tokenizer("reward.model", tokenizer_path, trust_remote_code)
@@ -88,22 +91,39 @@ class ClassifierReward(RewardSource):
                 self._path, self._architecture, dtype, self._trust_remote_code, engine, self._max_tokens, replica
             )
             return
-        if self._adapter:
-            model = self._adapter.merged(dtype)
-        else:
-            auto_class = AutoModelForSequenceClassification
-            model = load_model(auto_class, "reward.model", self._path, dtype, self._trust_remote_code)
-        self._runner = HfClassifier(model)
+        model = self._read(dtype, ALONE)
+        self._runner = HfClassifier(model.merge_and_unload() if self._adapter else model)
         self.model = self._runner.model
+
+    def load_shards_across_ranks(self, dtype: torch.dtype, ranks: Ranks) -> None:
+        """The caller has transformers load for ZeRO-3, and then gives `model` to DeepSpeed."""
+        self._runner = HfClassifier(self._read(dtype, ranks), ranks)
+        self.model, self.is_sharded = self._runner.model, True
+
+    def _read(self, dtype: torch.dtype, sharded_over: Ranks) -> Model:
+        if self._adapter:
+            return self._adapter.on_its_base(dtype, sharded_over)
+        auto_class, trust = AutoModelForSequenceClassification, self._trust_remote_code
+        return load_model(auto_class, "reward.model", self._path, dtype, trust, sharded_over=sharded_over)
 
     def try_on(self, batch: RewardBatch) -> None:
         """The model is not loaded yet, so this tries only the template and the tokenizer."""
         self._encode(batch.prompts[0], batch.samples[0].text)
 
     def __call__(self, batch: RewardBatch) -> list[Score]:
-        encoded = [self._encode(prompt, sample.text) for prompt, sample in batch.pairs]
+        return self._scores([self._encode(prompt, sample.text) for prompt, sample in batch.pairs])
+
+    def scores_across_ranks(self, batch: RewardBatch, ranks: Ranks) -> list[Score]:
+        """For a sharded model, whose passes must start on all ranks or on none."""
+        with raise_on_all_ranks(ranks):
+            encoded = [self._encode(prompt, sample.text) for prompt, sample in batch.pairs]
+        with raise_on_all_ranks(ranks):
+            scores = self._scores(encoded)
+        return scores
+
+    def _scores(self, encoded: list[list[int]]) -> list[Score]:
         scorable = [ids for ids in encoded if ids]  # a text of no tokens stays unscored
-        values = iter(self._rewards_of(scorable) if scorable else [])
+        values = iter(self._rewards_of(scorable) if scorable or self.is_sharded else [])
         return [Score(next(values) if ids else None) for ids in encoded]
 
     def _text_to_score(self, prompt: Prompt, response: str) -> str:

@@ -10,6 +10,7 @@ from rlhf.config.schema import RewardConfig
 from rlhf.console import warn
 from rlhf.data.columns import Row
 from rlhf.data.text import check_characters
+from rlhf.dist.ranks import Ranks
 from rlhf.dist.rng import preserved_rng
 from rlhf.errors import UserError
 from rlhf.rewards.calls import Function
@@ -154,12 +155,26 @@ class Rewards:
             self.close()  # or the process would wait for the calls that were started
             raise
 
+    def sharded_scores_across_ranks(self, groups: Sequence[Group], ranks: Ranks) -> dict[str, list[Score]]:
+        """By the reward models of which each of `ranks` holds a part. A rank with no groups must call this too."""
+        return {
+            name: source.scores_across_ranks(_batch_of(groups, None, 0), ranks)
+            for name, (source, _) in self._sources.items()
+            if isinstance(source, ClassifierReward) and source.is_sharded
+        }
+
     def score(
-        self, groups: Sequence[Group], state: object = None, seed: int = 0, models_only: bool = False
+        self,
+        groups: Sequence[Group],
+        state: object = None,
+        seed: int = 0,
+        models_only: bool = False,
+        known: Mapping[str, list[Score]] | None = None,
     ) -> list[Group]:
         """New groups, whose samples have their rewards. `state` is TRL's `trainer_state`.
 
         With `models_only`, this rank only takes part in the reward models' forward passes, and gets no rewards.
+        `known` has the scores of the sources that have been asked already.
         """
         batch = _batch_of(groups, state, seed)
         if not batch.samples or not self._sources:
@@ -168,7 +183,7 @@ class Rewards:
             for classifier in self.classifiers:
                 classifier(batch)
             return list(groups)
-        scores = self._scores_by_source(batch)
+        scores = self._scores_by_source(batch, known or {})
         scored = (
             self._with_scores(sample, {name: scores[name][index] for name in self._sources}, prompt.row)
             for index, (prompt, sample) in enumerate(batch.pairs)
@@ -177,7 +192,7 @@ class Rewards:
             Group(group.prompt, [each if each.failure else next(scored) for each in group.samples]) for group in groups
         ]
 
-    def _scores_by_source(self, batch: RewardBatch) -> dict[str, list[Score]]:
+    def _scores_by_source(self, batch: RewardBatch, known: Mapping[str, list[Score]]) -> dict[str, list[Score]]:
         """Sources that run in other processes are waited for in threads, while the rest run here in turn."""
         with ThreadPoolExecutor(len(self._sources)) as threads:
             try:
@@ -186,7 +201,10 @@ class Rewards:
                     for name, (source, _) in self._sources.items()
                     if source.runs_in_other_processes
                 }
-                scores = {name: source(batch) for name, (source, _) in self._sources.items() if name not in futures}
+                scores = dict(known)
+                for name, (source, _) in self._sources.items():
+                    if name not in futures and name not in known:
+                        scores[name] = source(batch)
                 return scores | {name: future.result() for name, future in futures.items()}
             except BaseException:
                 self.close()  # or leaving the pool would wait for its threads

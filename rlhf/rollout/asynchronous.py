@@ -91,8 +91,9 @@ class AsyncColocatedSource(ColocatedSource):
                     with clock.phase("generate"):
                         groups = self._take(slots, self._generate_across_ranks(step, len(slots), clock))
                     self._probe = self._probe or self._score_probe_across_ranks(groups)  # the draws share one sync
-            with clock.phase("reward"):
-                groups = self._task.with_rewards(groups, step - 1, draw_seed(self._config, step, refill))
+        with clock.phase("reward"):
+            seed = draw_seed(self._config, step, refill)
+            groups = self._task.with_rewards_across_ranks(groups, step - 1, seed, self._ranks)
         return Batch(step, groups, self._max_logprob_gap)
 
     def _admit_across_ranks(self, step: int, refill: int, slots: list[int]) -> None:

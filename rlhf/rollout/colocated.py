@@ -41,11 +41,10 @@ class ColocatedSource:
         with preserved_rng():  # how often a run is evaluated must not change its training
             with raise_on_all_ranks(ranks), infer_guard(self._trainer) as predictor:
                 sampled = collect_held_out_across_ranks(predictor, ranks, task.held_out, self._settings, config)
-            with raise_on_all_ranks(ranks):
-                scored = {
-                    name: task.with_rewards(groups, steps_done, eval_seed(config)) for name, groups in sampled.items()
-                }
-        return scored
+            return {
+                name: task.with_rewards_across_ranks(groups, steps_done, eval_seed(config), ranks)
+                for name, groups in sampled.items()
+            }
 
     def state(self) -> SavedRollouts | None:
         return None
@@ -60,8 +59,10 @@ class ColocatedSource:
         prompts = {slot: task.train[index] for slot, index in zip(slots, indices, strict=True)}
         spare_indices = task.random_indices(self._config.rollout.extra_prompts, "spare", step, refill)
         spare = [task.train[index] for index in spare_indices]
-        with raise_on_all_ranks(self._ranks), task.rewards.scoring_ahead(seed) as start_scoring:
+        with task.rewards.scoring_ahead(seed) as start_scoring:
             with (
+                clock.phase("generate"),  # for the wait for slower ranks
+                raise_on_all_ranks(self._ranks),
                 clock.phase("switch"),
                 preserved_rng(),
                 infer_guard(self._trainer) as predictor,
@@ -73,7 +74,7 @@ class ColocatedSource:
                 )
                 max_logprob_gap = predictor.engine.max_logprob_gap
             with clock.phase("reward"):
-                groups = task.with_rewards(groups, step - 1, seed)
+                groups = task.with_rewards_across_ranks(groups, step - 1, seed, self._ranks)
         return Batch(step, groups, max_logprob_gap)
 
     def _seed_environments(self, draw_seed: int) -> None:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from rlhf.dist.balance import balanced_ranks
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.rng import preserved_rng
-from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.learner.interface import Scorer
 from rlhf.rollout import messages, sync_probe
 from rlhf.rollout.admission import Admissions
@@ -17,7 +16,7 @@ from rlhf.rollout.replicas import Replicas
 from rlhf.rollout.schedule import SavedRollouts, Ticket
 from rlhf.rollout.staleness import with_staleness_across_ranks
 from rlhf.rollout.task import Task, draw_seed, eval_seed
-from rlhf.rollout.weight_stream import send_weights_across_ranks, tensors_to_send
+from rlhf.rollout.weight_stream import check_shapes, merged_tensors, send_weights_across_ranks, tensors_as_held
 from rlhf.track.clock import Clock
 from rlhf.types import Batch, Group, PolicyWeights, Tokenizer
 
@@ -48,7 +47,7 @@ class DedicatedSource:
         self._requests = [0] * replicas.count  # in each engine
 
         ready = ranks.broadcast_object(replicas.replies_across_ranks(messages.Ready))
-        self._max_length = ready[0].max_length
+        self._max_length, self._engine_shapes = ready[0].max_length, ready[0].shapes
         self._probe = self._fixed_probe = sync_probe.fixed_probe(weights.model, tokenizer, self._max_length)
         self._published = weights
         self._sent: PolicyWeights | None = None
@@ -74,9 +73,11 @@ class DedicatedSource:
         self._replicas.order_all(messages.Evaluate({name: list(prompts) for name, prompts in task.held_out.items()}))
         self._check_sync_across_ranks()
         sampled = self._receive_across_ranks()
-        with preserved_rng(), raise_on_all_ranks(self._ranks):  # how often a run is evaluated must not change it
-            scored = {name: task.with_rewards(groups, steps_done, seed) for name, groups in sampled.items()}
-        return scored
+        with preserved_rng():  # how often a run is evaluated must not change it
+            return {
+                name: task.with_rewards_across_ranks(groups, steps_done, seed, self._ranks)
+                for name, groups in sampled.items()
+            }
 
     def state(self) -> SavedRollouts | None:
         """A group that an abandoned step has taken has no progress here, and is sampled again after a resume."""
@@ -112,8 +113,9 @@ class DedicatedSource:
                 self._check_sync_across_ranks()
             with clock.phase("wait"):
                 groups = self._groups_across_ranks(step, slots) or []
-        with raise_on_all_ranks(self._ranks), clock.phase("reward"):
-            groups = self._task.with_rewards(groups, step - 1, draw_seed(self._config, step, refill))
+        with clock.phase("reward"):
+            seed = draw_seed(self._config, step, refill)
+            groups = self._task.with_rewards_across_ranks(groups, step - 1, seed, self._ranks)
         return Batch(step, groups, self._max_logprob_gap)
 
     def _groups_across_ranks(
@@ -162,11 +164,18 @@ class DedicatedSource:
         assert weights.version is not None
         was_edited = sent is None or sent.edits != weights.edits  # the user's code may change frozen weights too
         is_new = was_edited or (sent is not None and sent.version != weights.version)
-        tensors = tensors_to_send(weights.model, frozen_too=was_edited) if is_new else {}
+        if not is_new:
+            tensors = []
+        elif self._engine_shapes is None:
+            tensors = tensors_as_held(weights.model, frozen_too=was_edited)
+        else:
+            tensors = merged_tensors(weights.model)
+            check_shapes(tensors, self._engine_shapes)
         # First, since a stop may end this pass, and the engines must not then be left with unchecked weights.
         expected = sync_probe.trainer_logprobs_across_ranks(self._policy, self._probe, self._config.rollout.temperature)
-        self._replicas.order_all(messages.Load(weights.version, weights.edits, tensors, self._probe))
-        send_weights_across_ranks(weights.model, tensors, self._replicas.link)
+        dtypes = {tensor.name: tensor.parts[0].dtype for tensor in tensors}
+        self._replicas.order_all(messages.Load(weights.version, weights.edits, dtypes, self._probe))
+        send_weights_across_ranks(tensors, self._replicas.link)
         self._sent, self._unchecked = weights, _Sync(weights.version, expected)
 
     def _check_sync_across_ranks(self) -> None:

@@ -34,7 +34,7 @@ class GeneratingLoop:
         self._replica_number = ranks.rank // owner.replica.size
         self._in_flight = InFlight(owner, settings, self._replica_number)
         # An adapter is merged into, or probed on, a model that is held here. And the hf engine runs on that model.
-        self._loads_in_place = bool(lora_layers(model)) or not owner.engine.copies_weights
+        self.keeps_weights = bool(lora_layers(model)) or not owner.engine.copies_weights
         self._has_failed = False
         self._reported_requests = 0
         self._waited_seconds: float | None = None  # None until the first load
@@ -96,19 +96,19 @@ class GeneratingLoop:
             driver.wait_for_an_environment()
 
     def _load(self, order: messages.Load) -> None:
-        incoming = IncomingWeights(self._model, order.tensors, self._link, self._loads_in_place)
+        incoming = IncomingWeights(self._model, order.tensors, self._link, self.keeps_weights)
         weights = PolicyWeights(self._model, order.version, order.edits)
         try:
             if self._has_failed:
                 return
             self._in_flight.pause()
-            if order.tensors and not self._loads_in_place:
+            if order.tensors and not self.keeps_weights:
                 self._owner.load(replace(weights, stand_ins=incoming))
         finally:
             damaged = incoming.receive_the_rest()
         if damaged := self._replica.all_reduce_first(damaged) or []:
             raise SyncError(f"The checksum of {some(damaged)} changed between the trainer and a generating rank.")
-        if order.tensors and self._loads_in_place:
+        if order.tensors and self.keeps_weights:
             self._owner.load(weights)
 
         engine, without_tokens = self._owner.engine, self._in_flight.without_tokens()

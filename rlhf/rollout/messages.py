@@ -72,6 +72,8 @@ class End:
 @dataclass(frozen=True)
 class Ready:
     max_length: int | None
+    # The tensors that each sync must bring, with any adapter merged in. None if the replica keeps its weights.
+    shapes: Mapping[str, tuple[int, ...]] | None
 
 
 @dataclass(frozen=True)

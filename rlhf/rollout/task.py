@@ -75,10 +75,15 @@ class Task:
                 if scored := [reward for reward in rewards if reward is not None]:
                     self.chooser.observe(index, scored)
 
-    def with_rewards(self, groups: Sequence[Group], steps_done: int, seed: int) -> list[Group]:
+    def with_rewards_across_ranks(
+        self, groups: Sequence[Group], steps_done: int, seed: int, ranks: Ranks
+    ) -> list[Group]:
+        """Each rank scores its own groups. A sharded reward model goes first, since no rank may leave its passes."""
         state = trainer_state(self.config, steps_done, len(self.train))
-        with self.stop.interruptible(), all_threads():
-            return self.rewards.score(groups, state, seed)
+        known = self.rewards.sharded_scores_across_ranks(groups, ranks)
+        with raise_on_all_ranks(ranks), self.stop.interruptible(), all_threads():
+            scored = self.rewards.score(groups, state, seed, known=known)
+        return scored
 
 
 def draw_seed(config: Config, step: int, refill: int) -> int:

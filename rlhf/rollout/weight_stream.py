@@ -1,32 +1,51 @@
 """The policy's tensors on their way from the training ranks to the generating ranks, each with a checksum."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from rlhf.dist import groups
+from rlhf.dist.deepspeed_compat import full_shape
 from rlhf.dist.link import Link
+from rlhf.errors import UserError, some
 from rlhf.models.checksum import checksum
-from rlhf.models.weights import BUCKET_ELEMENTS, Weight, gather_weights
+from rlhf.models.weights import BUCKET_ELEMENTS, Weight, gather_weights, model_weights
 from rlhf.types import Model
 
 
-def tensors_to_send(model: Model, frozen_too: bool) -> dict[str, torch.dtype]:
-    """Their names and dtypes. Tied tensors go once, under their first name. With LoRA, the adapter alone is trained."""
-    first: dict[int, tuple[str, torch.dtype]] = {}
+def tensors_as_held(model: Model, frozen_too: bool) -> list[Weight]:
+    """For ranks that keep a model like the trainer's. Tied tensors go once, under their first name."""
+    first: dict[int, Weight] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if frozen_too or tensor.requires_grad:
-            first.setdefault(id(tensor), (name, tensor.dtype))
-    return dict(first.values())
+            first.setdefault(id(tensor), Weight(name, [tensor]))
+    return list(first.values())
 
 
-def send_weights_across_ranks(model: Model, names: Iterable[str], link: Link) -> None:
+def merged_tensors(model: Model) -> list[Weight]:
+    """For ranks that keep no weights, and so cannot merge an adapter themselves."""
+    return [weight for weight in model_weights(model, merge=True) if not weight.tied]
+
+
+def shapes_of(tensors: Sequence[Weight]) -> dict[str, tuple[int, ...]]:
+    return {tensor.name: tuple(full_shape(tensor.parts[0])) for tensor in tensors}
+
+
+def check_shapes(tensors: Sequence[Weight], expected: Mapping[str, tuple[int, ...]]) -> None:
+    """A broadcast that its receivers do not expect would hang."""
+    if differing := sorted({name for name, _ in shapes_of(tensors).items() ^ expected.items()}):
+        raise UserError(
+            f"The policy differs from model.path, for which vLLM was started, in the shape or the tying of "
+            f"{some(differing)}. Set rollout.engine=hf."
+        )
+
+
+def send_weights_across_ranks(tensors: Sequence[Weight], link: Link) -> None:
     """All training ranks gather the tensors, a bucket at a time, and the first broadcasts them."""
-    tensors = model.state_dict(keep_vars=True)
     checksums = []
-    for _, whole in gather_weights([Weight(name, [tensors[name]]) for name in names]):
+    for _, whole in gather_weights(tensors):
         if link.sides.rank == 0:
             link.broadcast(whole.to(groups.device()).contiguous())
             checksums.append(checksum(whole))
@@ -37,7 +56,7 @@ def send_weights_across_ranks(model: Model, names: Iterable[str], link: Link) ->
 class IncomingWeights(Mapping[int, Tensor]):
     """Stand-ins for a model's tensors, by their ids. They are received as they are asked for, a bucket ahead.
 
-    With `in_place`, they are written into the model. Frozen tensors always are, since later syncs leave them out.
+    With `in_place`, they are written into the model. Otherwise the model gives only their shapes.
     """
 
     def __init__(self, model: Model, dtypes: Mapping[str, torch.dtype], link: Link, in_place: bool) -> None:
@@ -56,7 +75,7 @@ class IncomingWeights(Mapping[int, Tensor]):
         # Running ahead frees the sender while the engine is still loading.
         while key in self._to_come or (self._to_come and self._arrived_elements < BUCKET_ELEMENTS):
             self._receive_next()
-        if self._is_written_in_place(self._own[key]):
+        if self._in_place:
             return self._own[key]
         if key in self._tied:  # it is asked for again, under its other name
             return self._arrived[key]
@@ -79,14 +98,11 @@ class IncomingWeights(Mapping[int, Tensor]):
             self._arrived.clear()
         return self._damaged
 
-    def _is_written_in_place(self, own: Tensor) -> bool:
-        return self._in_place or not own.requires_grad
-
     def _receive_next(self) -> None:
         key = next(iter(self._to_come))
         name, own, device = self._to_come.pop(key), self._own[key], groups.device()
         tensor = self._link.broadcast(torch.empty(own.shape, dtype=self._dtypes[name], device=device))
-        if self._is_written_in_place(own):
+        if self._in_place:
             # An unchanged frozen tensor stays mapped from its file, whose pages the ranks of a machine share.
             if own.requires_grad or not torch.equal(own, tensor.to(own)):
                 own.data.copy_(tensor)

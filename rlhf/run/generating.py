@@ -20,11 +20,12 @@ from rlhf.rollout import messages
 from rlhf.rollout.collect import RolloutSettings
 from rlhf.rollout.generating_rank import GeneratingLoop
 from rlhf.rollout.task import training_sampling
-from rlhf.run.models import load_policy
+from rlhf.rollout.weight_stream import merged_tensors, shapes_of
+from rlhf.run.models import load_policy, load_policy_shapes
 from rlhf.run.objects import Objects
 from rlhf.special_tokens import stop_ids
 from rlhf.track.folder import RunFolder
-from rlhf.types import Metrics
+from rlhf.types import Metrics, Model, Processor
 
 
 class GeneratingSide:
@@ -45,13 +46,10 @@ class GeneratingSide:
         with self._telling_of_mistakes(replica), noise_to(self._log), preserved_rng(), speaking(ranks.rank == 0):
             self.tokenizer = objects.load_tokenizer(config)
             processor = objects.load_processor(config) if setup.plan.images else None
-            model = load_policy(config, objects, resolve_dtype(config.model.dtype), processor)  # in host memory
             engine_config = EngineConfig(**config.rollout.model_dump(include=set(EngineConfig.model_fields)))
             self._owner = EngineOwner(engine_config, self.tokenizer)
             self._owner.plan = setup.plan
-            engine = self._owner.start_on_all_ranks(model, ranks)
-            if not engine.copies_weights:
-                to_device(model)
+            model = self._start_engine_on_all_ranks(config, objects, processor, ranks)
             sampling = training_sampling(config, stop_ids(model, self.tokenizer))
             wanted, limit = setup.wants_environments, setup.prompt_limit
             self._episodes = Episodes(config, code, self.tokenizer, wanted, limit, setup.plan.length) if code else None
@@ -60,7 +58,26 @@ class GeneratingSide:
         settings = RolloutSettings(config.rollout.samples, sampling, True, self._episodes, stop)
         self._rank = GeneratingLoop(config, model, self._owner, settings, ranks, link)
         if replica.rank == 0:
-            link.send(0, messages.Ready(engine.max_length))
+            shapes = None if self._rank.keeps_weights else shapes_of(merged_tensors(model))
+            link.send(0, messages.Ready(self._owner.engine.max_length, shapes))
+
+    def _start_engine_on_all_ranks(
+        self, config: Config, objects: Objects, processor: Processor | None, ranks: Ranks
+    ) -> Model:
+        """Returns this rank's model of the policy, which has weights only where they are needed."""
+        dtype, layout = resolve_dtype(config.model.dtype), self._owner.plan.layout
+        assert layout
+        # With the base model at hand, only an adapter need be sent. But ZeRO-3 is for models too large to keep.
+        keeps_base = (config.model.lora.rank or config.model.adapter) and layout.zero_stage < 3
+        if keeps_base or objects.model is not None:
+            model = load_policy(config, objects, dtype, processor)  # in host memory
+        else:
+            model = load_policy_shapes(config, dtype, processor)
+        if self._owner.start_on_all_ranks(model, ranks).copies_weights:
+            return model
+        if model.device.type == "meta":
+            model = load_policy(config, objects, dtype, processor, device=groups.device())
+        return to_device(model)
 
     def serve(self) -> Metrics:
         """Returns or raises as `fit` does on the training ranks."""

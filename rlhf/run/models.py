@@ -1,6 +1,7 @@
-"""The policy, critic, reference and teacher of a run."""
+"""The policy, critic, reference, teacher and reward models of a run."""
 
 import copy
+import weakref
 from dataclasses import dataclass
 
 import peft
@@ -18,14 +19,15 @@ from rlhf.learner.interface import Role, Scorer
 from rlhf.learner.network import Network
 from rlhf.learner.schedule import Schedule
 from rlhf.learner.state import spread_masters
-from rlhf.learner.zero import loading_sharded
+from rlhf.learner.zero import destroy_deepspeed, loading_sharded, start_deepspeed
 from rlhf.models import classifier
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.float32_head import use_float32_head
 from rlhf.models.layers import base_model
 from rlhf.models.load import load_model, load_model_config, policy_class
-from rlhf.models.lora import add_lora, load_adapter, with_adapter
+from rlhf.models.lora import add_lora, load_adapter, resize_for_adapter, with_adapter
 from rlhf.models.vision import attach_processor, processor_of, tower_parameters
+from rlhf.rewards.classifier import ClassifierReward
 from rlhf.run.objects import Objects
 from rlhf.types import Model, Processor
 
@@ -56,8 +58,12 @@ def load_policy(
     processor: Processor | None,
     sharded_over: Ranks = ALONE,
     trainable: bool = True,
+    device: torch.device | None = None,
 ) -> Model:
-    """`processor` is None unless the run has images. A model that was given as an object is trained in place."""
+    """`processor` is None unless the run has images. A model that was given as an object is trained in place.
+
+    With `device`, a checkpoint goes there a tensor at a time, and is never whole in host memory.
+    """
     is_reward_model = config.algo.name == "reward_model"
     if objects.model is not None:
         model = _cast(objects.model if trainable else copy.deepcopy(objects.model), dtype)
@@ -65,9 +71,7 @@ def load_policy(
     elif is_reward_model:
         model = _load_classifier(config, dtype, sharded_over)
     else:
-        key, path, trust = "model.path", config.model.path, config.model.trust_remote_code
-        auto_class = policy_class(load_model_config(key, path, trust), config.model.adapter)
-        model = load_model(auto_class, key, path, dtype, trust, sharded_over=sharded_over)
+        model = _load_language_model(config, dtype, sharded_over, device)
     if is_reward_model:
         classifier.check_head(model, "model.path")
     attach_processor(model, processor)
@@ -86,6 +90,23 @@ def load_policy(
     if config.model.float32_head:
         use_float32_head(model)
     return model
+
+
+def load_policy_shapes(config: Config, dtype: torch.dtype, processor: Processor | None) -> Model:
+    """The policy with no weights and no adapter, for a rank that only passes its tensors on to vLLM."""
+    model = _load_language_model(config, dtype, ALONE, torch.device("meta"))
+    model.tie_weights()  # a tensor that the checkpoint stores twice is tied only if its values can be compared
+    if config.model.adapter:
+        resize_for_adapter(model, config.model.adapter)
+    if config.model.float32_head:
+        use_float32_head(model)
+    return attach_processor(model, processor)
+
+
+def _load_language_model(config: Config, dtype: torch.dtype, sharded_over: Ranks, device: torch.device | None) -> Model:
+    key, path, trust = "model.path", config.model.path, config.model.trust_remote_code
+    auto_class = policy_class(load_model_config(key, path, trust), config.model.adapter)
+    return load_model(auto_class, key, path, dtype, trust, sharded_over=sharded_over, device_map=device)
 
 
 def _was_resized(model: Model, config: Config) -> bool:
@@ -136,6 +157,16 @@ def build_models(config: Config, objects: Objects, model: Model, settings: Learn
         reference = AdapterOff(policy) if starts_as_base and not changes_base else AdapterAsLoaded(policy)
     teacher = _load_teacher(config, config.teacher.path, policy, settings) if config.teacher.path else None
     return Models(policy, critic, reference, teacher)
+
+
+def load_reward_model(reward: ClassifierReward, settings: LearnerSettings) -> None:
+    if settings.sharded_over.size == 1 or not reward.can_be_sharded:
+        reward.load(settings.dtype)
+        return
+    with loading_sharded(settings.deepspeed_config()):
+        reward.load_shards_across_ranks(settings.dtype, settings.sharded_over)
+    engine = start_deepspeed(reward.model, None, settings.deepspeed_config())
+    weakref.finalize(reward, destroy_deepspeed, engine).atexit = False
 
 
 def _frozen_reference(

@@ -41,7 +41,7 @@ from rlhf.run.checkpoint import Progress
 from rlhf.run.evaluation import evaluate_examples_across_ranks, evaluate_samples_across_ranks
 from rlhf.run.example_inputs import ExampleInputs
 from rlhf.run.inputs import Inputs
-from rlhf.run.models import Models, build_models, load_policy_for_learner
+from rlhf.run.models import Models, build_models, load_policy_for_learner, load_reward_model
 from rlhf.run.objects import Objects
 from rlhf.run.resume import Start
 from rlhf.run.saved_rollouts import read_rollouts, sampled_under
@@ -151,7 +151,7 @@ def build_parts_on_all_ranks(
 
     models = build_models(config, objects, model, learner_settings)
     for classifier in inputs.rewards.classifiers:
-        classifier.load(dtype)
+        load_reward_model(classifier, learner_settings)
     objective = PolicyGradient(
         config,
         group_advantage=inputs.group_advantage,

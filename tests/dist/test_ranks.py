@@ -5,9 +5,11 @@ import signal
 import time
 from pathlib import Path
 
+import peft
 import psutil
 import pytest
 import tiny
+import transformers
 from comparing import COMMON, assert_same_steps
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,6 +20,7 @@ from rlhf.dist.balance import balanced_ranks
 
 ALONE = ("rollout.tensor_parallel=1", "train.zero_stage=0", "train.micro_batch_tokens=2048", "rollout.offload=false")
 ALONE += ("train.gradient_checkpointing=false", "train.offload_optimizer=false")
+CLASSIFIER = {"auto_class": transformers.AutoModelForSequenceClassification, "num_labels": 1}
 
 
 def run_layouts(count, layouts, tmp_path):
@@ -37,6 +40,12 @@ SECOND_HALF = [("grpo", 0, 2), ("ppo", 1, 2), ("ppo", 2, 1), ("grpo", 3, 1)]
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("cells", [FIRST_HALF, wide(SECOND_HALF)], ids=["first half", "second half"])
 def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp_path, cells):
+    scorer = model_folder(seed=2, **CLASSIFIER)
+    adapter = peft.get_peft_model(
+        CLASSIFIER["auto_class"].from_pretrained(scorer), peft.LoraConfig(task_type="SEQ_CLS")
+    )
+    tiny.perturb(adapter, 0.1)
+    adapter.save_pretrained(tmp_path / "scorer-adapter")
     kinds = {
         "ppo": ("rollout.engine=vllm", f"critic.path={model_folder()}"),
         "grpo": ("rollout.engine=vllm", "algo.name=grpo"),
@@ -49,6 +58,8 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
             "data.max_prompt_tokens=64",
         ),
         "hf-grpo": ("algo.name=grpo", "rollout.prompts=1"),
+        "scorer": (f"reward.model={scorer}", "algo.name=grpo", "algo.refills=1"),
+        "adapted-scorer": (f"reward.model={tmp_path}/scorer-adapter", "rollout.prompts=1"),
     }
     layouts = [
         (kind, f"train.zero_stage={stage}", f"rollout.tensor_parallel={size}", f"rollout.offload={stage > 1}")
@@ -67,11 +78,16 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
         ("hf-ppo", "train.zero_stage=2", "train.offload_optimizer=true", "train.micro_batch_tokens=1"),
         ("hf-grpo", "train.zero_stage=3"),
         ("episodes", "rollout.tensor_parallel=2"),
+        ("scorer", "train.zero_stage=3", "rollout.offload=true"),
+        ("adapted-scorer", "train.zero_stage=3"),  # one of the ranks has nothing to score
     ]
     words = [
         settings_for(*COMMON, *kinds[kind], *rest, f"output={tmp_path}/{n}") for n, (kind, *rest) in enumerate(layouts)
     ]
-    alone = {kind: make_trainer(*COMMON, *settings, *ALONE) for kind, settings in kinds.items()}
+    alone = {
+        kind: make_trainer(*COMMON, *settings, *ALONE, reward=None if "scorer" in kind else tiny.varied)
+        for kind, settings in kinds.items()
+    }
     for trainer in alone.values():
         trainer.fit()
     # One process hands over to two ranks, and two ranks to one process.

@@ -54,6 +54,15 @@ def test_each_side_of_a_split_is_planned_by_itself(seven_billion, capsys):
         planned(seven_billion, 2, 80, "rollout.dedicated_ranks=2")
 
 
+def test_under_zero_3_no_host_holds_a_whole_model(seven_billion):
+    scorer = seven_billion[0].replace("model.path", "reward.model")
+    split = (scorer, "rollout.dedicated_ranks=4", "model.lora.rank=16")
+    whole, sharded = (planned(seven_billion, 8, 80, *split, f"train.zero_stage={stage}").phases for stage in (2, 3))
+    assert whole["generate"].host["policy"] > 15e9 and "policy" not in sharded["generate"].host
+    assert whole["train"].device["other models"] == 4 * sharded["train"].device["other models"] > 14e9
+    assert all(phase.host_bytes < 5e9 for phase in sharded.values())
+
+
 def test_vllm_stays_awake_only_where_it_fits_beside_the_pass(seven_billion):
     lora = ("model.lora.rank=16", "rollout.prompts=32", "rollout.max_tokens=512", "data.max_prompt_tokens=200")
     roomy, tight = (planned(seven_billion, 1, memory, *lora) for memory in (85, 48))

@@ -1,13 +1,19 @@
 """Dedicated ranks, and asynchronous runs on several ranks, under torchrun."""
 
 import json
+import shutil
 from contextlib import suppress
 
+import families
+import peft
+import pictures
 import psutil
 import pytest
 import tiny
+import transformers
 from comparing import assert_same_steps, outcome
 from processes import finish, ranks, run, start, wait_for
+from safetensors.torch import save_file
 from shortcuts import wide
 from uneven import UNEVEN, assert_each_prompt_once_within_the_bound, distinct_prompts
 
@@ -53,6 +59,7 @@ def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
             ("stale", (*stale, *HELD_OUT, "rollout.engine=vllm", "+signal")),
             ("stale", (*stale, *HELD_OUT, "rollout.engine=vllm")),
             ("lora", (*stale, *lora)),
+            ("merged", (*ppo, *lora, "train.zero_stage=3")),
             ("bfloat16", (*stale, "rollout.engine=vllm", "model.dtype=bfloat16", "+float32-norms")),
             ("edited", (*stale, *lora, "+edit")),
             ("episodes", (*stale, *EPISODES)),
@@ -67,6 +74,7 @@ def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
     # Without staleness, the steps are those of a colocated run, and a resume is exact.
     for name, trainer in [
         ("ppo", make_trainer(*ppo, model="llama-tied")),
+        ("merged", make_trainer(*ppo, *lora, model="llama-tied")),
         ("dapo", make_trainer(*dapo, model="llama-tied", reward=often_flat)),
     ]:
         metrics = trainer.fit()
@@ -85,6 +93,8 @@ def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
     assert "The training ranks wait for" in (tmp_path / "stale/report.html").read_text()
     whole = sum(parameter.numel() for parameter in tiny.model("llama-tied").parameters())
     assert whole < seen["lora"][1]["elements broadcast"] < 2 * whole < seen["edited"][1]["elements broadcast"]
+    assert seen["ppo"][1]["elements kept"] == seen["merged"][1]["elements kept"] == 0
+    assert seen["lora"][1]["elements kept"] > seen["dapo"][1]["elements kept"] == whole
 
     errors = {
         "broken": "UserError: The environment, on ",
@@ -118,6 +128,54 @@ def test_two_ranks_on_each_side(run_all, make_trainer, tmp_path, tensor_parallel
         assert_each_prompt_once_within_the_bound(tmp_path / name)
     first, second = (of_rank["groups received"] for of_rank in seen["lora"][:2])
     assert first + second == 18 and min(first, second) >= 6
+
+
+@pytest.mark.wide
+@pytest.mark.ranks(2)
+def test_a_generating_rank_needs_no_weights_for_any_family(run_all, tmp_path):
+    runs = []
+    for name, family in families.FAMILIES.items():
+        words = [f"model.path={families.save(name, tmp_path / f'{name}-model')}", f"model.dtype={family.vllm_dtype}"]
+        if name in ("idefics3", "qwen2_5_vl", "gemma3"):
+            words.append(f"data.train={pictures.write_rows(tmp_path)}")
+        has_experts = any("experts" in key for key in family.text)
+        lora = ("model.lora.rank=4", f"model.lora.experts={has_experts}", "train.lr=1.5e-2", "train.zero_stage=3")
+        runs += [(name, words), (f"{name}-lora", [*words, *lora])]
+    seen = run_all(2, ["rollout.dedicated_ranks=1", "rollout.engine=auto", "algo.name=grpo", "train.lr=3e-3"], runs)
+    for name, (training, generating) in seen.items():
+        family = name.removesuffix("-lora")
+        is_exact = families.FAMILIES[family].vllm_dtype == "float32"
+        assert training["metrics"]["sync/logprob_gap"] < (1e-4 if is_exact else 0.03), name
+        falls_back_to_hf = family == "gemma3" and not tiny.ON_GPU
+        assert bool(generating["elements kept"]) == falls_back_to_hf, name
+
+
+@pytest.mark.wide
+@pytest.mark.ranks(2)
+def test_a_generating_rank_without_weights_follows_an_adapters_shapes(run_all, model_folder, tmp_path):
+    def saved_adapter(name, tokens, **options):
+        model = transformers.AutoModelForCausalLM.from_pretrained(model_folder("llama-tied"))
+        model.resize_token_embeddings(tokens)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+        tiny.perturb(adapted)
+        adapted.save_pretrained(tmp_path / f"{name}-adapter", save_embedding_layers=tokens != tiny.VOCABULARY)
+        return name, [f"model.adapter={tmp_path}/{name}-adapter"]
+
+    both = tiny.model("llama-tied")  # some checkpoints store a tied tensor under both of its names
+    stored_twice = shutil.copytree(model_folder("llama-tied"), tmp_path / "twice-model")
+    tensors = {name: tensor.cpu().clone() for name, tensor in both.state_dict().items()}
+    save_file(tensors, stored_twice / "model.safetensors", {"format": "pt"})
+    runs = [
+        saved_adapter("resized", tiny.VOCABULARY + 16),
+        saved_adapter("untied", tiny.VOCABULARY, modules_to_save=["lm_head"]),
+        ("twice", [f"model.path={stored_twice}", "train.zero_stage=0"]),
+        ("twice-sharded", [f"model.path={stored_twice}"]),
+        ("float32-head", ["model.float32_head=true", "model.lora.rank=4"]),
+    ]
+    seen = run_all(2, ["rollout.dedicated_ranks=1", "rollout.engine=vllm", "train.zero_stage=3"], runs)
+    for name in ("resized", "twice", "twice-sharded", "float32-head"):
+        assert seen[name][0]["metrics"]["sync/logprob_gap"] < 1e-4 and seen[name][1]["elements kept"] == 0
+    assert all("the shape or the tying of lm_head.weight" in of_rank["error"] for of_rank in seen["untied"])
 
 
 @pytest.mark.ranks(2)
