@@ -4,10 +4,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from rlhf.console import say
 from rlhf.dist.balance import balanced_ranks
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.rng import preserved_rng
 from rlhf.learner.interface import Scorer
+from rlhf.models.weights import lora_layers
 from rlhf.rollout import messages, sync_probe
 from rlhf.rollout.admission import Admissions
 from rlhf.rollout.records import mean
@@ -48,6 +50,8 @@ class DedicatedSource:
 
         ready = ranks.broadcast_object(replicas.replies_across_ranks(messages.Ready))
         self._max_length, self._engine_shapes = ready[0].max_length, ready[0].shapes
+        if self._engine_shapes is not None and lora_layers(weights.model):
+            say("LoRA reaches the generating ranks merged into the weights, since under ZeRO-3 they keep no base.")
         self._probe = self._fixed_probe = sync_probe.fixed_probe(weights.model, tokenizer, self._max_length)
         self._published = weights
         self._sent: PolicyWeights | None = None
