@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -46,6 +47,8 @@ class Events:
     def on_step(self, trainer, metrics):
         if "+signal" in self.events and trainer.step == 2:
             os.kill(os.getpid(), signal.SIGTERM)
+        if "+dawdles" in self.events and trainer.step == 2:
+            time.sleep(3)
         if "+edit" in self.events:
             trainer.model.get_input_embeddings().weight.data.mul_(1.5)
 

@@ -6,10 +6,12 @@ import peft
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from rlhf.dist.deepspeed_compat import gathered
 from rlhf.dist.ranks import Ranks
 from rlhf.errors import UserError, one_line, some
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.load import load_model, load_model_config, loading
+from rlhf.models.lora import replaced_weights, unmatched_names
 
 _KEY = "reward.model"
 _HEAD_NAMES = ("score.weight", "classifier.weight", "out_proj.weight")
@@ -56,10 +58,11 @@ class ClassifierAdapter:
             config=self.config,
         )
         try:
-            adapted = peft.PeftModel.from_pretrained(base, self._path)
+            with gathered(replaced_weights(base, self._names), write=True):
+                adapted = peft.PeftModel.from_pretrained(base, self._path)
         except (RuntimeError, ValueError, KeyError) as error:
             raise UserError(f"{_KEY}: '{self._path}' does not fit its base '{self.base}': {one_line(error)}") from None
-        if unmatched := sorted(self._names ^ set(peft.get_peft_model_state_dict(adapted))):
+        if unmatched := unmatched_names(adapted, self._names):
             raise UserError(
                 f"{_KEY}: '{self._path}' does not fit '{self.base}'. Only one of them has {some(unmatched)}."
             )

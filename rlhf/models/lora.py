@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -129,20 +130,37 @@ def _load_folder(model: Model, path: str, trainable: bool) -> peft.PeftModel:
                 "weights, and has to be saved again."
             )
         has_embeddings = _resize_to_fit(model, saved, path)
+        embeddings = embedding_weights(model) if has_embeddings else []
         try:
-            with gathered(embedding_weights(model) if has_embeddings else (), write=True):
+            with gathered([*replaced_weights(model, saved), *embeddings], write=True):
                 model = peft.PeftModel.from_pretrained(
                     model, path, is_trainable=trainable, autocast_adapter_dtype=False
                 )
         except (RuntimeError, ValueError) as error:
             raise UserError(f"model.adapter: '{path}' does not fit model.path: {one_line(error)}") from None
-    # peft at most warns of tensors that it could not place.
-    expected = set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
-    allowed = set(peft.get_peft_model_state_dict(model, save_embedding_layers=has_embeddings))
-    if unmatched := sorted((expected - set(saved)) | (set(saved) - allowed)):
+    if unmatched := unmatched_names(model, saved):
         raise UserError(f"model.adapter: '{path}' does not fit model.path. Only one of them has {some(unmatched)}.")
     model.brings_embeddings = has_embeddings
     return model
+
+
+def replaced_weights(base: Model, saved_names: Iterable[str]) -> list[Tensor]:
+    """The base's embeddings and biases that an adapter overwrites as it loads, for which ZeRO-3 must gather them."""
+    names = {name.removeprefix("base_model.model.").replace(".base_layer.", ".") for name in saved_names}
+    return [
+        parameter
+        for name, parameter in base.named_parameters()
+        if name in names and (_EMBEDDING.search(name) or name.endswith(".bias"))
+    ]
+
+
+def unmatched_names(model: peft.PeftModel, saved_names: Iterable[str]) -> list[str]:
+    """The tensors that only the model or only the adapter has. peft at most warns of those."""
+    saved = set(saved_names)
+    has_embeddings = any(map(_EMBEDDING.search, saved))
+    expected = set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
+    allowed = set(peft.get_peft_model_state_dict(model, save_embedding_layers=has_embeddings))
+    return sorted((expected - saved) | (saved - allowed))
 
 
 def _resize_to_fit(model: Model, saved: dict[str, Tensor], path: str) -> bool:

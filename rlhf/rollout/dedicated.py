@@ -60,11 +60,13 @@ class DedicatedSource:
 
     def publish(self, weights: PolicyWeights) -> None:
         """They are sent with the next batch or evaluation, at the moment that costs the engines least."""
+        self._replicas.order_all(messages.InStep(has_begun=False))
         self._published = weights
         self._schedule_at_last_step = replace(self._admissions.schedule.saved(), logprob_gap=self._probe_gap)
 
     def next_batch(self, step: int, clock: Clock) -> Batch:
         config, ranks = self._config, self._ranks
+        self._replicas.order_all(messages.InStep(has_begun=True))
         batch = draw_with_refills_across_ranks(partial(self._draw_across_ranks, step, clock), self._task, ranks)
         self._probe = sync_probe.choose_across_ranks(batch.groups, self._fixed_probe, self._max_length, ranks)
         waited, self._engines_waited = self._engines_waited, 0.0

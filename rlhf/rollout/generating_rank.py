@@ -37,7 +37,7 @@ class GeneratingLoop:
         self.keeps_weights = bool(lora_layers(model)) or not owner.engine.copies_weights
         self._has_failed = False
         self._reported_requests = 0
-        self._waited_seconds: float | None = None  # None until the first load
+        self._is_in_step, self._waited_seconds = False, 0.0
 
     def serve(self) -> messages.End:
         try:
@@ -55,7 +55,7 @@ class GeneratingLoop:
         has_work = self._in_flight.has_unfinished_groups and not self._has_failed
         started = time.perf_counter()
         orders = self._link.receive(0 if has_work else _IDLE_SECONDS) if self._replica.rank == 0 else []
-        if not has_work and self._waited_seconds is not None:
+        if self._is_in_step and not has_work:
             self._waited_seconds += time.perf_counter() - started
         return self._replica.all_reduce_first(orders) or []
 
@@ -73,6 +73,8 @@ class GeneratingLoop:
                     self._deliver({"": list(zip(groups, (rank for _, rank in slot_and_rank.values()), strict=True))})
                 case messages.Evaluate() if not self._has_failed:
                     self._evaluate(order)
+                case messages.InStep(has_begun):
+                    self._is_in_step = has_begun
                 case messages.SendProgress():
                     if self._owner.is_running:
                         in_flight.pause()
@@ -113,7 +115,7 @@ class GeneratingLoop:
 
         engine, without_tokens = self._owner.engine, self._in_flight.without_tokens()
         logprobs = sync_probe.engine_logprobs(engine, order.probe)
-        waited, self._waited_seconds = self._waited_seconds or 0.0, 0.0
+        waited, self._waited_seconds = self._waited_seconds, 0.0
         self._tell(messages.Loaded(self._replica_number, logprobs, engine.max_logprob_gap, without_tokens, waited))
 
     def _evaluate(self, order: messages.Evaluate) -> None:

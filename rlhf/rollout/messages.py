@@ -54,6 +54,13 @@ class Evaluate:
 
 
 @dataclass(frozen=True)
+class InStep:
+    """Between steps the run evaluates and saves, and an engine that is idle then is not waiting for training."""
+
+    has_begun: bool  # false once it has ended
+
+
+@dataclass(frozen=True)
 class SendProgress:
     """For a checkpoint."""
 
@@ -82,7 +89,7 @@ class Loaded:
     probe_logprobs: list[float]
     max_logprob_gap: float
     without_tokens: list[Ticket]
-    waited_seconds: float  # since the last load, with no group to sample
+    waited_seconds: float  # within steps since the last load, with no group to sample
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ class Tracker:
         if saved.exists():
             say(f"Stopped after step {step}, saved in {saved}. Run again to go on.")
             if by_mistake:
-                say(f"If fixing the error changes the reward's code or a setting, add resume={saved} and a new output.")
+                say(f"If fixing the error changes your code or a setting, add resume={saved} and a new output.")
         else:
             say("Stopped before the first step was done.")
 

@@ -28,6 +28,16 @@ def run_layouts(count, layouts, tmp_path):
     run(*ranks(count), "tests/layouts.py", tmp_path / "layouts.json")
 
 
+def save_adapter(base, task, folder):
+    """It also replaces weights of its base, which ZeRO-3 has sharded by then."""
+    auto_class = CLASSIFIER["auto_class"] if task == "SEQ_CLS" else transformers.AutoModelForCausalLM
+    lora = peft.LoraConfig(task_type=task, target_modules=["q_proj", "embed_tokens"], bias="all")
+    model = peft.get_peft_model(auto_class.from_pretrained(base), lora)
+    tiny.perturb(model, 0.1)
+    model.get_input_embeddings().weight.data.mul_(2)
+    model.save_pretrained(folder)
+
+
 def seen_in(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("seen-*.json"))]
 
@@ -41,11 +51,8 @@ SECOND_HALF = [("grpo", 0, 2), ("ppo", 1, 2), ("ppo", 2, 1), ("grpo", 3, 1)]
 @pytest.mark.parametrize("cells", [FIRST_HALF, wide(SECOND_HALF)], ids=["first half", "second half"])
 def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp_path, cells):
     scorer = model_folder(seed=2, **CLASSIFIER)
-    adapter = peft.get_peft_model(
-        CLASSIFIER["auto_class"].from_pretrained(scorer), peft.LoraConfig(task_type="SEQ_CLS")
-    )
-    tiny.perturb(adapter, 0.1)
-    adapter.save_pretrained(tmp_path / "scorer-adapter")
+    save_adapter(scorer, "SEQ_CLS", tmp_path / "scorer-adapter")
+    save_adapter(model_folder(), "CAUSAL_LM", tmp_path / "policy-adapter")
     kinds = {
         "ppo": ("rollout.engine=vllm", f"critic.path={model_folder()}"),
         "grpo": ("rollout.engine=vllm", "algo.name=grpo"),
@@ -59,7 +66,11 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
         ),
         "hf-grpo": ("algo.name=grpo", "rollout.prompts=1"),
         "scorer": (f"reward.model={scorer}", "algo.name=grpo", "algo.refills=1"),
-        "adapted-scorer": (f"reward.model={tmp_path}/scorer-adapter", "rollout.prompts=1"),
+        "adapted-scorer": (
+            f"reward.model={tmp_path}/scorer-adapter",
+            f"model.adapter={tmp_path}/policy-adapter",
+            "rollout.prompts=1",
+        ),
     }
     layouts = [
         (kind, f"train.zero_stage={stage}", f"rollout.tensor_parallel={size}", f"rollout.offload={stage > 1}")

@@ -443,11 +443,14 @@ def test_requests_are_bounded_and_several_run_at_a_time(reward_server, capsys):
     assert score(source, texts=texts) == expected and "one at a time" in capsys.readouterr().out
 
 
-def test_a_lora_classifier_scores_as_peft_does(model_folder, tmp_path):
+@pytest.mark.parametrize("with_embeddings", [False, True])
+def test_a_lora_classifier_scores_as_peft_does(model_folder, tmp_path, with_embeddings):
     base = CLASSIFIER.from_pretrained(model_folder(), num_labels=1)
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", r=2)).to(tiny.DEVICE).eval()
     tiny.perturb(model, 0.1)
-    model.save_pretrained(tmp_path)
+    if with_embeddings:
+        model.get_input_embeddings().weight.data.mul_(2)
+    model.save_pretrained(tmp_path, save_embedding_layers=with_embeddings)
     expected = [model(tiny.ids([tiny.tokenizer().encode(text)])).logits.item() for text in TEXTS]
     assert score({"model": str(tmp_path), "input": "response"}) == pytest.approx(expected, abs=1e-4)
 

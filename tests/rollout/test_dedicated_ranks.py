@@ -59,7 +59,7 @@ def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
             ("stale", (*stale, *HELD_OUT, "rollout.engine=vllm", "+signal")),
             ("stale", (*stale, *HELD_OUT, "rollout.engine=vllm")),
             ("lora", (*stale, *lora)),
-            ("merged", (*ppo, *lora, "train.zero_stage=3")),
+            ("merged", (*ppo, *lora, "train.zero_stage=3", "+dawdles")),
             ("bfloat16", (*stale, "rollout.engine=vllm", "model.dtype=bfloat16", "+float32-norms")),
             ("edited", (*stale, *lora, "+edit")),
             ("episodes", (*stale, *EPISODES)),
@@ -83,6 +83,8 @@ def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
             assert seen[name][0]["metrics"].get(key) == pytest.approx(metrics.get(key))
     assert any(row["rollout/refilled"] for row in outcome(tmp_path / "dapo")[0])
     assert outcome(tmp_path / "ppo-resumed") == outcome(tmp_path / "ppo")
+    _, second, third, _ = tiny.read_lines(tmp_path / "merged/metrics.jsonl")  # 3 s pass between these two
+    assert 0 < third["time/engines_wait"] < second["time/step"] + third["time/step"] + 1
     training, generating = seen["ppo"]
     assert (training["trains"], generating["trains"]) == (True, False)
     assert (generating["metrics"], generating["step"]) == (training["metrics"], 4)
