@@ -109,8 +109,9 @@ def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(set
         port = free.getsockname()[1]
     logs = Path(f"/tmp/ray-{port}")  # a socket's path must be short
     head = "start --head --block --num-cpus=3 --node-ip-address=127.0.0.1 --include-dashboard=false"
+    for_ray = ON_LOOPBACK | {"RAY_AUTH_TOKEN": "ray0planted0secret"}  # a cluster does not start without a token
     cluster = start(
-        "-m", "ray.scripts.scripts", *head.split(), f"--port={port}", f"--temp-dir={logs}", variables=ON_LOOPBACK
+        "-m", "ray.scripts.scripts", *head.split(), f"--port={port}", f"--temp-dir={logs}", variables=for_ray
     )
     try:
         wait_for(lambda: list(logs.glob("session_latest/sockets/raylet")), cluster)
@@ -120,7 +121,7 @@ def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(set
             ("grpo", *settings_for(*common, "output=run", "train.steps=1")),
             ("score", *common, f"data.input={rows}", "output=scores.jsonl"),
         ):
-            printed += finish(start("-m", "rlhf", *command, cwd=folder, variables=variables | ON_LOOPBACK))
+            printed += finish(start("-m", "rlhf", *command, cwd=folder, variables=variables | for_ray))
         expected = sum(map(len, variables.values()))
         assert tiny.read_lines(folder / "run/metrics.jsonl")[0]["reward/mean"] == expected
         assert tiny.read_lines(folder / "scores.jsonl")[0]["scores"] == [expected]
