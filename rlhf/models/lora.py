@@ -130,9 +130,8 @@ def _load_folder(model: Model, path: str, trainable: bool) -> peft.PeftModel:
                 "weights, and has to be saved again."
             )
         has_embeddings = _resize_to_fit(model, saved, path)
-        embeddings = embedding_weights(model) if has_embeddings else []
         try:
-            with gathered([*replaced_weights(model, saved), *embeddings], write=True):
+            with gathered(replaced_weights(model, saved), write=True):
                 model = peft.PeftModel.from_pretrained(
                     model, path, is_trainable=trainable, autocast_adapter_dtype=False
                 )
@@ -145,13 +144,9 @@ def _load_folder(model: Model, path: str, trainable: bool) -> peft.PeftModel:
 
 
 def replaced_weights(base: Model, saved_names: Iterable[str]) -> list[Tensor]:
-    """The base's embeddings and biases that an adapter overwrites as it loads, for which ZeRO-3 must gather them."""
+    """The base's weights that an adapter replaces as it loads, such as embeddings. ZeRO-3 must gather them first."""
     names = {name.removeprefix("base_model.model.").replace(".base_layer.", ".") for name in saved_names}
-    return [
-        parameter
-        for name, parameter in base.named_parameters()
-        if name in names and (_EMBEDDING.search(name) or name.endswith(".bias"))
-    ]
+    return [parameter for name, parameter in base.named_parameters() if name in names]
 
 
 def unmatched_names(model: peft.PeftModel, saved_names: Iterable[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from rlhf.config.schema import Config
 from rlhf.engines.vllm_options import batch_rows
 from rlhf.learner.heads import BLOCK_LOGITS, CHUNK_LOGITS
 from rlhf.learner.zero import MAX_BUCKET_ELEMENTS, SUB_GROUP_ELEMENTS
@@ -116,6 +117,11 @@ def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awak
     return phases
 
 
+def generating_ranks_keep_base(config: Config, layout: Layout) -> bool:
+    """With the base model at hand, only an adapter need be sent. But ZeRO-3 is for models too large to keep."""
+    return bool(config.model.lora.rank or config.model.adapter) and layout.zero_stage < 3
+
+
 def _phases_of_two_sides(
     work: Workload, layout: Layout, machine: Machine, device_parts: dict[str, Parts], host_optimizer: float
 ) -> dict[str, Phase]:
@@ -126,7 +132,7 @@ def _phases_of_two_sides(
     host_parts["save"]["saved copy"] = _saved_bytes(work)
     if work.uses_vllm:
         generating["engine"] = _engine_weight_bytes(work, shards=1)
-        keeps_base = policy.is_adapter and layout.zero_stage < 3
+        keeps_base = generating_ranks_keep_base(work.config, layout)
         sent = policy.trained if keeps_base else policy.parameters
         generating["buckets"] = min(sent, 2 * BUCKET_ELEMENTS + 3 * policy.largest_tensor) * itemsize
         generating["vLLM's runtime"] = _VLLM_RUNTIME[machine.kind]

@@ -57,7 +57,8 @@ class ClassifierReward(RewardSource):
                 "Set reward.model to a sequence classifier."
             )
         self._label = _label_index(config, self._architecture.id2label)
-        self.can_be_sharded, self.is_sharded = can_be_sharded(self._architecture), False
+        self.can_be_sharded = can_be_sharded(self._architecture)
+        self._sharded_over = ALONE
 
         tokenizer_path = self._adapter.base if self._adapter and not has_tokenizer(self._path) else self._path
         self._tokenizer = load_tokenizer("reward.model", tokenizer_path, trust_remote_code)
@@ -98,7 +99,11 @@ class ClassifierReward(RewardSource):
     def load_shards_across_ranks(self, dtype: torch.dtype, ranks: Ranks) -> None:
         """The caller has transformers load for ZeRO-3, and then gives `model` to DeepSpeed."""
         self._runner = HfClassifier(self._read(dtype, ranks), ranks)
-        self.model, self.is_sharded = self._runner.model, True
+        self.model, self._sharded_over = self._runner.model, ranks
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._sharded_over.size > 1
 
     def _read(self, dtype: torch.dtype, sharded_over: Ranks) -> Model:
         if self._adapter:
@@ -113,11 +118,11 @@ class ClassifierReward(RewardSource):
     def __call__(self, batch: RewardBatch) -> list[Score]:
         return self._scores([self._encode(prompt, sample.text) for prompt, sample in batch.pairs])
 
-    def scores_across_ranks(self, batch: RewardBatch, ranks: Ranks) -> list[Score]:
+    def scores_across_ranks(self, batch: RewardBatch) -> list[Score]:
         """For a sharded model, whose passes must start on all ranks or on none."""
-        with raise_on_all_ranks(ranks):
+        with raise_on_all_ranks(self._sharded_over):
             encoded = [self._encode(prompt, sample.text) for prompt, sample in batch.pairs]
-        with raise_on_all_ranks(ranks):
+        with raise_on_all_ranks(self._sharded_over):
             scores = self._scores(encoded)
         return scores
 

@@ -10,7 +10,6 @@ from rlhf.config.schema import RewardConfig
 from rlhf.console import warn
 from rlhf.data.columns import Row
 from rlhf.data.text import check_characters
-from rlhf.dist.ranks import Ranks
 from rlhf.dist.rng import preserved_rng
 from rlhf.errors import UserError
 from rlhf.rewards.calls import Function
@@ -155,10 +154,10 @@ class Rewards:
             self.close()  # or the process would wait for the calls that were started
             raise
 
-    def sharded_scores_across_ranks(self, groups: Sequence[Group], ranks: Ranks) -> dict[str, list[Score]]:
-        """By the reward models of which each of `ranks` holds a part. A rank with no groups must call this too."""
+    def sharded_scores_across_ranks(self, groups: Sequence[Group]) -> dict[str, list[Score]]:
+        """By the reward models of which each rank holds a part. A rank with no groups must call this too."""
         return {
-            name: source.scores_across_ranks(_batch_of(groups, None, 0), ranks)
+            name: source.scores_across_ranks(_batch_of(groups, None, 0))
             for name, (source, _) in self._sources.items()
             if isinstance(source, ClassifierReward) and source.is_sharded
         }

@@ -80,7 +80,7 @@ class Task:
     ) -> list[Group]:
         """Each rank scores its own groups. A sharded reward model goes first, since no rank may leave its passes."""
         state = trainer_state(self.config, steps_done, len(self.train))
-        known = self.rewards.sharded_scores_across_ranks(groups, ranks)
+        known = self.rewards.sharded_scores_across_ranks(groups)
         with raise_on_all_ranks(ranks), self.stop.interruptible(), all_threads():
             scored = self.rewards.score(groups, state, seed, known=known)
         return scored

@@ -16,6 +16,7 @@ from rlhf.episodes.runner import Episodes
 from rlhf.episodes.user_code import UserCode
 from rlhf.errors import UserError
 from rlhf.models.load import resolve_dtype, to_device
+from rlhf.plan.estimate import generating_ranks_keep_base
 from rlhf.rollout import messages
 from rlhf.rollout.collect import RolloutSettings
 from rlhf.rollout.generating_rank import GeneratingLoop
@@ -67,9 +68,7 @@ class GeneratingSide:
         """Returns this rank's model of the policy, which has weights only where they are needed."""
         dtype, layout = resolve_dtype(config.model.dtype), self._owner.plan.layout
         assert layout
-        # With the base model at hand, only an adapter need be sent. But ZeRO-3 is for models too large to keep.
-        keeps_base = (config.model.lora.rank or config.model.adapter) and layout.zero_stage < 3
-        if keeps_base or objects.model is not None:
+        if generating_ranks_keep_base(config, layout) or objects.model is not None:
             model = load_policy(config, objects, dtype, processor)  # in host memory
         else:
             model = load_policy_shapes(config, dtype, processor)
