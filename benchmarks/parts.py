@@ -115,7 +115,7 @@ def compiled(model: transformers.PreTrainedModel) -> None:
 
     show("uncompiled")
     start = time.perf_counter()
-    compile_pass_across_ranks(network, "policy", 64, temperature=1.0, is_sharded=False, ranks=ALONE)
+    compile_pass_across_ranks(network, "policy", 64, temperature=1.0, ranks=ALONE)
     if not network.compiles_layers:
         raise SystemExit(1)
     print(f"  compiling: {time.perf_counter() - start:.0f} s")

@@ -64,11 +64,11 @@ def forward_hooks_silenced(module: nn.Module, is_silenced: Callable[[object], bo
 
 
 @contextmanager
-def compiling_for_any_size(recompile_limit: int) -> Iterator[None]:
-    """Stops torch.compile from assuming that sizes which are equal in the first pass will stay equal.
-
-    With that assumption, it would compile again as soon as they differed.
-    """
-    symbolic_shapes = import_module("torch.fx.experimental._config")
-    with symbolic_shapes.patch(use_duck_shape=False), torch._dynamo.config.patch(recompile_limit=recompile_limit):
+def compiler_settings(recompile_limit: int) -> Iterator[None]:
+    """torch.compile's settings for a training pass. They hold for the calling thread alone."""
+    with (
+        # It would assume that sizes which are equal in the first pass stay equal, and compile again when they differ.
+        import_module("torch.fx.experimental._config").patch(use_duck_shape=False),
+        import_module("torch._dynamo.config").patch(recompile_limit=recompile_limit),
+    ):
         yield

@@ -3,10 +3,11 @@
 The functions on tensors also take ones that ZeRO-3 has not sharded, and then do nothing.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +70,26 @@ def gathered(tensors: Iterable[Tensor], write: bool = False) -> Iterator[None]:
     from deepspeed.runtime.zero import GatheredParameters
 
     with GatheredParameters(sharded, modifier_rank=0 if write else None):
+        yield
+
+
+@contextmanager
+def gathering_each_whole(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """A ZeRO-3 engine that starts in the block gathers each module's weights at its entry, and puts no hook inside it.
+
+    DeepSpeed calls these leaf modules. It would also reduce their gradients from one hook, which fires too early
+    when a module's input needs no gradient, as under LoRA in the first layer. So each parameter keeps its own hook.
+    """
+    if not modules:
+        yield
+        return
+    with started_deepspeed():
+        from deepspeed.runtime.zero import stage3
+        from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
+
+    for module in modules:
+        set_z3_leaf_module(module, True)
+    with patch.object(stage3, "z3_leaf_parameter", lambda parameter: False):
         yield
 
 

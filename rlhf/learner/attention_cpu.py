@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.learner.packing import Segments, spans_of
+from rlhf.learner.packing import Segments, spans_of, subtree_ends
 from rlhf.torch_compat import cpu_flash_attention, cpu_flash_attention_backward
 
 BLOCK_TOKENS = 128
@@ -80,12 +80,7 @@ def _runs_of_equal_length(segments: Segments) -> Iterator[tuple[slice, int]]:
 
 def _descendants_and_prefixes(segments: Segments) -> Iterator[tuple[slice, slice]]:
     """For each shared segment, such as a prompt, the span of all of its descendants, and its own span."""
-    spans = spans_of(segments)
-    ends = [span.stop for span in spans]  # of each segment's last descendant
-    for index in reversed(range(len(spans))):
-        if (prefix := segments[index].prefix) is not None:
-            ends[prefix] = max(ends[prefix], ends[index])
-    for span, end in zip(spans, ends, strict=True):
+    for span, end in zip(spans_of(segments), subtree_ends(segments), strict=True):
         if end > span.stop:
             yield slice(span.stop, end), span
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,14 +12,14 @@ import torch
 from rlhf.config.schema import TrainConfig
 from rlhf.console import warn
 from rlhf.dist import groups
-from rlhf.dist.deepspeed_compat import full_numel, gathered
+from rlhf.dist.deepspeed_compat import full_numel, gathered, gathering_each_whole
 from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.dist.stop import StopRequest
 from rlhf.dist.threads import all_threads
 from rlhf.errors import UserError
 from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.interface import Loss, Outputs, Role, Update
-from rlhf.learner.layers import any_length_compiles_once
+from rlhf.learner.layers import any_length_compiles_once, compilable_layers
 from rlhf.learner.network import Network
 from rlhf.learner.packing import Pack, split_into_micro_batches
 from rlhf.learner.schedule import Schedule, updates_per_step
@@ -78,7 +78,9 @@ class PackedScorer:
         if adam or is_sharded:
             trained = sum(full_numel(parameter) for parameter in network.parameters() if parameter.requires_grad)
             has_user_keys = bool(settings.train.deepspeed)
-            self.engine = start_deepspeed(network, adam, settings.deepspeed_config(trained), has_user_keys)
+            # ZeRO-3's hooks cannot run inside a compiled layer.
+            with gathering_each_whole(compilable_layers(network.model) if is_sharded and settings.compiles else ()):
+                self.engine = start_deepspeed(network, adam, settings.deepspeed_config(trained), has_user_keys)
         # Sharded or trained, a vision tower communicates, and so must run in every pass of every rank.
         self._image_filler = None
         is_trained = any(parameter.requires_grad for parameter in tower_parameters(network.model).values())
@@ -87,7 +89,9 @@ class PackedScorer:
         max_length, ranks = settings.max_length, settings.ranks
         choose_pass_across_ranks(network, role, max_length, ranks, self.engine)
         if settings.compiles:
-            compile_pass_across_ranks(network, role, max_length, settings.temperature, is_sharded, ranks)
+            compile_pass_across_ranks(network, role, max_length, settings.temperature, ranks)
+            if is_sharded:  # the trial's backward pass stops early, and so leaves some weights gathered
+                self.engine.empty_partition_cache()
 
     def __del__(self) -> None:
         is_ending = sys is None or sys.is_finalizing()  # at exit, Python may have emptied this module already
@@ -97,15 +101,12 @@ class PackedScorer:
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
         parts = []
-        with self._compiling():
+        with any_length_compiles_once():
             for pack, rows, _ in self._micro_batches_across_ranks(trajectories):
                 outputs = self.engine(pack, temperature)
                 if rows is not None:
                     parts.append(outputs)
         return Outputs.joined(parts).split(trajectories)  # only now, since a copy to the host waits for the device
-
-    def _compiling(self) -> AbstractContextManager[None]:
-        return any_length_compiles_once() if self.network.compiles_head else nullcontext()
 
     def _micro_batches_across_ranks(self, trajectories: Sequence[Trajectory]) -> Iterator[_MicroBatch]:
         """ZeRO needs as many passes on every rank, so a rank that has fewer runs fillers."""
@@ -163,7 +164,7 @@ class DeepSpeedLearner(PackedScorer):
     def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss) -> Outputs:
         """The host never waits for the device here."""
         parts = []
-        with self._compiling():
+        with any_length_compiles_once():
             for pack, rows, is_last in self._micro_batches_across_ranks(trajectories):
                 self.engine.set_gradient_accumulation_boundary(is_last)
                 outputs = self.engine(pack, self._settings.temperature)

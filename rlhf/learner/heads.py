@@ -159,7 +159,7 @@ class _Chunked(torch.autograd.Function):
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right`, added in float32."""
-    product = float32_product if left.is_cuda else torch.mm  # a CPU is quick only in the inputs' dtype
+    product = torch.mm if left.is_cpu else float32_product  # a CPU is quick only in the inputs' dtype
     if total is None:
         return product(left, right)
     if left.dtype == torch.float32:

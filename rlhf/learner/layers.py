@@ -1,22 +1,26 @@
 """Running a model's layers compiled, or recomputed, for the length of one pass."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from types import MethodType
 from typing import TypeVar
 
 import torch
+from peft.tuners.lora import ParamWrapper
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from rlhf.dist.threads import one_thread_on_gpu
 from rlhf.errors import UserError
-from rlhf.models.layers import decoder_layers, forwards_replaced, layers_in
-from rlhf.torch_compat import compiling_for_any_size
+from rlhf.models.experts import expert_weights, has_experts
+from rlhf.models.layers import base_model, decoder_layers, each_within, forwards_replaced, layers_in
+from rlhf.torch_compat import compiler_settings
 from rlhf.types import Model
 
 T = TypeVar("T")
-# A function is compiled for each network, with and without gradients, and with the adapter off.
-_MAX_COMPILED_VARIANTS = 32
+# A function is compiled for each network and kind of layer, with and without gradients, and with the adapter off.
+_MAX_COMPILED_VARIANTS = 64
 
 
 def recomputed(function: Callable[..., T]) -> Callable[..., T]:
@@ -32,19 +36,54 @@ def recomputing(model: Model) -> AbstractContextManager[None]:
     return forwards_replaced(layers_in(model), lambda layer: recomputed(layer.forward))
 
 
-def compiled(model: Model) -> AbstractContextManager[None]:
+def compilable_layers(model: Model) -> list[nn.Module]:
+    """The decoder layers, or none if the model runs its experts one by one, in shapes that would never settle."""
+    return [] if has_experts(model) and not expert_weights(model) else decoder_layers(model)
+
+
+@contextmanager
+def compiled(model: Model) -> Iterator[None]:
     """Runs each decoder layer compiled. The layers share their class's code, so it is compiled once whatever the depth.
 
-    This fuses the norms, rotary embeddings, activations and residual sums of any architecture, but not attention.
+    This fuses the norms, rotary embeddings, activations and residual sums of any architecture, and what lies around the
+    experts' grouped matrix products. Attention and recurrences keep their own kernels.
     """
-    layers = decoder_layers(model)
-    return forwards_replaced(layers, lambda layer: MethodType(compiled_function(type(layer).forward), layer))
+
+    def through(wrap: Callable[..., Callable[..., object]], module: nn.Module) -> Callable[..., object]:
+        return MethodType(wrap(type(module).forward), module)
+
+    layers, dtype, uncompiled = decoder_layers(model), base_model(model).dtype, partial(through, _uncompiled_function)
+    left_out = {layer: partial(forwards_replaced, _untraceable_experts(layer, dtype), uncompiled) for layer in layers}
+    with forwards_replaced(layers, partial(through, compiled_function)), each_within(left_out):
+        yield
 
 
-def any_length_compiles_once() -> AbstractContextManager[None]:
-    return compiling_for_any_size(_MAX_COMPILED_VARIANTS)
+def _untraceable_experts(layer: nn.Module, dtype: torch.dtype) -> list[nn.Module]:
+    """torch.compile has grouped products in bfloat16 alone, and cannot follow how peft adds an adapter to experts."""
+    experts = [module for name, module in layer.named_modules() if name.rpartition(".")[2] == "experts"]
+    return [module for module in experts if dtype != torch.bfloat16 or isinstance(module, ParamWrapper)]
+
+
+@contextmanager
+def any_length_compiles_once() -> Iterator[None]:
+    """The setting in which every pass runs, from the first trial on, so that compiled code is found again.
+
+    torch.compile compiles anew for another number of threads. A GPU's backward pass would run in a thread of its own,
+    which has another number and lacks our settings, so it is kept in this one.
+    """
+    with (
+        compiler_settings(_MAX_COMPILED_VARIANTS),
+        one_thread_on_gpu(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
 
 
 @cache
 def compiled_function(function: Callable[..., T]) -> Callable[..., T]:
     return torch.compile(function, dynamic=True)
+
+
+@cache
+def _uncompiled_function(function: Callable[..., T]) -> Callable[..., T]:
+    return torch.compiler.disable(function)

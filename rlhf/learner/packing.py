@@ -59,6 +59,23 @@ def path_to(segments: Segments, index: int) -> list[int]:
     return path[::-1]
 
 
+def key_counts(segments: Segments) -> list[int]:
+    """How many keys each segment sees: those of its ancestors and its own."""
+    counts: list[int] = []
+    for length, prefix in segments:
+        counts.append(length if prefix is None else counts[prefix] + length)
+    return counts
+
+
+def subtree_ends(segments: Segments) -> list[int]:
+    """For each segment, where its last descendant ends in the row, or where it does itself if it has none."""
+    ends = [span.stop for span in spans_of(segments)]
+    for index in reversed(range(len(ends))):
+        if (prefix := segments[index].prefix) is not None:
+            ends[prefix] = max(ends[prefix], ends[index])
+    return ends
+
+
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
     """Copies to a GPU from pinned memory, since a plain copy makes the host wait for all the work queued there."""
     if device.type == "cuda" and tensor.is_cpu:

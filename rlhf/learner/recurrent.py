@@ -60,6 +60,7 @@ def _wrapped(layer: nn.Module, segments: Segments) -> Iterator[None]:
         yield
 
 
+@torch.compiler.disable  # what it does follows the segments, which differ in every pass
 def _convolve(
     convolve: Callable[..., Tensor], row_segments: Segments, inputs: Tensor, weight: Tensor, *args: Any, **options: Any
 ) -> Tensor:
@@ -92,6 +93,7 @@ def _history_order(segments: Segments, reach: int, device: torch.device) -> tupl
     return sent_to(device, torch.tensor(order)), sent_to(device, torch.tensor(own))
 
 
+@torch.compiler.disable
 def _scan(
     signature: _Scan, scan: Callable[..., tuple[Tensor, Tensor]], row_segments: Segments, *args: Any, **options: Any
 ) -> object:

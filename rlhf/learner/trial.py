@@ -14,6 +14,7 @@ from rlhf.dist.ranks import Ranks
 from rlhf.errors import first_line
 from rlhf.learner import attention
 from rlhf.learner.interface import Outputs
+from rlhf.learner.layers import any_length_compiles_once
 from rlhf.learner.network import Network
 from rlhf.learner.packing import Pack, TrialSegments, shared_pack
 from rlhf.models.layers import base_model, decoder_layers
@@ -27,6 +28,7 @@ _FAILURES = (RuntimeError, TypeError, ValueError, IndexError, AttributeError)  #
 
 
 @torch.no_grad()
+@any_length_compiles_once()
 def choose_pass_across_ranks(
     network: Network, role: str, max_length: int, ranks: Ranks, run: Run | None = None
 ) -> None:

@@ -38,9 +38,11 @@ _UNSUPPORTED_SIZES = (
     "tensor_parallel.autotp_size",
     "tensor_parallel.tp.tp_size",
     "sequence_parallel_size",
+    "expert_parallel.autoep_size",
     "zero_optimization.mics_shard_size",
 )
 _UNSUPPORTED_PARTS = (
+    "expert_parallel.enabled",
     "amp.enabled",
     "torch_autocast.enabled",
     "hybrid_engine.enabled",

@@ -45,7 +45,7 @@ class Routing:
         layers, contexts = decoder_layers(model), {}
         for number, layer in enumerate(layers):
             if weights := list(expert_weights(layer).values()):
-                contexts[layer] = partial(_TopK, full_shape(weights[0])[0], partial(self._choose, number))
+                contexts[layer] = partial(self._watching_layer, number, full_shape(weights[0])[0])
         self._layer_count = len(layers)
         with each_within(contexts):
             yield
@@ -54,6 +54,14 @@ class Routing:
                 "algo.replay_experts needs routers that take the top k of stacked experts, and this model has none. "
                 "Remove the key."
             )
+
+    @contextmanager
+    def _watching_layer(self, number: int, expert_count: int) -> Iterator[None]:
+        forced = None if self._forced is None else self._forced[:, number].to(torch.long, copy=True)
+        with _TopK(expert_count, forced) as top_k:
+            yield
+        if top_k.own_choice is not None:
+            self._own_choices[number] = top_k.own_choice
 
     def chosen(self) -> Tensor:
         """The routers' own choices, as (tokens, layers, experts for each token). A dense layer has UNKNOWN."""
@@ -69,25 +77,26 @@ class Routing:
             differs.append((own.sort().values != forced.sort().values).any(-1) & (forced[:, 0] != UNKNOWN))
         return torch.stack(differs).float().mean(0)
 
-    def _choose(self, layer: int, own: Tensor) -> Tensor:
-        self._own_choices[layer] = own.flatten(0, -2)
-        if self._forced is None:
-            return own
-        forced = self._forced[:, layer].reshape(own.shape).long()
-        return torch.where(forced == UNKNOWN, own, forced)
-
 
 class _TopK(TorchFunctionMode):
-    """Passes the indices of each `topk` over `expert_count` scores through `choose`."""
+    """Notes the indices of a `topk` over `expert_count` scores, and puts any `forced` ones in their place.
 
-    def __init__(self, expert_count: int, choose: Callable[[Tensor], Tensor]) -> None:
+    It does not know its layer's number, so that one compiled graph serves every layer.
+    """
+
+    def __init__(self, expert_count: int, forced: Tensor | None) -> None:
         super().__init__()
-        self._expert_count, self._choose = expert_count, choose
+        self._expert_count, self._forced = expert_count, forced
+        self.own_choice: Tensor | None = None
 
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Sequence[Tensor] = (), kwargs: Mapping | None = None
     ) -> object:
         if function not in (torch.topk, Tensor.topk) or args[0].shape[-1] != self._expert_count:
             return function(*args, **(kwargs or {}))
-        indices = self._choose(function(args[0].detach(), *args[1:], **(kwargs or {})).indices)
+        indices = function(args[0].detach(), *args[1:], **(kwargs or {})).indices
+        self.own_choice = indices.flatten(0, -2)
+        if self._forced is not None:
+            forced = self._forced.view(indices.shape)
+            indices = torch.where(forced == UNKNOWN, indices, forced)
         return torch.return_types.topk((args[0].gather(-1, indices), indices))

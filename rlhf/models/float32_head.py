@@ -12,7 +12,7 @@ from rlhf.types import Model
 def float32_product(left: Tensor, right: Tensor) -> Tensor:
     """The product of two matrices, without rounding the result to their precision."""
     needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    if left.is_cuda and left.dtype != torch.float32 and not needs_gradient:  # mm with out_dtype has no derivative
+    if not left.is_cpu and left.dtype != torch.float32 and not needs_gradient:  # mm with out_dtype has no derivative
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
 

@@ -1,20 +1,30 @@
 """The compiled training pass has the plain one's gradients, and compiles once."""
 
 import copy
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
+import families
+import numpy
+import pictures
 import pytest
 import tiny
 import torch
 from comparing import outcome
+from shortcuts import wide
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from rlhf.dist import threads
 from rlhf.dist.ranks import ALONE
 from rlhf.learner import heads, layers
 from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.network import Network
 from rlhf.learner.packing import shared_pack
 from rlhf.learner.trial import choose_pass_across_ranks
+from rlhf.models.experts import has_experts
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +36,7 @@ def nothing_compiled_yet():
 @pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.wide)])
 def backend(request, monkeypatch):
     """aot_eager traces the same graphs, and spares the minutes that a C++ compiler takes."""
-    monkeypatch.setattr(torch, "compile", lambda f, usual=torch.compile, **o: usual(f, backend=request.param, **o))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=request.param))
 
 
 def test_any_pack_has_the_plain_gradient_and_none_compiles_again(backend):
@@ -34,7 +44,7 @@ def test_any_pack_has_the_plain_gradient_and_none_compiles_again(backend):
     plain, network = copy.deepcopy(model), Network(model)
     choose_pass_across_ranks(network, "policy", 64, ALONE)
     before = counters["stats"]["unique_graphs"]
-    compile_pass_across_ranks(network, "policy", 64, 0.7, is_sharded=False, ranks=ALONE)
+    compile_pass_across_ranks(network, "policy", 64, 0.7, ranks=ALONE)
     graphs = counters["stats"]["unique_graphs"]
     assert network.compiles_layers and graphs > before and all(p.grad is None for p in model.parameters())
     for seed, group_sizes in enumerate([(3, 1, 4), (2,), (1, 1, 1, 1, 1), (8,) * 6]):
@@ -66,24 +76,96 @@ def test_a_compiled_run_resumes_on_the_same_bits(make_trainer):
 
 @pytest.mark.parametrize("backend", ["aot_eager"], indirect=True)
 @pytest.mark.parametrize(
-    ("settings", "part"),
+    ("family", "settings"),
     [
-        ("algo.name=grpo train.zero_stage=3 algo.entropy_coef=0.1", "head"),
-        pytest.param(
+        ("llama", "algo.name=grpo train.zero_stage=3 algo.entropy_coef=0.1"),
+        wide(
+            "llama",
             "algo.name=grpo model.lora.rank=4 algo.kl_coef=0.1 train.gradient_checkpointing=true train.zero_stage=2",
-            "pass",
-            marks=pytest.mark.wide,
         ),
-        pytest.param("critic.path={model} algo.kl_coef=0.1 rollout.engine=vllm", "pass", marks=pytest.mark.wide),
+        wide("llama", "algo.name=grpo model.lora.rank=4 train.gradient_checkpointing=true train.zero_stage=3"),
+        wide("llama", "critic.path={model} algo.kl_coef=0.1 rollout.engine=vllm"),
+        wide("mixtral", "algo.name=grpo algo.replay_experts=true train.zero_stage=3 train.gradient_checkpointing=true"),
+        wide("mixtral", "algo.name=grpo model.lora.rank=4 model.lora.experts=true"),
+        wide("qwen3_5", "algo.name=grpo data.train={pictures}"),
     ],
 )
-def test_a_compiled_run_takes_the_plain_runs_steps(make_trainer, model_folder, backend, capsys, settings, part):
-    settings = (*settings.format(model=model_folder()).split(), "train.micro_batch_tokens=50", "train.steps=3")
+def test_a_compiled_run_takes_the_plain_runs_steps(make_trainer, tmp_path, backend, capsys, family, settings):
+    folder = families.save(family, tmp_path / "model")
+    settings = settings.format(model=folder, pictures=pictures.write_rows(tmp_path)).split()
+    settings += [f"model.path={folder}", "train.micro_batch_tokens=50", "train.steps=3"]
     plain, compiled = (make_trainer(*settings, f"train.compile={choice}").fit() for choice in (False, True))
     printed = capsys.readouterr().out
-    assert printed.count(f"Compiling the policy's {part}") == 1 and "uncompiled" not in printed
+    assert printed.count("Compiling the policy's pass") == 1 and "uncompiled" not in printed
     for key in ("reward/mean", "policy/grad_norm", "value/grad_norm", "policy/entropy"):
         assert compiled.get(key, 0) == pytest.approx(plain.get(key, 0), rel=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager"], indirect=True)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        ("qwen3_moe", torch.bfloat16),
+        *(wide(name, torch.float32) for name in ("gpt_oss", "deepseek_v3", "gemma4-moe", "granitemoehybrid", "lfm2")),
+    ],
+)
+def test_layers_with_experts_or_recurrences_compile_once(backend, family, dtype):
+    model = families.model(family).to(tiny.DEVICE, dtype)
+    network, generator = Network(model), numpy.random.default_rng(0)
+    network.replays_experts = has_experts(model)
+    choose_pass_across_ranks(network, "policy", 64, ALONE)
+    compile_pass_across_ranks(network, "policy", 64, 1.0, ALONE)
+    graphs = counters["stats"]["unique_graphs"]
+    assert network.compiles_layers
+
+    def gradient(samples, is_compiled):
+        network.compiles_layers = is_compiled
+        model.zero_grad()
+        with layers.any_length_compiles_once():
+            network(network.pack(samples, tiny.DEVICE), 1.0).logprobs.sum().backward()
+        return torch.cat([p.grad.flatten().float() for p in model.parameters() if p.grad is not None])
+
+    for seed, group_sizes in enumerate([(3, 1, 4), (8,) * 3]):
+        samples = [
+            replace(each, experts=generator.random((len(each.prompt_ids + each.response_ids), 2, 4)).argsort()[..., :2])
+            for each in tiny.random_trajectories(seed, group_sizes)
+        ]
+        compiled, plain = gradient(samples, True), gradient(samples, False)
+        assert (compiled - plain).norm() < (1e-4 if dtype == torch.float32 else 0.03) * plain.norm()
+    assert counters["stats"]["unique_graphs"] == graphs
+
+
+def test_compiled_layers_under_zero_3_keep_no_weight_whole_for_the_backward_pass(make_trainer, backend):
+    limits = ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")
+    never_kept = f"train.deepspeed={ {'zero_optimization': {f'stage3_{name}': 0 for name in limits}} }"
+    trainer = make_trainer("algo.name=grpo", "train.zero_stage=3", "train.compile=true", never_kept, "train.steps=1")
+    layer, gathered, alive = layers.decoder_layers(trainer.model)[0], [], []
+    weight = layer.mlp.up_proj.weight
+
+    def gather_a_copy(*_):  # on one rank, the gathered weight would be the shard itself
+        weight.data = weight.data.clone()
+        gathered.append(StorageWeakRef(weight.untyped_storage()))
+
+    layer.register_forward_pre_hook(gather_a_copy)
+    trainer.parts.models.policy.network.head.register_forward_hook(
+        lambda *_: alive.append((weight.numel(), not gathered[-1].expired()))
+    )
+    assert trainer.fit()["policy/grad_norm"] > 0 and trainer.parts.models.policy.network.compiles_layers
+    assert set(alive) == {(0, False)}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager"], indirect=True)
+def test_a_run_whose_steps_take_one_thread_compiles_nothing_in_them(make_trainer, backend, monkeypatch):
+    """A GPU rank starts with all of its threads, and then trains with one."""
+    monkeypatch.setattr(threads, "groups", SimpleNamespace(device=lambda: torch.device("cuda")))
+    torch.set_num_threads(2)
+    try:
+        trainer = make_trainer("algo.name=grpo", "train.compile=true", "train.gradient_checkpointing=true")
+        graphs = counters["stats"]["unique_graphs"]
+        trainer.fit()
+    finally:
+        torch.set_num_threads(1)
+    assert counters["stats"]["unique_graphs"] == graphs
 
 
 @pytest.mark.cpu_only("a GPU's kernels come from Triton")

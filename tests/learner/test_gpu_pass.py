@@ -41,7 +41,7 @@ def test_the_bfloat16_pass_has_the_gradient_of_a_plain_float32_one(variant, monk
     network, samples = Network(model), tiny.random_trajectories(1, gaps=True)
     choose_pass_across_ranks(network, "policy", 64, ALONE)
     if variant == "compiled":
-        compile_pass_across_ranks(network, "policy", 64, 0.7, is_sharded=False, ranks=ALONE)
+        compile_pass_across_ranks(network, "policy", 64, 0.7, ranks=ALONE)
     assert network.shares_prompts and network.compiles_layers == (variant == "compiled")
     expected = torch.cat([tiny.plain_logprobs(plain, sample, 0.7) for sample in samples])
     advantages = torch.randn(len(expected))

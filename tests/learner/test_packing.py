@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from rlhf.dist.ranks import ALONE
-from rlhf.learner import attention, attention_cpu, heads
+from rlhf.learner import attention, attention_cpu, attention_gpu, heads
 from rlhf.learner.network import Network
 from rlhf.learner.packing import Segment, Segments, padded_pack, shared_pack, split_into_micro_batches
 from rlhf.learner.trial import choose_pass_across_ranks
@@ -161,11 +161,11 @@ def test_the_gpu_kernel_is_given_the_right_keys(monkeypatch, window):
             )
         return torch.cat(outputs)
 
-    monkeypatch.setattr(attention, "varlen_attn", documented)
+    monkeypatch.setattr(attention_gpu, "varlen_attn", documented)
     pack = shared_pack(tiny.random_trajectories(4), CPU)
     tensors = [torch.randn(1, heads, pack.input_ids.numel(), 8) for heads in (4, 2, 2)]
     expected = attention.segment_attention(None, *tensors, None, pack.segments, scaling=0.3, sliding_window=window)[0]
-    torch.testing.assert_close(attention.in_one_call(*tensors, pack.segments, 0.3, window), expected)
+    torch.testing.assert_close(attention_gpu.flash_attention(*tensors, pack.segments, 0.3, window), expected)
 
 
 LEAKY = {

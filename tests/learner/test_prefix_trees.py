@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.dist.ranks import ALONE
-from rlhf.learner import attention
+from rlhf.learner import attention, attention_gpu
 from rlhf.learner.network import Network
 from rlhf.learner.packing import path_to, shared_pack, spans_of, split_into_micro_batches
 from rlhf.learner.trial import choose_pass_across_ranks
@@ -100,8 +100,8 @@ def test_the_keys_for_the_gpus_kernel_are_each_segments_ancestors(monkeypatch):
             outputs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(0, 1))
         return torch.cat(outputs)
 
-    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    monkeypatch.setattr(attention_gpu, "varlen_attn", kernel)
     pack = shared_pack(forest(3, size=12), CPU)
     inputs = torch.randn(3, 1, 2, pack.input_ids.shape[1], 8)
     expected = attention.segment_attention(None, *inputs, None, pack.segments)[0]
-    torch.testing.assert_close(attention.in_one_call(*inputs, pack.segments, None, None), expected)
+    torch.testing.assert_close(attention_gpu.flash_attention(*inputs, pack.segments, None, None), expected)
