@@ -12,6 +12,7 @@ import cloudpickle
 
 from rlhf.console import terminal
 from rlhf.errors import UserError, first_line
+from rlhf.own_gpu import variables_with_own_gpu_first
 
 START_SECONDS = 600  # long, since importing the user's code may load a model
 _PROGRAM = (
@@ -38,13 +39,14 @@ class ChildProcess:
         stdout = None
         with suppress(OSError, AttributeError):  # a notebook's stream has no descriptor
             stdout = terminal().file.fileno()
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM, module, str(childs_end.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             pass_fds=[childs_end.fileno()],
             start_new_session=True,  # so that Ctrl-C spares the child, and a kill reaches whatever it started
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | variables_with_own_gpu_first() | {"PYTHONPATH": paths},
         )
         childs_end.close()
         self.pid = self._process.pid

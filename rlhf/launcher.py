@@ -69,8 +69,12 @@ def _share_cores_among_ranks() -> None:
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     is_launched = ranks > 1 and "TORCHELASTIC_RUN_ID" in os.environ
     if is_launched and "OMP_NUM_THREADS" not in psutil.Process().parent().environ():
-        cores = min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
-        os.environ["OMP_NUM_THREADS"] = str(max(cores // ranks, 1))
+        os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // ranks, 1))
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may run on."""
+    return min(psutil.cpu_count(logical=False) or 1, len(psutil.Process().cpu_affinity()))
 
 
 class HeapTrimmer:

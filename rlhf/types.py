@@ -260,6 +260,7 @@ class ModelFiles:
 
     path: str
     adapter: str | None = None
+    revision: str | None = None  # of `path`, on the hub
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
+from rlhf.own_gpu import select_own_gpu
+
 T = TypeVar("T")
 _SECONDS_TO_END = 2  # that a call which was given up may still take, before it is made to raise
 # Called in the thread that is about to run the user's code. A worker process tells its parent which thread that is.
@@ -49,6 +51,7 @@ def start_in_a_thread(function: Callable[[], T]) -> tuple[Future[T], threading.T
     def run() -> None:
         if outcome.set_running_or_notify_cancel():
             try:
+                select_own_gpu()
                 outcome.set_result(function())
             except BaseException as error:
                 outcome.set_exception(error)

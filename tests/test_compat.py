@@ -40,6 +40,11 @@ ATTRIBUTES = [
     "vllm.model_executor.models.gpt_oss:GptOssModel._try_load_streamed_expert",
     "vllm.model_executor.models.transformers.base:Base._decorate_cls_for_torch_compile",
     "vllm.model_executor.models.utils:StageMissingLayer",
+    "vllm.distributed.aux_output_connector.worker:get_tp_group",
+    "vllm.lora.lora_model:LoRAModel.from_lora_tensors",
+    "vllm.v1.outputs:SamplingMaskLists.to_nested_list",
+    f"{ZERO}.stage3:z3_leaf_parameter",
+    "deepspeed.utils.z3_leaf_module:set_z3_leaf_module",
     "vllm.outputs:CompletionOutput.routed_experts",
     "vllm.outputs:CompletionOutput.sampling_mask",
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
@@ -68,6 +73,10 @@ WORDS = [
     "vllm.model_executor.custom_op:_forward_method",
     "vllm.v1.engine.core:batch_queue",
     *(f"vllm.v1.engine.output_processor:{name}" for name in ("request_states", "external_req_id", "output_token_ids")),
+    *(f"vllm.v1.engine.output_processor:{name}" for name in ("routed_experts_chunks", "sampling_mask_chunks")),
+    *(f"vllm.v1.{name}:self.return_sampling_mask" for name in ("core.sched.scheduler", "worker.gpu.sample.sampler")),
+    "vllm.lora.model_manager:_last_mapping",
+    "vllm.lora.worker_manager:_adapter_manager",
     "vllm.v1.engine.core_client:_finalizer",
     "vllm.v1.worker.gpu_model_runner:discard_request_mask",
     "vllm.v1.worker.gpu_worker:Memory usage increased after sleeping",
@@ -93,7 +102,7 @@ def test_the_librarys_source_still_says(name):
 
 def test_only_the_compat_files_import_from_inside_vllm_or_deepspeed():
     """ruff's rule SLF001 does the same for private members."""
-    public = ("vllm.lora.request",)
+    public = ("vllm.lora.request", "vllm.config")
     found = [
         f"{path.name}: {node.module}"
         for path in Path(rlhf.__file__).parent.rglob("*.py")

@@ -40,7 +40,8 @@ def plan_for(
             f"rollout.tensor_parallel={config.rollout.tensor_parallel} must divide --gpus, which is {machine.ranks}."
         )
     prompt_tokens = config.data.max_prompt_tokens
-    context = context_length(load_causal_config("model.path", config.model.path, config.model.trust_remote_code))
+    model = config.model
+    context = context_length(load_causal_config("model.path", model.path, model.trust_remote_code, model.revision))
     if config.trains_on_examples:
         prompt_tokens = min(config.data.max_tokens, context or config.data.max_tokens)
     elif context:

@@ -70,7 +70,7 @@ def join_ranks(cluster: ClusterConfig) -> None:
         def report(message: str) -> None:
             _report_once(message, terminal)
 
-        peers.Ring(world, report, cluster.peer_timeout)
+        peers.Ring.current = peers.Ring(world, report, cluster.peer_timeout)
 
 
 def _ring() -> "Ring | None":

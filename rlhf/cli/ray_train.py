@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, TypedDict
 
 from rlhf.config.schema import Config
-from rlhf.dist.ray_cluster import Accounts, enter_folder, ray_session
+from rlhf.dist.ray_cluster import Accounts, ThreadShare, enter_folder, ray_session
 from rlhf.errors import LostRank, SyncError, UserError
 from rlhf.launcher import tune_process
 
@@ -43,6 +43,7 @@ class _WorkerArguments(TypedDict):
     mailbox: "ActorHandle"
     folder: str  # the command's working directory
     accounts: Accounts
+    threads: ThreadShare
 
 
 class _MailboxWriter(io.TextIOBase):
@@ -64,7 +65,13 @@ def train_on_ray(config: Config) -> None:
 
         logging.getLogger("ray.train").setLevel(logging.ERROR)
         mailbox = ray.remote(num_cpus=0)(_Mailbox).remote()
-        arguments = _WorkerArguments(config=config, mailbox=mailbox, folder=os.getcwd(), accounts=Accounts())
+        arguments = _WorkerArguments(
+            config=config,
+            mailbox=mailbox,
+            folder=os.getcwd(),
+            accounts=Accounts(),
+            threads=ThreadShare(config.ray.workers),
+        )
         job = TorchTrainer(
             _train_on_worker,
             train_loop_config=arguments,
@@ -90,6 +97,7 @@ def train_on_ray(config: Config) -> None:
 
 def _train_on_worker(arguments: _WorkerArguments) -> None:
     arguments["accounts"].apply()
+    arguments["threads"].apply()
     import ray
 
     from rlhf.run.trainer import Trainer

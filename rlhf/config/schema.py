@@ -4,6 +4,7 @@ A key's docstring is shown by `rlhf --help` and in docs/configuration.md, so it 
 A validator's message ends without a full stop, which `load.py` adds.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -89,6 +90,9 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     path: str = ""
     """Hub id or folder of the policy model. For the evaluate command, it may also be a training run's folder."""
+    revision: str | None = None
+    """Branch, tag or commit of model.path on the hub, for the model and its tokenizer. The default is the main
+    branch."""
     tokenizer: str | None = None
     """Hub id or folder of the policy's tokenizer. The default is the tokenizer saved with model.adapter, or else with
     model.path."""
@@ -109,6 +113,16 @@ class ModelConfig(Section):
     processor_kwargs: dict[str, object] = {}
     """Settings for the processor of a vision-language model, such as do_image_splitting. They are saved with the
     trained model."""
+
+    def revision_of(self, path: str) -> str | None:
+        """model.revision if `path` is model.path, and otherwise None. This is not a public interface."""
+        return self.revision if path == self.path else None
+
+    @model_validator(mode="after")
+    def _check_revision(self) -> Self:
+        if self.revision and os.path.exists(self.path):
+            raise ValueError(f"model.revision is for a model on the hub, but '{self.path}' is a folder. Remove it")
+        return self
 
     @model_validator(mode="after")
     def _check_adapter(self) -> Self:

@@ -4,21 +4,27 @@ The ranks form a ring of their own. Each has a thread that waits on the rank bef
 says goodbye, dies and so closes the connection, or drops off the network, which the kernel's probes find out.
 """
 
+import atexit
 import errno
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as td
 
+from rlhf.config.schema import ClusterConfig
+from rlhf.dist import groups
 from rlhf.dist.network import connections_kept_alive
 from rlhf.dist.ranks import Ranks
 from rlhf.launcher import kill_launcher_if_stuck
+from rlhf.redact import redacted
 from rlhf.torch_compat import default_store, standalone_group
 
 _MESSAGE_BYTES = 8192
@@ -33,7 +39,7 @@ _SEND_TIMEOUT, _FOR_EVER = timedelta(seconds=10), timedelta(days=365)
 class Ring:
     """This rank's links to the rank before it and the rank after it. Each link carries one message."""
 
-    current: "Ring | None" = None  # only the commands start one: a library must not end its caller's process
+    current: "Ring | None" = None  # the one that a command has started
 
     def __init__(self, world: Ranks, report: Callable[[str], None], peer_timeout: float) -> None:
         self._report, self._peer_timeout = report, peer_timeout
@@ -46,7 +52,6 @@ class Ring:
         self._sent = threading.Lock()  # never released, so that only the first message is sent
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        Ring.current = self
 
     def leave(self) -> None:
         """Say goodbye to the next rank, and wait for the goodbye of the rank before."""
@@ -77,7 +82,10 @@ class Ring:
         except RuntimeError as error:
             cause = self._explain(error)
         if cause:
-            self.abort(cause, _MAIN_THREAD_SECONDS)
+            self._on_failure(cause)
+
+    def _on_failure(self, cause: str) -> None:
+        self.abort(cause, _MAIN_THREAD_SECONDS)
 
     def _explain(self, error: RuntimeError) -> str:
         rank = self._before
@@ -91,6 +99,53 @@ class Ring:
             f"rlhf: error: rank {rank} ended without a word. It was killed, perhaps for lack of memory, "
             f"or it crashed: see logs/rank-{rank}.log in the run's folder."
         )
+
+
+class ScriptRing(Ring):
+    """The ring of a user's own script. It ends the process only while a `Trainer` is at work, and so needs its peers.
+
+    At other times the script may go on alone, for instance to upload its model after the other ranks have exited.
+    """
+
+    _started: "ScriptRing | None" = None
+    _needs_peers = threading.Event()
+
+    def __init__(self, world: Ranks, peer_timeout: float) -> None:
+        self._has_hung_up = False
+        terminal = open(os.dup(2), "w", errors="replace")  # noqa: SIM115  (a run sends descriptor 2 to its log)
+        super().__init__(world, partial(print, file=terminal, flush=True), peer_timeout)
+        atexit.register(self._hang_up)
+
+    @classmethod
+    def start_on_all_ranks(cls, cluster: ClusterConfig) -> None:
+        """Starts this process's ring, unless it has one or is the only rank."""
+        if cls._started is None and Ring.current is None and groups.world_size() > 1:
+            cls._started = cls(groups.initialize(cluster), cluster.peer_timeout)
+
+    @classmethod
+    @contextmanager
+    def watching(cls) -> Iterator[None]:
+        """Within the block, or the function that this decorates, the loss of another rank ends this process."""
+        cls._needs_peers.set()
+        try:
+            yield
+        finally:
+            cls._needs_peers.clear()
+
+    def _on_failure(self, cause: str) -> None:
+        while not self._has_hung_up:
+            self._needs_peers.wait()
+            time.sleep(_MAIN_THREAD_SECONDS)  # an exception, which the script can catch, is better if one comes
+            if self._needs_peers.is_set():
+                self.abort(cause)
+
+    def _hang_up(self) -> None:
+        """At exit, tells the next rank how this one ended, and gets the listener out of gloo, where it would crash."""
+        self._has_hung_up, error = True, getattr(sys, "last_value", None)
+        self.tell(redacted(f"rlhf: error: rank {groups.job_rank()} failed: {error!r}") if error else "")
+        with suppress(RuntimeError):  # a wait that times out closes the group's connections
+            self._group.recv([torch.zeros(1)], self._before, 1).wait(timedelta(milliseconds=1))
+        self._listener.join(1)
 
 
 @contextmanager

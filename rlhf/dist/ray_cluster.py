@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-import psutil
-
 from rlhf.config.schema import RayConfig
 from rlhf.dist.ray_compat import rule_out_clusters
 from rlhf.errors import UserError, first_line
+from rlhf.launcher import usable_cores
 
 # A cluster's workers do not inherit the command's environment. These must be there before Ray forms the group.
 _NETWORK_VARIABLES = ("NCCL_", "TORCH_NCCL_", "GLOO_")
@@ -44,15 +43,13 @@ def ray_session(config: RayConfig, devices: int) -> Iterator[dict[str, float]]:
 
     if config.address is None:
         rule_out_clusters()
-    cores = len(psutil.Process().cpu_affinity())
     variables = {name: value for name, value in os.environ.items() if name.startswith(_NETWORK_VARIABLES)}
     options: dict[str, object] = {"address": config.address}
     if config.address is None:
         # Ray's CPUs are only a quota. One more than the workers take leaves room for Ray's own tasks.
         options = {"address": "local", "num_cpus": devices + 1, "include_dashboard": False}
-        threads = os.environ.get("OMP_NUM_THREADS", str(max(cores // devices, 1)))
         options["_node_ip_address"] = "127.0.0.1"
-        variables = {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | variables
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | variables
     try:
         ray.init(logging_level=logging.ERROR, log_to_driver=False, runtime_env={"env_vars": variables}, **options)
     except (ConnectionError, ValueError) as error:
@@ -69,6 +66,24 @@ def ray_session(config: RayConfig, devices: int) -> Iterator[dict[str, float]]:
         yield {"CPU": 1, "GPU": 1} if kind == "GPU" else {"CPU": 1}
     finally:
         ray.shutdown()
+
+
+class ThreadShare:
+    """The host threads that each of a job's Ray workers uses. Ray would give each one, however many cores there are."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers, self._asked_for = workers, os.environ.get("OMP_NUM_THREADS")
+
+    def apply(self) -> None:
+        """In a worker, shares the cores among the workers that its node can hold, unless the user set a count."""
+        import ray
+        import torch
+
+        own_node = ray.get_runtime_context().get_node_id()
+        resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == own_node)
+        workers_on_node = min(self._workers, int(resources.get("GPU") or resources["CPU"]))
+        os.environ["OMP_NUM_THREADS"] = self._asked_for or str(max(usable_cores() // workers_on_node, 1))
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
 def enter_folder(folder: str) -> None:

@@ -28,12 +28,16 @@ class DeepSpeedEngine(HfEngine):
                 "rollout.deepspeed.replace_with_kernel_inject needs a CUDA device, and there is none. Set it to false."
             )
         self.keeps_cache = not injects_kernels  # the kernels' own cache cannot drop or repeat rows
+        if injects_kernels:
+            self._options.setdefault("return_tuple", False)  # transformers expects a layer to return one tensor
 
     def _on_device(self, model: Model) -> Model:
         """DeepSpeed moves only this rank's shard of each layer to the device."""
         if isinstance(model, PeftModel):
             say("DeepSpeed cannot shard an adapter, so it is merged into the weights.")
             model = model.merge_and_unload()
+        if self._options["replace_with_kernel_inject"]:
+            model.set_attn_implementation("eager")  # the kernels add the mask to the scores, as only this one does
         with started_deepspeed() as deepspeed, torch.no_grad():
             try:
                 return deepspeed.init_inference(model, **({"dtype": model.dtype} | self._options)).module

@@ -212,7 +212,7 @@ class HfEngine:
         """The next token's logits, (rows, vocabulary); the cache for the next call; and each new token's experts."""
         new = slice(None) if cache is None else slice(-1, None)  # with no cache, the model reads every token again
         inputs = self._accepted_by_model(
-            position_ids=positions[..., new], past_key_values=cache, use_cache=True, logits_to_keep=1
+            position_ids=positions[..., new], past_key_values=cache, use_cache=self.keeps_cache, logits_to_keep=1
         )
         routing, experts = Routing(), None
         with (

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from rlhf.types import Images, Layout, PolicyWeights, Request, Trajectory
+from rlhf.types import Images, Layout, ModelFiles, PolicyWeights, Request, Trajectory
 
 Finished = list[tuple[Hashable, Trajectory]]  # each with the key that its request was submitted under
 Offload = Callable[[], AbstractContextManager[object]]  # keeps something in host memory for the length of a block
@@ -28,7 +28,7 @@ class EnginePlan:
     may_stay_awake: bool = False  # the engine's weights and cache fit on the device beside the training pass
     compiles_on_cpu: bool = False  # the run is long enough to repay the time that compiling takes
     is_batch_job: bool = False  # then the engine never sleeps, and needs only `length` tokens
-    path: str | None = None  # a saved model for the engine to read by itself, in place of being sent the weights
+    files: ModelFiles | None = None  # a saved model for the engine to read by itself, in place of being sent weights
     images: int = 0  # the most in one prompt
     records_experts: bool = False
     records_mask: bool = False

@@ -3,13 +3,11 @@
 from contextlib import nullcontext
 
 from rlhf.config.schema import EngineConfig
-from rlhf.console import say
 from rlhf.dist import groups
 from rlhf.dist.ranks import ALONE, Ranks
-from rlhf.engines.hf import HfEngine
 from rlhf.engines.interface import Engine, EnginePlan, Offload
-from rlhf.engines.select import check_engine_settings, start_engine_on_all_ranks, why_vllm_is_required
-from rlhf.errors import SyncError, UserError
+from rlhf.engines.select import check_engine_settings, start_engine_on_all_ranks
+from rlhf.errors import UserError
 from rlhf.types import Model, PolicyWeights, Tokenizer
 
 
@@ -24,8 +22,6 @@ class EngineOwner:
         self.replica = ALONE  # the ranks that share the engine
         self.tokenizer, self._make_room = tokenizer, make_room
         self._engine: Engine | None = None
-        self._ranks = ALONE  # that started their engines together
-        self._has_loaded = False
 
     @property
     def engine_name(self) -> str | None:
@@ -48,7 +44,6 @@ class EngineOwner:
         """Does nothing if the engine is running. All of `ranks` choose the same kind of engine."""
         if not self.is_running:
             check_engine_settings(self.config)
-            self._ranks = ranks
             self.replica = groups.split_into_replicas(ranks, self.config.tensor_parallel)
             with self._make_room():
                 self._engine = start_engine_on_all_ranks(
@@ -57,29 +52,6 @@ class EngineOwner:
         return self.engine
 
     def load(self, weights: PolicyWeights, offload_model: Offload = nullcontext) -> None:
-        may_fall_back = self.engine.copies_weights and why_vllm_is_required(self.config) is None
-        if self._has_loaded or not may_fall_back or weights.stand_ins is not None or self.plan.path:
-            self._load(weights, offload_model)
-        else:
-            self._load_or_fall_back_on_all_ranks(weights, offload_model)
-        self._has_loaded = True
-
-    def _load_or_fall_back_on_all_ranks(self, weights: PolicyWeights, offload_model: Offload) -> None:
-        """Only the first load shows whether vLLM can take this model's weights, and computes what the model does."""
-        vllm, fault = self.engine, None
-        try:
-            self._load(weights, offload_model)
-        except SyncError as error:
-            fault = str(error)
-        if fault := self._ranks.all_reduce_first(fault):
-            self.close()
-            vllm.sleep()  # which brings an offloaded model back
-            say(f"Engine: hf after all, since the first sync to vLLM failed. {fault}")
-            self.config = self.config.model_copy(update={"engine": "hf"})
-            self._engine = HfEngine(weights.model, self.tokenizer, self.config)
-            self._load(weights, offload_model)
-
-    def _load(self, weights: PolicyWeights, offload_model: Offload) -> None:
         engine = self.engine
         try:
             engine.load(weights, offload_model)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from rlhf.config.schema import EngineConfig
 from rlhf.console import say
@@ -15,7 +16,7 @@ from rlhf.engines.deepspeed import DeepSpeedEngine
 from rlhf.engines.hf import HfEngine
 from rlhf.engines.interface import Engine, EnginePlan, Offload
 from rlhf.engines.vllm import VllmEngine
-from rlhf.engines.vllm_compat import architecture, built_for_device, import_vllm, is_native
+from rlhf.engines.vllm_compat import architecture, built_for_device, has_v2_runner, import_vllm, is_native
 from rlhf.engines.vllm_options import check_user_options, vllm_arguments
 from rlhf.errors import UserError, one_line
 from rlhf.models.experts import has_experts
@@ -24,6 +25,13 @@ from rlhf.redact import redacted
 from rlhf.types import Model, Tokenizer
 
 _WAIT_FOR_OTHER_STARTS_SECONDS = 45
+
+
+class _Obstacle(NamedTuple):
+    """Why vLLM is not running."""
+
+    reason: str
+    allows_hf: bool = True  # false for a fault that the user can mend, and that must not become a slow run
 
 
 def check_engine_settings(config: EngineConfig, rank_count: int | None = None) -> None:
@@ -38,7 +46,7 @@ def check_engine_settings(config: EngineConfig, rank_count: int | None = None) -
         raise UserError(
             "rollout.vllm has options, but rollout.engine is deepspeed. Remove them, or set rollout.engine=vllm."
         )
-    requirement = why_vllm_is_required(config)
+    requirement = _why_vllm_is_required(config)
     if requirement is None:
         return
     if not find_spec("vllm"):
@@ -57,7 +65,7 @@ def start_engine_on_all_ranks(
     ranks: Ranks,
     replica: Ranks,
 ) -> Engine:
-    """The engine that `config` names. With "auto", that is vLLM if it starts on all of `ranks`, and otherwise hf."""
+    """The engine that `config` names. With "auto", that is vLLM, or hf for a model that vLLM lacks."""
     if config.engine == "deepspeed" and not plan.is_batch_job:
         raise UserError("The deepspeed engine is for batch jobs only. Set rollout.engine to vllm or hf.")
     if config.engine == "deepspeed":
@@ -70,22 +78,25 @@ def start_engine_on_all_ranks(
     def start_vllm(plan: EnginePlan) -> VllmEngine:
         VllmEngine.close_conflicting(config.tensor_parallel, has_experts(model))
         arguments = vllm_arguments(model, config, plan, offloads_model, ranks)
-        return VllmEngine(model, tokenizer, config, arguments, plan.tempered_logprobs, make_room, ranks, replica)
+        return VllmEngine(model, tokenizer, config, arguments, make_room, ranks, replica)
 
     compiles = plan.compiles_on_cpu and "enforce_eager" not in config.vllm
     if compiles:
         say("Compiling vLLM's model for this long run. It takes minutes; rollout.vllm.enforce_eager=true skips it.")
     engine, obstacle = _try_vllm_on_all_ranks(model, plan, start_vllm, ranks)
     if compiles and obstacle:
-        say(f"Trying vLLM uncompiled, since the compiled start failed: {obstacle}")
+        say(f"Trying vLLM uncompiled, since the compiled start failed: {obstacle.reason}")
         uncompiled = replace(plan, compiles_on_cpu=False)
         engine, obstacle = _try_vllm_on_all_ranks(model, uncompiled, start_vllm, ranks)
     if engine:
         _announce_vllm(engine, model, config)
         return engine
-    if requirement := why_vllm_is_required(config):
-        raise UserError(f"{requirement}, but {obstacle} (rollout.engine=hf runs any transformers model.)")
-    say(f"Engine: hf, since {obstacle}")
+    assert obstacle
+    if requirement := _why_vllm_is_required(config):
+        raise UserError(f"{requirement}, but {obstacle.reason} (rollout.engine=hf runs any transformers model.)")
+    if not obstacle.allows_hf:
+        raise UserError(f"{obstacle.reason} (rollout.engine=hf runs without vLLM, but many times more slowly.)")
+    say(f"Engine: hf, since {obstacle.reason}")
     return HfEngine(model, tokenizer, config)
 
 
@@ -100,20 +111,23 @@ def _announce_vllm(engine: VllmEngine, model: Model, config: EngineConfig) -> No
 
 def _try_vllm_on_all_ranks(
     model: Model, plan: EnginePlan, start: Callable[[EnginePlan], VllmEngine], ranks: Ranks
-) -> tuple[VllmEngine | None, str | None]:
+) -> tuple[VllmEngine | None, _Obstacle | None]:
     """Every rank gets an engine, or every rank gets the reason why there is none. A failure leaves no memory held."""
-    engine, has_failed = None, False
+    engine, obstacle, has_failed = None, None, False
     try:
-        obstacle = _vllm_obstacle(model, plan)
-        if obstacle is None:
+        if reason := _vllm_obstacle(model, plan):
+            obstacle = _Obstacle(reason)
+        else:
             engine = start(plan)
     except UserError:
         raise
     except Exception as error:  # a model or device that vLLM cannot run fails in many ways
         print(redacted(traceback.format_exc()), file=sys.stderr)
-        obstacle, has_failed = f"vLLM did not start: {one_line(error)}", True
+        # vLLM's build for CPUs lacks the kernels of many models, and shows that only by failing.
+        lacks_model = isinstance(error, NotImplementedError) or groups.device().type == "cpu"
+        obstacle, has_failed = _Obstacle(f"vLLM did not start: {one_line(error)}", allows_hf=lacks_model), True
     # The other ranks may be stuck in vLLM's collectives, waiting for this one.
-    with peers.waiting_with(obstacle, seconds=_WAIT_FOR_OTHER_STARTS_SECONDS):
+    with peers.waiting_with(obstacle.reason if obstacle else None, seconds=_WAIT_FOR_OTHER_STARTS_SECONDS):
         obstacle = ranks.all_reduce_first(obstacle)
     if obstacle is None:
         return engine, None
@@ -125,7 +139,7 @@ def _try_vllm_on_all_ranks(
     return None, obstacle
 
 
-def why_vllm_is_required(config: EngineConfig) -> str | None:
+def _why_vllm_is_required(config: EngineConfig) -> str | None:
     """The setting that rules out a fall back to the hf engine, if there is one."""
     if config.engine == "vllm":
         return "rollout.engine is vllm"
@@ -149,8 +163,6 @@ def _vllm_obstacle(model: Model, plan: EnginePlan) -> str | None:
     if name not in vllm.ModelRegistry.get_supported_archs():
         return f"vLLM does not implement {name}."
     is_native(name)  # which imports its class, and so shows a missing dependency
-    asks_for_recordings = plan.records_experts or plan.records_mask
-    if asks_for_recordings and groups.device().type == "cpu":
-        key = "algo.replay_experts" if plan.records_experts else "algo.replay_mask"
-        return f"vLLM's build for CPUs cannot record what {key} replays."
+    if plan.records_experts and not has_v2_runner():
+        return "vLLM records what algo.replay_experts replays only with its V2 model runner, which needs a GPU."
     return None

@@ -3,7 +3,6 @@
 import copy
 import gc
 import itertools
-import json
 import math
 import shutil
 import tempfile
@@ -16,16 +15,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import numpy
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from rlhf.config.schema import EngineConfig
 from rlhf.dist import groups
 from rlhf.dist.ranks import Ranks
-from rlhf.engines import probe, vllm_compat
+from rlhf.engines import probe, vllm_compat, vllm_cpu_compat
 from rlhf.engines.interface import Finished, Offload, ScoreRequest
+from rlhf.engines.vllm_requests import finished_trajectory, sampling_parameters, scoring_parameters, trajectory_of
 from rlhf.engines.vllm_sync import WeightSync
 from rlhf.errors import BrokenWeights, SyncError, UserError
 from rlhf.images import open_image
@@ -35,10 +33,10 @@ from rlhf.models.lora import brings_embeddings
 from rlhf.models.vision import made_up_prompt, processor_of, reads_images, save_processor
 from rlhf.models.weights import NamedTensors, adapter_weights
 from rlhf.seeds import digest
-from rlhf.types import Finish, Images, Model, ModelFiles, PolicyWeights, Request, Sampling, Tokenizer, Trajectory
+from rlhf.types import Images, Model, ModelFiles, PolicyWeights, Request, Sampling, Tokenizer
 
 if TYPE_CHECKING:
-    from vllm import CompletionOutput, RequestOutput, SamplingParams
+    from vllm import RequestOutput
     from vllm.lora.request import LoRARequest
 
 _ADAPTER_ID = 1
@@ -65,7 +63,6 @@ class VllmEngine:
         tokenizer: Tokenizer,
         config: EngineConfig,
         arguments: dict[str, Any],
-        tempered_logprobs: bool,
         make_room: Offload,
         ranks: Ranks,
         replica: Ranks,
@@ -76,9 +73,8 @@ class VllmEngine:
         """
         self._tokenizer, self._config, self._replica = tokenizer, config, replica
         self._make_room = make_room
-        self._vllm = vllm_compat.import_vllm()
         self._folder = tempfile.TemporaryDirectory(prefix="rlhf-engine-")
-        self._tempered_logprobs = tempered_logprobs
+        self._tempered_logprobs = arguments["logprobs_mode"] == "processed_logprobs"
         self._reads_own_files = "model" in arguments
         self._reads_images = "limit_mm_per_prompt" in arguments
         self.tensor_parallel: int = arguments["tensor_parallel_size"]
@@ -109,10 +105,10 @@ class VllmEngine:
             self.dtype: torch.dtype = model_config.dtype
             self.is_quantized = model_config.quantization is not None
             self._has_quantized_cache = str(arguments.get("kv_cache_dtype", "auto")).startswith("fp8")
-            if self._reads_images and vllm_compat.cannot_attend_within_images(self.llm):
+            if self._reads_images and vllm_cpu_compat.cannot_attend_within_images(self.llm):
                 raise NotImplementedError("its build for CPUs cannot let an image's tokens attend to each other.")
             if groups.device().type == "cpu":
-                vllm_compat.tune_for_cpu(self.llm)
+                vllm_cpu_compat.tune_for_cpu(self.llm)
             self._try_a_request(model)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # the frames' variables hold the weights and the cache
@@ -148,8 +144,7 @@ class VllmEngine:
             config.save_pretrained(self._folder.name)  # transformers reads it to choose the tokenizer's class
             arguments = {"model": str(_stable_config_folder(folder))} | arguments
         self._tokenizer.save_pretrained(self._folder.name)
-        mode = "processed_logprobs" if self._tempered_logprobs else "raw_logprobs"
-        arguments = {"tokenizer": self._folder.name, "logprobs_mode": mode} | arguments
+        arguments = {"tokenizer": self._folder.name} | arguments
         self.llm = vllm_compat.start_llm_on_all_ranks(arguments, ranks)
         self._shut_down = weakref.finalize(self, vllm_compat.shut_down, self.llm)
         self._shut_down.atexit = False
@@ -237,7 +232,7 @@ class VllmEngine:
     def _load_saved(self, model: Model, files: ModelFiles) -> None:
         """A batch job's model stays in host memory, so it cannot run for a probe."""
         if self._reads_own_files:
-            self._check_own_files(files.path)
+            self._check_own_files(files)
             return
         changes_base = brings_embeddings(model)
         base_is_current = self._unmerged_base_path == files.path and not changes_base
@@ -247,14 +242,14 @@ class VllmEngine:
             self._unmerged_base_path = None if changes_base else files.path
             self._check_adapter_has_effect(model, files)
 
-    def _check_own_files(self, path: str) -> None:
+    def _check_own_files(self, files: ModelFiles) -> None:
         try:
-            check_files("model.path", path)
+            check_files("model.path", files.path, files.revision)
         except UserError as error:
             raise BrokenWeights(*error.args) from None
         can_score_two_tokens = self.max_length is None or self.max_length > 2
         if can_score_two_tokens and math.isnan(self.score([ScoreRequest([0, 1])])[0][0]):
-            raise BrokenWeights(f"model.path: '{path}': {NOT_FINITE_OUTPUT}")
+            raise BrokenWeights(f"model.path: '{files.path}': {NOT_FINITE_OUTPUT}")
 
     def _check_adapter_has_effect(self, model: Model, files: ModelFiles) -> None:
         is_trained = any(weight.parts[0].any() for weight in adapter_weights(model) if ".lora_B." in weight.name)
@@ -268,8 +263,7 @@ class VllmEngine:
     def _wake_weights(self) -> None:
         if "weights" in self._asleep:
             self._wake("weights")
-            if not self.holds_weights:  # the new memory may still hold the old weights, and hide a failed sync
-                self.llm.collective_rpc("reset_weights")
+            self.llm.collective_rpc("reset_weights")  # the new memory may hold the old weights, and hide a failed sync
 
     def _wake_cache(self) -> None:
         if "kv_cache" not in self._asleep:
@@ -289,12 +283,11 @@ class VllmEngine:
         with self._until_sleep:  # the engine sleeps before the model's weights come back
             if self.is_closed or not self.sleeps or "weights" in self._asleep:
                 return
-            # Level 1 keeps the weights in host memory, so that only an adapter need be sent. Level 2 discards them.
-            keeps_base = bool(self.adapter_rank)
+            # Level 2 discards the weights, a LoRA base too. The trainer's copy is on the device to fill them again,
+            # whereas level 1 would keep another in pinned host memory, at up to twice its size.
             with vllm_compat.quick_garbage_collection():
-                self.llm.sleep(level=1 if keeps_base else 2)
-            if not keeps_base:
-                self.holds_weights = False
+                self.llm.sleep(level=2)
+            self.holds_weights = False
             self._asleep = {"weights", "kv_cache"}
 
     def close(self) -> None:
@@ -314,21 +307,10 @@ class VllmEngine:
         return receipt
 
     def send_adapter(self, weights: NamedTensors) -> None:
-        """vLLM takes an adapter only as files, so they are written to a temporary folder."""
         from vllm.lora.request import LoRARequest
 
-        tensors = {f"base_model.model.{name}": tensor.to("cpu", copy=True).contiguous() for name, tensor in weights}
-        targets = sorted({name.split(".")[-3] for name in tensors})
-        self.llm.llm_engine.remove_lora(_ADAPTER_ID)  # vLLM would not read the files of an id that it knows
-        folder = Path(self._folder.name, "adapter")
-        folder.mkdir(exist_ok=True)
-        (folder / "adapter_model.safetensors").unlink(missing_ok=True)  # the previous file may still be mapped
-        save_file(tensors, folder / "adapter_model.safetensors")
-        # With alpha equal to r the scale is 1: the real scale is already folded into B.
-        settings = {"r": self.adapter_rank, "lora_alpha": self.adapter_rank, "target_modules": targets}
-        (folder / "adapter_config.json").write_text(json.dumps(settings))
-        self.adapter = LoRARequest("policy", _ADAPTER_ID, str(folder))
-        self.llm.llm_engine.add_lora(self.adapter)
+        vllm_compat.load_adapter(self.llm, _ADAPTER_ID, self.adapter_rank, weights)
+        self.adapter = LoRARequest("policy", _ADAPTER_ID, lora_path="unused, since the adapter is loaded")
 
     def reset_prefix_cache(self) -> None:
         if not self.llm.reset_prefix_cache():
@@ -356,7 +338,10 @@ class VllmEngine:
     def submit(self, key: Hashable, request: Request) -> None:
         request_id = str(next(self._request_ids))
         prompt = self._prompt(request.prompt_ids, request.images)
-        parameters = self._sampling_parameters(request)
+        self._check_logprobs_mode(request)
+        if request.sampling.records_mask or not self._requests:
+            vllm_compat.return_sampling_masks(self.llm, request.sampling.records_mask)
+        parameters = sampling_parameters(request, self.llm.llm_engine.model_config)
         self.llm.llm_engine.add_request(request_id, prompt, parameters, lora_request=self.adapter)
         self._requests[request_id] = key, request
         if self._cache_is_empty:
@@ -364,23 +349,21 @@ class VllmEngine:
             self._first_request_after_reset = request_id
 
     def advance(self) -> Finished:
-        with vllm_compat.without_needless_compiling(self.llm):
+        with vllm_cpu_compat.without_needless_compiling(self.llm):
             outputs = [output for output in self.llm.llm_engine.step() if output.finished]
         finished = []
         for output in outputs:
             self._check_cache_was_reset(output.request_id, output.num_cached_tokens)
             key, request = self._requests.pop(output.request_id)
-            finished.append((key, _trajectory(request, output.outputs[0], self._version)))
+            finished.append((key, finished_trajectory(request, output.outputs[0], self._version)))
         return finished
 
     def pause(self) -> Finished:
         paused = []
-        for request_id, ids, logprobs, cached_tokens in vllm_compat.tokens_so_far(self.llm):
+        for request_id, sampled, cached_tokens in vllm_compat.tokens_so_far(self.llm):
             self._check_cache_was_reset(request_id, cached_tokens)
             key, request = self._requests[request_id]
-            # vLLM gives its recordings only at a request's end, so such a request starts again after the pause.
-            if not (request.sampling.records_experts or request.sampling.records_mask):
-                paused.append((key, _sampled(request, ids, logprobs, "length", self._version)))
+            paused.append((key, trajectory_of(request, sampled, "length", self._version)))
         self.abort()
         return paused
 
@@ -398,20 +381,20 @@ class VllmEngine:
         if self._requests:
             self.llm.llm_engine.abort_request(list(self._requests))
             self._requests.clear()
-        with vllm_compat.without_needless_compiling(self.llm):
+        with vllm_cpu_compat.without_needless_compiling(self.llm):
             while vllm_compat.has_work_in_flight(self.llm):
                 self.llm.llm_engine.step()
 
     def score(self, texts: Sequence[ScoreRequest], with_adapter: bool = True) -> list[list[float]]:
         if not texts:
             return []
-        parameters = self._vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        parameters = scoring_parameters(self.llm.llm_engine.model_config)
         adapter, engine = self.adapter if with_adapter else None, self.llm.llm_engine
         request_ids = [str(next(self._request_ids)) for _ in texts]
         for request_id, text in zip(request_ids, texts, strict=True):
             engine.add_request(request_id, self._prompt(text.ids, text.images), parameters, lora_request=adapter)
         finished: dict[str, RequestOutput] = {}
-        with vllm_compat.without_needless_compiling(self.llm):
+        with vllm_cpu_compat.without_needless_compiling(self.llm):
             while len(finished) < len(texts) or vllm_compat.has_work_in_flight(self.llm):
                 finished.update({output.request_id: output for output in engine.step() if output.finished})
         outputs = [finished[request_id] for request_id in request_ids]
@@ -421,7 +404,7 @@ class VllmEngine:
             for text, output in zip(texts, outputs, strict=True)
         ]
 
-    def _sampling_parameters(self, request: Request) -> "SamplingParams":
+    def _check_logprobs_mode(self, request: Request) -> None:
         sampling = request.sampling
         modes_agree = sampling.is_reproducible and sampling.temperature == 1
         if request.logprobs and not modes_agree and sampling.is_reproducible != self._tempered_logprobs:
@@ -429,46 +412,6 @@ class VllmEngine:
                 "vLLM cannot report log-probabilities for these sampling settings: whether it reports them before or "
                 "after the temperature was fixed when it started."
             )
-        return self._vllm.SamplingParams(
-            max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            repetition_penalty=sampling.repetition_penalty,
-            seed=request.seed,
-            stop=list(sampling.stop),
-            ignore_eos=True,  # only the request's eos_ids end a response, and not the tokenizer's
-            stop_token_ids=list(sampling.eos_ids),
-            detokenize=bool(sampling.stop),
-            skip_special_tokens=False,
-            logprobs=0 if request.logprobs else None,
-            flat_logprobs=True,
-            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
-        )
-
-
-def _trajectory(request: Request, completion: "CompletionOutput", version: int | None) -> Trajectory:
-    ids = list(completion.token_ids)
-    if completion.finish_reason not in ("stop", "length"):
-        raise RuntimeError(f"vLLM ended a request early, with the finish reason '{completion.finish_reason}'.")
-    finish: Finish = "stop" if completion.finish_reason == "stop" else "length"
-    if ids[-1] in request.sampling.eos_ids:
-        finish = "eos"
-    logprobs = list(completion.logprobs.logprobs) if request.logprobs else []
-    trajectory = _sampled(request, ids, logprobs, finish, version)
-    if request.sampling.records_experts:
-        trajectory = replace(trajectory, experts=completion.routed_experts.astype(numpy.int16))
-    if request.sampling.records_mask:
-        kept = [numpy.array(each, numpy.int32) for each in completion.sampling_mask.token_ids]
-        trajectory = replace(trajectory, kept_tokens=kept)
-    return trajectory
-
-
-def _sampled(
-    request: Request, ids: list[int], logprobs: list[float], finish: Finish, version: int | None
-) -> Trajectory:
-    versions = [version] * len(ids)
-    return Trajectory(request.prompt_ids, ids, [True] * len(ids), logprobs, finish, versions, images=request.images)
 
 
 def _stable_config_folder(config_folder: Path) -> Path:

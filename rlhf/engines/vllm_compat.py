@@ -1,30 +1,27 @@
-"""The only file that touches vLLM's internals. tests/test_compat.py names any that an upgrade has removed.
+"""Our use of vLLM's internals. tests/test_compat.py names any that an upgrade has removed.
 
-Its parts are: what vLLM can run, its life beside a trainer, its weights, and what it needs help with on a CPU.
+Its parts are: what vLLM can run, its life beside a trainer, its running requests, and its weights.
 """
 
 import gc
 import os
-import secrets
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from unittest.mock import patch
 
+import numpy
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from rlhf.dist import groups
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.rng import preserved_rng
-from rlhf.engines.draw import draw
+from rlhf.engines.vllm_cpu_compat import VllmModule, private_shared_memory, repack_experts
 from rlhf.models.checksum import checksum
 from rlhf.models.layers import base_model
 from rlhf.models.weights import NamedTensors
@@ -33,12 +30,9 @@ from rlhf.types import Model
 
 if TYPE_CHECKING:
     from vllm import LLM
-    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
     from vllm.v1.worker.gpu_worker import Worker
 
 T = TypeVar("T")
-VllmModule = Any  # one of vLLM's layers, or its whole model, whose attributes depend on the layer and the device
 # On CPU vLLM packs a matrix for its kernel, and only a product can read it back. We read every 16th input column.
 COLUMN_STRIDE = 16
 
@@ -50,9 +44,11 @@ def import_vllm() -> ModuleType:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine lives in the trainer's process
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     if groups.device().type == "cpu":
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # `tune_for_cpu` is written for the V1 runner
+        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")  # the V2 runner's kernels need Triton
         request_amx()  # vLLM's bfloat16 attention uses them without asking
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # A seeded request never takes FlashInfer's sampler, but vLLM's warm-up would compile it, which needs nvcc.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     import vllm
 
     return vllm
@@ -62,6 +58,11 @@ def built_for_device() -> str:
     from vllm.platforms import current_platform
 
     return current_platform.device_type
+
+
+def has_v2_runner() -> bool:
+    """Whether vLLM will take its V2 model runner, as it does on a GPU. Only that one can record experts."""
+    return import_vllm().envs.VLLM_USE_V2_MODEL_RUNNER is not False
 
 
 def has_runtime_lora(model: Model) -> bool:
@@ -102,9 +103,10 @@ def start_llm_on_all_ranks(arguments: dict[str, object], ranks: Ranks) -> "LLM":
     from vllm.v1.engine.core_client import InprocClient
     from vllm.v1.executor.abstract import Executor
 
-    shared_memory = _private_shared_memory(ranks) if groups.device().type == "cpu" else nullcontext()
+    shared_memory = private_shared_memory(ranks) if groups.device().type == "cpu" else nullcontext()
     untouched = _transformers_classes_untouched()
     _load_sinks_in_place()
+    _record_experts_on_every_rank()
     with _instances_of(Executor) as executors, _instances_of(InprocClient) as clients:
         try:
             with preserved_rng(), _preserved_threads(), groups.launcher_environment(), shared_memory, untouched:
@@ -130,6 +132,13 @@ def _load_sinks_in_place() -> None:
 
     meta.SKIP_TENSORS.add("sinks")
     meta.SKIP_LOAD_TENSORS.add("sinks")
+
+
+def _record_experts_on_every_rank() -> None:
+    """vLLM keeps the routers' choices on a replica's first rank alone, but under torchrun every rank asks for them."""
+    from vllm.distributed.aux_output_connector import worker
+
+    worker.get_tp_group = lambda: SimpleNamespace(is_first_rank=True)
 
 
 def _transformers_classes_untouched() -> AbstractContextManager[object]:
@@ -211,27 +220,41 @@ def destroy_parallel_groups() -> None:
     destroy_model_parallel()
 
 
+# Its running requests
+
+
 def has_work_in_flight(llm: "LLM") -> bool:
     """On a GPU vLLM schedules a token ahead, so a batch may be in flight even after the last request has ended."""
     core = llm.llm_engine.engine_core.engine_core
     return bool(core.scheduler.has_requests() or core.batch_queue)
 
 
-def tokens_so_far(llm: "LLM") -> Iterator[tuple[str, list[int], list[float], int]]:
-    """For each running request that has sampled: its id, tokens, log-probabilities, and the cached tokens it found.
+def return_sampling_masks(llm: "LLM", is_wanted: bool) -> None:
+    """Turns the sampler's masks on or off. The mask of a request that truncates nothing is the whole vocabulary."""
+    llm.collective_rpc(lambda worker: setattr(worker.model_runner.sampler, "return_sampling_mask", is_wanted))
+
+
+class Sampled(NamedTuple):
+    """The tokens of one request, with what vLLM has recorded of them."""
+
+    ids: list[int]
+    logprobs: list[float]
+    experts: numpy.ndarray | None  # (the prompt's and the response's tokens but the last, layers, experts for each)
+    masks: Sequence[Sequence[int]]  # for each token, the ids that it was drawn from
+
+
+def tokens_so_far(llm: "LLM") -> Iterator[tuple[str, Sampled, int]]:
+    """For each running request that has sampled: its id, its tokens, and the number of cached tokens that it found.
 
     vLLM gives no output for an aborted request, and streaming every token out would slow each step.
     """
     for state in llm.llm_engine.output_processor.request_states.values():
         if ids := list(state.detokenizer.output_token_ids):
             logprobs = state.logprobs_processor.logprobs
-            yield state.external_req_id, ids, list(logprobs.logprobs) if logprobs else [], state.num_cached_tokens
-
-
-def without_needless_compiling(llm: "LLM") -> AbstractContextManager[object]:
-    """Even an eager vLLM would compile a sampler helper on a CPU, which needs a C++ compiler and about 15 s."""
-    is_eager = groups.device().type == "cpu" and llm.llm_engine.model_config.enforce_eager
-    return torch.compiler.set_stance("force_eager") if is_eager else nullcontext()
+            experts = numpy.concatenate(state.routed_experts_chunks) if state.routed_experts_chunks else None
+            masks = [mask for chunk in state.sampling_mask_chunks for mask in chunk.to_nested_list()]
+            sampled = Sampled(ids, list(logprobs.logprobs) if logprobs else [], experts, masks)
+            yield state.external_req_id, sampled, state.num_cached_tokens
 
 
 # Its weights
@@ -287,8 +310,30 @@ def reload_weights(llm: "LLM", weights: NamedTensors, is_quantized: bool) -> Rec
     finally:
         del model.load_weights
     if groups.device().type == "cpu":
-        _repack_experts(model)
+        repack_experts(model)
     return receipt
+
+
+def load_adapter(llm: "LLM", adapter_id: int, rank: int, weights: NamedTensors) -> None:
+    """Replaces the adapter in vLLM's slot, from device to device. Its public interface takes only files."""
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.peft_helper import PEFTHelper
+
+    (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
+    manager = runner.lora_manager._adapter_manager
+    mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
+    adapter = LoRAModel.from_lora_tensors(
+        adapter_id,
+        {f"base_model.model.{name}": tensor.clone() for name, tensor in weights},  # vLLM keeps what it is given
+        PEFTHelper(r=rank, lora_alpha=rank, target_modules=[]),  # a scale of 1, since the real one is folded into B
+        device=runner.device,
+        dtype=runner.lora_config.lora_dtype,
+        weights_mapper=mapper and mapper.get_rename_mapper(),
+    )
+    manager.remove_adapter(adapter_id)
+    manager.add_adapter(adapter)
+    manager.activate_adapter(adapter_id)
+    manager._last_mapping = None  # or the kernels' tables, which a sleep discards, might not be written again
 
 
 def _expert_by_expert(tensors: NamedTensors) -> NamedTensors:
@@ -301,11 +346,6 @@ def _expert_by_expert(tensors: NamedTensors) -> NamedTensors:
             yield from ((f"{module}.{number}.{own_names[last]}", one) for number, one in enumerate(tensor))
         else:
             yield name, tensor
-
-
-def cannot_attend_within_images(llm: "LLM") -> bool:
-    """In Gemma an image's tokens see its later tokens. vLLM's attention on a CPU leaves that out, and says nothing."""
-    return groups.device().type == "cpu" and llm.llm_engine.model_config.is_mm_prefix_lm
 
 
 def visible_checksum(tensor: Tensor, inputs_first: bool) -> int:
@@ -356,119 +396,3 @@ def _read_packed(layer: VllmModule, dtype: torch.dtype) -> Tensor:
     columns_before = layer.tp_rank * width if inputs_are_sharded else 0  # those that lower ranks hold
     columns = torch.arange(width)[-columns_before % COLUMN_STRIDE :: COLUMN_STRIDE]
     return layer.cpu_linear(torch.nn.functional.one_hot(columns, width).to(dtype), layer.weight, None)
-
-
-# What it needs help with on a CPU
-
-
-@contextmanager
-def _private_shared_memory(ranks: Ranks) -> Iterator[None]:
-    """Tensor-parallel ranks meet in files that vLLM names alike for every run, and that a killed run leaves behind."""
-    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed as Shared
-
-    original = Shared.make_group_name
-    name = ranks.broadcast_object(f"rlhf-{secrets.token_hex(6)}")
-    Shared.make_group_name = staticmethod(lambda group: f"/{name}-{group.unique_name}-{group.ranks[0]}")
-    try:
-        yield
-    finally:
-        Shared.make_group_name = staticmethod(original)
-        for path in Path("/dev/shm").glob(f"{name}-*-{groups.rank()}_*"):  # the memory lasts while it is mapped
-            path.unlink(missing_ok=True)
-
-
-def tune_for_cpu(llm: "LLM") -> None:
-    model = model_of(llm)
-    llm.collective_rpc(lambda worker: _replace_sampler(worker.model_runner))
-    _use_single_adapter_products(model)
-    _mend_rotary_embeddings(model)
-    if llm.llm_engine.model_config.enforce_eager:
-        _use_fused_norms(model)
-
-
-def _replace_sampler(runner: "GPUModelRunner") -> None:
-    """vLLM's sampler makes a random number for every logit, and fails on a seeded request with a chunked prompt."""
-    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
-
-    sampler, record = runner.sampler.topk_topp_sampler, runner._bookkeeping_sync
-
-    def sample(
-        logits: Tensor, generators: dict[int, torch.Generator], k: Tensor | None, p: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        logits = apply_top_k_top_p(logits, k, p)
-        # vLLM discards the token of a row that is still reading its prompt, so that row must not use its seed.
-        is_mid_prompt = runner.discard_request_mask.np
-        row_generators = [None if is_mid_prompt[row] else generators.get(row) for row in range(len(logits))]
-        tokens = draw(logits.softmax(-1), row_generators)
-        if sampler.logprobs_mode == "processed_logprobs":
-            return tokens, logits.log_softmax(-1)
-        return tokens, None
-
-    def record_without_rewinding(*args: object) -> object:
-        """vLLM would rewind the generators of the rows that it discards, which a CPU's generators cannot do."""
-        generators, runner.input_batch.generators = runner.input_batch.generators, {}
-        try:
-            return record(*args)
-        finally:
-            runner.input_batch.generators = generators
-
-    sampler.forward, runner._bookkeeping_sync = sample, record_without_rewinding
-
-
-def _mend_rotary_embeddings(model: VllmModule) -> None:
-    """vLLM's kernel gives wrong results for queries that are split into heads, as LFM2's and DeepSeek's are."""
-    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-
-    def rotate(module: VllmModule, positions: Tensor, query: Tensor, *args: object, **kwargs: object) -> object:
-        forward = module.forward_native if query.ndim == 3 else module.forward_cpu
-        return forward(positions, query, *args, **kwargs)
-
-    for module in model.modules():
-        if isinstance(module, RotaryEmbedding) and module._forward_method == module.forward_cpu:  # not if compiled
-            module.forward = partial(rotate, module)
-
-
-def _use_fused_norms(model: VllmModule) -> None:
-    """Uncompiled, vLLM runs RMSNorm one operation at a time, though it has a fused kernel."""
-    from vllm.model_executor.layers.layernorm import RMSNorm
-
-    for module in model.modules():
-        if type(module) is RMSNorm and not module.variance_size_override and module.hidden_size % 32 == 0:
-            module.forward = partial(_fused_norm, module, module.forward)
-
-
-def _fused_norm(
-    module: VllmModule, original: Callable[..., object], hidden: Tensor, residual: Tensor | None = None
-) -> object:
-    if residual is None or not (hidden.is_contiguous() and residual.is_contiguous()):
-        return original(hidden, residual)
-    torch.ops._C.fused_add_rms_norm(hidden, residual, module.weight.data, module.variance_epsilon)
-    return hidden, residual
-
-
-def _repack_experts(model: VllmModule) -> None:
-    """vLLM puts the experts in its kernel's layout at the start, but not after a reload."""
-    for layer in model.modules():
-        if hasattr(layer, "w13_weight"):
-            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
-
-
-def _use_single_adapter_products(model: VllmModule) -> None:
-    """vLLM copies the adapter's matrices for every token, in case the tokens use different adapters."""
-    for wrapper in {module.punica_wrapper for module in model.modules() if hasattr(module, "punica_wrapper")}:
-        wrapper.add_lora_linear = partial(_add_adapter, wrapper)
-        wrapper.add_lora_logits = lambda *_, **__: None  # an adapter on the head is merged, and never comes this way
-
-
-def _add_adapter(
-    wrapper: "PunicaWrapperCPU",
-    output: Tensor,
-    inputs: Tensor,
-    lora_a: Sequence[Tensor],
-    lora_b: Sequence[Tensor],
-    scale: float,
-    widths: Sequence[int],
-) -> None:
-    if wrapper.token_lora_indices[0] >= 0:  # all of our requests use the one slot, or none does
-        for part, down, up in zip(output.split(list(widths), dim=-1), lora_a, lora_b, strict=True):
-            part.addmm_(linear(inputs, down[0, 0]), up[0, 0].T, alpha=scale)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from rlhf.dist import groups
 from rlhf.dist.ranks import Ranks
 from rlhf.engines.cache_shape import CacheShape, cache_shape
 from rlhf.engines.interface import EnginePlan
-from rlhf.engines.vllm_compat import architecture, has_runtime_lora, import_vllm, is_native
+from rlhf.engines.vllm_compat import architecture, has_runtime_lora, has_v2_runner, import_vllm, is_native
 from rlhf.errors import UserError, nearest
 from rlhf.models.experts import has_experts
 from rlhf.models.float32_head import has_float32_head
@@ -28,6 +29,7 @@ DEFAULT_MAX_LENGTH = 8192
 CACHE_BLOCK_TOKENS = 32
 _CPU_CACHE_TOKENS, _CPU_SEQUENCES = 32768, 64
 _MIN_BATCH_ROWS, _MAX_BATCH_ROWS = 128, 1024
+_VLLMS_LARGEST_GRAPH, _GRAPH_SIZE_STEP = 512, 16  # in rows, by default
 # Without a memory plan, vLLM takes this share of the GPU's free memory.
 _SHARE_IF_MODEL_IS_OFFLOADED, _SHARE_BESIDE_MODEL = 0.85, 0.35
 _LEAST_SHARE_FOR_CACHE = 0.1
@@ -37,6 +39,7 @@ _GPU_ONLY_OPTIONS = ("cpu_offload_gb", "gpu_memory_utilization")  # on CPU, vLLM
 _RESERVED_OPTIONS = (
     "model",
     "tokenizer",
+    "revision",
     "load_format",
     "distributed_executor_backend",
     "tensor_parallel_size",
@@ -75,11 +78,12 @@ def vllm_arguments(
     arguments = device_arguments(inner.config, inner.dtype, config, plan, offloads, ranks) | {
         "dtype": str(inner.dtype).removeprefix("torch."),
         "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs" if plan.tempered_logprobs else "raw_logprobs",
         # True only if the model already runs remote code, which the user had to allow.
         "trust_remote_code": type(inner).__module__.startswith("transformers_modules"),
     }
-    if plan.path:
-        arguments["model"] = plan.path
+    if plan.files:
+        arguments |= {"model": plan.files.path, "revision": plan.files.revision}
     else:
         arguments["load_format"] = "dummy"  # random weights, so that a tensor which never arrives shows at once
     if rank := _adapter_slot_rank(model):
@@ -94,7 +98,7 @@ def vllm_arguments(
         arguments["language_model_only"] = True
     if plan.records_experts:
         arguments["enable_return_routed_experts"] = True
-    if plan.records_mask:
+    if plan.records_mask and has_v2_runner():  # on the V1 runner, our own sampler records them
         arguments["return_sampling_mask"] = True
     if not is_native(architecture(model)):  # to compile it, vLLM would rewrite the class that the trainer runs
         no_compiling: dict[str, object] = {"enforce_eager": True}
@@ -155,6 +159,10 @@ def gpu_arguments(config: EngineConfig, plan: EnginePlan, offloads: bool, ranks:
     # vLLM refuses a max_num_seqs above max_num_batched_tokens, so a user who sets the latter keeps vLLM's default.
     if plan.samples and "max_num_batched_tokens" not in config.vllm:
         arguments["max_num_seqs"] = batch_rows(plan.samples)
+    rows = config.vllm.get("max_num_seqs", arguments.get("max_num_seqs", _MAX_BATCH_ROWS))  # as on an H100
+    if rows > _VLLMS_LARGEST_GRAPH and not _sets_graph_sizes(config.vllm):
+        # A larger batch than the largest CUDA graph would launch each of its kernels from Python.
+        arguments["max_cudagraph_capture_size"] = math.ceil(rows / _GRAPH_SIZE_STEP) * _GRAPH_SIZE_STEP
     if config.tensor_parallel > 1 and torch.cuda.device_count() == 1:
         # Each rank sees only its own GPU, as on Ray. NCCL copes, but vLLM's custom all-reduces open the other GPUs.
         os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")
@@ -162,6 +170,13 @@ def gpu_arguments(config: EngineConfig, plan: EnginePlan, offloads: bool, ranks:
         arguments["disable_custom_all_reduce"] = True
         arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
     return arguments
+
+
+def _sets_graph_sizes(options: Mapping[str, Any]) -> bool:
+    """Whether the user chose the CUDA graphs' sizes, which vLLM takes as arguments or in its compilation_config."""
+    compilation = options.get("compilation_config")
+    names = {*options, *(compilation if isinstance(compilation, dict) else ())}
+    return bool(names & {"cudagraph_capture_sizes", "max_cudagraph_capture_size"})
 
 
 def with_room_for_states(arguments: dict[str, Any], config: EngineConfig, cache: CacheShape) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from rlhf.own_gpu import select_own_gpu
 from rlhf.user_calls import Interrupted, TimedOut, awaited, raise_exit_in, start_in_a_thread
 
 T = TypeVar("T")
@@ -76,6 +77,7 @@ class UserLoop:
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(self._new_task)
         self._loop.set_default_executor(_ThreadForEachCall())
+        self._loop.call_soon(select_own_gpu)
         self._loop.call_soon(self._tick)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()

@@ -103,16 +103,19 @@ def _tests_of_lines(config: Config) -> Iterator[Callable[[Result], bool]]:
 
 def _prompter(config: Config, sweep: Sequence[Checkpoint]) -> Prompter:
     """From the first checkpoint that has a config. Its tokenizer may be beside it, or its base's."""
-    path = sweep[0].weights.path
+    base = sweep[0].weights
     for checkpoint in sweep:
         with suppress(UserError):
-            load_model_config("model.path", checkpoint.weights.path, config.model.trust_remote_code)
-            path = checkpoint.weights.path
+            load_model_config(
+                "model.path", checkpoint.weights.path, config.model.trust_remote_code, checkpoint.weights.revision
+            )
+            base = checkpoint.weights
             break
     folders = [c.weights.adapter or c.weights.path for c in sweep]
     folders += [config.model.path, *map(str, sorted(Path(config.model.path).glob("*/")))]
     with_tokenizer = [folder for folder in folders if Path(folder, "tokenizer_config.json").exists()]
-    return Prompter(config, path, config.rollout.max_tokens, with_tokenizer)
+    model = config.model.model_copy(update={"path": base.path, "revision": base.revision})
+    return Prompter(config.model_copy(update={"model": model}), config.rollout.max_tokens, with_tokenizer)
 
 
 class _EvaluateWorker:

@@ -32,7 +32,7 @@ def generate(config: Config) -> None:
     config = with_chosen_split(config, [TRAIN])
     if config.model.adapter:
         check_adapter(config.model.adapter, config.model.lora.alpha)
-    prompter = Prompter(config, config.model.path, config.rollout.max_tokens)
+    prompter = Prompter(config, config.rollout.max_tokens)
 
     def check(items: list[Item]) -> None:
         rows = [parse_row(item.place, item.row, config.data, needs_answer=False) for item in items]
@@ -48,7 +48,7 @@ def generate(config: Config) -> None:
     warn_of_changed_columns(config, found, _added([], config))
     sections = ("seed", "model.", "data.", "rollout.", "generate.")
     job = job_identity("generate", config, found, sections, prompter.tokenizer)
-    weights = ModelFiles(config.model.path, config.model.adapter)
+    weights = ModelFiles(config.model.path, config.model.adapter, config.model.revision)
     fill_file_across_ranks(
         config, ranks, job, found, weights, partial(_GenerateWorker, config, prompter), partial(_summarize, config)
     )

@@ -34,6 +34,7 @@ class ClassifierAdapter:
         self._path, self._trust_remote_code = path, trust_remote_code
         self.base = base_path(path)
         with loading(_KEY, path):
+            self._revision = peft.PeftConfig.from_pretrained(path).revision
             saved = peft.load_peft_weights(path, device="cpu")
         self._names = set(saved)
         heads = [tensor for name, tensor in saved.items() if name.endswith(_HEAD_NAMES)]
@@ -42,7 +43,7 @@ class ClassifierAdapter:
                 f"{_KEY}: the adapter '{path}' has no trained head to score with. "
                 "Give an adapter that was trained with PEFT's task_type SEQ_CLS."
             )
-        self.config = load_model_config(f"{_KEY}'s base", self.base, trust_remote_code)
+        self.config = load_model_config(f"{_KEY}'s base", self.base, trust_remote_code, self._revision)
         self.config.architectures = None  # it names the base's class, which is often a language model
         self.config.num_labels = min(map(len, heads))
 
@@ -55,6 +56,7 @@ class ClassifierAdapter:
             self._trust_remote_code,
             filled_later=[name.removeprefix("base_model.model.") for name in self._names],
             sharded_over=sharded_over,
+            revision=self._revision,
             config=self.config,
         )
         try:

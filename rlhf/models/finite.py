@@ -41,9 +41,10 @@ def check_loaded_across_ranks(model: Model, key: str, path: str, ranks: Ranks) -
         raise _refusal(key, path, name)
 
 
-def check_files(key: str, path: str) -> None:
+def check_files(key: str, path: str, revision: str | None = None) -> None:
     """For a model that an engine has read by itself. Scalars are left out: some are limits, and may be infinite."""
-    for file in sorted(Path(str(cached_file(path, "config.json"))).parent.glob("model*.safetensors")):
+    folder = Path(str(cached_file(path, "config.json", revision=revision))).parent
+    for file in sorted(folder.glob("model*.safetensors")):
         with safe_open(file, "pt") as saved:
             tensors = ((name, saved.get_tensor(name)) for name in saved.offset_keys())
             if name := first_not_finite((name, tensor) for name, tensor in tensors if tensor.ndim):

@@ -48,7 +48,7 @@ def resolve_dtype(name: str) -> torch.dtype:
 
 
 @contextmanager
-def loading(key: str, path: str) -> Iterator[None]:
+def loading(key: str, path: str, revision: str | None = None) -> Iterator[None]:
     """Turns a library's failure to load `path` into an error that names `key`, the setting that gave the path."""
     try:
         yield
@@ -62,12 +62,13 @@ def loading(key: str, path: str) -> Iterator[None]:
         cached = Path(hub_constants.HF_HUB_CACHE).glob("models--*")
         known = [folder.name.removeprefix("models--").replace("--", "/") for folder in cached]
         hint = nearest_path(path) or nearest(path, [name for name in known if name != path])
+        where = f"the hub at model.revision '{revision}'" if revision else "the hub"
         raise UserError(
-            f"{key}: '{path}' is not a folder, and did not load from the hub.{hint} ({first_line(error)})"
+            f"{key}: '{path}' is not a folder, and did not load from {where}.{hint} ({first_line(error)})"
         ) from None
 
 
-def load_model_config(key: str, path: str, trust_remote_code: bool) -> Architecture:
+def load_model_config(key: str, path: str, trust_remote_code: bool, revision: str | None = None) -> Architecture:
     if Path(path, "adapter_config.json").exists():
         if key == "model.path":
             advice = "Give the base model here, and the adapter as model.adapter."
@@ -78,12 +79,12 @@ def load_model_config(key: str, path: str, trust_remote_code: bool) -> Architect
         inner = next(Path(path).glob("*/config.json"), None)
         hint = f" Did you mean '{inner.parent}'?" if inner else ""
         raise UserError(f"{key}: '{path}' is not a model's folder: it has no config.json.{hint}")
-    with loading(key, path):
-        return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    with loading(key, path, revision):
+        return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code, revision=revision)
 
 
-def load_causal_config(key: str, path: str, trust_remote_code: bool) -> Architecture:
-    config = load_model_config(key, path, trust_remote_code)
+def load_causal_config(key: str, path: str, trust_remote_code: bool, revision: str | None = None) -> Architecture:
+    config = load_model_config(key, path, trust_remote_code, revision)
     if not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or reads_images(config) or getattr(config, "auto_map", None)):
         raise UserError(f"{key}: '{path}' is a {config.model_type} model, not a causal language model.")
     if getattr(config, "quantization_config", None):
@@ -119,9 +120,9 @@ def tokenizer_identity(tokenizer: Tokenizer) -> str:
     return f"{len(tokenizer)} tokens ({digest([json.dumps([*parts, tokenizer.eos_token]).encode()])})"
 
 
-def load_tokenizer(key: str, path: str, trust_remote_code: bool) -> Tokenizer:
-    with loading(key, path):
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+def load_tokenizer(key: str, path: str, trust_remote_code: bool, revision: str | None = None) -> Tokenizer:
+    with loading(key, path, revision):
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code, revision=revision)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one from the config alone
         raise UserError(
             f"{key}: '{path}' has no tokenizer files. For the policy, set model.tokenizer to a folder that has them."
@@ -138,7 +139,7 @@ def load_policy_tokenizer(config: Config, paths: Sequence[str], given: Tokenizer
     elif model.adapter and has_tokenizer(model.adapter):
         key, path = "model.adapter", model.adapter
     if given is None:
-        tokenizer = load_tokenizer(key, path, model.trust_remote_code)
+        tokenizer = load_tokenizer(key, path, model.trust_remote_code, model.revision_of(path))
     else:
         tokenizer, path = copy.deepcopy(given), given.name_or_path  # the user's own keeps its template and settings
     if template and os.path.isfile(template):
@@ -151,7 +152,7 @@ def load_policy_tokenizer(config: Config, paths: Sequence[str], given: Tokenizer
         tokenizer, "image_token", tokenizer.init_kwargs.get("processor_class")
     ):
         with suppress(OSError, ValueError, KeyError, TypeError):  # older processors keep the template in this file
-            saved = Path(cached_file(path, "chat_template.json"))
+            saved = Path(cached_file(path, "chat_template.json", revision=model.revision_of(path)))
             tokenizer.chat_template = json.loads(saved.read_bytes())["chat_template"]
     return tokenizer
 
@@ -164,14 +165,16 @@ def load_model(
     trust_remote_code: bool,
     filled_later: Collection[str] = (),
     sharded_over: Ranks = ALONE,
+    revision: str | None = None,
     **options: object,
 ) -> Model:
     """Refuses a checkpoint that would leave any weight random, except those named in `filled_later`."""
-    options |= {"dtype": dtype, "trust_remote_code": trust_remote_code}
+    options |= {"dtype": dtype, "trust_remote_code": trust_remote_code, "revision": revision}
+    saved = load_model_config(key, path, trust_remote_code, revision)
     # transformers' default attention leaves out a soft cap on the scores, which vLLM applies and the model learnt with.
-    if getattr(load_model_config(key, path, trust_remote_code).get_text_config(), "attn_logit_softcapping", None):
+    if getattr(saved.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
-    with loading(key, path):
+    with loading(key, path, revision):
         try:
             model, info = auto_class.from_pretrained(path, output_loading_info=True, **options)
         except RuntimeError as error:  # a damaged .bin, or tensors of other shapes
@@ -179,6 +182,7 @@ def load_model(
     if missing := sorted(set(info["missing_keys"]) - set(filled_later)):
         raise UserError(f"{key}: '{path}' has no weights for {some(missing)}, so it is not a {type(model).__name__}.")
     check_loaded_across_ranks(model, key, path, sharded_over)
+    model.hub_revision = revision  # for the files that a save copies from there
     return model.eval()
 
 

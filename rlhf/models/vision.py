@@ -31,8 +31,9 @@ def load_processor(config: ModelConfig, path: str) -> Processor:
     """An adapter's folder has the processor that it was trained with, if it has any."""
     if config.adapter and any(Path(config.adapter, name).exists() for name in _PROCESSOR_FILES):
         path = config.adapter
+    source = {"trust_remote_code": config.trust_remote_code, "revision": config.revision_of(path)}
     try:
-        processor = AutoProcessor.from_pretrained(path, trust_remote_code=config.trust_remote_code)
+        processor = AutoProcessor.from_pretrained(path, **source)
     except (OSError, ValueError, ImportError) as error:
         raise UserError(
             f"The data has images, and the processor of '{path}' does not load: {one_line(error)}"
@@ -46,7 +47,7 @@ def load_processor(config: ModelConfig, path: str) -> Processor:
         raise UserError(f"model.processor_kwargs: the processor has no setting '{name}'.{nearest(name, known)}")
     try:
         options = copy.deepcopy(config.processor_kwargs)
-        return AutoProcessor.from_pretrained(path, trust_remote_code=config.trust_remote_code, **options)
+        return AutoProcessor.from_pretrained(path, **source, **options)
     except (ValueError, TypeError) as error:
         raise UserError(f"model.processor_kwargs: {one_line(error)}") from None
 
@@ -70,7 +71,7 @@ def save_processor(model: Model, folder: Path) -> None:
         for name in _PROCESSOR_FILES:
             source = None
             with suppress(OSError):  # few models have all of them
-                source = cached_file(inner.name_or_path, name)
+                source = cached_file(inner.name_or_path, name, revision=getattr(inner, "hub_revision", None))
             if source:
                 shutil.copyfile(source, folder / name)
 

@@ -106,8 +106,6 @@ def estimate(work: Workload, layout: Layout, machine: Machine, engine_stays_awak
             }
             if engine_stays_awake:
                 parts = parts | engine | cache
-            elif work.uses_vllm and work.policy.is_adapter:
-                host |= engine  # vLLM keeps the base model on the host while it sleeps
             phases[name] = Phase(parts | {"runtime": runtime}, host | saved_copy)
         else:
             parts = parts | {"runtime": runtime, "offloaded": offloaded_bytes}

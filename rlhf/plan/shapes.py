@@ -101,9 +101,8 @@ def workload_of(
 
     def skeleton(key: str, path: str, has_lm_head: bool = True) -> Model:
         trust = config.model.trust_remote_code
-        saved = (
-            copy.deepcopy(architecture) if architecture and key == "model.path" else load_model_config(key, path, trust)
-        )
+        given, revision = (architecture, config.model.revision) if key == "model.path" else (None, None)
+        saved = copy.deepcopy(given) if given else load_model_config(key, path, trust, revision)
         auto_class = policy_class(saved, config.model.adapter) if has_lm_head else AutoModel
         with torch.device("meta"):
             return auto_class.from_config(saved, trust_remote_code=trust)

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from rlhf.errors import UserError
+from rlhf.own_gpu import select_own_gpu
 from rlhf.rewards.environments import with_environments_loaded
 from rlhf.rewards.graders import GRADERS
 from rlhf.seeds import seed_generators
@@ -94,7 +95,8 @@ def run_calls(
         await asyncio.gather(*(finish(outcome, awaitable) for outcome, awaitable in pending))
 
     if pending:
-        with ThreadPoolExecutor(1) as thread:  # in a notebook, an event loop is already running in this thread
+        # In a notebook, an event loop is already running in this thread.
+        with ThreadPoolExecutor(1, initializer=select_own_gpu) as thread:
             thread.submit(loop.run_until_complete, finish_all()).result()
     return [_plain_outcome(outcome) for outcome in outcomes]
 

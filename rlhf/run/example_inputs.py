@@ -85,7 +85,7 @@ def _end_ids(config: Config, objects: Objects, architecture: Architecture, token
         return eos_ids(objects.model, tokenizer)
     listed = getattr(architecture.get_text_config(), "eos_token_id", None)
     with suppress(OSError):  # it may have none beyond its config's
-        listed = GenerationConfig.from_pretrained(config.model.path).eos_token_id
+        listed = GenerationConfig.from_pretrained(config.model.path, revision=config.model.revision).eos_token_id
     return listed_with_eos(listed, tokenizer)
 
 

@@ -84,6 +84,8 @@ def load_policy(
         model = _with_given_adapter(model, objects.peft_config, config, task_type)
     elif not isinstance(model, peft.PeftModel):
         model = _with_new_adapter(model, config, task_type)
+    if config.model.revision and isinstance(model, peft.PeftModel):
+        model.active_peft_config.revision = config.model.revision  # so that the saved adapter names its exact base
     has_adapter_to_save = isinstance(model, peft.PeftModel) and not is_reward_model
     if has_adapter_to_save and objects.model is not None and _was_resized(model, config):
         model.brings_embeddings = True  # its base's checkpoint does not have them
@@ -105,15 +107,16 @@ def load_policy_shapes(config: Config, dtype: torch.dtype, processor: Processor 
 
 def _load_language_model(config: Config, dtype: torch.dtype, sharded_over: Ranks, device: torch.device | None) -> Model:
     key, path, trust = "model.path", config.model.path, config.model.trust_remote_code
-    auto_class = policy_class(load_model_config(key, path, trust), config.model.adapter)
-    return load_model(auto_class, key, path, dtype, trust, sharded_over=sharded_over, device_map=device)
+    revision = config.model.revision
+    auto_class = policy_class(load_model_config(key, path, trust, revision), config.model.adapter)
+    return load_model(auto_class, key, path, dtype, trust, (), sharded_over, revision, device_map=device)
 
 
 def _was_resized(model: Model, config: Config) -> bool:
     if not base_model(model).name_or_path:  # it was not loaded from anywhere, so there is nothing to ask the hub for
         return False
     try:
-        saved = load_model_config("model", config.model.path, config.model.trust_remote_code)
+        saved = load_model_config("model", config.model.path, config.model.trust_remote_code, config.model.revision)
     except UserError:  # its checkpoint is gone
         return False
     return saved.get_text_config().vocab_size != model.config.get_text_config().vocab_size
@@ -209,9 +212,12 @@ def _load_frozen(key: str, path: str, config: Config, settings: LearnerSettings,
 def _load_classifier(config: Config, dtype: torch.dtype, sharded_over: Ranks) -> Model:
     """A language model gets a new head, and a reward model keeps its own."""
     key, path, trust = "model.path", config.model.path, config.model.trust_remote_code
-    has_head = classifier.is_saved_classifier(load_model_config(key, path, trust))
+    revision = config.model.revision
+    has_head = classifier.is_saved_classifier(load_model_config(key, path, trust, revision))
     new = () if has_head else [classifier.HEAD]
-    model = load_model(AutoModelForSequenceClassification, key, path, dtype, trust, new, sharded_over, num_labels=1)
+    model = load_model(
+        AutoModelForSequenceClassification, key, path, dtype, trust, new, sharded_over, revision, num_labels=1
+    )
     if new:
         classifier.start_head(model, config.seed)
     return model

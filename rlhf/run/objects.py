@@ -40,7 +40,9 @@ class Objects:
             return base_model(self.model).config
         if not config.model.path:
             raise UserError("model.path is required. Set it to a model's folder or its id on the hub.")
-        return load_causal_config("model.path", config.model.path, config.model.trust_remote_code)
+        return load_causal_config(
+            "model.path", config.model.path, config.model.trust_remote_code, config.model.revision
+        )
 
     def load_tokenizer(self, config: Config) -> Tokenizer:
         if self.model is not None and not (self.tokenizer or config.model.tokenizer or self.model.name_or_path):

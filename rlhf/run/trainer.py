@@ -11,6 +11,7 @@ from rlhf.config.secrets import remember_secrets
 from rlhf.console import noise_to, say
 from rlhf.dist import groups
 from rlhf.dist.link import Link
+from rlhf.dist.peers import ScriptRing
 from rlhf.dist.rng import preserved_rng, rng_state, set_rng_state
 from rlhf.dist.sides import join_side_on_all_ranks
 from rlhf.dist.stop import TIME_LIMIT, Stopped, StopRequest, raise_on_all_ranks
@@ -63,6 +64,7 @@ class Trainer(HasTrainingState):
     Its other members may change between releases.
     """
 
+    @ScriptRing.watching()
     def __init__(
         self,
         config: Config,
@@ -98,6 +100,7 @@ class Trainer(HasTrainingState):
         self.step = 0
         code = UserCode.of(config.env, environment, agent)
 
+        ScriptRing.start_on_all_ranks(config.cluster)
         self._ranks, sides = join_side_on_all_ranks(config.rollout.dedicated_ranks, config.cluster)
         link = Link(sides, config.rollout.tensor_parallel, config.cluster.timeout) if sides else None
         if link and link.sides.is_generating:
@@ -121,6 +124,7 @@ class Trainer(HasTrainingState):
         """False on a rank that only generates, under rollout.dedicated_ranks. There, `model` is None."""
         return self._generating is None
 
+    @ScriptRing.watching()
     def fit(self) -> Metrics:
         """Train up to step `train.steps` and write `final/`. Returns the last step's metrics.
 

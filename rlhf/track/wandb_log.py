@@ -63,6 +63,9 @@ class WandbLog:
         self._has_failed = False
         with self._surviving_failure():
             self._run = start_wandb(config, folder, id=run_id, resume="allow")
+            # wandb drops a row whose own step is below its last, as are those that a resumed run repeats.
+            self._run.define_metric("step", hidden=True)
+            self._run.define_metric("*", step_metric="step")
 
     @contextmanager
     def _surviving_failure(self) -> Iterator[None]:
@@ -80,14 +83,14 @@ class WandbLog:
             prompt = record["prompt"]
             text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
             self._table_rows.append([step, kind, text, record["response"], record["reward"]])
-        values: dict[str, object] = dict(metrics)
+        values: dict[str, object] = {**metrics, "step": step}
         upload_every = math.ceil(self._last_step / _TABLE_UPLOADS)
         if records and (step == self._last_step or (step > 0 and step % upload_every == 0)):
             with self._surviving_failure():
                 table = self._wandb.Table
                 values["samples"] = table(columns=[*_COLUMNS], data=self._table_rows[-table.MAX_ROWS :])
         with self._surviving_failure():
-            self._run.log(values, step=step, commit=False)  # an evaluation may follow; the next step commits it
+            self._run.log(values)
 
     def finish(self, failed: bool) -> None:
         with self._surviving_failure():

@@ -12,6 +12,8 @@ from comparing import COMMON, assert_same_steps
 from hosts import can_make_hosts, two_hosts
 from processes import finish, ranks, run, start, wait_for
 
+from rlhf.launcher import usable_cores
+
 WAITS_AT_STEP_3 = """
 import pathlib, time
 
@@ -56,6 +58,39 @@ def test_a_cut_link_stops_both_hosts_and_the_same_command_resumes(
     assert_same_steps(output, alone.output)
 
 
+OWN_SCRIPT = """
+import os, sys, time, rlhf
+
+trainer = rlhf.Trainer(rlhf.load_config(None, sys.argv[1:]))
+trainer.fit()
+if os.environ["RANK"] == "1":
+    os._exit(0)  # with no goodbye, as a process of multiprocessing's ends
+time.sleep(7)
+print("rank 0 went on alone")
+"""
+
+
+@pytest.mark.wide
+@pytest.mark.cpu_only("both hosts would take the first GPU")
+@pytest.mark.skipif(not can_make_hosts(), reason="network namespaces need root and iproute2")
+def test_a_cut_link_stops_a_users_own_script_only_while_it_trains(settings_for, tmp_path):
+    flag, output = tmp_path / "wait", tmp_path / "hosts"
+    flag.touch()
+    (tmp_path / "waits.py").write_text(WAITS_AT_STEP_3.format(flag=str(flag)))
+    (tmp_path / "own.py").write_text(OWN_SCRIPT)
+    words = ("cluster.peer_timeout=6", "train.steps=4", "checkpoint.every=2", f"reward.fn={tmp_path}/waits.py:reward")
+    command = (tmp_path / "own.py", *settings_for(*words, f"output={output}"))
+    with two_hosts() as hosts:
+        nodes = hosts.torchrun(*command)
+        wait_for((output / "checkpoint-2").exists, nodes[0])
+        hosts.set_link("down")
+        flag.unlink()
+        assert all("The network between the hosts is down" in finish(node, status=None, timeout=90) for node in nodes)
+        hosts.set_link("up")
+        printed = "".join(map(finish, hosts.torchrun(*command)))
+    assert "Resuming from" in printed and "rank 0 went on alone" in printed and "rlhf: error" not in printed
+
+
 BUSY_RANK = """
 import ctypes, time, torch
 from rlhf.config.schema import ClusterConfig
@@ -94,12 +129,16 @@ import os
 
 def reward(completions):
     names = ("HF_TOKEN", "WANDB_API_KEY", "NCCL_DEBUG_SUBSYS")
-    return [sum(len(os.environ.get(name, "")) for name in names)] * len(completions)
+    threads = int(os.environ["OMP_NUM_THREADS"])
+    return [1000 * threads + sum(len(os.environ.get(name, "")) for name in names)] * len(completions)
 """
 
 
 @pytest.mark.wide
-def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(settings_for, tmp_path_factory):
+def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(
+    settings_for, tmp_path_factory, monkeypatch
+):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     folder = tmp_path_factory.mktemp("r")
     variables = {"HF_TOKEN": "hf_planted0secret", "WANDB_API_KEY": "wandb0planted0secret", "NCCL_DEBUG_SUBSYS": "INIT"}
     (folder / "reads.py").write_text(READS_ITS_ENVIRONMENT)
@@ -122,7 +161,7 @@ def test_a_ray_cluster_gets_the_commands_variables_and_writes_no_secret_down(set
             ("score", *common, f"data.input={rows}", "output=scores.jsonl"),
         ):
             printed += finish(start("-m", "rlhf", *command, cwd=folder, variables=variables | for_ray))
-        expected = sum(map(len, variables.values()))
+        expected = 1000 * usable_cores() + sum(map(len, variables.values()))  # a lone worker has all of its node's
         assert tiny.read_lines(folder / "run/metrics.jsonl")[0]["reward/mean"] == expected
         assert tiny.read_lines(folder / "scores.jsonl")[0]["scores"] == [expected]
         written = [path for place in (folder, logs) for path in place.rglob("*") if path.is_file()]

@@ -1,14 +1,16 @@
 """Which engine starts, and why."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 import transformers
 
-from rlhf import UserError, infer_guard
+from rlhf import SyncError, UserError, infer_guard
+from rlhf.dist import groups
 from rlhf.engines import select
-from rlhf.engines.vllm import VllmEngine
 from rlhf.engines.vllm_sync import WeightSync
 
 
@@ -34,13 +36,29 @@ def test_auto_says_which_engine_and_why_and_vllm_never_falls_back(capsys, monkey
         started(tiny.model(), "vllm")
 
 
-def test_auto_leaves_vllm_for_good_if_the_first_sync_fails(make_trainer, monkeypatch, capsys):
+def test_a_failed_sync_stops_the_run_under_auto_too(make_trainer, monkeypatch):
     monkeypatch.setattr(WeightSync, "push", lambda *_, **__: None)
     trainer = make_trainer("rollout.engine=auto", "rollout.offload=true")
-    vllm = trainer.parts.predictor.engine
-    assert trainer.fit()["sync/logprob_gap"] < 1e-4
-    assert "Engine: hf after all, since the first sync to vLLM failed" in capsys.readouterr().out
-    assert isinstance(vllm, VllmEngine) and vllm.is_closed and trainer.parts.predictor.engine_name == "hf"
+    with pytest.raises(SyncError, match="after the sync"):
+        trainer.fit()
+    assert trainer.parts.predictor.engine_name == "vllm" and trainer.model.lm_head.weight.numel()
+
+
+@pytest.mark.parametrize("failure", [torch.OutOfMemoryError, NotImplementedError])
+def test_on_a_gpu_only_a_model_that_vllm_lacks_falls_back(monkeypatch, failure):
+    def fail(*_):
+        raise failure("its reason")
+
+    monkeypatch.setattr(select, "groups", SimpleNamespace(**vars(groups) | {"device": lambda: torch.device("cuda")}))
+    monkeypatch.setattr(select, "built_for_device", lambda: "cuda")
+    monkeypatch.setattr(select, "vllm_arguments", fail)
+    with (
+        pytest.raises(UserError, match="did not start: its reason")
+        if failure is torch.OutOfMemoryError
+        else nullcontext(),
+        infer_guard(SimpleNamespace(model=tiny.model(), tokenizer=tiny.tokenizer())) as predictor,
+    ):
+        assert predictor.engine_name == "hf"
 
 
 def test_vllm_leaves_transformers_own_class_as_it_was():

@@ -40,7 +40,7 @@ def test_an_engine_that_fails_to_start_is_freed_before_hf_starts(monkeypatch, st
         core = owner if isinstance(owner, EngineCore) else owner.engine_core.engine_core
         model = core.model_executor.driver_worker.worker.model_runner.model
         held.extend(map(weakref.ref, (*model.parameters(), model)))
-        raise RuntimeError("out of memory")
+        raise NotImplementedError("no kernel for this model")
 
     def start_hf(*args, usual=select.HfEngine):
         alive.extend(each for each in held if each() is not None)

@@ -110,9 +110,10 @@ def test_a_forward_pass_on_offloaded_weights_is_a_clear_error(make_trainer):
     assert torch.equal(trainer.model(ids).logits, expected)
 
 
-def test_sleep_wake_and_offload_come_in_order(make_trainer, monkeypatch):
-    """On CPU vLLM's sleep frees nothing, so zeroing its weights stands in for level 2."""
-    trainer, calls = make_trainer("rollout.engine=vllm", "rollout.offload=true"), []
+@pytest.mark.parametrize("lora", [0, 4])
+def test_sleep_wake_and_offload_come_in_order(make_trainer, monkeypatch, lora):
+    """On CPU vLLM's sleep frees nothing, so zeroing its weights stands in for level 2, which keeps no host copy."""
+    trainer, calls = make_trainer("rollout.engine=vllm", "rollout.offload=true", f"model.lora.rank={lora}"), []
     engine = trainer.parts.predictor.engine
     engine.sleeps = True
     engine.sleep()

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+from types import SimpleNamespace
 
 import peft
 import psutil
@@ -421,3 +422,16 @@ def test_a_sweep_of_our_own_run_goes_on_as_the_run_does(make_trainer, run_job, t
         )
     assert len({result["byte_perplexity"] for result in results}) == 3 and "5/5 rows" in capfd.readouterr().out
     assert any(b"eval/byte_perplexity" in path.read_bytes() for path in tmp_path.glob("swept/wandb/*/*.wandb"))
+
+
+@pytest.mark.cpu_only("make gpu runs the kernels themselves")
+def test_injected_layers_generate_as_the_model_does(run_job, model_folder, monkeypatch):
+    """DeepSpeed's own layers, on the plain versions of their kernels that it has for devices without them."""
+    from deepspeed.ops.transformer.inference.op_binding.base import BaseOp
+
+    monkeypatch.setattr(BaseOp, "inference_module", object())
+    monkeypatch.setattr("rlhf.engines.deepspeed.groups", SimpleNamespace(device=lambda: torch.device("cuda")))
+    model, rows = f"model.path={model_folder('gpt2')}", [{"prompt": prompt} for prompt in tiny.PROMPTS]
+    injection = ("rollout.engine=deepspeed", "rollout.deepspeed.replace_with_kernel_inject=true")
+    expected = run_job(generate, "hf.jsonl", model, rows=rows)
+    assert run_job(generate, "out.jsonl", model, *injection, "task.chunk=4", rows=rows) == expected

@@ -130,10 +130,11 @@ def test_stale_samples_keep_their_recordings_over_pauses_and_a_resume(make_train
     assert outcome(tmp_path / "broken") == outcome(whole.output)
 
 
-@pytest.mark.parametrize("zero_stage", [0, 3])
-def test_a_replayed_mask_gives_the_gradient_of_the_truncated_policy(make_trainer, monkeypatch, zero_stage):
+@pytest.mark.parametrize(("engine", "zero_stage"), [("vllm", 0), ("hf", 3)])
+def test_a_replayed_mask_gives_the_gradient_of_the_truncated_policy(make_trainer, monkeypatch, engine, zero_stage):
     monkeypatch.setitem(heads.CHUNK_LOGITS, tiny.DEVICE.type, 8 * 7 * tiny.VOCABULARY)
     settings = ("algo.replay_mask=true", "rollout.top_p=0.6", "rollout.top_k=30", "rollout.temperature=0.7")
+    settings += (f"rollout.engine={engine}",)
     trainer = make_trainer(*GRPO, *settings, "algo.entropy_coef=0.1", "train.steps=1", f"train.zero_stage={zero_stage}")
     plain, batches = tiny.model(), record_batches(trainer)
     gradients = record_gradients(trainer) if zero_stage == 0 else None
@@ -159,12 +160,12 @@ def test_a_replayed_mask_gives_the_gradient_of_the_truncated_policy(make_trainer
         assert_same_gradient(gradients[0], plain)
 
 
-@pytest.mark.cpu_only("vLLM can record both on a GPU")
+@pytest.mark.cpu_only("vLLM can record experts on a GPU")
 def test_auto_takes_the_engine_that_can_record_and_says_so(make_trainer, mixtral, capsys):
     make_trainer(mixtral, "rollout.engine=auto", "algo.replay_experts=true")
-    assert "Engine: hf, since vLLM's build for CPUs cannot record what algo.replay_experts" in capsys.readouterr().out
-    with pytest.raises(UserError, match=r"cannot record what algo\.replay_mask"):
-        make_trainer("rollout.engine=vllm", "algo.replay_mask=true", "rollout.top_p=0.9")
+    assert "Engine: hf, since vLLM records what algo.replay_experts" in capsys.readouterr().out
+    with pytest.raises(UserError, match="only with its V2 model runner"):
+        make_trainer(mixtral, "rollout.engine=vllm", "algo.replay_experts=true")
 
 
 def test_a_replay_that_would_do_nothing_is_refused(make_trainer):

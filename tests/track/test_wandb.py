@@ -4,6 +4,9 @@ import json
 
 import tiny
 
+from rlhf import load_config
+from rlhf.track.wandb_log import WandbLog
+
 
 def history(folder):
     """An offline run's rows by step, read from wandb's own log: blocks of 32 KiB, holding records in parts."""
@@ -21,8 +24,9 @@ def history(folder):
                 if row := {
                     item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item
                 }:
-                    assert row["_step"] not in rows
-                    rows[row["_step"]] = row
+                    rows.setdefault(row["step"], {}).update(row)
+                if record.metric.glob_name:
+                    assert (record.metric.glob_name, record.metric.step_metric) == ("*", "step")
     return rows
 
 
@@ -41,6 +45,15 @@ def test_wandb_has_every_metric_on_its_step_across_a_resume(make_trainer, tmp_pa
     for row in tiny.read_lines(tmp_path / "run/metrics.jsonl"):
         assert {key: logged[row["step"]][key] for key in row if key != "step"} | {"step": row["step"]} == row
     assert logged[3]["samples._type"] == "table-file"
+
+
+def test_wandb_keeps_the_steps_that_a_resume_repeats(tmp_path):
+    """Its own process drops a row whose step is below the last, as it does online after a resume."""
+    log = WandbLog(load_config(None, ["wandb.mode=offline"]), tmp_path, "abc")
+    for step, attempt in [(1, 1), (2, 1), (3, 1), (2, 2), (3, 2), (4, 2)]:
+        log.log(step, {"attempt": attempt}, "train", ())
+    log.finish(failed=False)
+    assert {step: row["attempt"] for step, row in history(tmp_path).items()} == {1: 1, 2: 2, 3: 2, 4: 2}
 
 
 def test_losing_wandb_never_stops_training(make_trainer, monkeypatch, capsys):

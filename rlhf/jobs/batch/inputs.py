@@ -117,10 +117,11 @@ def job_identity(
 class Prompter:
     """The tokenizer of a job's model, and the lengths that follow from its context and the limits."""
 
-    def __init__(self, config: Config, path: str, new_tokens: int, tokenizer_paths: Sequence[str] = ()) -> None:
+    def __init__(self, config: Config, new_tokens: int, tokenizer_paths: Sequence[str] = ()) -> None:
+        path = config.model.path
         if not path:
             raise UserError("model.path is required.")
-        model = load_model_config("model.path", path, config.model.trust_remote_code)
+        model = load_model_config("model.path", path, config.model.trust_remote_code, config.model.revision)
         if not config.ray.workers:
             check_engine_settings(config.rollout)
         self.tokenizer, self._data = load_policy_tokenizer(config, (*tokenizer_paths, path)), config.data

@@ -19,7 +19,7 @@ from rlhf.config.schema import ClusterConfig
 from rlhf.console import noise_to, say
 from rlhf.dist import groups
 from rlhf.dist.ranks import Ranks
-from rlhf.dist.ray_cluster import Accounts, enter_folder, ray_session
+from rlhf.dist.ray_cluster import Accounts, ThreadShare, enter_folder, ray_session
 from rlhf.errors import BrokenWeights, SyncError, UserError
 from rlhf.jobs.batch.chunks import Chunk, Work, Worker
 from rlhf.jobs.batch.output import log_path
@@ -38,12 +38,13 @@ class _Job:
     folder: str
     log: Path
     accounts: Accounts
+    threads: ThreadShare
 
 
 def on_ray(work: Work, make_worker: Callable[[Ranks], Worker]) -> Generator[Any, None, None]:
     config, folder, accounts = work.config, os.getcwd(), Accounts()
-    job = _Job(make_worker, config.rollout.tensor_parallel, config.cluster, folder, log_path(config), accounts)
     size, workers = config.rollout.tensor_parallel, config.ray.workers
+    job = _Job(make_worker, size, config.cluster, folder, log_path(config), accounts, ThreadShare(workers * size))
     with ray_session(config.ray, workers * size) as resources:
         import pyarrow
         import ray
@@ -99,6 +100,7 @@ class _Rank:
         # Ray shows each actor its own GPU alone.
         os.environ.update(address, RANK=str(rank), WORLD_SIZE=str(job.ranks), LOCAL_RANK="0")
         job.accounts.apply()
+        job.threads.apply()
         self._job = job
         self._store = store or td.TCPStore(address["MASTER_ADDR"], int(address["MASTER_PORT"]))
         self._worker: Worker | None = None

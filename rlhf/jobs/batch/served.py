@@ -55,35 +55,35 @@ class ServedModel:
         if files == self._loaded:
             return
         self._loaded, owner = None, self._owner
-        saved = load_model_config("model.path", files.path, self._config.model.trust_remote_code)
+        saved = load_model_config("model.path", files.path, self._config.model.trust_remote_code, files.revision)
         is_quantized = bool(getattr(saved, "quantization_config", None))
         if is_quantized and files.adapter:
             raise UserError(f"model.adapter needs an unquantized base, and '{files.path}' is quantized.")
         # A lone model is left for vLLM to read. Whatever is swapped or adapted goes through the verified sync.
         is_changed = self._swaps or files.adapter or self._config.model.processor_kwargs
-        path_for_engine = files.path if is_quantized or not is_changed else None
-        model = self._skeleton(files.path, saved) if path_for_engine else self._read(files, saved)
+        files_for_engine = files if is_quantized or not is_changed else None
+        model = self._skeleton(files, saved) if files_for_engine else self._read(files, saved)
 
         settings = {key: value for key, value in saved.to_dict().items() if key not in _INCIDENTAL + _TOKEN_IDS}
-        shape = path_for_engine, settings, model.config.get_text_config().vocab_size  # an adapter may add tokens
+        shape = files_for_engine, settings, model.config.get_text_config().vocab_size  # an adapter may add tokens
         if owner.is_running and owner.engine.copies_weights and shape != self._shape:
             owner.close()
         self._shape = shape
         owner.plan = EnginePlan(
-            self._prompter.max_length, is_batch_job=True, path=path_for_engine, images=self._prompter.most_images
+            self._prompter.max_length, is_batch_job=True, files=files_for_engine, images=self._prompter.most_images
         )
         engine = owner.start_on_all_ranks(model, self._replica, offloads_model=True)
-        if path_for_engine and not engine.copies_weights:
+        if files_for_engine and not engine.copies_weights:
             model = self._read(files, saved)
         owner.load(PolicyWeights(model, files=files))
         self.eos_ids, self._loaded = stop_ids(model, self._tokenizer), files
 
-    def _skeleton(self, path: str, saved: Architecture) -> Model:
+    def _skeleton(self, files: ModelFiles, saved: Architecture) -> Model:
         with torch.device("meta"):
             trust = self._config.model.trust_remote_code
             model = policy_class(saved).from_config(saved, dtype=self._dtype, trust_remote_code=trust)
         with suppress(OSError):  # it may have none beyond its config's
-            model.generation_config = GenerationConfig.from_pretrained(path)
+            model.generation_config = GenerationConfig.from_pretrained(files.path, revision=files.revision)
         return self._with_head(model)
 
     def _read(self, files: ModelFiles, saved: Architecture) -> Model:
@@ -91,7 +91,12 @@ class ServedModel:
         settings = self._config.model
         try:
             model = load_model(
-                policy_class(saved, files.adapter), "model.path", files.path, self._dtype, settings.trust_remote_code
+                policy_class(saved, files.adapter),
+                "model.path",
+                files.path,
+                self._dtype,
+                settings.trust_remote_code,
+                revision=files.revision,
             )
             if files.adapter:
                 model = load_adapter(model, files.adapter, False, settings.lora.alpha)

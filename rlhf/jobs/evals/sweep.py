@@ -32,7 +32,8 @@ def find_checkpoints(config: Config) -> list[Checkpoint]:
         found = {max(steps, default=0): run / "final"}
     if not found:
         number = run.resolve().name.removeprefix("checkpoint-")
-        weights = ModelFiles(path, config.model.adapter) if config.model.adapter else _weights(run, path)
+        adapter, revision = config.model.adapter, config.model.revision
+        weights = ModelFiles(path, adapter, revision) if adapter or revision else _weights(run, path)
         return [Checkpoint(run.name or run.resolve().name, int(number) if number.isdecimal() else None, weights)]
     if config.model.adapter:
         raise UserError(f"model.adapter goes with one model, and '{path}' is a run's folder.")
@@ -49,12 +50,13 @@ def _weights(folder: Path, path: str) -> ModelFiles:
     if not (folder / "adapter_config.json").exists():
         return ModelFiles(path)
     try:
-        base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+        adapter = json.loads((folder / "adapter_config.json").read_bytes())
+        base, revision = adapter["base_model_name_or_path"], adapter.get("revision")
     except (ValueError, KeyError, TypeError):
-        base = None
+        base = revision = None
     if not base and (folder.parent / "run.json").exists():
         base = OmegaConf.load(folder.parent / "config.yaml").model.path
-    return ModelFiles(base, path) if base else ModelFiles(path)  # which then fails to load, and is named
+    return ModelFiles(base, path, revision) if base else ModelFiles(path)  # which then fails to load, and is named
 
 
 def _best_step(run: Path, found: dict[int, Path]) -> int:
