@@ -1,6 +1,7 @@
 """The speed benchmark's options and kept results, and `make gpu`."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -74,7 +75,7 @@ def make_gpu(*words, status=0, minutes=8):
 
 
 def test_make_gpu_reports_each_failure_and_goes_on(tmp_path):
-    assert "'chek' is not one of check, tests" in make_gpu("PARTS=chek", status=1)
+    assert "'chek' is not one of features, check" in make_gpu("PARTS=chek", status=1)
     assert "cannot make the folder" in make_gpu("ARGS=--output README.md/sub", status=1)
     assert "cannot run this project: No module named" in make_gpu(f"GPU_PYTHON={sys.executable} -S", status=1)
     make_gpu("PARTS=trl-7b check", f"ARGS=--output {tmp_path} --minutes 0.01", status=1)
@@ -84,7 +85,17 @@ def test_make_gpu_reports_each_failure_and_goes_on(tmp_path):
 
 
 @pytest.mark.wide
-def test_make_gpu_rehearsed_whole(tmp_path):
-    make_gpu(f"ARGS=--tiny --output {tmp_path}", minutes=40)
+def test_features_gives_a_table_with_the_logs_of_the_jobs_that_failed(tmp_path, monkeypatch):
+    assert "--jobs: 'stf' is not one of" in make_gpu("PARTS=features", "ARGS=--jobs=stf", status=1)
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "no such level")
+    make_gpu("PARTS=features", f"ARGS=--jobs=sft,grpo-lora --output {tmp_path}", status=1)
     report = (tmp_path / "report.md").read_text()
-    assert "10 of 10 parts passed" in report and report.count("as fast as TRL") == 2 and "A rehearsal" in report
+    assert re.search(r"sft +ok .* 3 steps", report) and re.search(r"grpo-lora +FAILED", report)
+    assert "the end of features/grpo-lora/output.log" in report and "features/sft/" not in report
+
+
+@pytest.mark.wide
+def test_make_gpu_rehearsed_whole(tmp_path):
+    make_gpu(f"ARGS=--tiny --output {tmp_path}", minutes=60)
+    report = (tmp_path / "report.md").read_text()
+    assert "11 of 11 parts passed" in report and report.count("as fast as TRL") == 2 and "A rehearsal" in report
