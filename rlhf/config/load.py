@@ -12,12 +12,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from rlhf.config.hints import hint, is_known_elsewhere
 from rlhf.config.keys import leaf_keys, types_in
-from rlhf.config.methods import counterpart, refuse_unused_keys
+from rlhf.config.methods import refuse_unused_keys
 from rlhf.config.presets import PRESETS, WITHOUT_GROUPS, default_lr
 from rlhf.config.schema import MAY_HOLD_SECRETS, Config, Section
 from rlhf.config.secrets import remember_secrets, variables_in
-from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
+from rlhf.errors import UserError, first_line, nearest_path, one_line
 from rlhf.redact import HIDDEN
 
 Source = str | os.PathLike[str] | Mapping[str, object]
@@ -25,21 +26,7 @@ SectionT = TypeVar("SectionT", bound=Section)
 KeyT = TypeVar("KeyT")  # a key in YAML need not be a string
 
 MAX_FILE_BYTES = 1 << 20
-# What other libraries call our keys, so that an unknown key can be answered with the right one.
-_NAMES_IN_OTHER_LIBRARIES = {
-    "train.lr": ("learning_rate",),
-    "train.steps": ("max_steps", "num_steps", "total_steps"),
-    "rollout.prompts": ("batch_size", "train_batch_size", "rollout_batch_size", "per_device_train_batch_size"),
-    "rollout.samples": ("n", "num_generations", "n_samples_per_prompt", "group_size"),
-    "rollout.max_tokens": ("max_new_tokens", "max_completion_length", "max_response_length"),
-    "algo.kl_coef": ("beta", "kl", "init_kl_coef"),
-    "data.eval": ("test", "val", "valid", "validation", "val_files"),
-    "checkpoint.every": ("save_steps", "save_freq"),
-    "output": ("output_dir",),
-    "data.epochs": ("num_train_epochs", "num_epochs"),
-    "data.max_tokens": ("max_length", "max_seq_length", "cutoff_len"),
-    "algo.loss": ("loss_type",),
-}
+_MOST_UNKNOWN_KEYS = 10  # in one message
 
 
 def load_config(sources: Source | Sequence[Source] | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -197,7 +184,7 @@ def _explain(error: ValidationError, keys: list[str], method: str) -> str:
     for problem in error.errors():
         key = ".".join(part for part in problem["loc"] if isinstance(part, str))
         if problem["type"] in ("extra_forbidden", "invalid_key"):
-            unknown.append(_unknown_key(key, problem["input"], keys, method))
+            unknown += _unknown_keys(key, problem["input"], keys, method)
             continue
         key = next((leaf for leaf in keys if key.startswith(f"{leaf}.")), key)  # drops the branch of a union
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -214,31 +201,15 @@ def _explain(error: ValidationError, keys: list[str], method: str) -> str:
         elif problem["type"] != "too_short" or not faults:  # a list with a bad item is also reported as too short
             faults.setdefault(f"{key} is {given}, but", []).append(reason)
     if unknown:
-        return " ".join(unknown)
+        return " ".join(unknown[:_MOST_UNKNOWN_KEYS])
     sentences = [f"{start} {', or '.join(expected)}".strip() + "." for start, expected in faults.items()]
     return " ".join(sentences)
 
 
-def _unknown_key(key: str, value: object, keys: list[str], method: str) -> str:
-    """Names the key, and the valid key that was probably meant."""
-    while isinstance(value, dict) and value:  # for an unknown section, the first key inside it gives a better hint
-        inner, value = next(iter(value.items()))
-        key = f"{key}.{inner}"
+def _unknown_keys(key: str, value: object, keys: list[str], method: str) -> list[str]:
+    """Names the key, or each key inside an unknown section, and the valid key that was probably meant."""
     if key in keys:
-        return f"In a config file, '{key}' is written as nested keys, without the dot."
-    return f"Unknown key '{key}'.{_hint(key, keys, method)}"
-
-
-def _hint(unknown_key: str, keys: list[str], method: str) -> str:
-    last_part = unknown_key.rpartition(".")[2]
-    for ours, theirs in _NAMES_IN_OTHER_LIBRARIES.items():
-        if last_part in theirs and (meant := counterpart(method, ours)) in keys:
-            return f" Did you mean '{meant}'?"
-    keys = [key for key in keys if counterpart(method, key) == key]
-    same_name = [key for key in keys if key.endswith(f".{last_part}")]
-    for candidates in (same_name, keys):
-        if hint := nearest(unknown_key, candidates):
-            return hint
-    if same_name:
-        return f" Did you mean '{same_name[-1]}'?"
-    return " --help lists the keys."
+        return [f"In a config file, '{key}' is written as nested keys, without the dot."]
+    if isinstance(value, dict) and value and not is_known_elsewhere(key):
+        return [line for name, inner in value.items() for line in _unknown_keys(f"{key}.{name}", inner, keys, method)]
+    return [f"Unknown key '{key}'.{hint(key, keys, method)}"]

@@ -9,14 +9,21 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rlhf.config.schema import FREE_FORM, MAY_HOLD_SECRETS, Config
-from rlhf.redact import HIDDEN, USERINFO, names_a_credential, remember
+from rlhf.redact import (
+    DISTINCTIVE_LENGTH,
+    HIDDEN,
+    USERINFO,
+    holds_a_credential,
+    names_a_credential,
+    remember,
+    with_credentials_masked,
+)
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]*://\S+")
 _QUERY_VALUE = re.compile(r"(?<=[?&#])(?:(?P<name>[^=&#\s]*)=)?(?P<value>[^&#\s]+)")
 _TOKEN = re.compile(r"\b(?:sk-|hf_|gh[pous]_|github_pat_|xox[bp]-|AKIA|AIza|(?<=Bearer ))[\w.~+/=-]{16,}")
 _VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)[^}]*\}")
 _SCHEME_WORD = re.compile(r"^(?:Bearer|Basic|Token) ", re.IGNORECASE)
-_MIN_DISTINCTIVE_LENGTH = 8  # a shorter value, such as `true`, also turns up in text that has nothing to do with it
 _MAX_PLAIN_NUMBER = 999  # under a key that is named like a credential, a larger integer may be a PIN
 
 # Takes a secret and whether it is surely a credential, and returns the text to write in the secret's place.
@@ -35,15 +42,14 @@ def remember_secrets(values: object, variables: Mapping[str, str]) -> None:
         if is_credential:
             without_scheme = _SCHEME_WORD.sub("", secret)
             password = secret.partition(":")[2]
-            for part in {secret, without_scheme, password}:
-                remember(part)
-        elif len(secret) >= _MIN_DISTINCTIVE_LENGTH and not os.path.exists(secret):  # messages must still show paths
-            remember(secret)
+            remember([secret, without_scheme, password])
+        elif len(secret) >= DISTINCTIVE_LENGTH and not os.path.exists(secret):  # messages must still show paths
+            remember([secret])
         return HIDDEN
 
     _Masker(remember_and_hide, variables).masked(values)
-    for name in ("HF_TOKEN", "WANDB_API_KEY"):
-        remember(os.environ.get(name, ""))
+    _with_other_credentials_masked(values, remember_and_hide)
+    remember([])  # the environment's credentials need the libraries' loggers watched too
 
 
 def shown(config: Config) -> dict[str, object]:
@@ -63,7 +69,7 @@ def shown_from_file(values: Any) -> Any:
     def mask(secret: str, is_credential: bool) -> str:
         return secret if _is_a_reference(secret) else HIDDEN
 
-    return _Masker(mask, {}).masked(values)
+    return _with_other_credentials_masked(_Masker(mask, {}).masked(values), mask)
 
 
 def comparable(values: Mapping[str, object], config: Config) -> dict[str, Any]:
@@ -78,7 +84,12 @@ def comparable(values: Mapping[str, object], config: Config) -> dict[str, Any]:
         short_hash = hashlib.blake2b(secret.encode(errors="replace"), digest_size=3).hexdigest()  # too short to invert
         return f"<hidden {short_hash}>"
 
-    return _Masker(mask, config.variables, drops_credentials=True).masked_mapping(values)
+    return without_credentials(_Masker(mask, config.variables, drops_credentials=True).masked_mapping(values))
+
+
+def without_credentials(facts: Mapping[str, object]) -> dict[str, Any]:
+    """Drops the credentials that an earlier release's `comparable` left in `facts`. Today's facts stay as they are."""
+    return _with_other_credentials_masked(facts, lambda *_: "")
 
 
 def _with_references(values: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, object]:
@@ -86,13 +97,15 @@ def _with_references(values: Mapping[str, object], variables: Mapping[str, str])
     longest_first = sorted(variables.items(), key=lambda pair: -len(pair[1]))
 
     def mask(secret: str, is_credential: bool) -> str:
+        if _is_a_reference(secret):
+            return secret
         for name, value in longest_first:
             as_typed = secret.replace(value, f"${{oc.env:{name}}}")
             if value in secret and _is_a_reference(as_typed):
                 return as_typed
         return HIDDEN
 
-    return _Masker(mask, variables).masked_mapping(values)
+    return _with_other_credentials_masked(_Masker(mask, variables).masked_mapping(values), mask)
 
 
 def _is_a_reference(text: str) -> bool:
@@ -100,8 +113,35 @@ def _is_a_reference(text: str) -> bool:
     return re.fullmatch(rf"(?:[\w.-]+:)?{_VARIABLE.pattern}", _SCHEME_WORD.sub("", text)) is not None
 
 
+def _with_other_credentials_masked(value: Any, mask: Mask, path: tuple[str, ...] = ()) -> Any:
+    """Masks the credentials that `_Masker` does not know, such as those inside a text. One masked as "" loses its key.
+
+    This pass changes nothing when it is repeated, so it can bring a stored run's facts up to date.
+    """
+    if isinstance(value, Mapping):
+        masked = {
+            key: _with_other_credentials_masked(inner, mask, (*path, *str(key).split(".")))
+            for key, inner in value.items()
+        }
+        return {key: inner for key, inner in masked.items() if inner != "" or value[key] == ""}
+    if isinstance(value, list | tuple):  # in a command's words, a flag names the word after it
+        flags = [(word,) if str(word).startswith("--") and "=" not in str(word) else () for word in ("", *value)]
+        return [
+            _with_other_credentials_masked(item, mask, (*path, *flag)) for item, flag in zip(value, flags, strict=False)
+        ]
+    can_be_secret = (isinstance(value, str) and value) or (type(value) is int and value > _MAX_PLAIN_NUMBER)
+    if not can_be_secret or not any(key in MAY_HOLD_SECRETS for key in path):
+        return value
+    if any(holds_a_credential(key, str(value)) for key in _user_keys(path)):
+        return mask(str(value), True)
+    return with_credentials_masked(value, lambda secret: mask(secret, True)) if isinstance(value, str) else value
+
+
 class _Masker:
-    """Finds the secrets in nested values, and replaces each with what `mask` returns for it."""
+    """Finds the secrets in nested values, and replaces each with what `mask` returns for it.
+
+    Stored runs hold what it made of their configs, so new rules go in `_with_other_credentials_masked`.
+    """
 
     def __init__(self, mask: Mask, variables: Mapping[str, str], drops_credentials: bool = False) -> None:
         self._mask = mask
@@ -144,7 +184,7 @@ class _Masker:
                 continue
             if text == value:
                 return self._mask(value, is_credential)
-            if value in text and len(value) >= _MIN_DISTINCTIVE_LENGTH:
+            if value in text and len(value) >= DISTINCTIVE_LENGTH:
                 text = text.replace(value, self._mask(value, is_credential))
         if may_be_secret:
             text = _TOKEN.sub(lambda token: self._mask(token[0], True), text)

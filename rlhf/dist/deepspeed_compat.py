@@ -31,6 +31,17 @@ def started_deepspeed() -> Iterator[ModuleType]:
         yield deepspeed
 
 
+def keys_of_section(name: str) -> set[str]:
+    """The keys that DeepSpeed knows in one of the sections of its config that it is not asked to check."""
+    from deepspeed.runtime.config import get_pipeline_config
+    from deepspeed.runtime.precision_config import DeepSpeedFP16Config
+    from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
+
+    if model := {"fp16": DeepSpeedFP16Config, "tensor_parallel": TPTrainingConfig}.get(name):
+        return {key for field, info in model.model_fields.items() for key in (field, info.alias) if key}
+    return set(get_pipeline_config({})) if name == "pipeline" else {"type", "params", "legacy_fusion"}
+
+
 def is_sharded(item: Tensor | nn.Module) -> bool:
     return hasattr(item, "ds_id")
 

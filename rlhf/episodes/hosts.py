@@ -17,6 +17,7 @@ from rlhf.episodes import worker
 from rlhf.episodes.frozen import Watchdog, busy_threads
 from rlhf.episodes.session import Failure, Sessions, Setup, not_answering
 from rlhf.errors import UserError
+from rlhf.redact import known_secrets, remember
 from rlhf.user_calls import Interrupted
 
 _EXIT_SECONDS = 5
@@ -102,6 +103,7 @@ class _Worker(ChildProcess):
         self._timeout, self._calls, self._numbers = timeout, dict[int, _Call](), itertools.count()
         self._lock = threading.Lock()
         self._sender = ThreadPoolExecutor(1)  # a frozen worker reads nothing, so a send may block
+        self._sender.submit(self.connection.send, known_secrets())
         self._sender.submit(self.connection.send_bytes, pickled_setup)
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -147,6 +149,8 @@ class _Worker(ChildProcess):
         match message:
             case worker.Started(outcome):
                 _settle(self.started, outcome)
+            case worker.Secrets(values):
+                remember(values)
             case worker.Entered(number, thread) if number in self._calls:
                 self._calls[number].threads.add(thread)
             case worker.Returned(number, outcome):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from rlhf.episodes.frozen import HEARTBEAT_SECONDS
 from rlhf.episodes.session import Failure, Sessions
 from rlhf.errors import UserError, first_line
+from rlhf.redact import known_secrets, remember
 from rlhf.user_calls import Interrupted, on_entering_user_code
 from rlhf.user_code import where
 
@@ -22,6 +23,12 @@ _ORPHANS_MARGIN_SECONDS = 30
 
 class Started(NamedTuple):
     outcome: str | UserError  # the identity of the user's code
+
+
+class Secrets(NamedTuple):
+    """The secrets that a worker knows. The user's code may have added some to its environment, as from a .env file."""
+
+    values: frozenset[str]
 
 
 class Entered(NamedTuple):
@@ -38,7 +45,9 @@ class Returned(NamedTuple):
 
 def serve(connection: Connection) -> None:
     try:
+        remember(connection.recv())
         sessions = Sessions(pickle.loads(connection.recv_bytes()))
+        connection.send(Secrets(known_secrets()))
         connection.send(Started(sessions.code.identity()))
     except UserError as error:
         connection.send(Started(error))
@@ -56,6 +65,7 @@ class _Server:
     def __init__(self, connection: Connection, sessions: Sessions) -> None:
         self._connection, self._sessions = connection, sessions
         self._lock, self._loop = threading.Lock(), asyncio.new_event_loop()
+        self._secrets_sent = known_secrets()
 
     def run(self) -> None:
         for task in (self._loop.run_forever, self._send_heartbeats, self._put_off_the_alarm):
@@ -74,6 +84,9 @@ class _Server:
         except Exception as error:
             outcome = Failure(f"raised {where(error)}")
         sys.stdout.flush()
+        if (secrets := known_secrets()) != self._secrets_sent:
+            self._secrets_sent = secrets
+            self._send(Secrets(secrets))
         try:
             self._send(Returned(call, outcome))
         except Exception as error:

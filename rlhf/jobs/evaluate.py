@@ -22,6 +22,7 @@ from rlhf.jobs.batch.chunks import Chunk, Item, Result, Work, items_of
 from rlhf.jobs.batch.inputs import Prompter, job_identity, ranks_of_job, scan_input_across_ranks, with_chosen_split
 from rlhf.jobs.batch.output import Claim, Lines, edited, log_path
 from rlhf.jobs.batch.run import run_work
+from rlhf.jobs.batch.run_settings import with_data_settings_of_run
 from rlhf.jobs.batch.sampling import check_sampling, play_groups, sample_groups, warn_of_cut_off
 from rlhf.jobs.batch.served import ServedModel
 from rlhf.jobs.evals.show import show_results
@@ -29,6 +30,7 @@ from rlhf.jobs.evals.summary import summarize
 from rlhf.jobs.evals.sweep import Checkpoint, find_checkpoints
 from rlhf.jobs.evals.tasks import Question, Tasks
 from rlhf.models.load import load_model_config, model_identity, resolve_dtype
+from rlhf.redact import without_known_secrets
 from rlhf.rewards.combined import Rewards
 from rlhf.track.folder import json_line, replace_text
 from rlhf.types import Group, Request, Sampling
@@ -41,6 +43,7 @@ def evaluate(config: Config) -> None:
         raise UserError("output is required: a folder for the results.")
     check_sampling(config)
     config = with_chosen_split(config, [TEST, VALIDATION], takes_episodes=config.task.kind == "generate")
+    config = with_data_settings_of_run(config)
     if config.task.shots:
         chosen_sources("data.train", config.data.train, [TRAIN])  # to say which files the examples come from
     folder, sweep = Path(str(config.output)).expanduser(), find_checkpoints(config)
@@ -67,7 +70,7 @@ def evaluate(config: Config) -> None:
             make_worker = partial(_EvaluateWorker, config, prompter, len(sweep) > 1)
             for weights, results in run_work(Work(config, remaining, found.checksums), make_worker, rows):
                 if not isinstance(results, BrokenWeights):
-                    details[weights].append(results)
+                    details[weights].append(without_known_secrets(results))
                 elif len(sweep) == 1:
                     raise results
                 else:

@@ -17,8 +17,10 @@ from rlhf.errors import UserError
 from rlhf.jobs.batch.chunks import Chunk, Item, Result
 from rlhf.jobs.batch.files import fill_file_across_ranks, output_path, passed_through, warn_of_changed_columns
 from rlhf.jobs.batch.inputs import Prompter, job_identity, ranks_of_job, scan_input_across_ranks, with_chosen_split
+from rlhf.jobs.batch.run_settings import with_data_settings_of_run
 from rlhf.jobs.batch.sampling import check_sampling, sample_groups, warn_of_cut_off
 from rlhf.jobs.batch.served import ServedModel
+from rlhf.jobs.evals.sweep import with_last_weights
 from rlhf.models.lora import check_adapter
 from rlhf.types import ModelFiles, Sample
 
@@ -29,7 +31,7 @@ _FENCE = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 def generate(config: Config) -> None:
     output = output_path(config)
     check_sampling(config)
-    config = with_chosen_split(config, [TRAIN])
+    config = with_last_weights(with_data_settings_of_run(with_chosen_split(config, [TRAIN])))
     if config.model.adapter:
         check_adapter(config.model.adapter, config.model.lora.alpha)
     prompter = Prompter(config, config.rollout.max_tokens)

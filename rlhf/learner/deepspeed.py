@@ -18,7 +18,7 @@ from rlhf.dist.stop import StopRequest
 from rlhf.dist.threads import all_threads
 from rlhf.errors import UserError
 from rlhf.learner.compiling import compile_pass_across_ranks
-from rlhf.learner.interface import Loss, Outputs, Role, Update
+from rlhf.learner.interface import Loss, Outputs, Role, Target, Update
 from rlhf.learner.layers import any_length_compiles_once, compilable_layers
 from rlhf.learner.network import Network
 from rlhf.learner.packing import Pack, split_into_micro_batches
@@ -178,17 +178,19 @@ class DeepSpeedLearner(PackedScorer):
         return Outputs.joined(parts)
 
     def step(self, update: int) -> Update:
-        self._settings.stop.mid_update = True
-        for group, schedule in zip(self.engine.optimizer.param_groups, self._schedules, strict=False):
-            group["lr"] = schedule.lr(update)
-        grad_norm = self._step_with_zero() if self.zero_stage else self._step_without_zero()
+        return self._step(self.role, update, [schedule.lr(update) for schedule in self._schedules])
 
-        per_step = updates_per_step(self._settings.train)
-        step = update // per_step + 1
-        self._count_skips(grad_norm, step)
-        if (update + 1) % per_step == 0:  # the step's last update, after which the weights are sent or saved
-            self._check_finite_across_ranks(step)
-        return Update(self.role, grad_norm, self._schedules[0].lr(update))
+    def step_value_head(self, update: int) -> Update:
+        """At a rate of 0, neither momentum nor weight decay moves the model."""
+        return self._step("value_head", update, [0.0, self._schedules[1].lr(update)])
+
+    def _step(self, target: Target, update: int, rates: Sequence[float]) -> Update:
+        self._settings.stop.mid_update = True
+        for group, rate in zip(self.engine.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
+        grad_norm = self._step_with_zero() if self.zero_stage else self._step_without_zero()
+        self._count_skips(grad_norm, step=update // updates_per_step(self._settings.train) + 1)
+        return Update(target, grad_norm, rates[0])
 
     def weights(self, version: int | None) -> PolicyWeights:
         return PolicyWeights(self.network.model, version, self.edits)
@@ -221,7 +223,7 @@ class DeepSpeedLearner(PackedScorer):
         if self.skips_in_a_row:
             warn(f"step {step}: the {self.role}'s loss or gradient is not finite, so this update was skipped.")
 
-    def _check_finite_across_ranks(self, step: int) -> None:
+    def check_finite(self, step: int) -> None:
         if name := self._settings.ranks.all_reduce_first(first_not_finite(self.trained_parameters())):
             raise UserError(
                 f"The update of step {step} left the {self.role}'s weights not finite (in {name}), so they were not "

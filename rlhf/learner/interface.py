@@ -9,6 +9,7 @@ from torch import Tensor
 from rlhf.types import PolicyWeights, Sample, Trajectory, trajectories_of
 
 Role = Literal["policy", "critic"]
+Target = Role | Literal["value_head"]  # what an update changes. A value head is a part of the policy's learner.
 
 
 class Outputs(NamedTuple):
@@ -40,7 +41,7 @@ Loss = Callable[[slice, Outputs], Tensor]
 class Update(NamedTuple):
     """What one step of the optimizer did."""
 
-    role: Role
+    role: Target
     grad_norm: float  # before clipping. If it is not finite, the update was skipped.
     lr: float
 
@@ -65,6 +66,12 @@ class Learner(Scorer, Protocol):
 
     def step(self, update: int) -> Update:
         """Applies the gradient. `update` counts from 0 over the whole run, and sets the learning rate."""
+
+    def step_value_head(self, update: int) -> Update:
+        """Like `step`, but leaves the model under the value head as it is."""
+
+    def check_finite(self, step: int) -> None:
+        """Raises if the updates of `step` have left a weight that is not finite."""
 
     def weights(self, version: int | None) -> PolicyWeights:
         """The model as it is now, for an engine to load."""

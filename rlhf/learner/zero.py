@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -13,9 +13,8 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from rlhf.config.schema import TrainConfig
-from rlhf.console import warn
 from rlhf.dist import groups
-from rlhf.dist.deepspeed_compat import started_deepspeed
+from rlhf.dist.deepspeed_compat import keys_of_section, started_deepspeed
 from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
 from rlhf.transformers_compat import loading_shards_by_layer
 from rlhf.types import Layout
@@ -61,6 +60,7 @@ _UNSUPPORTED_PARTS = (
     "bf16.bf16_master_weights_and_grads",
     "bf16.bf16_optimizer_states",
 )
+_LIKENESS = 0.8  # from which an unknown key counts as a misspelling of a known one
 # Once checked, these of the user's keys are not passed on to DeepSpeed.
 _LEFT_OUT = ("optimizer", "scheduler", "fp16", "tensor_parallel", "zero_force_ds_cpu_optimizer")
 
@@ -69,6 +69,11 @@ def user_config(train: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
     """`train.deepspeed`, checked, and without the "auto" values of configs written for transformers' Trainer."""
     given = _without_auto(_read(train.deepspeed) if isinstance(train.deepspeed, str) else train.deepspeed)
     _refuse_conflicts(given, train, dtype)
+    for name in (*_LEFT_OUT, "pipeline"):  # DeepSpeed never sees the former, and takes any key in the latter
+        if isinstance(section := given.get(name), dict):
+            known = keys_of_section(name)
+            if unknown := [key for key in section if key not in known]:
+                _refuse_key(f"{name}.{unknown[0]}", known)
     return {key: value for key, value in given.items() if key not in _LEFT_OUT}
 
 
@@ -161,13 +166,56 @@ def _deepspeed(config: dict[str, Any]) -> Iterator[ModuleType]:
 
 
 def check_config(config: dict[str, Any]) -> None:
-    """Checks the config by DeepSpeed's rules before any model loads, and warns of keys that look misspelt."""
-    with _deepspeed(config) as deepspeed:
-        names = vars(deepspeed.runtime.constants).values()
-        known = {"zero_optimization", *(name for name in names if isinstance(name, str))}
-    for key in config.keys() - known:  # DeepSpeed ignores a key that it does not know
-        if hint := nearest(key, known, least_likeness=0.85):
-            warn(f"train.deepspeed has the key '{key}', which DeepSpeed will ignore.{hint}")
+    """Checks the config by DeepSpeed's rules before any model loads, and refuses a key that DeepSpeed would ignore."""
+    watched = _Watched(config)
+    with _deepspeed(watched) as deepspeed:
+        # The engine reads some top-level keys only later, and other tools keep keys of their own there.
+        known = {name for name in vars(deepspeed.runtime.constants).values() if isinstance(name, str)} | watched.asked
+    for key in config:
+        if key not in known and nearest(key, known, _LIKENESS):
+            _refuse_key(key, known)
+    _refuse_unread_keys(watched)
+
+
+class _Watched(dict[str, Any]):
+    """A config that notes which keys are asked for. DeepSpeed has no list of its keys, and ignores most wrong ones."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__({key: _Watched(each) if isinstance(each, dict) else each for key, each in config.items()})
+        self.asked: set[str] = set()
+
+    def __contains__(self, key: object) -> bool:
+        self.asked.add(str(key))
+        return super().__contains__(key)
+
+    def __getitem__(self, key: str) -> Any:
+        self.asked.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.asked.add(key)
+        return super().get(key, default)
+
+    def __iter__(self) -> Iterator[str]:  # with this, `**` goes through __getitem__
+        return super().__iter__()
+
+
+def _refuse_unread_keys(config: _Watched, prefix: str = "") -> None:
+    """A section in which nothing was asked for has gone whole to a pydantic model, which refuses wrong keys itself."""
+    for name, section in config.items():
+        if not isinstance(section, _Watched) or not section.asked:
+            continue
+        asked = set(section.asked)
+        is_off = dict(section.items()).get("enabled") is False  # DeepSpeed may then read no further
+        for key in section:
+            if key not in asked and (not is_off or nearest(key, asked, _LIKENESS)):
+                _refuse_key(f"{prefix}{name}.{key}", asked)
+        _refuse_unread_keys(section, f"{prefix}{name}.")
+
+
+def _refuse_key(key: str, known: Iterable[str]) -> NoReturn:
+    hint = nearest(key.rpartition(".")[2], known)
+    raise UserError(f"train.deepspeed has the key '{key}', which DeepSpeed does not know.{hint}")
 
 
 def start_deepspeed(

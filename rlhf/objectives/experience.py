@@ -68,6 +68,12 @@ def _placed_rewards(sample: Sample) -> Tensor:
     return torch.tensor(rewards, dtype=torch.float64)
 
 
+def _are_all_equal(by_rank: Sequence[Sequence[object]]) -> bool:
+    """Whether there are several items, all equal. A lone sample has only the critic to be compared with."""
+    items = [item for of_rank in by_rank for item in of_rank]
+    return len(items) > 1 and all(item == items[0] for item in items)
+
+
 @dataclass(frozen=True)
 class AdvantageEstimator:
     config: Config
@@ -128,12 +134,16 @@ class AdvantageEstimator:
         return Experience(sample, scores, estimates, returns)
 
     def _whiten_across_ranks(self, groups: list[list[Experience]]) -> tuple[list[list[Experience]], Metrics]:
-        """An unscored sample stays out of the mean and the variance, and gets advantage 0."""
+        """An unscored sample stays out of the mean and the variance, and gets advantage 0.
+
+        So does every sample if all earned the same, since whitening would blow the critic's errors up into a signal.
+        """
         scored = [each for group in groups for each in group if each.sample.reward is not None]
         mean, variance = self.ranks.all_reduce_mean_and_variance([each.advantages for each in scored])
+        is_flat = self.ranks.all_reduce_objects([self._earnings(each) for each in scored], _are_all_equal)
 
         def whitened(each: Experience) -> Experience:
-            if each.sample.reward is None:
+            if each.sample.reward is None or is_flat:
                 return replace(each, advantages=torch.zeros_like(each.advantages))
             return replace(each, advantages=advantages.whitened(each.advantages, mean, variance))
 
@@ -143,6 +153,14 @@ class AdvantageEstimator:
             _, returns_variance = self.ranks.all_reduce_mean_and_variance(returns)
             metrics["value/explained_variance"] = 1 - variance / returns_variance if returns_variance else math.nan
         return [[whitened(each) for each in group] for group in groups], metrics
+
+    def _earnings(self, each: Experience) -> tuple[object, ...]:
+        """What a scored sample has earned, in a form that is equal for two samples if neither did better."""
+        sample = each.sample
+        reward, kl = self._shaped_reward(sample), self._kl(sample, each.scores).sum().item()
+        placed = [(stage, part) for stage, (_, part) in enumerate(sorted(sample.placed_rewards)) if part]
+        delay = sample.action_count if reward and self.config.algo.gamma < 1 else 0  # a later reward is worth less
+        return reward, kl, placed, delay
 
     def _shaped_reward(self, sample: Sample) -> float | None:
         """With DAPO's penalty for a response that nears the length limit."""

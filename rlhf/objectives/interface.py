@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from rlhf.learner.interface import Outputs, Role
+from rlhf.learner.interface import Outputs, Target
 from rlhf.rollout.records import Record
 from rlhf.types import Batch, Metrics, Trajectory
 
@@ -14,8 +14,8 @@ class Minibatch(Protocol):
     """This rank's share of one update. It is frozen, and an objective adds whatever its loss needs."""
 
     @property
-    def role(self) -> Role:
-        """Which learner it updates."""
+    def role(self) -> Target:
+        """What it updates."""
 
     @property
     def update(self) -> int:

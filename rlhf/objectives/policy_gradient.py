@@ -32,6 +32,7 @@ T = TypeVar("T")
 MIN_GAP_SAMPLES = 4  # each rank runs at least this many samples, even with zero advantage, to measure the gap
 # Adam ignores the scale of a detached head's loss. A small one keeps it from setting off the policy's clipping.
 DETACHED_VALUE_COEF = 1e-3
+_LARGE_REWARD = 1e3  # beyond it, that scale shrinks in proportion, or clipping would leave the policy no gradient
 
 
 @dataclass
@@ -94,7 +95,10 @@ class PolicyGradient:
             step.groups = self._with_scores(self._rebalance_across_ranks(marked, batch.groups, skipped))
         if self._teacher:
             step.groups = self._with_teacher(step.groups, self._teacher)
-        return list(self._minibatches_across_ranks())
+        minibatches = list(self._minibatches_across_ranks())
+        if all(minibatch.role == "critic" for minibatch in minibatches) and batch.step > self._config.critic.warmup:
+            self._measure_without_update_across_ranks()
+        return minibatches
 
     def loss(self, minibatch: PpoMinibatch, rows: slice, outputs: Outputs) -> Tensor:
         return self._loss(minibatch, rows, outputs)
@@ -230,7 +234,7 @@ class PolicyGradient:
         config, step = self._config, self._step
         own = {each.sample.index: each for _, group in step.groups for each in group}
         is_warming_up = step.batch.step <= config.critic.warmup
-        value_coef = DETACHED_VALUE_COEF if config.critic.detach else config.algo.value_coef
+        value_coef = self._all_reduce_value_coef(own.values()) if self._has_value_head else 0.0
         update = (step.batch.step - 1) * updates_per_step(config.train)
         for epoch in range(config.train.epochs):
             for indices in self._split_indices(epoch):
@@ -241,13 +245,43 @@ class PolicyGradient:
                 minibatch = PpoMinibatch(
                     "policy", update, trained, totals, self._kl_coef, needs_whole_samples=self._loss.needs_whole_samples
                 )
-                if self._has_value_head:
-                    yield replace(minibatch, policy_coef=0.0 if is_warming_up else 1.0, value_coef=value_coef)
-                elif not is_warming_up:
-                    yield minibatch
-                if self._critic:
+                # An update without a gradient would still move the weights, by momentum and weight decay.
+                trains_policy = not is_warming_up and self._ranks.all_reduce_any(any(map(self._has_signal, trained)))
+                trains_critic = config.algo.advantage == "gae" and self._ranks.all_reduce_any(
+                    any(each.sample.reward is not None and each.sample.trajectories for each in trained)
+                )
+                if trains_policy:
+                    yield replace(minibatch, value_coef=value_coef)
+                elif trains_critic and self._has_value_head:
+                    yield replace(minibatch, role="value_head", value_coef=value_coef)
+                if trains_critic and self._critic:
                     yield replace(minibatch, role="critic")
                 update += 1
+
+    def _has_signal(self, each: Experience) -> bool:
+        """Whether the policy's loss has a gradient on this sample."""
+        algo = self._config.algo
+        if not each.sample.trajectories or self._loss.is_masked(each.sample):
+            return False
+        is_regularized = algo.entropy_coef or (self._kl_coef and algo.kl_in == "loss")
+        return bool(self._teacher or each.advantages.any() or (is_regularized and each.sample.reward is not None))
+
+    def _measure_without_update_across_ranks(self) -> None:
+        """A step that leaves the policy as it is still checks the engine, and logs the policy's metrics."""
+        experience = [each for _, group in self._step.groups for each in group]
+        totals = self._all_reduce_totals([each.sample for each in experience])
+        minibatch = PpoMinibatch("policy", 0, [each for each in experience if not each.is_skipped], totals, 0.0)
+        outputs = Outputs.joined(self._policy.score(minibatch.trajectories, self._config.rollout.temperature))
+        self.check_before_update(minibatch, outputs)
+        if minibatch.trajectories:
+            self._loss(minibatch, slice(None), outputs)
+
+    def _all_reduce_value_coef(self, experience: Collection[Experience]) -> float:
+        """The weight of the value head's loss."""
+        if not self._config.critic.detach:
+            return self._config.algo.value_coef
+        largest = max((abs(each.sample.reward or 0) for each in experience), default=0)
+        return DETACHED_VALUE_COEF / max(self._ranks.all_reduce_objects(largest, max) / _LARGE_REWARD, 1)
 
     def _all_reduce_totals(self, samples: Sequence[Sample]) -> Totals:
         own = {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlhf.config.schema import Config
 from rlhf.dist.ranks import Ranks
-from rlhf.learner.interface import Outputs, Role
+from rlhf.learner.interface import Outputs, Target
 from rlhf.learner.packing import sent_to
 from rlhf.objectives import losses
 from rlhf.objectives.experience import Experience, OldPolicy, action_spans
@@ -29,12 +29,11 @@ class Totals:
 
 @dataclass(frozen=True)
 class PpoMinibatch:
-    role: Role
+    role: Target
     update: int
     experience: Sequence[Experience]  # without the samples that are skipped
     totals: Totals
     kl_coef: float
-    policy_coef: float = 1.0  # 0 while the critic warms up
     value_coef: float = 0.0  # of the value head's loss, where the policy has one
     needs_whole_samples: bool = False  # the loss has a ratio over a whole sample, so no micro-batch may split one
 
@@ -75,7 +74,9 @@ class PpoLoss:
         if minibatch.role == "critic":
             return self._value_loss(experience, outputs, minibatch.totals)
         old = self._old_policy(experience, minibatch.trajectories[rows], outputs)
-        loss = minibatch.policy_coef * self._policy_loss(experience, outputs, old, minibatch.totals, minibatch.kl_coef)
+        loss = self._policy_loss(experience, outputs, old, minibatch.totals, minibatch.kl_coef)
+        if minibatch.role == "value_head":  # the policy's loss is only logged
+            loss = 0 * loss
         if minibatch.value_coef:
             loss = loss + minibatch.value_coef * self._value_loss(experience, outputs, minibatch.totals)
         return loss

@@ -81,7 +81,8 @@ def _summarize(records: Sequence[Record]) -> Metrics:
         metrics["response/forks_mean"] = mean(record.get("forks", 0) for record in played)
         metrics |= _tool_metrics([record for record in records if "tool_calls" in record])
     if any("kl" in record for record in records):
-        metrics["kl/ref"] = mean(record.get("kl") for record in played)
+        # The mean log-ratio of a few samples can fall below 0, which no KL does.
+        metrics["kl/ref"] = max(mean(record.get("kl") for record in played), 0.0)
     logged_names = dict.fromkeys(name for record in records for name in record.get("metrics", ()) if name != "step")
     logged = {name: mean(record.get("metrics", {}).get(name) for record in records) for name in logged_names}
     return metrics | {

@@ -26,8 +26,9 @@ def evaluate_samples_across_ranks(
     config: Config, source: SamplingSource, models: Models, sampling: Sampling, ranks: Ranks, steps_done: int
 ) -> Results:
     may_differ_from_reference = steps_done > 0 or config.reference.path is not None
-    reference = models.reference if may_differ_from_reference else None
-    temperature = eval_sampling(config, sampling).temperature or 1.0
+    sampling = eval_sampling(config, sampling)
+    reference = models.reference if may_differ_from_reference and _draws_from_the_policy(sampling) else None
+    temperature = sampling.temperature or 1.0
     by_set = {}
     for name, groups in source.held_out(steps_done).items():
         samples = [sample for group in groups for sample in group.samples]
@@ -83,6 +84,11 @@ def _pass_rates(records: Sequence[Record], config: Config) -> Metrics:
     return {
         f"pass@{k}": mean(rates.get(k) for rates in by_prompt) for k in sorted({k for each in by_prompt for k in each})
     }
+
+
+def _draws_from_the_policy(sampling: Sampling) -> bool:
+    """Whether samples follow the policy's own distribution. Only then is their mean log-ratio an estimate of the KL."""
+    return sampling.temperature > 0 and sampling.top_p == 1 and sampling.top_k <= 0 and sampling.repetition_penalty == 1
 
 
 def _kl_of_each_sample(

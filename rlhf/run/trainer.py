@@ -8,7 +8,7 @@ from typing import Self, cast
 
 from rlhf.config.schema import Config
 from rlhf.config.secrets import remember_secrets
-from rlhf.console import noise_to, say
+from rlhf.console import noise_to, say, warn
 from rlhf.dist import groups
 from rlhf.dist.link import Link
 from rlhf.dist.peers import ScriptRing
@@ -41,6 +41,7 @@ from rlhf.run.saved_rollouts import sampled_under
 from rlhf.run.step import train_step
 from rlhf.track.clock import Clock, peak_memory_gb
 from rlhf.track.tracker import Tracker
+from rlhf.track.warnings import NO_CALLS, has_no_calls, why_nothing_was_learned
 from rlhf.types import Metrics, Model, Tokenizer
 
 RewardFunction = Callable[..., object]
@@ -251,8 +252,11 @@ class Trainer(HasTrainingState):
     def _loop(self, tracker: Tracker) -> None:
         parts, steps, save_every = self.parts, self.config.train.steps, self.config.checkpoint.every
         heap, is_last = HeapTrimmer(), False
-        if self._evaluation_is_due() and not self._ranks.broadcast_object(tracker.has_evaluated(self.step)):
-            is_last = self._evaluate(tracker) and self.step > 0
+        is_at_start, has_evaluated = self._ranks.broadcast_object(
+            (not tracker.latest, tracker.has_evaluated(self.step))
+        )
+        if parts.evaluate and (is_at_start or self._evaluation_is_due()) and not has_evaluated:
+            is_last = self._evaluate(tracker) and not is_at_start
         while self.step < steps and not is_last:
             self.stop.check_across_ranks(self._ranks)
             metrics, records = train_step(self.step + 1, parts.source, parts.objective, parts.models.learners)
@@ -267,12 +271,15 @@ class Trainer(HasTrainingState):
                 self._stop_if_nearly_all_episodes_fail(tracker, records)
             if "reward/mean" in metrics and "reward/max" not in metrics:
                 self._stop_if_nothing_is_scored(tracker, records)
+            if metrics.get("response/turns_mean") == 0:
+                self._stop_if_the_agent_makes_no_calls(tracker)
             is_last = self._call_callbacks("on_step", metrics, tracker) or self.step == steps
             if is_last or (save_every and self.step % save_every == 0):  # first, so that no evaluation can lose it
                 self._save()
             if self._evaluation_is_due() or (is_last and parts.evaluate):
                 is_last |= self._evaluate(tracker)
         self._save()
+        self._stop_if_nothing_was_learned(tracker)
         write_on_all_ranks(self._ranks, self.output / "final", partial(export_across_ranks, self.model, self.tokenizer))
         name_after_export(self.model, self.output / "final")
         tracker.finished = True
@@ -325,7 +332,7 @@ class Trainer(HasTrainingState):
     def _stop_if_nearly_all_episodes_fail(self, tracker: Tracker, records: list[Record]) -> None:
         """Judged over whole steps, since the episodes that fail are often the first to end."""
         with raise_on_all_ranks(self._ranks):
-            counts = [row.get("env/failed") or 0 for row in tracker.last_steps(_UNSCORED_STEPS)]
+            counts = [row.get("env/failed") or 0 for row in tracker.history[-_UNSCORED_STEPS:]]
             failed, total = sum(counts), len(counts) * len(records)
             has_enough_steps = len(counts) == _UNSCORED_STEPS or self.step == self.config.train.steps
             if records and has_enough_steps and failed >= NEARLY_ALL * total:
@@ -344,6 +351,21 @@ class Trainer(HasTrainingState):
                     f"No sample got a reward in {span}, so there is nothing to learn from: {cause}. "
                     f"See {self.output}/rollouts/step-{self.step}.jsonl"
                 )
+
+    def _stop_if_the_agent_makes_no_calls(self, tracker: Tracker) -> None:
+        with raise_on_all_ranks(self._ranks):
+            steps = tracker.history[-_UNSCORED_STEPS:]
+            if len(steps) == _UNSCORED_STEPS and has_no_calls(steps):
+                raise UserError(f"There was nothing to learn from in {len(steps)} steps in a row: {NO_CALLS}")
+
+    def _stop_if_nothing_was_learned(self, tracker: Tracker) -> None:
+        """Keeps the starting weights from being written to `final/` as a trained model."""
+        with raise_on_all_ranks(self._ranks):
+            if tracker.history and (found := why_nothing_was_learned(tracker.history, self.config)):
+                cause, may_be_chance = found
+                if not may_be_chance:
+                    raise UserError(f"No step has updated the policy, so final/ is not written: {cause}")
+                warn(f"no step has updated the policy, so final/ holds the starting weights: {cause}")
 
     def _call_callbacks(self, event: str, metrics: Metrics, tracker: Tracker) -> bool:
         """Returns whether one of them asks to end the run."""
@@ -393,6 +415,9 @@ class Trainer(HasTrainingState):
     def _prune(self) -> None:
         if self._ranks.rank == 0:
             checkpoint.prune(self._folder, self.config.checkpoint)
+            link = self.output / "best"
+            if link.is_symlink() and self._folder.best_step() is None:  # an earlier release may have made it
+                link.unlink()
 
 
 def _listed(reward: RewardFunction | Sequence[RewardFunction] | None) -> list[RewardFunction]:

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import IO, Any, TypedDict
 
 from rlhf.config.schema import Config, TrainConfig
-from rlhf.config.secrets import as_yaml
+from rlhf.config.secrets import as_yaml, without_credentials
 from rlhf.console import warn
 from rlhf.dist import groups
 from rlhf.errors import UserError, some
+from rlhf.redact import without_known_secrets
 from rlhf.types import Messages, Metrics
 
 FORMAT_VERSION = 4  # 3 had no rollouts in flight; 2 had no checksums; 1 had no checkpoints, and no experiment
@@ -49,7 +50,10 @@ class RunFolder:
 
     def description(self) -> dict[str, Any]:
         """The content of run.json. It is empty if the folder holds no run."""
-        return read_versioned(self.path / "run.json") if (self.path / "run.json").exists() else {}
+        description = read_versioned(self.path / "run.json") if (self.path / "run.json").exists() else {}
+        if "experiment" in description and description["format"] > 2:  # format 2's facts have an upgrade of their own
+            description["experiment"] = without_credentials(description["experiment"])
+        return description
 
     def foreign_files(self) -> list[str]:
         """Names that a run would overwrite, in a folder that is not a run's."""
@@ -72,7 +76,8 @@ class RunFolder:
         return self._read_log(name, _is_metrics_row)
 
     def read_samples(self, name: str) -> list[LoggedSample]:
-        return self._read_log(name, _is_sample_row)
+        """The samples of a step. An earlier release may have logged them with secrets, which are hidden here."""
+        return without_known_secrets(self._read_log(name, _is_sample_row))
 
     def _read_log(self, name: str, is_whole: Callable[[Mapping[str, object]], bool]) -> list[Any]:
         """Skips damaged lines, and a last line that a kill cut short: a log must never block a resume."""
@@ -120,11 +125,12 @@ class RunFolder:
                 path.unlink()
 
     def best_step(self) -> int | None:
-        """The earliest step with the best held-out result, among the steps that have a checkpoint."""
-        saved = checkpoints(self.path)
-        rows = [row for row in self.read_lines("evals/metrics.jsonl") if row["step"] in saved]
-        scored = [row for row in rows if merit(row) > -math.inf]
-        return int(max(scored, key=merit)["step"]) if scored else None
+        """The earliest step with a checkpoint and the best held-out result, or None if none beat the run's start."""
+        saved, rows = checkpoints(self.path), self.read_lines("evals/metrics.jsonl")
+        first_step = min((row["step"] for row in self.read_lines("metrics.jsonl")), default=1)
+        at_start = max((merit(row) for row in rows if row["step"] < first_step), default=-math.inf)
+        better = [row for row in rows if row["step"] in saved and merit(row) > at_start]
+        return int(max(better, key=merit)["step"]) if better else None
 
 
 def merit(evaluation: Metrics) -> float:

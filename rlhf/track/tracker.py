@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rlhf.config.schema import Config
 from rlhf.console import counted, say, terminal, warn
 from rlhf.dist import groups
+from rlhf.redact import without_known_secrets
 from rlhf.track.folder import RunFolder, merit
 from rlhf.track.report import write_report
 from rlhf.track.wandb_log import WandbLog
@@ -21,6 +22,7 @@ from rlhf.types import Metrics
 Records = Sequence[Mapping[str, object]]  # one for each sample
 _HEADLINES = {"reward/mean": "reward", "train/loss": "loss", "train/accuracy": "accuracy", "kl/teacher": "teacher KL"}
 _HELD_OUT_HEADLINES = {"eval/reward": "reward", "eval/loss": "loss", "eval/accuracy": "accuracy"}
+_SAMPLE_FOLDERS = {"train": "rollouts", "eval": "evals"}
 _SHOWN_ANSWERS = 3  # in the closing summary
 _SHOWN_CHARS = 160
 _PACE_STEPS = 10  # the time left is estimated from so many recent steps
@@ -85,8 +87,10 @@ class Tracker:
     def latest(self) -> Metrics:
         return self._history[-1] if self._history else {}
 
-    def last_steps(self, count: int) -> list[Metrics]:
-        return self._history[-count:]
+    @property
+    def history(self) -> Sequence[Metrics]:
+        """The metrics of every step so far."""
+        return self._history
 
     def steps_without_reward(self) -> tuple[int, int]:
         """How many of the last steps had no scored sample, and how many steps have been logged."""
@@ -97,9 +101,8 @@ class Tracker:
         return any(row["step"] == step for row in self._evaluations)
 
     def is_best(self, evaluation: Metrics) -> bool:
-        """Whether it beats every evaluation so far, not counting that of step 0."""
-        earlier = [merit(row) for row in self._evaluations if row["step"] != 0]
-        return merit(evaluation) > max(earlier, default=-math.inf)
+        """Whether it beats every evaluation so far, that of the start included."""
+        return merit(evaluation) > max(map(merit, self._evaluations), default=-math.inf)
 
     def show_stopped(self, step: int, by_mistake: bool) -> None:
         """`by_mistake` says that an error stopped the run, and not a signal or the time limit."""
@@ -114,10 +117,8 @@ class Tracker:
     def log_step(self, step: int, metrics: Metrics, records: Records) -> None:
         if not self._is_main:
             return
-        self._folder.write_lines(f"rollouts/step-{step}.jsonl", records)
+        self._log_samples("train", step, metrics, records)
         self._folder.write_lines("metrics.jsonl", [{"step": step, **metrics}], append=True)
-        if self._wandb:
-            self._wandb.log(step, metrics, "train", records)
         if metrics.get("reward/unscored") and not any(earlier.get("reward/unscored") for earlier in self._history):
             warn(f"{metrics['reward/unscored']} of {counted(len(records), 'sample')} of step {step} got no reward.")
         self._history.append({"step": step, **metrics})
@@ -132,20 +133,25 @@ class Tracker:
         if self._bar.disable:
             say(f"step {step}/{self._steps}  {status}")
 
+    def _log_samples(self, kind: str, step: int, metrics: Metrics, records: Records) -> None:
+        """Writes samples to the folder and to wandb. The report and the summary read them from the folder."""
+        records = without_known_secrets(records)
+        self._folder.write_lines(f"{_SAMPLE_FOLDERS[kind]}/step-{step}.jsonl", records)
+        if self._wandb:
+            self._wandb.log(step, metrics, kind, records)
+
     def show_evaluating(self) -> None:
         self._bar.update(self._task, description="evaluating")
 
     def log_evaluation(self, step: int, metrics: Metrics, records: Records) -> None:
         if not self._is_main:
             return
-        self._folder.write_lines(f"evals/step-{step}.jsonl", records)
+        self._log_samples("eval", step, metrics, records)
         if self.latest.get("step") == step:
             self._history[-1] |= metrics
             self._folder.write_lines("metrics.jsonl", self._history)
         self._evaluations.append({"step": step, **metrics})
         self._folder.write_lines("evals/metrics.jsonl", self._evaluations[-1:], append=True)
-        if self._wandb:
-            self._wandb.log(step, metrics, "eval", records)
         self._bar.update(self._task, description="")
         when = f"after step {step}" if step else "before training"
         for key, title in _HELD_OUT_HEADLINES.items():
@@ -173,8 +179,10 @@ class Tracker:
         took = _duration(time.monotonic() - self._start)
         say(f"\nTrained {counted(steps, 'step')} in {took}. The model is in {self._folder.path / 'final'}")
         best = self._folder.best_step()
-        if best not in (None, last["step"]):
-            measure = "reward" if "eval/reward" in self._evaluations[-1] else "loss"
+        measure = "reward" if any("eval/reward" in row for row in self._evaluations) else "loss"
+        if best is None and self._evaluations:
+            say(f"No checkpoint beat the starting model's held-out {measure}, so none is marked as best.")
+        elif best not in (None, last["step"]):
             say(f"The best by held-out {measure} is {self._folder.path}/checkpoint-{best}")
         ends = [first] if first is last else [first, last]
         for key, title in _HEADLINES.items():

@@ -3,12 +3,17 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
+from rlhf.config.schema import Config
 from rlhf.types import Metrics
 
 RECENT_STEPS = 5
 _STEPS_WITHOUT_A_CALL = 3
 _FLOAT32_GAP = 1e-4
 _LONG_WAIT = 0.15  # of a step
+NO_CALLS = (
+    "the agent has made no call to the policy. Give its client the base_url and api_key that it is offered, and see "
+    "that it does not hide their errors."
+)
 
 
 def diagnose(rows: Sequence[Metrics]) -> dict[str, str]:
@@ -37,11 +42,8 @@ def diagnose(rows: Sequence[Metrics]) -> dict[str, str]:
             "policy writes. It may need an example in the prompt, a higher env.turn_tokens, or env.tool_syntax=json."
         )
 
-    if recent and all(row.get("response/turns_mean") == 0 for row in recent):
-        found["no calls"] = (
-            "the agent has made no call to the policy, so nothing is trained. Give its client the base_url and "
-            "api_key that it is offered, and see that it does not hide their errors."
-        )
+    if has_no_calls(recent):
+        found["no calls"] = NO_CALLS
 
     first_entropy = _mean(rows[:RECENT_STEPS], "policy/entropy")
     entropy = _mean(recent, "policy/entropy")
@@ -59,6 +61,38 @@ def diagnose(rows: Sequence[Metrics]) -> dict[str, str]:
             "Raise algo.kl_coef, set algo.kl_target, or lower train.lr."
         )
     return found
+
+
+def has_no_calls(rows: Sequence[Metrics]) -> bool:
+    """Whether these steps played episodes in none of which the policy had a turn."""
+    return bool(rows) and all(row.get("response/turns_mean") == 0 for row in rows)
+
+
+def why_nothing_was_learned(rows: Sequence[Metrics], config: Config) -> tuple[str, bool] | None:
+    """If no step updated the policy, the cause, and whether a run as short as this may have met it by chance."""
+    if any(row.get("policy/updates", 1) for row in rows):  # earlier releases did not log it
+        return None
+    if any(row.get("policy/skipped_updates") for row in rows):
+        cause = "the loss or its gradient was not finite."
+        if size := max(abs(row.get(key) or 0) for row in rows for key in ("reward/min", "reward/max")):
+            return f"{cause} The rewards reach {size:.3g}. If that is large, scale them with reward.weight.", False
+        return f"{cause} Check the model's weights and model.dtype.", False
+    if has_no_calls(rows):
+        return NO_CALLS, False
+    rows = [row for row in rows if row["step"] > config.critic.warmup]
+    if not rows:
+        return None
+    if all("reward/mean" in row and "reward/max" not in row for row in rows):
+        return "no sample got a reward. The rollouts show which reward or episode failed.", False
+    if config.algo.mask_truncated and all(row.get("response/truncated") == 1 for row in rows):
+        return "every answer was cut off, and algo.mask_truncated leaves those out. Raise rollout.max_tokens.", False
+    cause = "the gradient was 0 in every step."
+    if "reward/max" in rows[-1] and not config.teacher.path:
+        cause = (
+            "the samples that were compared always had equal rewards. Check the reward against the rollouts, raise "
+            "rollout.samples or rollout.temperature, or change the prompts' difficulty."
+        )
+    return cause, len(rows) < RECENT_STEPS
 
 
 def suggestions(rows: Sequence[Metrics], settings: Mapping[str, str], has_experts: bool) -> list[str]:

@@ -2,14 +2,18 @@
 
 import base64
 import json
+import os
 
 import pytest
 import tiny
 from processes import finish, start
 
-from rlhf import UserError, load_config
-from rlhf.config.secrets import as_yaml, comparable
+from rlhf import Environment, Step, UserError, load_config
+from rlhf.config import secrets
+from rlhf.config.secrets import as_yaml, comparable, shown, without_credentials
+from rlhf.jobs.evaluate import evaluate
 from rlhf.jobs.score import score
+from rlhf.redact import redacted, without_known_secrets
 
 REWARD = """
 def judge(completion_ids, api_key, **others):
@@ -131,3 +135,93 @@ def test_a_batch_job_writes_no_secret(reward_server, tmp_path, capfd):
     with pytest.raises(UserError, match=r"reward\.url was .*/reward.* and is now .*/reward2"):
         score(load_config(None, [*words, f"reward.url={source['url']}2?token=PLANTED"]))
     assert_nowhere(tmp_path / "out", "".join(capfd.readouterr()))
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"api_key_judge": "PLANTED"},
+        {"PGPASSWORD": "PLANTED"},
+        {"token_for_search": "PLANTED-0123456789"},
+        {"clientSecrets2": {"judge": ["PLANTED"]}},
+        {"dsn": "host=db password=PLANTED dbname=kept"},
+        {"dsn": "host=db password = 'two PLANTED' dbname=kept"},
+        {"store": "AccountName=kept;AccountKey=PLANTED+a/b==;EndpointSuffix=net"},
+        {"odbc": "Server=kept;Pwd=two PLANTED;"},
+        {"jdbc": "jdbc:sqlserver://kept;user=me;password=PLANTED"},
+        {"mysql": "me:PLANTED@tcp(kept:3306)/db"},
+        {"options": '{"model": "kept", "api_key": "PLANTED"}'},
+        {"command": "serve --api-key PLANTED --name kept"},
+        {"command": ["serve", "--api-key", "PLANTED", "kept"]},
+        {"header": "X-Api-Key: PLANTED-0123456789"},
+    ],
+    ids=lambda kwargs: next(iter(kwargs)),
+)
+def test_a_credential_is_found_by_its_name_or_inside_a_text(kwargs):
+    config = load_config({"env": {"kwargs": kwargs}})
+    facts = comparable({"env.kwargs": kwargs}, config)
+    for text in (as_yaml(config), str(shown(config)), str(facts)):
+        assert "PLANTED" not in text and ("kept" in text) == ("kept" in str(kwargs))
+    rotated = json.loads(json.dumps(kwargs).replace("PLANTED", "PLANTED2"))
+    assert facts == without_credentials(facts) == comparable({"env.kwargs": rotated}, config)
+    assert "PLANTED" not in redacted(f"could not connect with {kwargs}")
+
+
+def test_what_is_no_credential_stays(monkeypatch, tmp_path):
+    kwargs = {"max_tokens": 4096, "token_budget": 4096, "api_key_env": "JUDGE_KEY", "key_points": "three of them"}
+    kwargs |= {"hf_tokenizer": "Qwen/Qwen2.5-0.5B", "prompt": "Write key=value pairs. The password: is a word."}
+    assert shown(load_config({"env": {"kwargs": kwargs}}))["env"]["kwargs"] == kwargs
+    load_config(None, ["reward.kwargs.key=answer", "reward.kwargs.password=7319"])
+    sample = {"response": "The answer is 273190, from ssh://git@host."}
+    assert without_known_secrets([sample, "PIN 7319"]) == [sample, "PIN <hidden>"]
+    monkeypatch.setenv("DB", "PLANTED-in-a-text")
+    config = load_config({"env": {"kwargs": {"dsn": "host=db password=${oc.env:DB}"}}})
+    (tmp_path / "a.yaml").write_text(as_yaml(config))
+    assert load_config(tmp_path / "a.yaml").env == config.env
+
+
+class Quotes(Environment):
+    def __init__(self, **options):
+        self.options = options
+
+    def reset(self, row):
+        self.fails = row["prompt"].startswith("The river")
+
+    def step(self, action):
+        if self.fails:
+            raise RuntimeError(f"401 for {os.environ['OPENAI_API_KEY']}")
+        return Step(self.options["api_key"], reward=len(action))
+
+
+def test_a_secret_that_an_episode_quotes_is_not_logged(make_trainer, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("OPENAI_API_KEY", "PLANTED-never-in-a-config")
+    settings = ("env.kwargs.api_key=PLANTED-k", "env.max_turns=2", "env.turn_tokens=2", "rollout.max_tokens=30")
+    settings += (f"data.eval={tmp_path}/prompts.jsonl", "env.on_error=skip", "rollout.prompts=4", "train.steps=1")
+    trainer = make_trainer(*settings, environment=Quotes)
+    trainer.fit()
+    written = assert_nowhere(trainer.output, "".join(capfd.readouterr()))
+    for name in ("rollouts/step-1.jsonl", "evals/step-0.jsonl"):
+        text = written[str(trainer.output / name)]
+        assert b'"content": "<hidden>"' in text and b"401 for <hidden>" in text
+
+
+def test_evaluate_hides_a_secret_that_only_the_worker_has_loaded(run_job, tmp_path, capfd):
+    code = ENVIRONMENT.replace("Step(done=True)", "Step(os.environ['SEARCH_TOKEN'], reward=1)")
+    (tmp_path / "loads.py").write_text(f"import os\nos.environ['SEARCH_TOKEN'] = 'PLANTED-dotenv'\n{code}")
+    settings = (f"env.path={tmp_path}/loads.py:Once", "env.max_turns=2", "env.turn_tokens=2", "rollout.max_tokens=30")
+    run_job(evaluate, "out", *settings, rows=[{"prompt": "a"}])
+    assert b"<hidden>" in b"".join(assert_nowhere(tmp_path / "out", "".join(capfd.readouterr())).values())
+
+
+def test_a_run_resumes_although_it_stored_a_credential_that_is_now_recognised(make_trainer, tmp_path, monkeypatch):
+    def reward(completion_ids, **_):
+        return tiny.varied(completion_ids)
+
+    settings = ("reward.kwargs.api_key_judge=PLANTED", "reward.kwargs.dsn=host=db password=PLANTED")
+    settings += (f"output={tmp_path}/run",)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(secrets, "_with_other_credentials_masked", lambda values, _: values)
+        make_trainer(*settings, "train.steps=1", reward=reward).fit()
+    assert "PLANTED" in (tmp_path / "run/run.json").read_text()
+    assert make_trainer(*settings, reward=reward).fit()["step"] == 2
+    assert_nowhere(tmp_path / "run", "")

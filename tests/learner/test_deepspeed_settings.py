@@ -1,11 +1,15 @@
 """A user's own DeepSpeed settings are applied or refused."""
 
+import functools
 import json
 
 import pytest
+import torch
 import transformers
 
 from rlhf import UserError
+from rlhf.config.schema import TrainConfig
+from rlhf.learner.zero import check_config, user_config
 
 
 def test_a_users_deepspeed_config_is_merged_in(make_trainer, tmp_path):
@@ -68,7 +72,41 @@ def test_asking_for_deepspeeds_own_cpu_optimizer_works(make_trainer):
     assert make_trainer(*settings, "train.steps=1").fit()["policy/grad_norm"] > 0
 
 
-def test_a_misspelt_deepspeed_key_gets_a_warning(make_trainer, capsys):
-    make_trainer("train.deepspeed={zero_optimisation: {stage: 2}, steps_per_print: 9, comms_logger: {enabled: false}}")
-    (warning,) = [line for line in capsys.readouterr().out.splitlines() if "will ignore" in line]
-    assert "'zero_optimisation'" in warning and "Did you mean 'zero_optimization'?" in warning
+def checked(settings):
+    given = user_config(TrainConfig(deepspeed=settings), torch.float32)
+    zero = {"stage": 2} | given.get("zero_optimization", {})
+    check_config(given | {"train_batch_size": 1, "zero_optimization": zero})
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("zero_optimisation.stage", "zero_optimization.offload_optimizer.pin_memroy", "data_types.grad_acum_dtype"),
+        *("activation_checkpointing.partition_activation", "flops_profiler.profile_stpe", "aio.queue_dept"),
+        *("timers.througput", "timers.throughput.synchronised", "checkpoint.tag_validaton", "comms_logger.verbos"),
+        *("checkpoint.parallel_write.pipeline_stag", "bf16.enabeld", "fp16.enabeld", "optimizer.parms", "wandb.tem"),
+        *("scheduler.typ", "tensor_parallel.autotp_sise", "pipeline.stagse", "torch_autocast.enabeld", "aio.other"),
+    ],
+)
+def test_a_misspelt_deepspeed_key_is_refused_at_any_depth(key):
+    settings = functools.reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), 1)
+    with pytest.raises(UserError, match=r"zero_optimisation|" + key.rpartition(".")[2]):
+        checked(settings)
+
+
+def test_deepspeeds_own_keys_pass_and_a_typo_gets_a_hint(make_trainer):
+    settings = {
+        "_comment": "from another project",
+        "steps_per_print": 9,
+        "activation_checkpointing": {"partition_activations": False, "number_checkpoints": 2},
+        "flops_profiler": {"enabled": False, "profile_step": 3, "output_file": None},
+        "fp16": {"enabled": False, "loss_scale_window": 1000, "hysteresis": 2, "initial_scale_power": 16},
+        "checkpoint": {"tag_validation": "Warn", "parallel_write": {"pipeline_stage": False}},
+        "autotuning": {"enabled": False, "fast": True},
+        "torch_autocast": {"enabled": False, "dtype": "bfloat16"},
+        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": False}},
+        "tensorboard": {"enabled": False, "job_name": "a"},
+    }
+    checked(settings)
+    with pytest.raises(UserError, match=r"'data_types\.grad_acum_dtype'.*Did you mean 'grad_accum_dtype'"):
+        make_trainer("train.deepspeed.data_types.grad_acum_dtype=fp32")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import Config
-from rlhf.config.secrets import comparable
+from rlhf.config.secrets import comparable, without_credentials
 from rlhf.data.folders import folder_and_split
 from rlhf.errors import UserError
 from rlhf.jobs.batch.chunks import Result
@@ -48,6 +48,7 @@ class Claim:
             saved = comparable(saved, config) | (
                 upgraded_rewards(saved.get("reward", ()), rewards, config) if rewards else {}
             )
+        saved = without_credentials(saved)
         changed = [key for key in job if saved.get(key, job[key]) != job[key]]
         if changed:
             self.release()

@@ -14,6 +14,7 @@ from rlhf.jobs.batch.served import ServedModel
 from rlhf.rollout.collect import RolloutSettings, first_groups_across_replica, group_in_slot
 from rlhf.rollout.driver import EpisodeDriver
 from rlhf.seeds import derive_seed
+from rlhf.track.warnings import NO_CALLS
 from rlhf.types import Group, Prompt, Request, Tokenizer
 
 _FEWEST_TO_JUDGE = 8  # episodes. A job's last chunk may have fewer.
@@ -64,4 +65,6 @@ def play_groups(
     total = len(prompts) * count
     if total >= _FEWEST_TO_JUDGE and len(failures) >= NEARLY_ALL * total:
         raise UserError(f"{len(failures)} of the last {total} episodes have failed, so the job stops. {failures[0]}")
+    if total >= _FEWEST_TO_JUDGE and not any(sample.trajectories for samples in played.values() for sample in samples):
+        raise UserError(f"The last {total} episodes say nothing about the model: {NO_CALLS}")
     return {row: group_in_slot(prompt, played[row], row, replica=0) for row, prompt in prompts.items()}

@@ -46,6 +46,20 @@ def find_checkpoints(config: Config) -> list[Checkpoint]:
     return [Checkpoint(found[step].name, step, _weights(found[step], str(found[step]))) for step in steps]
 
 
+def with_last_weights(config: Config) -> Config:
+    """The config of a job on one model. A run's folder stands for its last weights, and an adapter gets its base."""
+    folder = Path(config.model.path).expanduser()
+    if config.model.adapter or not config.model.path or (folder / "config.json").exists():
+        return config
+    if (folder / "run.json").exists():
+        folder = [folder / "final", *checkpoints(folder).values()][-1]
+    elif not (folder / "adapter_config.json").exists():
+        return config
+    weights = _weights(folder, str(folder))
+    keys = {"path": weights.path, "adapter": weights.adapter, "revision": weights.revision}
+    return config.model_copy(update={"model": config.model.model_copy(update=keys)})
+
+
 def _weights(folder: Path, path: str) -> ModelFiles:
     if not (folder / "adapter_config.json").exists():
         return ModelFiles(path)
@@ -62,6 +76,8 @@ def _weights(folder: Path, path: str) -> ModelFiles:
 def _best_step(run: Path, found: dict[int, Path]) -> int:
     if (run / "run.json").exists():
         best = RunFolder(run).best_step()
+        if best is None and RunFolder(run).read_lines("evals/metrics.jsonl"):
+            raise UserError(f"task.sweep=best: no checkpoint in '{run}' beat the starting model. Use all or latest.")
     else:
         states = [path for folder in (*found.values(), run) if (path := folder / "trainer_state.json").exists()]
         try:
