@@ -16,7 +16,7 @@ _FLAT_NAMES = {
     "model.path": "model_name_or_path model_name pretrain",
     "model.revision": "model_revision",
     "model.tokenizer": "tokenizer_name tokenizer_path",
-    "model.dtype": "torch_dtype bf16",
+    "model.dtype": "dtype torch_dtype bf16",
     "model.float32_head": "cast_lm_head_to_fp32",
     "model.lora.rank": "lora_r lora_rank use_peft peft_config",
     "model.lora.alpha": "lora_alpha",
@@ -27,7 +27,7 @@ _FLAT_NAMES = {
     "data.eval": "eval_dataset test val valid validation val_files",
     "data.chat": "apply_chat_template",
     "data.chat_template": "chat_template_path",
-    "data.epochs": "num_train_epochs num_epochs total_epochs",
+    "data.epochs": "epochs num_train_epochs num_epochs total_epochs",
     "data.max_prompt_tokens": "max_prompt_length",
     "data.max_tokens": "max_length max_seq_length cutoff_len",
     "data.shuffle": "shuffle_dataset",
@@ -54,7 +54,7 @@ _FLAT_NAMES = {
     "algo.mask_truncated": "mask_truncated_completions",
     "algo.importance_cap": "vllm_importance_sampling_cap vllm_importance_sampling_clip_max",
     "train.lr": "lr learning_rate",
-    "train.steps": "max_steps num_steps total_steps",
+    "train.steps": "steps max_steps num_steps total_steps",
     "train.epochs": "num_iterations ppo_epochs num_ppo_epochs",
     "train.minibatches": "num_mini_batches",
     "train.schedule": "lr_scheduler_type",
@@ -161,6 +161,8 @@ _ADVICE_BY_NAME = {name: advice for names, advice in _ADVICE.items() for name in
 # A key under one of these is about the run as a whole. Under `critic` or `eval`, the same name means something else.
 _GENERAL_SECTIONS = ("", "trainer", "train", "training", "model", "data", "rollout", "algo", "algorithm", "checkpoint")
 _SHORTEST_WITH_A_TYPO, _SHORTEST_WITH_TWO = 3, 8  # letters of a word
+_SHORTEST_DISTINCTIVE = 6
+_NO_HINT = " --help lists the keys."
 
 
 def is_known_elsewhere(key: str) -> bool:
@@ -173,7 +175,9 @@ def hint(unknown_key: str, keys: Collection[str], method: str) -> str:
     name = unknown_key.removeprefix("actor_rollout_ref.")
     section, _, last_part = name.rpartition(".")
     misspelt = [key for key in keys if _is_misspelling(unknown_key, key)]
-    if misspelt and name not in _OURS and last_part not in _OURS:  # train.beta is TRL's beta, and not train.betas
+    if last_part in _OURS:  # train.beta is TRL's beta, and not train.betas
+        misspelt = [key for key in misspelt if key.endswith(f".{last_part}")]
+    if misspelt and name not in _OURS:
         return _did_you_mean(misspelt)
     is_general = section in _GENERAL_SECTIONS
     for theirs in (name, last_part) if is_general else (name,):
@@ -185,11 +189,15 @@ def hint(unknown_key: str, keys: Collection[str], method: str) -> str:
     if (in_its_section := f"{section}.{_OURS.get(last_part, '').rpartition('.')[2]}") in keys:
         return _did_you_mean([in_its_section])  # such as critic.lr for critic.learning_rate
     if is_general and name == unknown_key:
-        elsewhere = [key for key in keys if uses(method, key) and _is_misspelling(last_part, key.rpartition(".")[2])]
-        is_section_mistaken = section in ("trainer", "training", "algorithm")
-        if found := [key for key in elsewhere if is_section_mistaken and key[:4] == section[:4]] or elsewhere:
-            return _did_you_mean(found)
-    return " --help lists the keys."
+        return _in_another_section(last_part, [key for key in keys if uses(method, key)])
+    return _NO_HINT
+
+
+def _in_another_section(name: str, keys: Collection[str]) -> str:
+    """Only a distinctive name means the same in any section. `path` and `mode` do not."""
+    found = [key for key in keys if key == name or _is_misspelling(name, key.rpartition(".")[2])]
+    is_distinctive = "_" in name or len(name) >= _SHORTEST_DISTINCTIVE or name in keys
+    return _did_you_mean(found) if found and is_distinctive else _NO_HINT
 
 
 def _translation(ours: str, keys: Collection[str], method: str) -> str:

@@ -64,7 +64,8 @@ def as_yaml(config: Config) -> str:
 
 
 def shown_from_file(values: Any) -> Any:
-    """The parsed YAML of a run's config.yaml, without the secrets that it may hold in formats 1 and 2."""
+    """The parsed YAML of a run's config.yaml, without the secrets that an earlier release may have left in it."""
+    remember_secrets(values, {})  # that run's samples may quote them
 
     def mask(secret: str, is_credential: bool) -> str:
         return secret if _is_a_reference(secret) else HIDDEN

@@ -29,6 +29,8 @@ def message(*words):
         ("train.beta", "algo.kl_coef"),
         ("rollout.temprature", "rollout.temperature"),
         ("rolout.max_token", "rollout.max_tokens"),
+        ("trian.lr", "train.lr"),
+        ("trainer.epochs", "train.steps"),
         ("model.top_p", "rollout.top_p"),
     ],
 )
@@ -41,6 +43,7 @@ def test_the_hint_has_the_same_meaning(theirs, ours):
     [
         *("model.load_in_4bit", "rollout.min_tokens", "rollout.min_p", "logging_steps", "critic.ppo_epochs"),
         *("actor_rollout_ref.ref.strategy", "trainer.val_before_train", "per_device_train_batch_size", "eval.steps"),
+        *("rollout.mode", "data.path", "model.name"),
     ],
 )
 def test_a_key_that_only_looks_like_ours_gets_no_guess(key):

@@ -54,7 +54,7 @@ def test_equal_or_missing_rewards_leave_the_policy_as_it_is(make_trainer, model_
         assert not torch.equal(*kept.value_head[:2]) and torch.equal(*kept.value_head[1:3])
 
 
-@pytest.mark.parametrize("method", ["grpo", "ppo"])
+@pytest.mark.parametrize("method", [wide("grpo"), "ppo"])
 def test_a_resume_after_steps_without_an_update_is_exact(make_trainer, method):
     def final(*more):
         settings = (f"algo.name={method}", "train.steps=4", "rollout.max_tokens=4", *more)
