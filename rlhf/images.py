@@ -6,6 +6,7 @@ import warnings
 from functools import lru_cache
 from pathlib import Path
 
+import numpy
 from PIL import Image, ImageOps
 
 from rlhf.errors import UserError, first_line
@@ -41,8 +42,8 @@ def decoded(content: bytes) -> Image.Image:
         if opened.width * opened.height > MAX_PIXELS:
             raise too_large
         image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I;16"):  # converting would turn all but its darkest 256 shades white
-            image = image.point(lambda shade: shade / 257)
+        if image.mode.startswith(("I", "F")):
+            image = _in_8_bits(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
@@ -54,6 +55,16 @@ def decoded(content: bytes) -> Image.Image:
         raise UserError(f"is damaged, or is not one of {', '.join(FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise UserError(f"is damaged ({first_line(error)})") from None
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips the values to 0..255, and does not scale them."""
+    shades = numpy.asarray(image)
+    white = 65535 if image.mode.startswith("I;16") else 1 if image.mode == "F" else None
+    if white is None or not (shades.min() >= 0 and shades.max() <= white):
+        kind = "floats that are not all from 0 to 1" if white else "32-bit or signed integers"
+        raise UserError(f"holds {kind}, so it is not known which value is white. Save it with 8 or 16 bits")
+    return Image.fromarray((shades * (255 / white)).round().astype(numpy.uint8))
 
 
 @lru_cache(maxsize=8)  # the samples of a group ask for the same

@@ -1,9 +1,11 @@
 """The one rule for special tokens, from the prompt to the export. docs/data.md states it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rlhf.types import Architecture, Model, Tokenizer
+
+_MARK = "X7MARK7X"  # which no template escapes or trims
 
 
 def added_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -19,7 +21,31 @@ def with_start(ids: list[int], start: list[int]) -> list[int]:
 
 
 def eos_ids(model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """The tokens that end a response: the tokenizer's end token, and those in the model's generation config."""
+    """The tokens that end a response: those that are listed, and the one with which the chat template ends a reply."""
+    return tuple(sorted({*listed_ends(model, tokenizer), *_end_of_turn(tokenizer)}))
+
+
+def _end_of_turn(tokenizer: Tokenizer) -> list[int]:
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+    try:
+        _, mark, ending = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(_MARK)
+    except Exception:  # it has no template, or one that refuses this chat
+        return []
+    first = tokenizer.encode(ending.lstrip(), add_special_tokens=False)[:1] if mark else []
+    added = tokenizer.added_tokens_decoder
+    return [token for token in first if token in added and added[token].special and token != tokenizer.unk_token_id]
+
+
+def also_end_at(model: Model, ids: Collection[int]) -> None:
+    """In its generation config, which is saved with it."""
+    listed = model.generation_config.eos_token_id
+    ends = {listed} if isinstance(listed, int) else set(listed or ())
+    if not ends.issuperset(ids):
+        model.generation_config.eos_token_id = sorted({*ends, *ids})
+
+
+def listed_ends(model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The tokenizer's end token, and those in the model's generation config."""
     listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     return listed_with_eos(listed, tokenizer)
 

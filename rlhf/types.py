@@ -22,6 +22,7 @@ else:
 Columns = dict[str, Any]  # one row of the user's data
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
+Wish = bool | Literal["auto"]  # "auto" is true where that is possible, and True insists
 Finish = Literal["eos", "stop", "length"]
 MAX_REWARD = 3.4e38  # advantages are float32
 
@@ -58,6 +59,7 @@ class Prompt:
     source: str | None = None  # the data set that the row says it is from
     tools: list[dict[str, Any]] | None = None  # the row's own, for the chat template
     images: Images | None = None
+    template_kwargs: Columns | None = None  # the row's own
     origin: str | None = None  # in a mixture, the name of the source of data.train that it is from
     index: int = 0  # among the prompts of its set
 
@@ -71,7 +73,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     eos_ids: tuple[int, ...] = ()
-    records_experts: bool = False
+    records_experts: Wish = False
     records_mask: bool = False  # the tokens that top_p and top_k kept
 
     def without_max_tokens(self) -> Sampling:
@@ -86,7 +88,7 @@ class Sampling:
         temperature 1 over the whole vocabulary, and never a figure renormalised over the tokens kept.
         """
         knows_tokens_kept = self.records_mask or (self.top_p, self.top_k) == (1, 0)
-        return self.temperature > 0 and self.repetition_penalty == 1 and knows_tokens_kept
+        return self.temperature > 0 and knows_tokens_kept
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ class Trajectory:
     # The experts that the sampler chose, as (tokens, layers, experts for each token). It may end before the tokens do.
     experts: ndarray | None = field(default=None, compare=False)
     kept_tokens: list[ndarray] = field(default_factory=list, compare=False)  # for each action, those it was drawn from
+    loss_weights: list[float] = field(default_factory=list)  # of an example's actions, unless all are 1
     teacher_states: Tensor | None = field(default=None, compare=False)  # (actions, width): what its head is given
 
     @property
@@ -134,6 +137,7 @@ class Trajectory:
             versions=self.versions + later.versions,
             experts=_experts_in_turn(self.experts, later.experts),
             kept_tokens=self.kept_tokens + later.kept_tokens,
+            loss_weights=self.loss_weights + later.loss_weights,
         )
 
     def first_tokens(self, count: int, finish: Finish) -> Trajectory:

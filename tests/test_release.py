@@ -38,11 +38,13 @@ def test_a_public_name_takes_the_same_arguments(name):
 
 
 @pytest.mark.parametrize("preset", RELEASED["defaults"])
-def test_every_key_has_the_same_default(preset):
+def test_every_key_has_the_same_default_or_the_changelog_names_it(preset):
     values = load_config(None, [f"algo.name={preset}", "reward.fn=exact"]).model_dump(mode="json")
     values["reward"] = values["reward"][0]
     released = RELEASED["defaults"]["ppo"] | RELEASED["defaults"][preset]  # the others list only what differs
-    assert {key: reduce(dict.get, key.split("."), values) for key in released} == released
+    changed = {key for key, value in released.items() if reduce(dict.get, key.split("."), values) != value}
+    assert changed == {"data.max_prompt_tokens"}
+    assert all(f"`{key}={released[key]}`" in (TESTS.parent / "CHANGELOG.md").read_text() for key in changed)
 
 
 @pytest.mark.parametrize("command", RELEASED["commands"])

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from rlhf.config.schema import Config
+from rlhf.config.schema import USUAL_PROMPT_TOKENS, Config
 from rlhf.console import counted, say
 from rlhf.dist.ranks import ALONE
 from rlhf.errors import UserError
-from rlhf.models.load import context_length, load_causal_config, resolve_dtype
+from rlhf.models.load import context_length, length_limit, load_causal_config, resolve_dtype
 from rlhf.plan.choose import Plan, advice, machine_across_ranks, make_plan, settings
 from rlhf.plan.estimate import GB, Machine, Parts
 from rlhf.plan.shapes import Workload, workload_of
@@ -39,11 +39,11 @@ def plan_for(
         raise UserError(
             f"rollout.tensor_parallel={config.rollout.tensor_parallel} must divide --gpus, which is {machine.ranks}."
         )
-    prompt_tokens = config.data.max_prompt_tokens
+    prompt_tokens = config.data.max_prompt_tokens or USUAL_PROMPT_TOKENS
     model = config.model
     context = context_length(load_causal_config("model.path", model.path, model.trust_remote_code, model.revision))
     if config.trains_on_examples:
-        prompt_tokens = min(config.data.max_tokens, context or config.data.max_tokens)
+        prompt_tokens = length_limit(config.data.max_tokens or 2 * USUAL_PROMPT_TOKENS, context)
     elif context:
         prompt_tokens = max(min(prompt_tokens, context - config.rollout.max_tokens), 1)
     work = workload_of(config, dtype, prompt_tokens, assume_vllm=bool(gpu_memory))

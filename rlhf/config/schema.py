@@ -19,6 +19,7 @@ from rlhf.redact import HIDDEN
 FREE_FORM = ("kwargs", "chat_template_kwargs", "processor_kwargs", "vllm", "deepspeed")
 MAY_HOLD_SECRETS = (*FREE_FORM, "url", "address")
 # How episodes are run, and not what they are. A run or a job may go on with other values.
+USUAL_PROMPT_TOKENS = 1024  # what is planned for where the prompts cannot be read beforehand
 HOW_EPISODES_RUN = ("env.timeout", "env.on_error", "env.retries", "env.max_concurrent", "env.isolate")
 _FLOAT32_MAX = 3.4e38
 
@@ -176,18 +177,20 @@ class DataConfig(Section):
     answer_key: str | None = None
     """Column that holds the gold answer for the built-in graders, or the completion for sft. By default, common names
     such as answer are tried."""
+    ignore: Strings = ()
+    """Columns, and fields of messages, that are neither read nor named as unused. A reward still gets such a column."""
     chat: bool = False
     """Wrap each plain-text prompt as a user message, so that the chat template is applied to it."""
     chat_template: str | None = None
     """A Jinja chat template, or the path of a file that holds one. The default is the tokenizer's template."""
     chat_template_kwargs: dict[str, Any] = {}
-    """Extra variables to pass to the chat template."""
-    max_prompt_tokens: AtLeastOne = 1024
-    """Maximum length of a prompt, in tokens. The limit is lowered if the model's context would not also hold the
+    """Extra variables to pass to the chat template. A row's own take their place."""
+    max_prompt_tokens: AtLeastOne | None = None
+    """Maximum length of a prompt, in tokens. By default, and at most, it is what the model's context holds beside the
     response."""
-    max_tokens: Annotated[Integer, Field(ge=4)] = 2048
-    """Maximum length of a whole example for sft, reward-model and dpo, in tokens. The limit is lowered to the model's
-    context."""
+    max_tokens: Annotated[Integer, Field(ge=4)] | None = None
+    """Maximum length of a whole example for sft, reward-model and dpo, in tokens. By default, and at most, it is the
+    model's context."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What to do with a prompt that is longer than data.max_prompt_tokens: drop leaves it out, truncate keeps its end,
     and error stops the job. The same applies to an example that is longer than data.max_tokens."""
@@ -443,12 +446,12 @@ class AlgoConfig(Section):
     correction: Literal["token", "sequence"] = "token"
     """Whether the importance weights that correct for the engine's probabilities are computed for each token (token) or
     for each whole response (sequence)."""
-    replay_experts: bool = False
+    replay_experts: bool | Literal["auto"] = "auto"
     """Train a mixture of experts with the experts that the sampler chose for each token, and not with those that the
-    trainer would choose."""
-    replay_mask: bool = False
-    """Train on the set of tokens that rollout.top_p or rollout.top_k left the sampler to draw from, which makes the
-    gradient of truncated sampling unbiased."""
+    trainer would choose. auto does so wherever the engine can record them, and true insists."""
+    replay_mask: bool | Literal["auto"] = "auto"
+    """Train on the set of tokens that rollout.top_p or rollout.top_k left the sampler to draw from. auto does so
+    whenever one of them is set. With false, the gradient of such sampling is biased."""
     entropy_coef: Number = 0.0
     """Weight of the entropy bonus in the loss."""
     refills: Count = 0
@@ -653,6 +656,10 @@ class Config(Section):
         return self._variables
 
     @property
+    def replays_mask(self) -> bool:
+        return bool(self.algo.replay_mask) and (self.rollout.top_p < 1 or self.rollout.top_k > 0)
+
+    @property
     def needs_reference(self) -> bool:
         """This is not a public interface."""
         return bool(self.algo.kl_coef) or self.algo.name == "dpo"
@@ -721,13 +728,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_mask_replay(self) -> Self:
         rollout = self.rollout
-        if self.algo.replay_mask and rollout.top_p == 1 and rollout.top_k <= 0:
+        if self.algo.replay_mask is True and rollout.top_p == 1 and rollout.top_k <= 0:
             raise ValueError(
                 "algo.replay_mask has nothing to replay, since sampling keeps every token. "
                 "Set rollout.top_p or rollout.top_k, or remove it"
             )
-        if self.algo.replay_mask and rollout.repetition_penalty != 1:
-            raise ValueError("algo.replay_mask cannot replay a repetition penalty. Set rollout.repetition_penalty=1")
         return self
 
     @model_validator(mode="after")

@@ -1,115 +1,215 @@
-"""Converting chats and tools from the forms in which files store them to the form that a chat template takes.
+"""Messages, from each form in which files store them to the one form that a chat template takes.
 
 Here and throughout this package, `place` is a row's file and line, with which an error about the row begins.
 """
 
+import ast
 import json
-import os
+import math
 import re
+from contextlib import suppress
 from typing import Any, TypeGuard
 
-from rlhf.errors import UserError, nearest
+from rlhf.data.fields import Fields, is_filled
+from rlhf.errors import nearest
 from rlhf.types import Columns, Messages
 
 IMAGE = "<image>"  # where an image stands in a message's text, as verl writes it
 IMAGE_KEYS = ("bytes", "image", "image_url", "path", "url")  # under which an object may hold an image
+IMAGE_COLUMNS = tuple(
+    f"{noun}{suffix}"
+    for noun in ("image", "img")
+    for suffix in ("s", "", "_paths", "_path", "_files", "_file", "_urls", "_url")
+)
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
-_OTHER_NAMES_OF_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
-_SHAREGPT_ROLES = {
+_ROLES = {
     **{role: role for role in _USUAL_ROLES},
-    **_OTHER_NAMES_OF_ROLES,
-    **dict.fromkeys(("bard", "bing", "function_call"), "assistant"),
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "bard", "bing", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function"), "tool"),
 }
-_LIST_OF_OBJECTS = re.compile(r"\s*\[?\s*\{\s*[\"']")
-# Where the assistant's turn starts, in a conversation that is one string.
-_TURN_MARKER = re.compile(
-    r"\b(?:Assistant|ASSISTANT):|^(?:#+ ?)?(?:[Aa]ssistant|Response|Answer|AI|Bot|GPT):\n?|\[/INST\]"
-    r"|<\|im_start\|>assistant\n|<\|assistant\|>\n?|assistant<\|end_header_id\|>\n\n|<start_of_turn>model\n",
-    re.MULTILINE,
+# The names under which tools say how much a turn counts in the loss. The last says it the other way round.
+WEIGHT_KEYS = (
+    *("weight", "loss", "train", "training", "trainable", "loss_scale", "loss_weight", "sample_weight"),
+    *("loss_mask", "step_loss_mask", "masked"),
+)
+_ABOUT_TRAINING = re.compile("loss|train|weight|mask|learn|label")
+_OBJECT_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["']""")
+_CHAT_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:.*?(["'])(role|content|value)\3\s*:""", re.DOTALL
 )
 
 
-def as_chat(content: str | Messages) -> Messages:
-    """A new list of messages, in which a string is the user's message."""
-    return [{"role": "user", "content": content}] if isinstance(content, str) else [*content]
+def as_chat(content: str | Messages, role: str = "user") -> Messages:
+    """A new list of messages, in which a string is the message of `role`."""
+    return [{"role": role, "content": content}] if isinstance(content, str) else [*content]
 
 
 def is_messages(content: object) -> TypeGuard[Messages]:
-    return isinstance(content, list) and all(map(_is_message, content))
-
-
-def _is_message(message: object) -> bool:
-    """A message may lack content only where the assistant calls a tool."""
-    if not isinstance(message, dict) or "role" not in message:
-        return False
-    return isinstance(message.get("content"), (str, list)) or bool(message.get("tool_calls"))
+    """Whether `content` is a list of {role, content}. A message may lack content only where it calls a tool."""
+    return isinstance(content, list) and all(
+        isinstance(each, dict) and "role" in each and (isinstance(each.get("content"), str | list) or _calls_in(each))
+        for each in content
+    )
 
 
 def is_sharegpt(content: object) -> TypeGuard[Messages]:
     """Whether `content` is a list of ShareGPT's turns, which have `from` and `value` for `role` and `content`."""
-    if not isinstance(content, list):
-        return False
-    return all(isinstance(turn, dict) and "from" in turn and "value" in turn for turn in content)
+    return isinstance(content, list) and all(
+        isinstance(each, dict) and "from" in each and "value" in each for each in content
+    )
 
 
-def from_sharegpt(place: str, turns: Messages) -> Messages:
-    messages = []
-    for turn in turns:
-        speaker = str(turn["from"]).lower()
-        if speaker not in _SHAREGPT_ROLES:
-            raise UserError(
-                f"{place}: a turn is from {turn['from']!r:.40}, which is not a known speaker. "
-                f"Use one of {', '.join(_SHAREGPT_ROLES)}."
-            )
-        message = {"role": _SHAREGPT_ROLES[speaker], "content": turn["value"]}
-        if speaker == "function_call":
-            calls = _parse_objects(place, "a function_call", turn["value"])
-            message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
-        messages.append(message)
-    return messages
+def literal(cell: Any) -> Any:
+    """The value that a cell spells in JSON or, as pandas saves it, in Python. Any other cell is returned as it is."""
+    if isinstance(cell, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(re.sub(r"(?<=[}\]])\n (?=[{\[])", ", ", cell.strip()))  # NumPy writes no commas
+    return cell
 
 
-def usual_role(place: str, role: object) -> str:
-    """The role as templates spell it. One that only some templates know, such as `ipython`, stays as it is."""
-    name = str(role).strip().lower()
-    if name in _USUAL_ROLES or name in _OTHER_NAMES_OF_ROLES:
-        return _OTHER_NAMES_OF_ROLES.get(name, name)
-    if hint := nearest(name, _USUAL_ROLES, least_likeness=0.75):
-        raise UserError(f"{place}: a message has the role {role!r:.40}.{hint}")
-    return str(role)
+def turns_in(fields: Fields, cell: Any) -> Any:
+    """A cell's messages as a list, though they were saved as text or as a lone one. Any other cell is unchanged."""
+    if isinstance(cell, str) and not _OBJECT_AS_TEXT.match(cell):
+        return cell
+    value = literal(cell)
+    turns = [value] if isinstance(value, dict) else value
+    if not isinstance(cell, str):
+        return turns if is_messages(turns) or is_sharegpt(turns) else cell
+    speakers = (
+        [each.get("role", each.get("from")) for each in turns if isinstance(each, dict)]
+        if isinstance(turns, list)
+        else []
+    )
+    if any(str(speaker).lower() in _ROLES for speaker in speakers):  # text that only looks alike has no known speaker
+        return turns
+    if value is cell and _CHAT_AS_TEXT.match(cell):
+        raise fields.error(f"{cell!r:.60} is a list of messages saved as text, and is cut off or damaged.")
+    return cell
 
 
-def plain_messages(place: str, messages: Messages, images: list[object] | None = None) -> Messages:
-    """The messages with a string as each one's content, and with no keys whose value is null.
+def read_content(fields: Fields, what: str, cell: object) -> str | Messages:
+    """A cell as text, or as messages. Each message then has a usual role and a string as its content.
 
-    Given a list of `images`, each image part becomes a placeholder, and the list gets its image or None.
+    The images of a message are under its key `images`, with None for each that the row's column is to supply.
     """
-    if all(len(message) == 2 and isinstance(message.get("content"), str) for message in messages):
-        return messages
-    return [_plain_message(place, message, images) for message in messages]
+    turns = turns_in(fields, cell)
+    if isinstance(turns, str):
+        return turns
+    if not (is_messages(turns) or is_sharegpt(turns)):
+        raise fields.error(f"{what} must be a string or a list of {{role, content}} messages, not {cell!r:.80}.")
+    return [turn if _is_plain(turn) else _message(fields, turn) for turn in turns]
 
 
-def _plain_message(place: str, message: Columns, images: list[object] | None) -> Columns:
-    content = message.get("content")
-    if isinstance(content, list):  # a template that expects a string would print the list as Python does
-        content = "".join(_text_of_part(place, part, images) for part in content)
-    return without_nulls(message) | {"content": content or ""}
+def plain_messages(place: str, messages: Messages) -> Messages:
+    """Messages that did not come from a file, read alike. No image can come this way."""
+    fields = Fields(place, {})
+    read = as_chat(read_content(fields, "a chat", messages))
+    if any("images" in message for message in read):
+        raise fields.error("a message has a part of type 'image'. Only text can reach the model.")
+    return read
 
 
-def _text_of_part(place: str, part: object, images: list[object] | None) -> str:
+def _is_plain(turn: Columns) -> bool:
+    return len(turn) == 2 and turn.get("role") in _USUAL_ROLES and isinstance(turn.get("content"), str)
+
+
+def _message(fields: Fields, turn: Columns) -> Columns:
+    message = {key: value for key, value in without_nulls(turn).items() if key.lower() not in fields.ignored}
+    is_from_sharegpt = "role" not in turn
+    speaker, content = (
+        message.pop("from" if is_from_sharegpt else "role", ""),
+        message.pop("value" if is_from_sharegpt else "content", ""),
+    )
+    name = str(speaker).strip().lower()
+    hint = "" if name in _ROLES else nearest(name, _USUAL_ROLES, least_likeness=0.75)
+    if hint or (name not in _ROLES and (is_from_sharegpt or not name)):  # a role such as ipython is the template's own
+        raise fields.error(f"a message has the role {speaker!r:.40}, which is not one of {', '.join(_ROLES)}.{hint}")
+
+    calls = objects_in(fields, "a tool call", content if name == "function_call" else _calls_in(message))
+    message = {key: value for key, value in message.items() if key not in ("tool_calls", "function_call")}
+    if calls:
+        message["tool_calls"] = list(map(_as_a_call, calls))
+
+    images: list[object] = []
+    parts = content if isinstance(content, list) else [str(content)]
+    text = "" if name == "function_call" else "".join(_text_of_part(fields, part, images) for part in parts)
+    for key in IMAGE_COLUMNS:
+        if beside := images_in(message.pop(key, None)):
+            if images and None not in images:
+                raise fields.error(f"a message has images both in its content and under '{key}'. Keep one of the two.")
+            images, text = beside, text if IMAGE in text else IMAGE * len(beside) + text
+    return {"role": _ROLES.get(name, speaker), "content": text, **message, **({"images": images} if images else {})}
+
+
+def _calls_in(message: Columns) -> object:
+    return message.get("tool_calls") or message.get("function_call")  # the latter is OpenAI's older form
+
+
+def _as_a_call(call: Columns) -> Columns:
+    """A tool call with its arguments as the object that templates expect. OpenAI's files have them as JSON text."""
+    call = call if isinstance(call.get("function"), dict) else {"type": "function", "function": call}
+    arguments = literal(call["function"].get("arguments"))
+    return call | {"function": call["function"] | {"arguments": arguments}} if isinstance(arguments, dict) else call
+
+
+def _text_of_part(fields: Fields, part: object, images: list[object]) -> str:
+    """An image part becomes a placeholder, and `images` gets its image or None."""
     if isinstance(part, str):
         return part
-    fields = without_nulls(part) if isinstance(part, dict) else {}
-    implied_type = "text" if "text" in fields else next(iter(fields), None)
-    part_type = fields.get("type", implied_type)
-    if images is not None and part_type in ("image", "image_url", "input_image"):
-        images.append(next((fields[key] for key in IMAGE_KEYS if key in fields), None))
+    keys = part if isinstance(part, dict) else {}
+    kind = keys.get("type", "text" if "text" in keys else next(iter(keys), None))
+    if kind in ("image", "image_url", "input_image"):
+        images.append(next((keys[key] for key in IMAGE_KEYS if key in keys), None))
         return IMAGE
-    if part_type not in ("text", "input_text", "output_text") or not isinstance(fields.get("text"), str):
-        reach = "text" if images is None else "text and images"
-        raise UserError(f"{place}: a message has a part of type {part_type!r:.40}. Only {reach} can reach the model.")
-    return fields["text"]
+    if kind not in ("text", "input_text", "output_text") or not isinstance(keys.get("text"), str):
+        raise fields.error(f"a message has a part of type {kind!r:.40}. Only text and images can reach the model.")
+    if flags := [key for key in keys if _ABOUT_TRAINING.search(key) and key not in fields.ignored]:
+        raise fields.error(
+            f"a part of a message has '{flags[0]}', but a turn is trained whole. List it in data.ignore."
+        )
+    return keys["text"]
+
+
+def images_in(cell: object) -> list[object]:
+    if isinstance(cell, str) and cell.startswith("["):
+        cell = literal(cell)
+    return [each for each in (cell if isinstance(cell, list) else [cell]) if is_filled(each)]
+
+
+def without_images(messages: Messages) -> Messages:
+    return [{key: value for key, value in each.items() if key != "images"} for each in messages]
+
+
+def with_weight(fields: Fields, message: Columns) -> Columns:
+    """An assistant's message with all its flags as one `weight`. A flag that is not understood is refused."""
+    weight, rest = 1.0, {}
+    for key, value in message.items():
+        if key.lower() in WEIGHT_KEYS:
+            weight *= weight_of(fields, key, value)
+        elif isinstance(value, bool) or _ABOUT_TRAINING.search(key.lower()):
+            raise fields.error(
+                f"an assistant's message has '{key:.40}': {value!r:.40}, which may say whether to train on it. If it "
+                f"does, write it as 'weight': 0 or 1. If not, set data.ignore={key:.40}."
+            )
+        else:
+            rest[key] = value
+    return rest if weight == 1 else rest | {"weight": weight}
+
+
+def weight_of(fields: Fields, key: str, cell: object) -> float:
+    value = literal(cell.strip().lower()) if isinstance(cell, str) else cell
+    is_a_flag = not re.search("weight|scale", key.lower())
+    if not (isinstance(value, int | float) and (value in (0, 1) if is_a_flag else 0 <= value < math.inf)):
+        wanted = "true or false" if is_a_flag else "a number from 0"
+        raise fields.error(
+            f"'{key}' says how much is trained, so it must be {wanted}, and is {cell!r:.40}. "
+            f"If it means something else, set data.ignore={key}."
+        )
+    return float(not value if key.lower() == "masked" else value)
 
 
 def placeholder_count(content: str | Messages) -> int:
@@ -131,56 +231,14 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def tools_of(place: str, cell: object) -> list[Columns] | None:
-    """The tool schemas in a row's `tools` column, which may hold them as JSON text.
-
-    Anything else in the column, such as the tools' names, is not for the chat template and is passed over.
-    """
-    items = cell if isinstance(cell, list) else [cell]
-    tools: list[Columns] = []
-    for item in items:
-        if isinstance(item, str) and _LIST_OF_OBJECTS.match(item):
-            tools += _parse_objects(place, "the tools column", item)
+def objects_in(fields: Fields, what: str, cell: object) -> list[Columns]:
+    """The objects in a cell that has one or a list of them, each perhaps saved as text. Other items are passed over."""
+    objects: list[Columns] = []
+    for item in cell if isinstance(cell, list) else [cell]:
+        if isinstance(item, str) and _OBJECT_AS_TEXT.match(item):
+            if (value := literal(item)) is item:
+                raise fields.error(f"{what} is not valid JSON: {item!r:.60}.")
+            objects += objects_in(fields, what, value)
         elif isinstance(item, dict):
-            tools.append(item)
-    return without_nulls(tools) or None
-
-
-def _parse_objects(place: str, what: str, text: str) -> list[Columns]:
-    """The objects in a JSON text that is one object or a list of objects."""
-    try:
-        parsed = json.loads(text)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{place}: {what} is not valid JSON ({error}).") from None
-    objects = parsed if isinstance(parsed, list) else [parsed]
-    if not all(isinstance(each, dict) for each in objects):
-        raise UserError(f"{place}: {what} must hold JSON objects, but is {text!r:.60}.")
+            objects.append(without_nulls(item))
     return objects
-
-
-def shared_words(chosen: str, rejected: str) -> str:
-    """The whole words with which both texts begin."""
-    prefix = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are texts, not paths)
-    end = max(prefix.rfind(" "), prefix.rfind("\n") + 1, 0)  # a space belongs to the next word
-    return prefix[:end]
-
-
-def preference_prompt(place: str, chosen: object, rejected: object) -> str | Messages:
-    """The prompt of a preference pair in which each side holds the prompt followed by a reply."""
-    if isinstance(chosen, str) and isinstance(rejected, str):
-        # The two replies may begin alike, so the start of the last shared assistant turn is the better guide.
-        for marker in reversed(list(_TURN_MARKER.finditer(chosen))):
-            prompt = chosen[: marker.end()]
-            if rejected.startswith(prompt):
-                return prompt
-        return shared_words(chosen, rejected)
-    if is_sharegpt(chosen):
-        chosen = from_sharegpt(place, chosen)
-    if is_sharegpt(rejected):
-        rejected = from_sharegpt(place, rejected)
-    if is_messages(chosen) and is_messages(rejected) and without_nulls(chosen[:-1]) == without_nulls(rejected[:-1]):
-        return chosen[:-1]
-    raise UserError(
-        f"{place}: there is no prompt column, and chosen and rejected differ before their last message. "
-        "Add a prompt column, or name one in data.prompt_key."
-    )

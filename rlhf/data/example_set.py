@@ -12,21 +12,28 @@ from typing import IO, NamedTuple
 
 from rlhf.config.schema import Config
 from rlhf.console import counting, warn
-from rlhf.data.columns import Row, raw_rows
-from rlhf.data.example_rows import ExampleRow, parse_pair_row, parse_sft_row
-from rlhf.data.example_tokens import ExampleEncoder, TooLong, length_of, truncated, truncated_for_reward_model
+from rlhf.data.chats import as_chat
+from rlhf.data.columns import Kind, Row, parse_row, raw_rows
+from rlhf.data.example_tokens import (
+    ExampleEncoder,
+    TooLong,
+    is_trained,
+    length_of,
+    truncated,
+    truncated_for_reward_model,
+)
 from rlhf.data.images import ImageReader
 from rlhf.data.order import source_names
 from rlhf.data.parallel import with_results
-from rlhf.data.prompt_set import batches, origin_of, shape_of
-from rlhf.data.unused_columns import warn_of_unused_columns
+from rlhf.data.prompt_set import batches, origin_of
+from rlhf.data.unused_columns import shape_of
 from rlhf.errors import UserError, some
-from rlhf.types import Group, Messages, Prompt, Sample, Tokenizer, Trajectory, trajectories_of
+from rlhf.types import Group, Messages, Prompt, Sample, Tokenizer, trajectories_of
 
 _LOGGED_CHARS = 1000  # of a prompt or a reply, so that the run's log is no second copy of the data
 _NAMED_ROWS = 4
 _EMPTY, _IDENTICAL, _DROPPED, _TRUNCATED = "empty", "identical", "dropped", "truncated"
-_WITHOUT_REASONING = "without reasoning"
+_FLAGGED, _WITHOUT_REASONING = "flagged", "without reasoning"
 
 
 @dataclass
@@ -45,6 +52,7 @@ class ExampleSet:
     most_images: int = 0
     forms: set[str] = field(default_factory=set)  # chat, text, or both
     other_end_ids: set[int] = field(default_factory=set)  # as in `ExampleEncoder`
+    shapes: dict[Hashable, Row] = field(default_factory=dict)  # the first row of each `shape_of`
     hashes: array = field(default_factory=lambda: array("q"))  # of each example's tokens
     ends: array = field(default_factory=lambda: array("Q", [0]))  # example i lies between ends[i] and ends[i + 1]
     file: IO[bytes] | None = None
@@ -61,7 +69,7 @@ class ExampleSet:
 
     def figures(self) -> "ExampleSet":
         """For the other ranks."""
-        return replace(self, hashes=array("q"), ends=array("Q"), file=None)
+        return replace(self, shapes={}, hashes=array("q"), ends=array("Q"), file=None)
 
     def append(self, group: Group, row: Row) -> None:
         assert self.file is not None
@@ -99,43 +107,50 @@ def build_examples(
     """Examples of at most `limit` tokens. Messages call the data set `name`."""
     examples = ExampleSet(source_names(sources), file=tempfile.TemporaryFile(prefix="rlhf-examples-"))  # noqa: SIM115
     encode = partial(_encoded, config, ExampleEncoder(tokenizer, config.data, limit, end_ids, reader), tokenizer, limit)
-    digest, shapes = hashlib.blake2b(digest_size=6), dict[Hashable, Row]()
+    digest = hashlib.blake2b(digest_size=6)
     counts, places = Counter[str | None](), dict[str | None, list[str]]()
     with counting(f"Reading {name}") as advance:
         for batch, results in with_results(lambda rows: list(map(encode, rows)), batches(_rows(sources, config))):
-            for example, (group, fate, other_end_ids) in zip(batch, results, strict=True):
+            for row, (group, fate, other_end_ids) in zip(batch, results, strict=True):
                 counts[fate] += 1
                 if counts[fate] <= _NAMED_ROWS:
-                    places.setdefault(fate, []).append(example.row.place)
+                    places.setdefault(fate, []).append(row.place)
                 if group:
-                    examples.append(group, example.row)
+                    examples.append(group, row)
                     examples.other_end_ids |= other_end_ids
-                    content = repr([example.margin, *map(_content, trajectories_of(group.samples))])
+                    content = content_of(group)
                     examples.hashes.append(hash(content))
                     digest.update(content.encode())
-                    shapes.setdefault(shape_of(example.row), _as_prompt(example))
+                    examples.shapes.setdefault(shape_of(row), row)
             advance(len(batch))
     _report(name, counts, places, limit, has_any=bool(examples))
-    warn_of_unused_columns(shapes.values(), tokenizer, config.data, reads_images=reader is not None)
     examples.identity = f"{len(examples)} examples ({digest.hexdigest()})"
     return examples
 
 
-def _rows(sources: Sequence[str], config: Config) -> Iterator[ExampleRow]:
-    parse = parse_sft_row if config.algo.name == "sft" else parse_pair_row
+def _rows(sources: Sequence[str], config: Config) -> Iterator[Row]:
+    kind: Kind = "completion" if config.algo.name == "sft" else "pair"
     for number, source in enumerate(sources):
         for place, row in raw_rows([source], config.data):
-            example = parse(place, row, config.data)
-            yield example._replace(row=example.row._replace(origin=number))
+            yield parse_row(place, row, config.data, kind=kind)._replace(origin=number)
 
 
-def _encoded(
-    config: Config, encoder: ExampleEncoder, tokenizer: Tokenizer, limit: int, example: ExampleRow
-) -> _Encoded:
-    is_reward_model, row, overlong = config.algo.name == "reward_model", example.row, config.data.overlong
-    fate = None
+def _why_left_out(row: Row) -> str | None:
+    replies = [as_chat(reply, "assistant") for reply in row.replies]
+    weights = {row.weight, *(message.get("weight", 1) for reply in replies for message in reply)}
+    if len(replies) == 2 and weights - {0, 1}:
+        raise UserError(f"{row.place}: a pair and its turns count whole or not at all, so a weight must be 0 or 1.")
+    if not row.weight:
+        return _FLAGGED
+    return None if all(any(map(is_trained, reply)) for reply in replies) else _EMPTY
+
+
+def _encoded(config: Config, encoder: ExampleEncoder, tokenizer: Tokenizer, limit: int, row: Row) -> _Encoded:
+    is_reward_model, overlong = config.algo.name == "reward_model", config.data.overlong
+    if fate := _why_left_out(row):
+        return _Encoded(None, fate, set())
     try:
-        replies = encoder.for_reward_model(example) if is_reward_model else encoder.for_language_model(example)
+        replies = encoder.for_reward_model(row) if is_reward_model else encoder.for_language_model(row)
         if all(replies) and length_of(replies) - is_reward_model > limit:  # a reward model's action is no token
             if overlong != "truncate" or any(each.images for reply in replies for each in reply):
                 raise TooLong
@@ -145,7 +160,7 @@ def _encoded(
         if overlong == "error":
             raise UserError(
                 f"{row.place}: the example is over the {limit} tokens that data.max_tokens allows. "
-                "Raise that limit, or set data.overlong to drop or truncate."
+                "Raise that limit if the model's context has room, or set data.overlong to drop or truncate."
             ) from None
         return _Encoded(None, _DROPPED, set())
     if encoder.lost_reasoning and not fate:
@@ -155,22 +170,21 @@ def _encoded(
     if len(replies) == 2 and replies[0] == replies[1]:
         return _Encoded(None, _DROPPED if fate == _TRUNCATED else _IDENTICAL, set())
 
-    shown = _as_prompt(example).content
-    prompt = Prompt(row.place, _shown(shown)[-_LOGGED_CHARS:], "", [], {"margin": example.margin}, source=row.source)
+    shown = _prompt_of(row)
+    prompt = Prompt(row.place, _shown(shown)[-_LOGGED_CHARS:], "", [], {"margin": row.margin}, source=row.source)
     samples = []
-    for reply, (*forks, last) in zip(example.replies, replies, strict=True):
+    for reply, (*forks, last) in zip(row.replies, replies, strict=True):
         words = reply if isinstance(reply, str) or row.content else reply[len(shown) :]
         samples.append(Sample(last, 0, _shown(words)[:_LOGGED_CHARS], forks=tuple(forks)))
     return _Encoded(Group(replace(prompt, images=replies[0][0].images), samples), fate, encoder.other_end_ids)
 
 
-def _as_prompt(example: ExampleRow) -> Row:
+def _prompt_of(row: Row) -> str | Messages:
     """The prompt of a whole chat is what comes before the assistant first speaks."""
-    row, reply = example.row, example.replies[0]
+    reply = row.replies[0]
     if row.content or isinstance(reply, str):
-        return row
-    first = next(at for at, message in enumerate(reply) if at and message["role"] == "assistant")
-    return row._replace(content=reply[:first])
+        return row.content
+    return reply[: next(at for at, message in enumerate(reply) if at and message["role"] == "assistant")]
 
 
 def _shown(content: str | Messages) -> str:
@@ -181,8 +195,13 @@ def _shown(content: str | Messages) -> str:
     return "\n".join(f"{each['role']}: {each['content'] or each.get('tool_calls') or ''}" for each in content)
 
 
-def _content(each: Trajectory) -> object:
-    return each.prompt_ids, each.response_ids, bytes(each.action_mask), each.images and each.images.files
+def content_of(example: Group) -> str:
+    """What an example adds to its set's identity, which a resumed run must find unchanged."""
+    content = [example.prompt.columns["margin"]]
+    for each in trajectories_of(example.samples):
+        content.append((each.prompt_ids, each.response_ids, bytes(each.action_mask), each.images and each.images.files))
+        content += each.loss_weights
+    return repr(content)
 
 
 def _report(
@@ -190,6 +209,7 @@ def _report(
 ) -> None:
     reasons = {
         _EMPTY: "left out for having nothing to train on",
+        _FLAGGED: "left out since a column of theirs, such as label or weight, says so",
         _IDENTICAL: "left out since chosen and rejected are identical",
         _DROPPED: f"dropped for being over {limit} tokens (data.max_tokens, data.overlong)",
         _TRUNCATED: f"truncated to {limit} tokens (data.max_tokens, data.overlong)",

@@ -14,7 +14,8 @@ from PIL import Image
 from rlhf import images
 from rlhf.config.schema import DataConfig
 from rlhf.data import chats
-from rlhf.data.columns import IMAGE_COLUMNS, Row
+from rlhf.data.columns import Row
+from rlhf.data.fields import Fields
 from rlhf.data.tables import folded
 from rlhf.errors import UserError, first_line, nearest_path
 from rlhf.types import Columns, ImageFile, Images, Messages, Processor, Tokenizer
@@ -92,7 +93,7 @@ class ImageReader:
         if isinstance(source, bytes):
             return None, source
         if isinstance(source, Image.Image):
-            return None, _as_png(source)
+            return None, _as_file(source)
         if not isinstance(source, str):
             raise UserError(f"must be a path, bytes or a PIL image, and is {source!r:.60}")
         if source.startswith("data:"):
@@ -145,10 +146,10 @@ def columns_with_paths(row: Row, found: Images) -> Columns:
     sources = [file.source for file in found.files]
     columns = dict(row.columns)
     for name, cell in row.columns.items():
-        if folded(name) in IMAGE_COLUMNS and cell is not None:
+        if folded(name) in chats.IMAGE_COLUMNS and cell is not None:
             columns[name] = sources if isinstance(cell, list) else sources[0]
         elif cell and chats.is_messages(cell):
-            columns[name] = chats.plain_messages(row.place, cell, images=[])
+            columns[name] = chats.without_images(chats.as_chat(chats.read_content(Fields(row.place, {}), name, cell)))
     return columns
 
 
@@ -162,10 +163,10 @@ def _source_in(cell: object) -> object:
     return cell
 
 
-def _as_png(image: Image.Image) -> bytes:
-    saved = io.BytesIO()
+def _as_file(image: Image.Image) -> bytes:
+    saved, kind = io.BytesIO(), "TIFF" if image.mode in ("I", "F", "I;16B") else "PNG"
     try:
-        (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(saved, "PNG", exif=image.getexif())
+        (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(saved, kind, exif=image.getexif())
     except (OSError, ValueError) as error:
         raise UserError(f"is damaged ({first_line(error)})") from None
     return saved.getvalue()

@@ -13,12 +13,13 @@ from typing import NamedTuple, Self, TypeVar, overload
 
 from rlhf.config.schema import DataConfig
 from rlhf.console import counting, warn
-from rlhf.data.columns import IMAGE_COLUMNS, Row
+from rlhf.data.chats import IMAGE_COLUMNS
+from rlhf.data.columns import Row
 from rlhf.data.images import ImageReader
 from rlhf.data.parallel import with_results
 from rlhf.data.prompts import fitted_prompts
 from rlhf.data.tables import folded
-from rlhf.data.unused_columns import prompt_parts, warn_of_unused_columns
+from rlhf.data.unused_columns import shape_of
 from rlhf.errors import UserError
 from rlhf.types import Columns, Prompt, Tokenizer
 
@@ -33,25 +34,12 @@ def batches(items: Iterable[T]) -> Iterator[list[T]]:
         yield batch
 
 
-def shape_of(row: Row) -> Hashable:
-    """A key shared by rows that look alike to a reward function and a template, so that one can stand for all."""
-    return (
-        tuple(row.columns),
-        isinstance(row.content, str),
-        type(row.answer).__name__,
-        bool(row.tools),
-        bool(row.source),
-        bool(row.images),
-        prompt_parts(row),
-    )
-
-
 def digested(ids: list[int], columns: Columns) -> bytes:
     """The bytes that a prompt adds to its set's identity, which a resumed run must find unchanged."""
     return _JSON.encode([ids, sorted(columns.items())]).encode()
 
 
-def _digested_prompt(prompt: Prompt) -> bytes:
+def digested_prompt(prompt: Prompt) -> bytes:
     if prompt.images is None:
         return digested(prompt.ids, prompt.columns)
     columns = {name: cell for name, cell in prompt.columns.items() if folded(name) not in IMAGE_COLUMNS}
@@ -147,7 +135,7 @@ def _build_part(
             prompts.examples.setdefault(shape, prompt)
             prompts.append(prompt)
             prompts.source_sizes[row.origin] += 1
-    digest_input = b"".join(_digested_prompt(prompt) for prompt in fitted if prompt)
+    digest_input = b"".join(digested_prompt(prompt) for prompt in fitted if prompt)
     return _Part(prompts, digest_input, [prompt is not None for prompt in fitted], overlong)
 
 
@@ -179,11 +167,10 @@ def build_prompts(
     if not prompts:
         raise UserError(
             f"Every prompt of {name} is over {limit} tokens. "
-            "Raise data.max_prompt_tokens, or set data.overlong=truncate."
+            "Raise data.max_prompt_tokens if the model's context has room, or set data.overlong=truncate."
         )
     if overlong:
         fate = "dropped" if config.overlong == "drop" else "truncated"
         warn(f"{fate} {overlong} of {total} prompts of {name} for being over {limit} tokens (data.overlong).")
-    warn_of_unused_columns(prompts.shapes.values(), tokenizer, config, reads_images=reader is not None)
     prompts.identity = f"{len(prompts)} prompts ({digest.hexdigest()})"
     return prompts

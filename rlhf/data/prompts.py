@@ -1,4 +1,4 @@
-"""Prompts as token ids, and the order in which a run takes them."""
+"""Prompts as text and as token ids."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from rlhf.data.text import check_characters
 from rlhf.data.tokenize import encode_all
 from rlhf.errors import UserError, first_line
 from rlhf.special_tokens import added_ids, with_start
-from rlhf.types import Columns, Messages, Prompt, Tokenizer
+from rlhf.types import Columns, Images, Messages, Prompt, Tokenizer
 
 _TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
 _IMAGE_PLACEHOLDER = re.compile(r"<\|?image[\w ]*\|?>")
@@ -38,21 +38,65 @@ def encode(
 
 
 def text_of(row: Row, tokenizer: Tokenizer, config: DataConfig) -> str:
-    """The row's prompt as the model sees it, after the chat template, which is given the row's tools."""
-    tools = {"tools": row.tools} if row.tools else {}
-    return render(tokenizer, row.content, row.place, config.chat_template_kwargs | tools)
+    """The row's prompt as the model sees it, after the chat template."""
+    return render(tokenizer, row.content, row.place, template_variables(row, config.chat_template_kwargs))
+
+
+def template_variables(row: Row | Prompt, of_all_rows: Mapping[str, object]) -> dict[str, object]:
+    return {**of_all_rows, **(row.template_kwargs or {}), **({"tools": row.tools} if row.tools else {})}
 
 
 def render(tokenizer: Tokenizer, content: str | Messages, place: str, template_kwargs: Mapping[str, object]) -> str:
-    text = content if isinstance(content, str) else _render_chat(tokenizer, content, place, template_kwargs)
-    check_characters(place, "the prompt", text)
+    """A prompt's text. A final assistant message is continued, not answered."""
+    if not isinstance(content, str):
+        is_continued = content[-1]["role"] == "assistant"
+        variables = {**template_kwargs, "continue_final_message": is_continued}
+        content = render_whole(tokenizer, content, place, variables, prompts_for_a_turn=not is_continued)
+    check_characters(place, "the prompt", content)
+    return content
+
+
+def render_whole(
+    tokenizer: Tokenizer, messages: Messages, place: str, variables: Mapping[str, object], prompts_for_a_turn: bool
+) -> str:
+    """`render_turns`, but a chat of which the template leaves out a message, or the tool calls, is refused."""
+    text = render_turns(tokenizer, messages, variables, prompts_for_a_turn, place)
+    for index in _absent_messages(messages, text):
+        # If other content gives the same text, the template has dropped the message, and not merely rewritten it.
+        altered, message = list(messages), messages[index]
+        altered[index] = message | {"content": as_parts("?") if isinstance(message["content"], list) else "?"}
+        if render_turns(tokenizer, altered, variables, prompts_for_a_turn, place) == text:
+            raise UserError(
+                f"{place}: the chat template drops the '{message['role']}' message. Set data.chat_template."
+            )
+    refuse_dropped_calls(tokenizer, messages, place, variables)
     return text
 
 
+def refuse_dropped_calls(tokenizer: Tokenizer, messages: Messages, place: str, variables: Mapping[str, object]) -> None:
+    if any("tool_calls" in each for each in messages) and not shows(tokenizer, messages, "tool_calls", variables):
+        raise UserError(f"{place}: the chat template drops the assistant's tool calls. Set data.chat_template.")
+
+
+def shows(tokenizer: Tokenizer, messages: Messages, field: str, variables: Mapping[str, object]) -> bool:
+    """Whether a field of the messages makes a difference to the template."""
+    without = [{key: value for key, value in each.items() if key != field} for each in messages]
+    with suppress(UserError):
+        return render_turns(tokenizer, messages, variables, False) != render_turns(tokenizer, without, variables, False)
+    return True
+
+
 def render_turns(
-    tokenizer: Tokenizer, messages: Messages, template_kwargs: Mapping[str, object], prompts_for_a_turn: bool
+    tokenizer: Tokenizer,
+    messages: Messages,
+    template_kwargs: Mapping[str, object],
+    prompts_for_a_turn: bool,
+    place: str = "",
 ) -> str:
     """As the template writes them. Unlike in a prompt, a final assistant message is a finished turn."""
+    the = f"{place}: the" if place else "The"
+    if not tokenizer.chat_template:
+        raise UserError(f"{the} text is a chat, but the tokenizer has no template. Set data.chat_template.")
     try:
         return tokenizer.apply_chat_template(
             _as_template_takes(tokenizer, messages),
@@ -60,49 +104,20 @@ def render_turns(
             add_generation_prompt=prompts_for_a_turn,
             **template_kwargs,
         )
-    except _TEMPLATE_ERRORS as error:
-        raise UserError(f"The chat template refuses these messages: {first_line(error)}") from None
-
-
-def _render_chat(tokenizer: Tokenizer, messages: Messages, place: str, template_kwargs: Mapping[str, object]) -> str:
-    if not tokenizer.chat_template:
+    except TemplateSyntaxError as error:
         raise UserError(
-            f"{place}: the prompt is a chat, but the tokenizer has no template. Set data.chat_template, "
-            "or use string prompts without data.chat."
-        )
-    messages = _as_template_takes(tokenizer, messages)
-    prefill = messages[-1]["role"] == "assistant"
-    options = {"tokenize": False, "add_generation_prompt": not prefill, "continue_final_message": prefill}
-
-    def rendered(chat: Messages) -> str:
-        try:
-            return tokenizer.apply_chat_template(chat, **options, **template_kwargs)
-        except TemplateSyntaxError as error:
-            raise UserError(
-                f"The chat template is not valid Jinja, in its line {error.lineno}: {error.message}. "
-                "Correct the template, or set data.chat_template to a different one."
-            ) from None
-        except _TEMPLATE_ERRORS as error:
-            raise UserError(f"{place}: the chat template refuses this prompt: {first_line(error)}") from None
-
-    text = rendered(messages)
-    for index in _absent_messages(messages, text):
-        # If other content gives the same text, the template has dropped the message, and not merely rewritten it.
-        altered = list(messages)
-        altered[index] = messages[index] | {
-            "content": as_parts("?") if isinstance(messages[index]["content"], list) else "?"
-        }
-        if rendered(altered) == text:
-            role = messages[index]["role"]
-            raise UserError(f"{place}: the chat template drops the '{role}' message. Set data.chat_template.")
-    return text
+            f"The chat template is not valid Jinja, in its line {error.lineno}: {error.message}. "
+            "Correct the template, or set data.chat_template to a different one."
+        ) from None
+    except _TEMPLATE_ERRORS as error:
+        raise UserError(f"{the} chat template refuses these messages: {first_line(error)}") from None
 
 
 def _as_template_takes(tokenizer: Tokenizer, messages: Messages) -> Messages:
     """Some vision-language models' templates, such as SmolVLM's, show a message only if it is a list of parts."""
     template = str(tokenizer.chat_template)
     if template not in _takes_only_parts:
-        _takes_only_parts[template] = not _shows(tokenizer, _PROBE) and _shows(tokenizer, as_parts(_PROBE))
+        _takes_only_parts[template] = not _takes(tokenizer, _PROBE) and _takes(tokenizer, as_parts(_PROBE))
     if not _takes_only_parts[template]:
         return messages
     return [
@@ -113,7 +128,7 @@ def _as_template_takes(tokenizer: Tokenizer, messages: Messages) -> Messages:
     ]
 
 
-def _shows(tokenizer: Tokenizer, content: str | list[Columns]) -> bool:
+def _takes(tokenizer: Tokenizer, content: str | list[Columns]) -> bool:
     with suppress(*_TEMPLATE_ERRORS):
         return _PROBE in tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
     return False
@@ -124,11 +139,14 @@ def _absent_messages(messages: Messages, text: str) -> list[int]:
 
     The assistant's messages are not checked, since a template may strip earlier assistant turns on purpose.
     """
-    return [
-        index
-        for index, message in enumerate(messages)
-        if message["role"] != "assistant" and any(words.strip() not in text for words in _words_of(message))
-    ]
+    absent, start = [], 0
+    for index, message in enumerate(messages):
+        for words in map(str.strip, _words_of(message) if message["role"] != "assistant" else ()):
+            if (found := text.find(words, start)) >= 0:  # they usually come in order
+                start = found + len(words)
+            elif words not in text:
+                absent.append(index)
+    return absent
 
 
 def _words_of(message: Columns) -> list[str]:
@@ -143,7 +161,8 @@ def _texts_of(rows: Sequence[Row], tokenizer: Tokenizer, config: DataConfig) -> 
     """
     chats: dict[int, Messages] = {}
     for index, row in enumerate(rows):
-        if not isinstance(row.content, str) and not row.tools and row.content[-1]["role"] != "assistant":
+        is_ordinary = not (row.tools or row.template_kwargs or any("tool_calls" in each for each in row.messages))
+        if is_ordinary and isinstance(row.content, list) and row.content[-1]["role"] != "assistant":
             chats[index] = row.content
     texts: dict[int, str] = {}
     if chats and tokenizer.chat_template:
@@ -188,8 +207,8 @@ def fitted_prompts(
         if prompt and len(prompt.ids) > limit:
             if config.overlong != "drop":  # a cut could go through an image
                 raise UserError(
-                    f"{prompt.row}: with its images the prompt has {len(prompt.ids)} tokens; data.max_prompt_tokens "
-                    f"allows {limit}. Raise that limit, or set data.overlong=drop. Such a prompt cannot be truncated."
+                    f"{prompt.row}: with its images the prompt has {len(prompt.ids)} tokens, over the limit of {limit} "
+                    "(data.max_prompt_tokens). Set data.overlong=drop. Such a prompt cannot be truncated."
                 )
             prompts[index], overlong = None, overlong + 1
     return prompts, overlong
@@ -197,7 +216,7 @@ def fitted_prompts(
 
 def refuse_images(row: Row) -> None:
     """Where no image can reach the model. A column that the prompt does not refer to gets only a warning."""
-    if row.images and (placeholder := _IMAGE_PLACEHOLDER.search(str(row.content))):
+    if row.images and (placeholder := _IMAGE_PLACEHOLDER.search(str((row.content, row.replies)))):
         raise UserError(
             f"{row.place}: the prompt refers to {placeholder[0]}, but only text can reach the model. Images need a "
             "vision-language model, data.images=true, and no environment or agent."
@@ -207,8 +226,13 @@ def refuse_images(row: Row) -> None:
 def prompt_with_images(row: Row, tokenizer: Tokenizer, config: DataConfig, reader: ImageReader) -> Prompt:
     marked_text = text_of(row._replace(content=reader.chat_of(row)), tokenizer, config)
     text, ids, images = reader.encoded(row, marked_text, tokenizer)
-    columns = columns_with_paths(row, images)
-    return Prompt(row.place, row.content, text, ids, columns, row.answer, row.source, row.tools, images)
+    return prompt_of(row._replace(columns=columns_with_paths(row, images)), text, ids, images)
+
+
+def prompt_of(row: Row, text: str, ids: list[int], images: Images | None = None) -> Prompt:
+    return Prompt(
+        row.place, row.content, text, ids, row.columns, row.answer, row.source, row.tools, images, row.template_kwargs
+    )
 
 
 def _fitted_texts(
@@ -231,7 +255,7 @@ def _fitted_texts(
                 count = len(ids) if tail is text else f"over {len(ids)}"
                 raise UserError(
                     f"{row.place}: the prompt has {count} tokens; data.max_prompt_tokens allows {limit}. "
-                    "Raise that limit, or set data.overlong to drop or truncate."
+                    "Raise that limit if the model's context has room, or set data.overlong to drop or truncate."
                 )
             if config.overlong == "drop":
                 prompts.append(None)
@@ -240,5 +264,5 @@ def _fitted_texts(
             room = limit - len(bos)
             ids = bos + ids[-room:]
             text = tokenizer.decode(ids)
-        prompts.append(Prompt(row.place, row.content, text, ids, row.columns, row.answer, row.source, row.tools))
+        prompts.append(prompt_of(row, text, ids))
     return prompts, overlong

@@ -42,6 +42,8 @@ def reward_ids(tokenizer: Tokenizer, encoded: list[int], is_chat: bool) -> list[
     transformers scores the last token that is not padding, so any at the end is left out.
     """
     ids = list(encoded) if is_chat else with_start(list(encoded), added_ids(tokenizer)[0])
+    if not is_chat and ids[-2:-1] == [tokenizer.eos_token_id] and tokenizer.decode(ids[-1:]).isspace():
+        ids.pop()  # the text was saved with its end token and a new line
     if not is_chat and tokenizer.eos_token_id is not None and ids[-1:] != [tokenizer.eos_token_id]:
         ids.append(tokenizer.eos_token_id)
     while len(ids) > 1 and ids[-1] == padding_id(tokenizer):

@@ -30,12 +30,14 @@ def table_rows(path: Path, known_names: Collection[str]) -> Iterator[tuple[str, 
     width = 0
     cells = [""]  # after the loop, those of the last row
     may_use_decimal_commas = delimiter == ";"  # spreadsheets use semicolons where commas are the decimal mark
+    is_typed = False  # with a space after each delimiter. In any other file, such a space belongs to its cell.
     for line, cells in _cells(path, delimiter, strict=True):
+        cells = [cell.lstrip(" ") for cell in cells] if is_typed else cells
         if line < header_line:
             if not cells[0].lower().startswith("sep="):  # Excel's way to declare the delimiter
                 _warn_once(f"{file}:{line} is above the header, and was taken for a title: {cells[0]!r:.50}")
         elif not header:
-            header = [cell.strip() for cell in cells]
+            header, is_typed = [cell.strip() for cell in cells], any(cell.startswith(" ") for cell in cells[1:])
             if repeated := [name for name in header if name and header.count(name) > 1]:
                 raise UserError(f"{file}:{line}: the header names the column '{repeated[0]}' twice.")
             width = _named_width(header)
@@ -95,12 +97,15 @@ def _find_delimiter_and_header(path: Path, known_names: Collection[str]) -> tupl
 
 def _cells(path: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row that is not empty, with the number of the line on which the row starts."""
-    reader = csv.reader(text_lines(path, newline=""), delimiter=delimiter, strict=strict, skipinitialspace=True)
+    lines, again = itertools.tee(text_lines(path, newline=""))
+    reader = csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True)  # or ` "a,b"` is two cells
     line = 1
     try:
         for cells in reader:
+            spaced = next(csv.reader(list(itertools.islice(again, reader.line_num + 1 - line)), delimiter=delimiter))
             if "".join(cells).strip():
-                yield line, cells
+                differs_in_spaces = [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]
+                yield line, spaced if differs_in_spaces else cells
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:

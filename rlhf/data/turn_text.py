@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rlhf.data.chats import REASONING_KEYS
 from rlhf.errors import UserError
 from rlhf.types import Columns, Messages
 
@@ -15,7 +16,6 @@ Render = Callable[[Messages, bool], str]  # its second argument says whether to 
 
 _MARK = "X7MARK7X"  # which no template escapes or trims
 _OPEN, _CLOSE = "<think>", "</think>"
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class TurnText(NamedTuple):

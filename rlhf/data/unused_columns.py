@@ -1,48 +1,84 @@
-"""Warnings about what a row holds for the model, and the model will not see."""
+"""Naming what a row holds and the model will not see."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from rlhf.config.schema import DataConfig
 from rlhf.console import warn
-from rlhf.data.chats import as_chat
-from rlhf.data.columns import OTHER_MEDIA_COLUMNS, Row, column, first_column, has_prompt
-from rlhf.data.prompts import text_of
+from rlhf.data.chats import REASONING_KEYS, as_chat
+from rlhf.data.columns import OTHER_MEDIA_COLUMNS, Row, has_prompt
+from rlhf.data.prompts import render_turns, shows, template_variables
+from rlhf.data.tables import folded
+from rlhf.errors import UserError
 from rlhf.types import Tokenizer
 
-_PARTS_OF_PROMPTS = ("system", "system_prompt", "context")
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
+# These are named even where a reward gets the row's other columns.
+_FOR_THE_MODEL = (
+    *("system", "system_prompt", "context", "history", "chat_template_kwargs", "enable_thinking", "reasoning_effort"),
+    *OTHER_MEDIA_COLUMNS,
+)
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 
 
-def prompt_parts(row: Row) -> tuple[str, ...]:
-    """The row's filled columns whose names say that they are meant for its prompt."""
-    return tuple(name for name in _PARTS_OF_PROMPTS if isinstance(cell := column(row.columns, name), str) and cell)
+def shape_of(row: Row) -> Hashable:
+    """A key shared by rows that look alike to a reward function and a template, so that one can stand for all."""
+    has = bool(row.tools), bool(row.source), bool(row.images), isinstance(row.content, str)
+    names = tuple(row.columns), row.unused, tuple(row.template_kwargs or ()), _message_fields(row)
+    return has, names, type(row.answer).__name__, row.notes
 
 
-def warn_of_unused_columns(rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig, reads_images: bool) -> None:
-    """Once for each cause, with the first row that has it."""
+def name_unused_fields(
+    rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig, reads_images: bool, hands_on_columns: bool
+) -> None:
+    """Each once. With `hands_on_columns`, a reward or the job's output gets the columns that the model does not."""
     first_places: dict[str, str] = {}  # by the warning
+    columns: dict[str, None] = {}
     for row in rows:
-        for message in _unused(row, tokenizer, config, reads_images):
+        for message in (*row.notes, *_unused(row, tokenizer, config, reads_images)):
             first_places.setdefault(message, row.place)
+        columns |= dict.fromkeys(f"{name!r:.40}" for name in row.unused if folded(name) not in _FOR_THE_MODEL)
     for message, place in first_places.items():
         warn(f"{place}: {message}")
+    if columns and not hands_on_columns:
+        warn(f"these columns are not used: {', '.join(columns):.2000}. data.ignore lists those that need no mention.")
 
 
 def _unused(row: Row, tokenizer: Tokenizer, config: DataConfig, reads_images: bool) -> Iterator[str]:
-    if row.tools and isinstance(row.content, str):
-        yield "the tools do not reach the model, since the prompt is a string. Set data.chat."
-    elif row.tools and text_of(row, tokenizer, config) == text_of(row._replace(tools=None), tokenizer, config):
-        yield "the chat template ignores the row's tools. Set data.chat_template."
     if row.images and not reads_images:
         yield "the row's image does not reach the model, which is given only text."
-    if first_column(row.columns, OTHER_MEDIA_COLUMNS) is not None:
-        yield "the row's video or audio does not reach the model."
-    if reads_images and not row.images:
-        for name, cell in row.columns.items():
-            if isinstance(cell, str) and cell != row.content and cell.lower().endswith(_IMAGE_SUFFIXES):
-                yield f"the column {name!r:.40} names an image, but only a column named image or images is read."
-    if row.content and has_prompt(row.content):
-        prompt = "\n".join(message["content"] for message in as_chat(row.content))
-        for name in prompt_parts(row):
-            if column(row.columns, name).strip() not in prompt:
-                yield f"the column '{name}' is not part of the prompt. If the model should read it, put it there."
+    for name in row.unused:
+        cell = row.columns.get(name)
+        if reads_images and not row.images and _is_an_image(cell[0] if isinstance(cell, list) else cell):
+            raise UserError(
+                f"{row.place}: the column {name!r:.40} holds an image, but only a column named image or images is "
+                f"read. Rename it, or set data.ignore={name:.40}."
+            )
+        is_in_prompt = any(str(cell).strip() in message["content"] for message in as_chat(row.content))
+        if folded(name) in _FOR_THE_MODEL and not is_in_prompt and (not row.content or has_prompt(row.content)):
+            yield f"the column '{name}' does not reach the model. If it should, make it part of the prompt's messages."
+    if isinstance(row.content, str):
+        if row.tools:
+            yield "the tools do not reach the model, since the prompt is a string. Set data.chat."
+        return
+
+    chat, variables = row.content + as_chat(row.replies[0] if row.replies else []), config.chat_template_kwargs
+    if row.tools:
+        texts = {render_turns(tokenizer, chat, {**variables, **tools}, False) for tools in ({}, {"tools": row.tools})}
+        if len(texts) == 1:
+            yield "the chat template ignores the row's tools. Set data.chat_template."
+    for name in row.template_kwargs or ():
+        if name not in str(tokenizer.chat_template):
+            yield f"the chat template has no variable {name!r:.40}, which the row sets."
+    for name in _message_fields(row):
+        is_accounted_for = name == "tool_calls" or (row.replies and name in ("weight", *REASONING_KEYS))
+        if not is_accounted_for and not shows(tokenizer, chat, name, template_variables(row, variables)):
+            yield f"the messages' field {name!r:.40} is not used, since the chat template does not show it."
+
+
+def _message_fields(row: Row) -> tuple[str, ...]:
+    return tuple(sorted({key for each in row.messages if len(each) > 2 for key in each} - {"role", "content"}))
+
+
+def _is_an_image(cell: object) -> bool:
+    if isinstance(cell, str):
+        return cell.lower().endswith(_IMAGE_SUFFIXES) or cell.startswith("data:image/")
+    return hasattr(cell, "getpixel") or (isinstance(cell, dict) and cell.keys() == {"bytes", "path"})

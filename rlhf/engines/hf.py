@@ -23,7 +23,7 @@ from rlhf.engines.padding import batches_of_like_length
 from rlhf.engines.probe import gap_limit
 from rlhf.engines.text import decode_after
 from rlhf.errors import UserError
-from rlhf.models.experts import Routing
+from rlhf.models.experts import Routing, has_experts
 from rlhf.models.finite import NOT_FINITE_OUTPUT
 from rlhf.models.layers import base_model
 from rlhf.models.load import context_length
@@ -66,7 +66,7 @@ class HfEngine:
         self._use_model(model)
 
     def _use_model(self, model: Model) -> None:
-        self._model = model
+        self._model, self._has_experts = model, has_experts(model)
         self._forward_parameters = set(inspect.signature(base_model(model).forward).parameters)
         self.max_length = context_length(model.config)
         self.max_logprob_gap = gap_limit(self._config, model)
@@ -178,7 +178,8 @@ class HfEngine:
         place_in_cache = torch.tensor(prompt_of_row, device=device)
         processors = _logits_processors(sampling)
         while True:
-            chosen = _sample(rows, logits, processors(ids, logits), sampling)
+            seen = torch.where(mask.bool(), ids, ids[:, -1:])  # a repetition penalty must not count the padding
+            chosen = _sample(rows, logits, processors(seen, logits), sampling)
             for row in rows:
                 row.versions.append(self._version)
             finishes = [self._finish(row) for row in rows]
@@ -214,13 +215,13 @@ class HfEngine:
         inputs = self._accepted_by_model(
             position_ids=positions[..., new], past_key_values=cache, use_cache=self.keeps_cache, logits_to_keep=1
         )
-        routing, experts = Routing(), None
+        routing, experts, wish = Routing(), None, self._has_experts and sampling.records_experts
         with (
             grouped_decoding(attention_implementation(self._model.config.get_text_config())),
-            routing.watching(self._model) if sampling.records_experts else nullcontext(),
+            routing.watching(self._model, must_find_routers=wish is True) if wish else nullcontext(),
         ):
             output = self._model(input_ids=ids[:, new], attention_mask=mask, **inputs, **of_images)
-        if sampling.records_experts:
+        if routing.found_routers:
             experts = routing.chosen().unflatten(0, (len(ids), -1)).short().cpu().numpy()
         return output.logits[:, -1].float(), output.get("past_key_values") if self.keeps_cache else None, experts
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from rlhf.types import Images, Layout, ModelFiles, PolicyWeights, Request, Trajectory
+from rlhf.types import Images, Layout, ModelFiles, PolicyWeights, Request, Trajectory, Wish
 
 Finished = list[tuple[Hashable, Trajectory]]  # each with the key that its request was submitted under
 Offload = Callable[[], AbstractContextManager[object]]  # keeps something in host memory for the length of a block
@@ -30,7 +30,7 @@ class EnginePlan:
     is_batch_job: bool = False  # then the engine never sleeps, and needs only `length` tokens
     files: ModelFiles | None = None  # a saved model for the engine to read by itself, in place of being sent weights
     images: int = 0  # the most in one prompt
-    records_experts: bool = False
+    records_experts: Wish = False
     records_mask: bool = False
 
 

@@ -32,6 +32,7 @@ class _Obstacle(NamedTuple):
 
     reason: str
     allows_hf: bool = True  # false for a fault that the user can mend, and that must not become a slow run
+    has_started: bool = False  # it began to start, and failed
 
 
 def check_engine_settings(config: EngineConfig, rank_count: int | None = None) -> None:
@@ -80,6 +81,9 @@ def start_engine_on_all_ranks(
         arguments = vllm_arguments(model, config, plan, offloads_model, ranks)
         return VllmEngine(model, tokenizer, config, arguments, make_room, ranks, replica)
 
+    if plan.records_experts == "auto" and _runs_without_recording(model, plan):
+        say("The experts' routing is not replayed: vLLM records it only on a GPU. rollout.engine=hf records it here.")
+        plan = replace(plan, records_experts=False)
     compiles = plan.compiles_on_cpu and "enforce_eager" not in config.vllm
     if compiles:
         say("Compiling vLLM's model for this long run. It takes minutes; rollout.vllm.enforce_eager=true skips it.")
@@ -88,6 +92,9 @@ def start_engine_on_all_ranks(
         say(f"Trying vLLM uncompiled, since the compiled start failed: {obstacle.reason}")
         uncompiled = replace(plan, compiles_on_cpu=False)
         engine, obstacle = _try_vllm_on_all_ranks(model, uncompiled, start_vllm, ranks)
+    if obstacle and obstacle.has_started and plan.records_experts == "auto":  # it records only from some of its kernels
+        say(f"Trying vLLM without the record of the experts' routing, which is then not replayed: {obstacle.reason}")
+        engine, obstacle = _try_vllm_on_all_ranks(model, replace(plan, records_experts=False), start_vllm, ranks)
     if engine:
         _announce_vllm(engine, model, config)
         return engine
@@ -125,7 +132,7 @@ def _try_vllm_on_all_ranks(
         print(redacted(traceback.format_exc()), file=sys.stderr)
         # vLLM's build for CPUs lacks the kernels of many models, and shows that only by failing.
         lacks_model = isinstance(error, NotImplementedError) or groups.device().type == "cpu"
-        obstacle, has_failed = _Obstacle(f"vLLM did not start: {one_line(error)}", allows_hf=lacks_model), True
+        obstacle, has_failed = _Obstacle(f"vLLM did not start: {one_line(error)}", lacks_model, has_started=True), True
     # The other ranks may be stuck in vLLM's collectives, waiting for this one.
     with peers.waiting_with(obstacle.reason if obstacle else None, seconds=_WAIT_FOR_OTHER_STARTS_SECONDS):
         obstacle = ranks.all_reduce_first(obstacle)
@@ -152,6 +159,12 @@ def _why_vllm_is_required(config: EngineConfig) -> str | None:
     return None
 
 
+def _runs_without_recording(model: Model, plan: EnginePlan) -> bool:
+    with suppress(Exception):  # the start meets the same fault, and reports it
+        return not _vllm_obstacle(model, plan) and not has_v2_runner()
+    return False
+
+
 def _vllm_obstacle(model: Model, plan: EnginePlan) -> str | None:
     """Why vLLM cannot run this model, as far as that is known without starting it."""
     if not find_spec("vllm"):
@@ -163,6 +176,6 @@ def _vllm_obstacle(model: Model, plan: EnginePlan) -> str | None:
     if name not in vllm.ModelRegistry.get_supported_archs():
         return f"vLLM does not implement {name}."
     is_native(name)  # which imports its class, and so shows a missing dependency
-    if plan.records_experts and not has_v2_runner():
+    if plan.records_experts is True and not has_v2_runner():
         return "vLLM records what algo.replay_experts replays only with its V2 model runner, which needs a GPU."
     return None

@@ -69,8 +69,8 @@ def trajectory_of(request: Request, sampled: Sampled, finish: Finish, version: i
         [version] * count,
         images=request.images,
     )
-    if request.sampling.records_experts:
-        assert sampled.experts is not None
+    assert sampled.experts is not None or request.sampling.records_experts is not True
+    if request.sampling.records_experts and sampled.experts is not None:
         trajectory = replace(trajectory, experts=sampled.experts.astype(numpy.int16))
     if request.sampling.records_mask:
         assert len(sampled.masks) == count

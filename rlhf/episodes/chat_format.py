@@ -1,5 +1,6 @@
 """A model's chat template, as episodes use it: to offer tools, to read a turn, and to add an observation."""
 
+import copy
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -29,7 +30,15 @@ class ChatFormat:
 
     def __init__(self, tokenizer: Tokenizer, template_kwargs: Mapping[str, object], uses_own_syntax: bool) -> None:
         self.tokenizer, self.control = tokenizer, ControlTokens(tokenizer)
-        self._template_kwargs, self._uses_own_syntax = dict(template_kwargs), uses_own_syntax
+        self.template_kwargs, self._uses_own_syntax = dict(template_kwargs), uses_own_syntax
+
+    def with_variables(self, variables: Mapping[str, object] | None) -> "ChatFormat":
+        """For a row that sets some of the template's variables itself."""
+        if not variables:
+            return self
+        own = copy.copy(self)
+        own.template_kwargs = {**self.template_kwargs, **variables}
+        return own
 
     @cached_property
     def syntax(self) -> CallSyntax:
@@ -88,7 +97,7 @@ class ChatFormat:
         ]
         past: Messages = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}]
         answers = [message | {"tool_call_id": call_id(number)} for number, message in enumerate(messages)]
-        before = render_turns(self.tokenizer, past, self._template_kwargs, prompts_for_a_turn=False)
+        before = render_turns(self.tokenizer, past, self.template_kwargs, prompts_for_a_turn=False)
         if _PLACEHOLDER not in before:
             raise UserError("The chat template drops a call's arguments.")
         count = before.count(_PLACEHOLDER)
@@ -103,4 +112,4 @@ class ChatFormat:
         return after[min(ends, default=closing) :]
 
     def _kwargs(self, tools: Sequence[object]) -> dict[str, object]:
-        return self._template_kwargs | ({"tools": list(tools)} if tools else {})
+        return self.template_kwargs | ({"tools": list(tools)} if tools else {})

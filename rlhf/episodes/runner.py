@@ -138,11 +138,14 @@ class Episodes:
         from rlhf.episodes.endpoint import Endpoint
 
         self._endpoint = self._endpoint or Endpoint()
-        episode = AgentEpisode(self.config, self._chat, self._max_length, request, sample, user, self._warn_once)
+        chat = self._chat.with_variables(prompt.template_kwargs)
+        episode = AgentEpisode(self.config, chat, self._max_length, request, sample, user, self._warn_once)
         return await episode.play(prompt, self._endpoint)
 
     def _environment_episode(self, prompt: Prompt, user: UserSide) -> EnvironmentEpisode:
-        return EnvironmentEpisode(self.config, self.code, self._chat, self._prompt_limit, prompt, user)
+        return EnvironmentEpisode(
+            self.config, self.code, self._chat.with_variables(prompt.template_kwargs), self._prompt_limit, prompt, user
+        )
 
     async def _in_a_session(
         self, prompt: Prompt, play: Callable[[UserSide], Coroutine[object, object, Sample]]

@@ -28,7 +28,8 @@ from rlhf.jobs.evals.show import show_results
 from rlhf.jobs.evals.summary import summarize
 from rlhf.jobs.evals.sweep import Checkpoint, find_checkpoints
 from rlhf.jobs.evals.tasks import Question, Tasks
-from rlhf.models.load import load_model_config, model_identity, resolve_dtype
+from rlhf.models.files import model_identity
+from rlhf.models.load import load_model_config, resolve_dtype
 from rlhf.rewards.combined import Rewards
 from rlhf.track.folder import json_line, replace_text
 from rlhf.types import Group, Request, Sampling
@@ -49,7 +50,7 @@ def evaluate(config: Config) -> None:
     ranks = ranks_of_job(config)
     with closing(evaluator):
         found = scan_input_across_ranks(config, evaluator.check, ranks)
-    prompter.most_images = ranks.broadcast_object(prompter.most_images)
+    prompter.fit_to_input_across_ranks(ranks)
     job = job_identity(
         "evaluate", config, found, ("seed", "model.", "data.", "rollout.", "task.", "env."), prompter.tokenizer
     )
@@ -148,6 +149,11 @@ class _EvaluateWorker:
         self._category(item)
         question = self._tasks.question(item)
         self._check_rewards(item)
+        if question:
+            answered = len(question.prompt.ids) + (question.greedy_tokens or 0) if question.prompt else 0
+            self._prompter.longest = max(
+                self._prompter.longest, answered, *(len(each.ids) + 1 for each in question.scored)
+            )
         if self.episodes:
             self.episodes.code.environment_for(item.place, item.row)
         if question and question.prompt and not self._has_tried:
@@ -167,7 +173,7 @@ class _EvaluateWorker:
             )
             self.rewards.check([row], required=self._is_plain and COLOSSAL not in item.row)
             if not self._is_worker:
-                self._prompter.warn_of_unused_columns([row])
+                self._prompter.name_unused_fields([row])
 
     def __call__(self, chunk: Chunk) -> list[Result]:
         assert chunk.weights

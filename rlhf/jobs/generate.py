@@ -40,11 +40,11 @@ def generate(config: Config) -> None:
             if "responses" in kept_columns(item.place, item.row, config.data.keep):
                 raise UserError(f"{item.place}: the row has responses already. Name the columns to keep in data.keep.")
         prompter.prompts(rows)
-        prompter.warn_of_unused_columns(rows)
+        prompter.name_unused_fields(rows)
 
     ranks = ranks_of_job(config)
     found = scan_input_across_ranks(config, check, ranks)
-    prompter.most_images = ranks.broadcast_object(prompter.most_images)
+    prompter.fit_to_input_across_ranks(ranks)
     warn_of_changed_columns(config, found, _added([], config))
     sections = ("seed", "model.", "data.", "rollout.", "generate.")
     job = job_identity("generate", config, found, sections, prompter.tokenizer)

@@ -9,11 +9,11 @@ from typing import Any
 
 from rlhf.config.schema import Config
 from rlhf.console import say, warn
-from rlhf.data.chats import from_sharegpt, is_messages, is_sharegpt, plain_messages
-from rlhf.data.columns import Row, column, find_prompt, first_column, kept_columns, parse_row
+from rlhf.data.chats import as_chat
+from rlhf.data.columns import Row, column, first_column, kept_columns, parse_row
 from rlhf.data.documents import is_lmflow
 from rlhf.data.folders import TRAIN
-from rlhf.data.prompts import text_of
+from rlhf.data.prompts import prompt_of, text_of
 from rlhf.data.readers import read_document
 from rlhf.data.text import check_characters
 from rlhf.dist.ranks import ALONE, Ranks
@@ -32,7 +32,7 @@ from rlhf.jobs.batch.inputs import job_identity, ranks_of_job, scan_input_across
 from rlhf.jobs.batch.parquet import NUMBER, Rows
 from rlhf.models.load import load_policy_tokenizer, resolve_dtype
 from rlhf.rewards.combined import Rewards
-from rlhf.types import Group, Prompt, Sample, Trajectory
+from rlhf.types import Group, Sample, Trajectory
 
 _PAIR = ("chosen", "rejected")
 _RESPONSE_COLUMNS = ("responses", "response", "output")
@@ -95,7 +95,10 @@ class _ScoreWorker:
             parsed, texts = Row(item.place, "", {}, None), [row["text"]]
         else:
             parsed = parse_row(item.place, row, data, self.rewards.needs_answers)
-            texts = _responses(item, parsed)
+            if first_column(row, _RESPONSE_COLUMNS) is None and all(column(row, side) is not None for side in _PAIR):
+                parsed, texts = _pair(parsed, parse_row(item.place, row, data, kind="pair"))
+            else:
+                texts = _responses(item)
         self.rewards.check([parsed])
         for response in texts:
             check_characters(item.place, "a response", response)
@@ -104,7 +107,7 @@ class _ScoreWorker:
         if self.tokenizer and text:
             text = text_of(parsed, self.tokenizer, data)
         samples: list[Sample] = []
-        prompt = Prompt(item.place, content, text, [], parsed.columns, parsed.answer, parsed.source, parsed.tools)
+        prompt = prompt_of(parsed, text, [])
         for response, ids in zip(texts, map(self.encode, texts), strict=True):
             index = item.number << 20 | len(samples)
             samples.append(Sample(Trajectory([], ids, [True] * len(ids), [], "eos"), index, response))
@@ -124,7 +127,7 @@ class _ScoreWorker:
             if self._config.score.write != "scores" or "responses" not in item.row:
                 result["responses"] = [sample.text for sample in group.samples]
             if self._config.score.write != "scores":
-                key = find_prompt(item.place, item.row, self._config.data)[0] if group.prompt.content else None
+                key = parse_row(item.place, item.row, self._config.data).key if group.prompt.content else None
                 result[key if key and key in result else "prompt"] = group.prompt.content
                 result[_IS_CHAT] = not isinstance(group.prompt.content, str)
             results.append(result)
@@ -142,10 +145,8 @@ def _added_names(item: Item, config: Config) -> list[str]:
     return ["scores"]
 
 
-def _responses(item: Item, row: Row) -> list[str]:
+def _responses(item: Item) -> list[str]:
     given = first_column(item.row, _RESPONSE_COLUMNS)
-    if given is None and all(column(item.row, side) is not None for side in _PAIR):
-        given = [_continuation(column(item.row, side), row, "prompt" in item.row) for side in _PAIR]
     if given is None:
         wanted = "responses, response, output, or chosen and rejected"
         raise UserError(f"{item.place}: the row has no {wanted}, among {', '.join(item.row)}.")
@@ -160,12 +161,13 @@ def _responses(item: Item, row: Row) -> list[str]:
     return texts
 
 
-def _continuation(side: Any, row: Row, has_own_prompt: bool) -> Any:
-    side = from_sharegpt(row.place, side) if side and is_sharegpt(side) else side
-    if side and is_messages(side):
-        return plain_messages(row.place, side[-1:])[0]["content"]
-    prompt = row.content if isinstance(row.content, str) else row.content[-1]["content"]
-    return side.removeprefix(prompt) if isinstance(side, str) and not has_own_prompt else side
+def _pair(row: Row, pair: Row) -> tuple[Row, list[str]]:
+    """The prompt, with any earlier turns that only the sides have, and the words of each side."""
+    sides = [as_chat(reply, "assistant") for reply in pair.replies]
+    if any(len(side) > 1 or "tool_calls" in side[0] for side in sides):
+        raise UserError(f"{row.place}: score takes one reply in words on each side, and this pair has more.")
+    has_earlier_turns = isinstance(pair.content, list) and len(pair.content) > 1
+    return row._replace(content=pair.content) if has_earlier_turns else row, [side[0]["content"] for side in sides]
 
 
 def _write_lmflow(path: Path, rows: Rows) -> None:

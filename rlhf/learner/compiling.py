@@ -63,9 +63,9 @@ def _trial_pack(network: Network, max_length: int) -> Pack:
     if not network.replays_experts:
         return pack
     routing = Routing()
-    with routing.watching(network.model):
+    with routing.watching(network.model, must_find_routers=False):
         network(pack, 1.0)
-    return replace(pack, experts=routing.chosen())
+    return replace(pack, experts=routing.chosen()) if routing.found_routers else pack
 
 
 def _whole_pass(network: Network, pack: Pack, temperature: float) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rlhf.learner.layers import compiled_function, recomputed
-from rlhf.learner.packing import sent_to
+from rlhf.learner.packing import Penalty, sent_to
 from rlhf.models.float32_head import float32_logits, float32_product
 from rlhf.types import Architecture
 
@@ -35,21 +35,37 @@ def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tup
 
 
 def full_statistics(
-    logits: Tensor, targets: Tensor, temperature: float, kept: Sequence[Tensor] | None, teacher_logits: Tensor | None
+    logits: Tensor,
+    targets: Tensor,
+    temperature: float,
+    kept: Sequence[Tensor] | None,
+    teacher_logits: Tensor | None,
+    penalty: Penalty | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`token_statistics`, over the `kept` tokens of each row if those are given, and the reverse KL to a teacher."""
+    """`token_statistics`, after any `penalty` and over any `kept` tokens, and the reverse KL to a teacher."""
     chosen, entropy, raw = token_statistics(logits, targets, temperature)
     teacher_kl = torch.zeros_like(raw)
     if teacher_logits is not None:
         size = min(logits.shape[1], teacher_logits.shape[1])  # heads are padded beyond the tokenizer, each in its way
         own, teachers = ((each[:, :size].float() / temperature).log_softmax(-1) for each in (logits, teacher_logits))
         teacher_kl = (own.exp() * (own - teachers)).sum(-1)
+    if penalty:
+        logits = logits.float()
+        penalised = torch.where(logits > 0, logits / penalty.factor, logits * penalty.factor)
+        logits = torch.where(_marked(logits, penalty.seen), penalised, logits)
     if kept is not None:
-        rows = torch.arange(len(kept)).repeat_interleave(torch.tensor([len(ids) for ids in kept]))
-        is_dropped = torch.ones_like(logits, dtype=torch.bool)
-        is_dropped[sent_to(logits.device, rows), sent_to(logits.device, torch.cat(list(kept)))] = False
-        chosen, entropy, _ = token_statistics(logits.float().masked_fill(is_dropped, _NEVER), targets, temperature)
+        logits = logits.float().masked_fill(~_marked(logits, kept), _NEVER)
+    if penalty or kept is not None:
+        chosen, entropy, _ = token_statistics(logits, targets, temperature)
     return chosen, entropy, raw, teacher_kl
+
+
+def _marked(logits: Tensor, tokens: Sequence[Tensor]) -> Tensor:
+    """A mask of the logits' shape, which is true at each row's `tokens`."""
+    rows = torch.arange(len(tokens)).repeat_interleave(torch.tensor([len(ids) for ids in tokens]))
+    mask = torch.zeros_like(logits, dtype=torch.bool)
+    mask[sent_to(logits.device, rows), sent_to(logits.device, torch.cat(list(tokens)))] = True
+    return mask
 
 
 class _Softmax(NamedTuple):
@@ -82,16 +98,20 @@ class ChunkedHead(nn.Module):
         compiled: bool = False,
         kept: Sequence[Tensor] | None = None,
         teacher_logits: Callable[[slice], Tensor] | None = None,
+        penalty: Penalty | None = None,
     ) -> tuple[Tensor, ...]:
         """Gives the `full_statistics`. `teacher_logits` gives the teacher's for some of the rows."""
         softmax = _Softmax(temperature, self.scale, self.cap)
-        if kept is None and teacher_logits is None:
+        if kept is None and teacher_logits is None and penalty is None:
             statistics = _Chunked.apply(hidden, self.weight, self.bias, targets, self._product, softmax, compiled)
             return *statistics, torch.zeros_like(targets, dtype=torch.float32)
 
         def of_chunk(own: Tensor, rows: slice) -> tuple[Tensor, ...]:
             teachers = teacher_logits(rows) if teacher_logits else None
-            return full_statistics(self.logits(own), targets[rows], temperature, kept and kept[rows], teachers)
+            own_penalty = penalty and Penalty(penalty.factor, penalty.seen[rows])
+            return full_statistics(
+                self.logits(own), targets[rows], temperature, kept and kept[rows], teachers, own_penalty
+            )
 
         # Autograd keeps several float32 copies of a chunk's logits, so these chunks are smaller.
         chunks = _chunks_of(len(hidden), CHUNK_LOGITS[hidden.device.type] // 8 // len(self.weight))

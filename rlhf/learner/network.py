@@ -14,7 +14,7 @@ from rlhf.learner.packing import Pack, padded_pack, shared_pack
 from rlhf.models.experts import Routing
 from rlhf.models.float32_head import has_float32_head
 from rlhf.models.layers import base_model
-from rlhf.types import Model, Trajectory
+from rlhf.types import Model, Trajectory, Wish
 
 
 class Network(nn.Module):
@@ -39,7 +39,8 @@ class Network(nn.Module):
         self.two_way_modules: Collection[object] = ()  # as in `Segments`
         self.recomputes = False  # gradient checkpointing
         self.compiles_head = self.compiles_layers = False
-        self.replays_experts = False
+        self.replays_experts: Wish = False
+        self.repetition_penalty = 1.0  # the sampler's
         self.teacher_head: Callable[[Tensor], Tensor] | None = None  # from a teacher's hidden states to its logits
         self.gives_hidden_states = False  # as a teacher does: they are its values, and it makes no logits
         self.is_classifier = False  # its values are the scores of the model's own head
@@ -48,7 +49,7 @@ class Network(nn.Module):
     def pack(self, trajectories: list[Trajectory], device: torch.device) -> Pack:
         pack = shared_pack(trajectories, device) if self.shares_prompts else padded_pack(trajectories, device)
         pack = with_images(pack, self.model, self.two_way_modules)
-        return with_recordings(pack, trajectories, self.replays_experts)
+        return with_recordings(pack, trajectories, bool(self.replays_experts), self.repetition_penalty)
 
     def forward(self, pack: Pack, temperature: float) -> Outputs:
         routing = None if pack.experts is None else Routing(pack.experts)
@@ -58,11 +59,13 @@ class Network(nn.Module):
             if self.is_recurrent and pack.segments is not None:
                 stack.enter_context(recurrent.by_segment(self.model, pack.segments))
             if routing:
-                stack.enter_context(routing.watching(self.model))
+                stack.enter_context(routing.watching(self.model, must_find_routers=self.replays_experts is True))
             if self.recomputes and torch.is_grad_enabled():
                 stack.enter_context(layers.recomputing(self.model))
             outputs = self._outputs(pack, temperature)
-        return outputs._replace(rerouted=routing.share_rerouted()[pack.sources]) if routing else outputs
+        if routing and routing.found_routers:
+            return outputs._replace(rerouted=routing.share_rerouted()[pack.sources])
+        return outputs
 
     def _outputs(self, pack: Pack, temperature: float) -> Outputs:
         inner, zeros = base_model(self.model), torch.zeros_like(pack.targets, dtype=torch.float32)
@@ -77,13 +80,15 @@ class Network(nn.Module):
             output = inner(**inputs, output_hidden_states=True)
             hidden = output.hidden_states[-1].flatten(0, 1)[pack.sources]
             logits, teachers = output.logits.flatten(0, 1)[pack.sources], teacher(slice(None)) if teacher else None
-            statistics = full_statistics(logits, pack.targets, temperature, pack.kept_tokens, teachers)
+            statistics = full_statistics(logits, pack.targets, temperature, pack.kept_tokens, teachers, pack.penalty)
         else:
             # Llama 4's text model misnames its trunk, and `base_model` is then the whole model.
             trunk = inner.model if self.has_logits and inner.base_model is inner else inner.base_model
             hidden = trunk(**inputs).last_hidden_state.flatten(0, 1)[pack.sources]
             if self.head is not None and not self.gives_hidden_states:
-                statistics = self.head(hidden, pack.targets, temperature, self.compiles_head, pack.kept_tokens, teacher)
+                statistics = self.head(
+                    hidden, pack.targets, temperature, self.compiles_head, pack.kept_tokens, teacher, pack.penalty
+                )
         values = hidden if self.gives_hidden_states else zeros
         if self.is_classifier:
             values = inner.score(hidden)[:, 0].float()

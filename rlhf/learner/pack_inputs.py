@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from rlhf.learner.packing import Pack, Run, sent_to
+from rlhf.learner.packing import Pack, Penalty, Run, sent_to
 from rlhf.models.experts import UNKNOWN
 from rlhf.models.layers import base_model
 from rlhf.models.vision import image_inputs, own_positions
@@ -61,11 +61,13 @@ def _positions(pack: Pack, model: Model, prompts: Sequence[Run], inputs: dict[st
     return positions
 
 
-def with_recordings(pack: Pack, trajectories: Sequence[Trajectory], replays_experts: bool) -> Pack:
+def with_recordings(pack: Pack, trajectories: Sequence[Trajectory], replays_experts: bool, penalty: float) -> Pack:
     """A filler has no recordings, and no action that would need any."""
     device = pack.input_ids.device
     if kept := [torch.from_numpy(ids) for each in trajectories for ids in each.kept_tokens]:
         pack = replace(pack, kept_tokens=kept)
+    if penalty != 1 and (seen := [ids for each in trajectories for ids in _seen_before_actions(each)]):
+        pack = replace(pack, penalty=Penalty(penalty, seen))
     if states := [each.teacher_states for each in trajectories if each.teacher_states is not None]:
         pack = replace(pack, teacher_states=sent_to(device, torch.cat(states)))
     routed = [(run, run.trajectory.experts) for run in pack.runs if run.trajectory.experts is not None]
@@ -76,3 +78,12 @@ def with_recordings(pack: Pack, trajectories: Sequence[Trajectory], replays_expe
             experts[run.place : run.place + len(own)] = own
         pack = replace(pack, experts=sent_to(device, torch.from_numpy(experts)))
     return pack
+
+
+def _seen_before_actions(trajectory: Trajectory) -> list[Tensor]:
+    """For each action, the distinct tokens before it. All are views of one tensor."""
+    ids = numpy.array(trajectory.prompt_ids + trajectory.response_ids)
+    first_places = numpy.sort(numpy.unique(ids, return_index=True)[1])
+    actions = len(trajectory.prompt_ids) + numpy.flatnonzero(trajectory.action_mask)
+    distinct = torch.from_numpy(ids[first_places])
+    return [distinct[:count] for count in numpy.searchsorted(first_places, actions)]

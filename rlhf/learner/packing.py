@@ -104,6 +104,7 @@ class Pack:
     runs: list[Run]  # where every input token is from. A shared one is from the first trajectory that has it.
     image_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # further arguments of the forward pass
     experts: Tensor | None = None  # (T, layers, experts for each token): the sampler's, to be replayed
+    penalty: "Penalty | None" = None
     kept_tokens: Sequence[Tensor] | None = None  # for each action, the ids of the tokens that it was drawn from
     teacher_states: Tensor | None = None  # (A, the teacher's width)
 
@@ -298,3 +299,10 @@ def _inputs(trajectory: Trajectory) -> list[int]:
 
 def _of_actions(trajectory: Trajectory, per_token: Sequence[int]) -> list[int]:
     return [item for item, is_action in zip(per_token, trajectory.action_mask, strict=True) if is_action]
+
+
+class Penalty(NamedTuple):
+    """A repetition penalty, as both engines apply it: before the temperature, to the prompt's tokens too."""
+
+    factor: float
+    seen: Sequence[Tensor]  # for each action, the tokens that it applies to

@@ -39,9 +39,10 @@ class Routing:
         self._forced = forced
         self._own_choices: dict[int, Tensor] = {}  # by the layer's number, each (tokens, experts for each token)
         self._layer_count = 0
+        self.found_routers = False  # known after the pass
 
     @contextmanager
-    def watching(self, model: Model) -> Iterator[None]:
+    def watching(self, model: Model, must_find_routers: bool = True) -> Iterator[None]:
         layers, contexts = decoder_layers(model), {}
         for number, layer in enumerate(layers):
             if weights := list(expert_weights(layer).values()):
@@ -49,7 +50,8 @@ class Routing:
         self._layer_count = len(layers)
         with each_within(contexts):
             yield
-        if not contexts or len(self._own_choices) != len(contexts):
+        self.found_routers = bool(contexts) and len(self._own_choices) == len(contexts)
+        if must_find_routers and not self.found_routers:
             raise UserError(
                 "algo.replay_experts needs routers that take the top k of stacked experts, and this model has none. "
                 "Remove the key."

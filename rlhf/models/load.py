@@ -19,6 +19,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    GenerationConfig,
 )
 from transformers.utils import cached_file
 
@@ -26,12 +27,14 @@ from rlhf.config.schema import Config
 from rlhf.dist.groups import device
 from rlhf.dist.ranks import ALONE, Ranks
 from rlhf.errors import UserError, first_line, nearest, nearest_path, some
+from rlhf.models.files import stores_its_own_head
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.vision import reads_images
 from rlhf.seeds import digest
 from rlhf.types import Architecture, Model, Tokenizer
 
 AutoClass: TypeAlias = type[AutoModelForCausalLM]  # or any other of transformers' auto classes
+_LIMIT_WITHOUT_A_CONTEXT = 32_768  # tokens, for a model such as Mamba, whose config names none
 _SAMPLE_TEXT = "The Café sold 1,200 cups,  and\nnothing else."
 _TEXT_ONLY_PREFIXES = tuple(f"base_model.model.{name}." for name in ("model.layers", "model.embed_tokens", "lm_head"))
 
@@ -169,16 +172,34 @@ def load_model(
     **options: object,
 ) -> Model:
     """Refuses a checkpoint that would leave any weight random, except those named in `filled_later`."""
-    options |= {"dtype": dtype, "trust_remote_code": trust_remote_code, "revision": revision}
+    common = {"dtype": dtype, "trust_remote_code": trust_remote_code, "revision": revision}
     saved = load_model_config(key, path, trust_remote_code, revision)
     # transformers' default attention leaves out a soft cap on the scores, which vLLM applies and the model learnt with.
     if getattr(saved.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     with loading(key, path, revision):
         try:
-            model, info = auto_class.from_pretrained(path, output_loading_info=True, **options)
+            model, info = auto_class.from_pretrained(path, output_loading_info=True, **common, **options)
         except RuntimeError as error:  # a damaged .bin, or tensors of other shapes
             raise UserError(f"{key}: cannot load '{path}': {first_line(error)}") from None
+    text_config = saved.get_text_config()
+    is_tied = any(getattr(each, "tie_word_embeddings", False) for each in (saved, text_config))
+    # transformers finds this out only where it can compare the tensors, which it cannot once they are sharded.
+    if is_tied and "config" not in options and model.get_output_embeddings() and stores_its_own_head(path, revision):
+        del model
+        saved.tie_word_embeddings = text_config.tie_word_embeddings = False
+        return load_model(
+            auto_class,
+            key,
+            path,
+            dtype,
+            trust_remote_code,
+            filled_later,
+            sharded_over,
+            revision,
+            config=saved,
+            **options,
+        )
     if missing := sorted(set(info["missing_keys"]) - set(filled_later)):
         raise UserError(f"{key}: '{path}' has no weights for {some(missing)}, so it is not a {type(model).__name__}.")
     check_loaded_across_ranks(model, key, path, sharded_over)
@@ -194,18 +215,17 @@ def to_device(model: Model) -> Model:
     return model
 
 
-def model_identity(path: str) -> str:
-    """A hub model's name, or a digest of the end of each local weights file, which survives a move but not training."""
-    inside = sorted(file for file in Path(path).glob("*") if file.suffix in (".safetensors", ".bin"))
-    files = [Path(path)] if Path(path).is_file() else inside
-    return f"local weights ({digest(map(_tail, files))})" if files else path
-
-
-def _tail(path: Path) -> bytes:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - (1 << 20), 0))
-        return file.read()
-
-
 def context_length(config: Architecture) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def length_limit(asked: int | None, room: int | None) -> int:
+    """The most tokens that a text may have: what the user asked for, and what the model has room for."""
+    return min(filter(None, (asked, room)), default=_LIMIT_WITHOUT_A_CONTEXT)
+
+
+def saved_end_ids(path: str, architecture: Architecture, revision: str | None = None) -> list[int]:
+    listed = getattr(architecture.get_text_config(), "eos_token_id", None)
+    with suppress(OSError):  # it may have none beyond its config's
+        listed = GenerationConfig.from_pretrained(path, revision=revision).eos_token_id
+    return [listed] if isinstance(listed, int) else list(listed or ())

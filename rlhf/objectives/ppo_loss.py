@@ -126,6 +126,7 @@ class PpoLoss:
         self._add_up(loss=loss, clipped=is_clipped, entropy=new.entropy, kl_old=losses.k3(old.logprobs, new.logprobs))
         if algo.replay_experts:
             self._add_up(rerouted=new.rerouted)
+            self._sums["replayed"] += sum(each.sample.trajectory.experts is not None for each in experience)
         self._sums["tokens_run"] += len(loss)
         return loss.sum()
 
@@ -185,7 +186,7 @@ class PpoLoss:
             metrics["kl/old"] = sums["kl_old"] / sums["tokens_run"]
         if "teacher_kl" in sums:
             metrics["kl/teacher"] = sums["teacher_kl"] / sums["tokens_run"]
-        if "rerouted" in sums:
+        if sums.get("replayed"):
             metrics["sync/experts_differ"] = sums["rerouted"] / sums["tokens_run"]
         if "value_loss" in sums:
             metrics["value/loss"] = sums["value_loss"] / updates

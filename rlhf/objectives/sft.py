@@ -13,7 +13,11 @@ class Sft(Supervised):
         return group.samples[0].action_count
 
     def loss(self, minibatch: Examples, rows: slice, outputs: Outputs) -> Tensor:
-        return -outputs.logprobs.sum() / minibatch.total
+        logprobs, trajectories = outputs.logprobs, minibatch.trajectories[rows]
+        if any(each.loss_weights for each in trajectories):
+            weights = [weight for each in trajectories for weight in each.loss_weights or [1.0] * each.action_count]
+            logprobs = logprobs * logprobs.new_tensor(weights)
+        return -logprobs.sum() / minibatch.total
 
     def figures(self, examples: Examples, outputs: Outputs) -> dict[str, Tensor]:
         of_examples = outputs.split([group.samples[0] for group in examples.groups])

@@ -20,13 +20,13 @@ from rlhf.engines.vllm_options import DEFAULT_MAX_LENGTH
 from rlhf.errors import UserError, nearest
 from rlhf.models.classifier import can_be_sharded
 from rlhf.models.classifier_adapter import ClassifierAdapter, is_adapter
+from rlhf.models.files import model_identity
 from rlhf.models.load import (
     context_length,
     has_tokenizer,
     load_model,
     load_model_config,
     load_tokenizer,
-    model_identity,
     tokenizer_identity,
 )
 from rlhf.rewards.conventions import RewardBatch

@@ -88,6 +88,11 @@ class Rewards:
         return any(source.needs_answers for source, _ in self._sources.values())
 
     @property
+    def reads_any_column(self) -> bool:
+        """Whether a source is handed a row's other columns, as the user's own functions and servers are."""
+        return not all(isinstance(source, GraderReward | ClassifierReward) for source, _ in self._sources.values())
+
+    @property
     def needs_tokens(self) -> bool:
         return any(source.needs_tokens for source, _ in self._sources.values())
 

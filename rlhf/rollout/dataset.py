@@ -23,20 +23,22 @@ def steps_of(config: Config, size: int) -> int:
 
 
 class DatasetSource:
-    def __init__(self, config: Config, train: ExampleSet, ranks: Ranks) -> None:
-        self._config, self._train, self._ranks = config, train, ranks
+    def __init__(self, config: Config, train: ExampleSet, ranks: Ranks, data_start: int = 0) -> None:
+        """The run had taken `data_start` steps when it began on these examples."""
+        self._config, self._train, self._ranks, self._data_start = config, train, ranks, data_start
 
     def next_batch(self, step: int, clock: Clock) -> Batch:
         data, size, count = self._config.data, len(self._train), self._config.train.batch_size
         seed = self._config.seed if data.shuffle else None
-        epoch = step * count / size
+        number = step - self._data_start
+        epoch = number * count / size
         if data.weights:
             sizes = [self._train.source_sizes[number] for number in range(len(data.weights))]
-            indices = mixed_indices(sizes, data.weights, step, count, seed)
+            indices = mixed_indices(sizes, data.weights, number, count, seed)
         elif data.epochs:
-            indices, epoch = indices_within_epoch(size, step, count, seed), step / math.ceil(size / count)
+            indices, epoch = indices_within_epoch(size, number, count, seed), number / math.ceil(size / count)
         else:
-            indices = indices_for_step(size, step, count, seed)
+            indices = indices_for_step(size, number, count, seed)
         return Batch(step, self._dealt_across_ranks(self._train, indices), metrics={"train/epoch": epoch})
 
     def batches_across_ranks(self, examples: ExampleSet) -> Iterator[list[Group]]:

@@ -28,6 +28,7 @@ class Task:
     episodes: Episodes | None
     stop: StopRequest
     chooser: Chooser | None = None
+    data_start: int = 0  # the steps that the run had taken when it began on these prompts
 
     def prompt_indices(self, step: int, refill: int, count: int) -> list[int]:
         """The training prompts of one draw. `refill` is 0 for a step's first draw, which follows the data's order.
@@ -40,8 +41,8 @@ class Task:
             return self.random_indices(count, "refill", step, refill)
         seed = self.config.seed if self.config.data.shuffle else None
         if weights := self.config.data.weights:
-            return mixed_indices(self._source_sizes, weights, step, count, seed)
-        return indices_for_step(len(self.train), step, count, seed)
+            return mixed_indices(self._source_sizes, weights, step - self.data_start, count, seed)
+        return indices_for_step(len(self.train), step - self.data_start, count, seed)
 
     def prompt_indices_across_ranks(self, step: int, refill: int, count: int, ranks: Ranks) -> list[int]:
         if not self.chooser:
@@ -97,7 +98,7 @@ def eval_seed(config: Config) -> int:
 
 def training_sampling(config: Config, eos_ids: tuple[int, ...]) -> Sampling:
     sampling = sampling_of(config.rollout, eos_ids)
-    return replace(sampling, records_experts=config.algo.replay_experts, records_mask=config.algo.replay_mask)
+    return replace(sampling, records_experts=config.algo.replay_experts, records_mask=config.replays_mask)
 
 
 def eval_sampling(config: Config, sampling: Sampling) -> Sampling:

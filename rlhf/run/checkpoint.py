@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,9 @@ class Progress:
     updates: dict[str, int]  # that each optimizer has made
     layout: dict[str, Any]
     wandb_id: str
+    # For a branch, which may be started when the run's folder is gone. Format 4 had neither.
+    experiment: dict[str, Any] = field(default_factory=dict)
+    data_start: int = 0
 
     def layout_for(self, ranks: int) -> Layout | None:
         return Layout(**self.layout) if ranks == len(self.rng) else None
@@ -60,7 +63,7 @@ class RunState:
 def save_checkpoint_on_all_ranks(
     folder: RunFolder, models: Models, tokenizer: Tokenizer, state: RunState, ranks: Ranks
 ) -> Path:
-    learners = models.learners.items()
+    learners, run = models.learners.items(), folder.description() if ranks.rank == 0 else {}
     saved = Progress(
         step=state.step,
         algorithm={**state.objective, "skips_in_a_row": {role: each.skips_in_a_row for role, each in learners}},
@@ -68,6 +71,8 @@ def save_checkpoint_on_all_ranks(
         updates={role: ranks.all_reduce_objects(updates_done(each), max) for role, each in learners},
         layout=asdict(state.layout),
         wandb_id=state.wandb_id,
+        experiment=run.get("experiment", {}),
+        data_start=run.get("data_start", 0),
     )
 
     def write_state(unfinished: Path) -> None:

@@ -1,19 +1,17 @@
 """What `inputs.py` is to RL, for the methods that train on a data set."""
 
-from contextlib import suppress
 from dataclasses import dataclass
-
-from transformers import GenerationConfig
 
 from rlhf.config.schema import Config
 from rlhf.console import say, warn
 from rlhf.data.example_set import ExampleSet, build_examples
 from rlhf.data.reward_text import RewardInput
+from rlhf.data.unused_columns import name_unused_fields
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.learner.zero import user_config
 from rlhf.models.classifier import check_classifiable
-from rlhf.models.load import resolve_dtype
+from rlhf.models.load import length_limit, resolve_dtype, saved_end_ids
 from rlhf.run.checks import (
     check_mixture,
     check_models,
@@ -26,7 +24,7 @@ from rlhf.run.checks import (
     sources_by_key,
 )
 from rlhf.run.objects import Objects
-from rlhf.special_tokens import eos_ids, listed_with_eos
+from rlhf.special_tokens import listed_ends, listed_with_eos
 from rlhf.types import Architecture, Processor, Tokenizer
 
 
@@ -48,7 +46,7 @@ def read_examples_across_ranks(config: Config, objects: Objects, ranks: Ranks) -
     if is_reward_model:
         check_classifiable(architecture, "model.path")
     tokenizer = objects.load_tokenizer(config)
-    limit = min(config.data.max_tokens, check_models(config, architecture, tokenizer) or config.data.max_tokens)
+    limit = length_limit(config.data.max_tokens, check_models(config, architecture, tokenizer))
     user_config(config.train, resolve_dtype(config.model.dtype))
     reader = None if is_reward_model else image_reader(config, architecture, objects)
 
@@ -58,6 +56,8 @@ def read_examples_across_ranks(config: Config, objects: Objects, ranks: Ranks) -
             end_ids = _end_ids(config, objects, architecture, tokenizer)
             for key, sources in sources_by_key(config).items():
                 sets[key] = build_examples(sources, key, config, tokenizer, limit, end_ids, reader)
+            shapes = [row for each in sets.values() for row in each.shapes.values()]
+            name_unused_fields(shapes, tokenizer, config.data, reader is not None, hands_on_columns=False)
             check_mixture(config, sets["data.train"].source_sizes)
             check_tokens(max(each.highest_token for each in sets.values()), config, architecture)
             _warn_of_overlap(sets)
@@ -82,11 +82,8 @@ def read_examples_across_ranks(config: Config, objects: Objects, ranks: Ranks) -
 
 def _end_ids(config: Config, objects: Objects, architecture: Architecture, tokenizer: Tokenizer) -> tuple[int, ...]:
     if objects.model is not None:
-        return eos_ids(objects.model, tokenizer)
-    listed = getattr(architecture.get_text_config(), "eos_token_id", None)
-    with suppress(OSError):  # it may have none beyond its config's
-        listed = GenerationConfig.from_pretrained(config.model.path, revision=config.model.revision).eos_token_id
-    return listed_with_eos(listed, tokenizer)
+        return listed_ends(objects.model, tokenizer)
+    return listed_with_eos(saved_end_ids(config.model.path, architecture, config.model.revision), tokenizer)
 
 
 def _warn_of_overlap(sets: dict[str, ExampleSet]) -> None:

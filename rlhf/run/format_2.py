@@ -9,10 +9,11 @@ from typing import Any
 from rlhf.config.schema import Config, DataConfig
 from rlhf.config.secrets import comparable
 from rlhf.console import warn
-from rlhf.data.chats import as_chat, shared_words
-from rlhf.data.columns import column, find_prompt, raw_rows
+from rlhf.data.chats import as_chat
+from rlhf.data.columns import column, parse_row, raw_rows
 from rlhf.data.documents import COLOSSAL
 from rlhf.data.folders import ENDINGS, is_saved_dataset
+from rlhf.data.overlap import shared_words
 from rlhf.data.parquet import parquet_batches
 from rlhf.data.prompt_set import digested
 from rlhf.data.prompts import render
@@ -56,7 +57,8 @@ def upgraded_data(
 
 def _digested_rows(sources: Sequence[str], tokenizer: Tokenizer, config: DataConfig, limit: int) -> Iterator[bytes]:
     for place, row in _rows(sources, config):
-        key, content = find_prompt(place, row, config)
+        parsed = parse_row(place, row, config.model_copy(update={"chat": False}), shows_choices=False)
+        key, content = parsed.key, row[parsed.key] if parsed.key else parsed.content
         if key is None and COLOSSAL not in row and isinstance(content, str):
             content = shared_words(column(row, "chosen"), column(row, "rejected"))
         if not (isinstance(content, str) or (isinstance(content, list) and all("role" in turn for turn in content))):

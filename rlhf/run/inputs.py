@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES
-from rlhf.config.schema import Config
+from rlhf.config.schema import USUAL_PROMPT_TOKENS, Config
 from rlhf.console import say, warn
 from rlhf.data.columns import Row, parse_row, raw_rows
 from rlhf.data.images import ImageReader
 from rlhf.data.order import source_names
 from rlhf.data.prompt_set import PromptSet, batches, build_prompts
+from rlhf.data.unused_columns import name_unused_fields
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.engines.select import check_engine_settings
@@ -19,7 +20,7 @@ from rlhf.episodes.runner import Episodes, closed_on_error
 from rlhf.episodes.user_code import UserCode
 from rlhf.errors import UserError
 from rlhf.learner.zero import user_config
-from rlhf.models.load import resolve_dtype
+from rlhf.models.load import length_limit, resolve_dtype
 from rlhf.objectives.advantages import GroupAdvantage
 from rlhf.objectives.losses import PolicyLoss
 from rlhf.objectives.user_functions import group_advantage, policy_loss
@@ -106,7 +107,9 @@ def read_inputs_across_ranks(
     rewards.check(_shapes(sets), needs_reward)
     if config.algo.name == "distill" and rewards.identity()["reward"]:
         say("distill only measures the reward. To learn from it too, run grpo with teacher.path and algo.distill_coef.")
-    wanted = rewards.wants_environments
+    wanted, longest = rewards.wants_environments, max(prompts.longest for prompts in sets.values())
+    if code:  # it makes its own prompts, whose lengths can only be guessed
+        longest = limit = limit if config.data.max_prompt_tokens else min(limit, max(2 * longest, USUAL_PROMPT_TOKENS))
     episodes = Episodes(config, code, tokenizer, wanted, limit, limit + new_tokens) if code else None
     with closed_on_error(episodes):
         _try_rewards(config, rewards, sets, tokenizer, episodes)
@@ -115,7 +118,6 @@ def read_inputs_across_ranks(
         episodes.close()
 
     train = sets["data.train"]
-    longest = limit if episodes else max(prompts.longest for prompts in sets.values())  # they make their own prompts
     held_out = {name: sets[eval_key(name)] for name in eval_sources(config)}
     return Inputs(
         tokenizer,
@@ -139,14 +141,12 @@ def _needs_reward(config: Config, code: UserCode | None) -> bool:
 
 
 def _prompt_limit(config: Config, new_tokens: int, context: int | None) -> int:
-    if context is None:
-        return config.data.max_prompt_tokens
-    if new_tokens >= context:
+    if context and new_tokens >= context:
         raise UserError(
             f"max_tokens={new_tokens} leaves no room for a prompt in the model's context of {context}. "
             "Lower rollout.max_tokens and eval.max_tokens."
         )
-    return min(config.data.max_prompt_tokens, context - new_tokens)
+    return length_limit(config.data.max_prompt_tokens, context and context - new_tokens)
 
 
 def _try_rewards(
@@ -192,6 +192,8 @@ def _read_prompts(
         sets[key] = build_prompts(rows, tokenizer, config.data, limit, key, check, reader)
         sets[key].source_names = source_names(sources)
     rewards.check(_shapes(sets), needs_reward)
+    hands_on_columns = code is not None or rewards.reads_any_column or bool(config.data.chooser)
+    name_unused_fields(_shapes(sets), tokenizer, config.data, reader is not None, hands_on_columns)
     if rewards.needs_answers and not needs_answers and not needs_reward:
         # Beside an environment, only the last row can tell whether the data sources' graders apply.
         for batch in batches(itertools.chain(*sets.values())):

@@ -21,14 +21,17 @@ from rlhf.learner.schedule import Schedule
 from rlhf.learner.state import spread_masters
 from rlhf.learner.zero import destroy_deepspeed, loading_sharded, start_deepspeed
 from rlhf.models import classifier
+from rlhf.models.experts import has_experts
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.float32_head import use_float32_head
 from rlhf.models.layers import base_model
-from rlhf.models.load import load_model, load_model_config, policy_class
+from rlhf.models.load import load_model, load_model_config, policy_class, saved_end_ids
 from rlhf.models.lora import add_lora, load_adapter, resize_for_adapter, with_adapter
 from rlhf.models.vision import attach_processor, processor_of, tower_parameters
 from rlhf.rewards.classifier import ClassifierReward
+from rlhf.rollout.task import training_sampling
 from rlhf.run.objects import Objects
+from rlhf.special_tokens import also_end_at
 from rlhf.types import Model, Processor
 
 
@@ -75,6 +78,7 @@ def load_policy(
     if is_reward_model:
         classifier.check_head(model, "model.path")
     attach_processor(model, processor)
+    _end_where_the_teacher_does(model, config)
 
     task_type = "SEQ_CLS" if is_reward_model else "CAUSAL_LM"
     if config.model.adapter:
@@ -97,12 +101,19 @@ def load_policy(
 def load_policy_shapes(config: Config, dtype: torch.dtype, processor: Processor | None) -> Model:
     """The policy with no weights and no adapter, for a rank that only passes its tensors on to vLLM."""
     model = _load_language_model(config, dtype, ALONE, torch.device("meta"))
+    _end_where_the_teacher_does(model, config)
     model.tie_weights()  # a tensor that the checkpoint stores twice is tied only if its values can be compared
     if config.model.adapter:
         resize_for_adapter(model, config.model.adapter)
     if config.model.float32_head:
         use_float32_head(model)
     return attach_processor(model, processor)
+
+
+def _end_where_the_teacher_does(model: Model, config: Config) -> None:
+    """A student learns to write the teacher's end token, which its own config may not list."""
+    if path := config.teacher.path:
+        also_end_at(model, saved_end_ids(path, load_model_config("teacher.path", path, config.model.trust_remote_code)))
 
 
 def _load_language_model(config: Config, dtype: torch.dtype, sharded_over: Ranks, device: torch.device | None) -> Model:
@@ -137,7 +148,10 @@ def build_models(config: Config, objects: Objects, model: Model, settings: Learn
     # Adam moves every weight by about the rate, so a value moves by about the rate times the width.
     head_lr = config.critic.lr or (1 / head.weight.numel() if head else 0.0)
     network = Network(model, head, config.critic.detach)
-    network.replays_experts, network.is_classifier = config.algo.replay_experts, classifier.is_classifier(model)
+    network.replays_experts = not config.trains_on_examples and has_experts(model) and config.algo.replay_experts
+    network.is_classifier = classifier.is_classifier(model)
+    if training_sampling(config, eos_ids=()).is_reproducible and not config.trains_on_examples:
+        network.repetition_penalty = config.rollout.repetition_penalty
     schedule = Schedule(config.train, config.train.lr, idle_steps=config.critic.warmup)
     policy = DeepSpeedLearner(network, "policy", settings, schedule, Schedule(config.train, head_lr))
     critic = None
@@ -152,6 +166,7 @@ def build_models(config: Config, objects: Objects, model: Model, settings: Learn
     reference: Scorer | None = None
     if frozen is not None:
         reference = PackedScorer(Network(frozen), "reference", settings)
+        reference.network.repetition_penalty = policy.network.repetition_penalty
     elif config.needs_reference:
         starts_as_base = not (config.model.adapter or isinstance(objects.model, peft.PeftModel))
         changes_base = objects.peft_config and (

@@ -1,12 +1,14 @@
 """Building the parts of a run, in the order that memory needs: the plan, the policy, the engine, then DeepSpeed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from textwrap import indent
 
 from rlhf.config.schema import Config, EngineConfig
 from rlhf.console import counted, say, warn
 from rlhf.data import reward_text
+from rlhf.data.preview import previews
 from rlhf.dist.driver import driver_fault
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import StopRequest
@@ -28,6 +30,7 @@ from rlhf.objectives.supervised import Supervised
 from rlhf.plan.choose import Plan, advice, machine_across_ranks, make_plan, settings
 from rlhf.plan.compiling import should_compile_cpu_engine, should_compile_pass
 from rlhf.plan.shapes import Workload, workload_of
+from rlhf.redact import redacted
 from rlhf.rollout import messages
 from rlhf.rollout.asynchronous import AsyncColocatedSource
 from rlhf.rollout.colocated import ColocatedSource
@@ -45,9 +48,9 @@ from rlhf.run.models import Models, build_models, load_policy_for_learner, load_
 from rlhf.run.objects import Objects
 from rlhf.run.resume import Start
 from rlhf.run.saved_rollouts import read_rollouts, sampled_under
-from rlhf.special_tokens import eos_ids, stop_ids
+from rlhf.special_tokens import also_end_at, eos_ids, listed_ends, stop_ids
 from rlhf.track.folder import RunFolder
-from rlhf.types import Layout, Metrics, Model, Sampling
+from rlhf.types import Layout, Metrics, Model, Sampling, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ def build_example_parts_on_all_ranks(
 ) -> Parts:
     """For sft, reward-model and dpo. No engine starts, unless the user's own code enters a guard."""
     dtype, train = resolve_dtype(config.model.dtype), inputs.train
+    _show_rows(config, inputs, folder, start, ranks)
     work = workload_of(config, dtype, inputs.max_length, architecture=objects.model and objects.architecture(config))
     work = replace(work, images=inputs.most_images, mean_example_tokens=train.tokens / len(train))
     plan = _plan_across_ranks(work, folder, start.progress, ranks)
@@ -81,9 +85,8 @@ def build_example_parts_on_all_ranks(
     model = load_policy_for_learner(config, objects, learner_settings, inputs.processor)
     if config.algo.name == "reward_model":
         _note_how_it_reads(model, inputs)
-    elif new_ends := train.other_end_ids - set(eos_ids(model, inputs.tokenizer)):
-        say(f"The model will also stop at {inputs.tokenizer.decode(sorted(new_ends))}, which ends a reply.")
-        model.generation_config.eos_token_id = sorted({*eos_ids(model, inputs.tokenizer), *new_ends})
+    else:
+        _note_ends(model, inputs.tokenizer, train.other_end_ids)
     predictor = GuardState.of(model).predictors[id(model)] = Predictor(model, inputs.tokenizer)
 
     models = build_models(config, objects, model, learner_settings)
@@ -92,9 +95,25 @@ def build_example_parts_on_all_ranks(
         objective = Dpo(config.algo, models.reference, ranks)
     else:
         objective = BradleyTerry(ranks) if config.algo.name == "reward_model" else Sft(ranks)
-    source = DatasetSource(config, train, ranks)
+    source = DatasetSource(config, train, ranks, start.data_start)
     evaluate = partial(evaluate_examples_across_ranks, inputs.eval, source, objective, models.policy)
     return Parts(source, objective, models, predictor, plan.layout, evaluate if inputs.eval else None)
+
+
+def _show_rows(config: Config, inputs: Inputs | ExampleInputs, folder: RunFolder, start: Start, ranks: Ranks) -> None:
+    if ranks.rank == 0:
+        rows = previews(inputs.train, inputs.tokenizer, is_scored=config.algo.name == "reward_model")
+        folder.note(previews=[row | {"text": redacted(row["text"])} for row in rows])
+        if start.steps_done == start.data_start:
+            say(f"{rows[0]['row']}, as the model reads it. What is in «» is trained.\n{indent(rows[0]['text'], '  ')}")
+
+
+def _note_ends(model: Model, tokenizer: Tokenizer, ends: Collection[int]) -> None:
+    """So that the saved model stops where it was trained to."""
+    listed = listed_ends(model, tokenizer)
+    if new_ends := set(ends) - set(listed):
+        say(f"The model will also stop at {tokenizer.decode(sorted(new_ends))}, which ends a reply.")
+        also_end_at(model, {*listed, *new_ends})
 
 
 def _note_how_it_reads(model: Model, inputs: ExampleInputs) -> None:
@@ -117,10 +136,12 @@ def build_parts_on_all_ranks(
 ) -> Parts:
     """For the methods that sample. `ranks` are the training ranks. `replicas` is None unless other ranks generate."""
     dtype = resolve_dtype(config.model.dtype)
+    if not inputs.episodes:  # they make their own prompts
+        _show_rows(config, inputs, folder, start, ranks)
     has_agent = inputs.episodes is not None and inputs.episodes.code.agent is not None  # perhaps not from the config
     work = workload_of(config, dtype, inputs.prompt_tokens, architecture=objects.model and objects.architecture(config))
     work = replace(work, has_agent=has_agent, images=inputs.most_images)
-    if config.algo.replay_experts and not work.has_experts:
+    if config.algo.replay_experts is True and not work.has_experts:
         raise UserError(
             "algo.replay_experts is set, but the model is not a mixture of experts that transformers stacks in one "
             "tensor. Remove the key."
@@ -139,6 +160,8 @@ def build_parts_on_all_ranks(
 
     learner_settings = _learner_settings(config, work, plan, folder, stop, ranks)
     model = load_policy_for_learner(config, objects, learner_settings, inputs.processor)
+    if inputs.episodes or any(isinstance(row.content, list) for row in inputs.train.shapes.values()):
+        _note_ends(model, inputs.tokenizer, eos_ids(model, inputs.tokenizer))
     sampling = training_sampling(config, stop_ids(model, inputs.tokenizer))
 
     engine_options = config.rollout.model_dump(include=set(EngineConfig.model_fields))
@@ -164,7 +187,9 @@ def build_parts_on_all_ranks(
         ranks=ranks,
     )
 
-    task = Task(config, inputs.train, inputs.eval, inputs.rewards, inputs.episodes, stop, inputs.chooser)
+    task = Task(
+        config, inputs.train, inputs.eval, inputs.rewards, inputs.episodes, stop, inputs.chooser, start.data_start
+    )
     checkpoint = start.checkpoint if ranks.rank == 0 else None
     saved = read_rollouts(checkpoint, start.steps_done, sampled_under(config, inputs))
     source: SamplingSource
@@ -208,8 +233,8 @@ def _engine_plan(work: Workload, plan: Plan) -> EnginePlan:
         may_stay_awake=plan.engine_stays_awake or rollout.dedicated_ranks > 0,
         compiles_on_cpu=should_compile_cpu_engine(work, plan.machine),
         images=work.images,
-        records_experts=work.config.algo.replay_experts,
-        records_mask=work.config.algo.replay_mask,
+        records_experts=work.has_experts and work.config.algo.replay_experts,
+        records_mask=work.config.replays_mask,
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import Config
-from rlhf.console import warn
+from rlhf.console import say, warn
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.errors import UserError
@@ -29,6 +29,11 @@ class Start:
     @property
     def steps_done(self) -> int:
         return self.progress.step if self.progress else 0
+
+    @property
+    def data_start(self) -> int:
+        """The steps that had been taken when the run began on its data. It is 0, unless a branch has other data."""
+        return self.description["data_start"]
 
     @property
     def wandb_id(self) -> str:
@@ -71,7 +76,11 @@ def _default_folder(config: Config, experiment: Experiment) -> RunFolder:
         with suppress(UserError):  # it is damaged or in use, so the next is tried
             saved = folder.description()
             can_resume = config.resume != "never" and "experiment" in saved
-            if can_resume and latest_step(folder) < config.train.steps and not experiment.differences(saved):
+            if (
+                can_resume
+                and latest_step(folder) < _steps(config, saved.get("data_start", 0))
+                and not experiment.differences(folder)
+            ):
                 folder.lock()
                 break
     return folder
@@ -81,10 +90,9 @@ def _start(folder: RunFolder, config: Config, experiment: Experiment) -> Start:
     if foreign := folder.foreign_files():
         raise _refusal(folder, f"has a {foreign[0]} that is not a run's, and would be overwritten.")
     fork = None if config.resume in ("auto", "never") else Path(config.resume).expanduser()
-    description = {
+    description: dict[str, Any] = {
         "experiment": experiment.facts,
         "wandb_id": secrets.token_hex(4),
-        "steps": config.train.steps,
         "forked_from": str(fork.resolve()) if fork else None,
     }
     saved, step = folder.description(), latest_step(folder)
@@ -97,8 +105,6 @@ def _start(folder: RunFolder, config: Config, experiment: Experiment) -> Start:
         last = max((number for number, path in checkpoints(folder.path).items() if path not in damaged), default=0)
         if step < last or (not step and (folder.path / "final").exists()):
             raise _refusal(folder, "holds a run whose last checkpoint, or its resume state, has been removed.")
-        if saved["steps"] != config.train.steps and config.train.schedule != "constant":
-            warn(f"train.steps was {saved['steps']}, so the {config.train.schedule} schedule jumps to its new curve.")
         description |= {"wandb_id": saved["wandb_id"], "forked_from": saved["forked_from"]}
         if not step and saved["forked_from"]:
             fork = Path(saved["forked_from"])
@@ -107,11 +113,18 @@ def _start(folder: RunFolder, config: Config, experiment: Experiment) -> Start:
         raise UserError(f"resume: '{fork}' is damaged: {damage}. Name another checkpoint.")
     checkpoint = checkpoints(folder.path)[step] if step else fork
     progress = read_progress(checkpoint) if checkpoint else None
+    data_start = saved.get("data_start", 0) if step else 0
+    if fork and progress and not step:
+        data_start = _branch(fork, progress, experiment)
+    steps = _steps(config, data_start)
+    description |= {"steps": steps, "data_start": data_start}
+    if holds_a_run and saved["steps"] != steps and config.train.schedule != "constant":
+        warn(f"train.steps was {saved['steps']}, so the {config.train.schedule} schedule jumps to its new curve.")
     # A finished run may be opened again, but a fork must have a step left to take.
-    last_allowed = config.train.steps if step else config.train.steps - 1
+    last_allowed = steps if step else steps - 1
     if progress and progress.step > last_allowed:
         raise UserError(
-            f"train.steps is {config.train.steps}, but '{checkpoint}' is at step {progress.step} already. "
+            f"train.steps is {steps}, but '{checkpoint}' is at step {progress.step} already. "
             "Raise train.steps to go on from it."
         )
     for path, damage in damaged.items():
@@ -122,6 +135,22 @@ def _start(folder: RunFolder, config: Config, experiment: Experiment) -> Start:
     return Start(folder.path, checkpoint, progress, description)
 
 
+def _steps(config: Config, data_start: int) -> int:
+    """Epochs count from where the run began on its data."""
+    return config.train.steps + (data_start if config.data.epochs else 0)
+
+
+def _branch(fork: Path, progress: Progress, experiment: Experiment) -> int:
+    """Checks a new branch from another run's checkpoint, and returns its `data_start`."""
+    facts = progress.experiment or RunFolder(fork.resolve().parent).description().get("experiment", {})
+    if (fork / "adapter_config.json").exists() and (changed := experiment.differences_of_base(facts)):
+        raise UserError(f"resume: '{fork}' holds an adapter that was trained on another base: {'; '.join(changed)}.")
+    if experiment.has_order_of(facts):
+        return progress.data_start
+    say("The data or its batches are not those of the checkpoint's run, so the branch starts at the first row.")
+    return progress.step
+
+
 def _check_same_run(folder: RunFolder, config: Config, experiment: Experiment, fork: Path | None) -> None:
     """Raises unless the command means to go on with the run that the folder holds."""
     saved = folder.description()
@@ -129,7 +158,7 @@ def _check_same_run(folder: RunFolder, config: Config, experiment: Experiment, f
         raise _refusal(folder, "already holds a run, from a version without checkpoints.")
     if config.resume == "never":
         raise _refusal(folder, "already holds a run, and resume is never.")
-    if changed := experiment.differences(saved):
+    if changed := experiment.differences(folder):
         advice = ""
         if step := latest_step(folder):
             advice = f". To continue that run with the new settings, also give resume={folder.path}/checkpoint-{step}"

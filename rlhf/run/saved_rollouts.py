@@ -36,7 +36,9 @@ def sampled_under(config: Config, inputs: Inputs) -> dict[str, object]:
     facts = {f"rollout.{key}": value for key, value in config.rollout.model_dump(include=_ROLLOUT_KEYS).items()}
     facts |= {"seed": config.seed, "data.train": inputs.train.identity, "data.shuffle": config.data.shuffle}
     facts["data.weights"] = config.data.weights
-    facts |= {f"algo.{key}": getattr(config.algo, key) for key in ("replay_experts", "replay_mask")}
+    facts |= {"algo.replay_experts": config.algo.replay_experts is True, "algo.replay_mask": config.replays_mask}
+    if config.rollout.repetition_penalty != 1:  # up to format 4 they were from before the penalty
+        facts["the log-probabilities"] = "after the penalty"
     facts["the environment"] = inputs.episodes and [inputs.episodes.identity, inputs.episodes.uses]
     facts |= {
         f"env.{key}": getattr(config.env, key)

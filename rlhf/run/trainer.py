@@ -200,7 +200,8 @@ class Trainer(HasTrainingState):
         else:
             as_it_applies = config.model_copy(update={"reward": inputs.rewards.configs})
         self._folder, self._start = folder, start = take_folder_across_ranks(as_it_applies, experiment, ranks)
-        self.config = config = config.model_copy(update={"output": str(folder.path)})
+        train = config.train.model_copy(update={"steps": start.description["steps"]})
+        self.config = config = config.model_copy(update={"output": str(folder.path), "train": train})
         self.output, self.tokenizer = folder.path, inputs.tokenizer
         self._sampled_under = sampled_under(config, inputs) if isinstance(inputs, Inputs) else {}
 

@@ -19,7 +19,8 @@ from rlhf.dist import groups
 from rlhf.errors import UserError, some
 from rlhf.types import Messages, Metrics
 
-FORMAT_VERSION = 4  # 3 had no rollouts in flight; 2 had no checksums; 1 had no checkpoints, and no experiment
+# 4 had other defaults; 3 had no rollouts in flight; 2 had no checksums; 1 had no checkpoints, and no experiment
+FORMAT_VERSION = 5
 _MOST_LINE_BYTES = 1 << 20  # of a step's metrics
 _RUN_FILES = ("metrics.jsonl", "final", "config.yaml", "run.json", "rollouts", "evals", "report.html")
 

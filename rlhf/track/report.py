@@ -44,6 +44,7 @@ class _Run:
     memory: dict[str, dict[str, float]]  # the planner's estimate in GB, by phase and part
     has_experts: bool
     planned_steps: int | None
+    previews: list[dict[str, str]]  # a few rows as the model read them
     extremes: dict[int, list[tuple[Answer, Answer]]]  # by step: one of the best samples beside one of the worst
     listed: list[Answer]
     lists_all: bool
@@ -134,6 +135,7 @@ def _read_run(path: Path, search: str | None, has_namesake: bool) -> _Run:
         description.get("memory", {}),
         bool(description.get("has_experts")),
         description.get("steps"),
+        description.get("previews", []),
         best_and_worst(folder, steps),
         *listed(folder, steps, search),
     )

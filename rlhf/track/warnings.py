@@ -74,7 +74,7 @@ def suggestions(rows: Sequence[Metrics], settings: Mapping[str, str], has_expert
         return found
     is_stale = any(row.get("rollout/staleness_max") or row.get("kl/old") for row in rows)
     is_inexact = settings.get("model.dtype") == '"bfloat16"' or _mean(rows, "sync/logprob_gap") > _FLOAT32_GAP
-    if has_experts and is_off("algo.replay_experts") and (is_stale or is_inexact):
+    if has_experts and not any("sync/experts_differ" in row for row in rows) and (is_stale or is_inexact):
         found.append(
             "the sampler and the trainer may send a token to different experts, which can make such a run collapse. "
             "Set algo.replay_experts=true."

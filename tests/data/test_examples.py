@@ -13,8 +13,7 @@ import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf import UserError, load_config
-from rlhf.data.example_set import build_examples
+from rlhf import UserError
 from rlhf.data.order import mixed_indices
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
@@ -31,26 +30,6 @@ CHAT = [
 ]
 SHAREGPT = [{"from": "human" if each["role"] == "user" else "gpt", "value": each["content"]} for each in CHAT]
 TRAINED_CHAT = "<s>[user]Q1</s>[assistant]«A1</s>»[user]Q2</s>[assistant]«A2</s>»"
-
-
-@pytest.fixture
-def read(tmp_path):
-    def marked(trajectory, tokenizer):
-        text, was_trained = tokenizer.decode(trajectory.prompt_ids), False
-        for token, is_trained in zip(trajectory.response_ids, trajectory.action_mask, strict=True):
-            text += ("" if is_trained == was_trained else "«" if is_trained else "»") + tokenizer.decode([token])
-            was_trained = is_trained
-        return text + "»" * was_trained
-
-    def texts(rows, *words, method="sft", tokenizer=None, limit=2000):
-        """Each trajectory's text, with what is trained between « and »."""
-        source = rows if isinstance(rows, str) else tiny.write_lines(tmp_path / "rows.jsonl", rows)
-        config, tokenizer = load_config(None, [f"algo.name={method}", *words]), tokenizer or tiny.tokenizer()
-        examples = build_examples([source], "data.train", config, tokenizer, limit, [tokenizer.eos_token_id], None)
-        samples = [sample for index in range(len(examples)) for sample in examples[index].samples]
-        return [marked(each, tokenizer) for sample in samples for each in sample.trajectories]
-
-    return texts
 
 
 @pytest.mark.parametrize(
@@ -170,9 +149,9 @@ def test_what_a_row_holds_and_the_model_never_sees_is_named(read, capsys):
     read([{"messages": [CHAT[0], CHAT[1] | {"reasoning_content": "Hm"}]}])
     assert "1 of 1 rows of data.train are trained without their reasoning" in capsys.readouterr().out
     read([{"prompt": "a", "completion": "b", "System": text} for text in ("", "Be brief.")])
-    assert "rows.jsonl:2: the column 'system' is not part of the prompt" in capsys.readouterr().out
+    assert "rows.jsonl:2: the column 'System' does not reach the model" in capsys.readouterr().out
     read([{"prompt": "a", "completion": "b", "system": "Be brief."}], "data.chat=true")
-    assert "is not part" not in capsys.readouterr().out
+    assert "does not reach" not in capsys.readouterr().out
 
 
 def test_a_template_with_no_end_token_gets_one(read):
@@ -251,7 +230,7 @@ def test_truncating_cuts_the_prompts_start_before_the_replys_end(read):
     assert read([huge], "data.overlong=truncate", limit=10) == ["<s>6789«uvwxy»"]
 
 
-def test_sft_and_dpo_take_images(make_supervised, tmp_path, capsys):
+def test_sft_and_dpo_take_images(make_supervised, tmp_path):
     folder = families.save("idefics3", tmp_path / "model")
     pictures.write_rows(tmp_path)
     rows = [
@@ -270,8 +249,8 @@ def test_sft_and_dpo_take_images(make_supervised, tmp_path, capsys):
     first, second = (row["loss"] for row in tiny.read_lines(trainer.output / "rollouts/step-1.jsonl"))
     assert first != second == pytest.approx(families.model("idefics3")(**inputs, labels=labels).loss.item(), rel=1e-4)
     assert make_supervised("dpo", f"model.path={folder}", rows=rows).fit()["train/loss"] < 0.69
-    make_supervised("sft", f"model.path={folder}", rows=[{"prompt": "a", "completion": "b", "file_name": "0.PNG"}])
-    assert "the column 'file_name' names an image" in capsys.readouterr().out
+    with pytest.raises(UserError, match="the column 'file_name' holds an image"):
+        make_supervised("sft", f"model.path={folder}", rows=[{"prompt": "a", "completion": "b", "file_name": "0.PNG"}])
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.floats(0.01, 5)), min_size=1, max_size=4), st.integers(1, 9))

@@ -74,7 +74,7 @@ def test_parquet_a_saved_dataset_and_plain_text(tmp_path):
         ("a.csv", 'prompt,answer\n"open,1\nnext,2', "broken quoting"),
         ("a.csv", "prompt,answer\nCaf\udce9,1", "not UTF-8"),
         ("a.jsonl", '{"prompt": "x", "prompt": "y"}', "'prompt' twice"),
-        ("a.csv", 'prompt,answer\n"[{""role"": ""user""}]",1', "saved as text"),
+        ("a.csv", 'prompt,answer\n"[{""role"": ""user"", ""content"": ""Hi",1', "saved as text, and is cut off"),
         ("a.csv", 'prompt,answer\n"two\nlines",1\n,2', "a.csv:4: the prompt is empty"),
         pytest.param(
             "a.json", json.dumps([{"prompt": "x" * 4_000_001}]), "a.json:1: the row is over the limit", id="huge row"

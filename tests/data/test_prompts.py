@@ -47,7 +47,7 @@ def test_tools_reach_the_template_alike_from_every_kind_of_file(tmp_path, capsys
     for path in sorted(tmp_path.iterdir()):
         assert [prompt.text for prompt in prompts_of(path, WITH_TOOLS)] == expected, path.name
     assert not capsys.readouterr().out
-    prompts_of(tmp_path / "c.jsonl")
+    prompts_of(tiny.write_lines(tmp_path / "c.jsonl", rows[1:]))
     assert "c.jsonl:1: the chat template ignores the row's tools" in capsys.readouterr().out
 
 

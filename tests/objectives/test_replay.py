@@ -9,6 +9,7 @@ import numpy
 import pytest
 import tiny
 import torch
+import transformers
 from comparing import assert_same_gradient, outcome
 from shortcuts import wide
 from watching import record_batches, record_gradients
@@ -95,7 +96,7 @@ def test_forced_experts_give_the_gradient_of_a_router_that_chose_them(name, reco
 )
 def test_the_hf_engine_records_the_experts_that_it_used(make_trainer, tmp_path, name):
     folder = families.save(name, tmp_path / "model")
-    trainer = make_trainer(f"model.path={folder}", *GRPO, "algo.replay_experts=true", "train.lr=0", "train.steps=1")
+    trainer = make_trainer(f"model.path={folder}", *GRPO, "train.lr=0", "train.steps=1")
     batches, metrics = record_batches(trainer), trainer.fit()
     assert metrics["sync/experts_differ"] == 0 and metrics["sync/logprob_gap"] < 1e-4
     for each in trajectories_of(sample for group in batches[0].groups for sample in group.samples):
@@ -130,10 +131,17 @@ def test_stale_samples_keep_their_recordings_over_pauses_and_a_resume(make_train
     assert outcome(tmp_path / "broken") == outcome(whole.output)
 
 
-@pytest.mark.parametrize(("engine", "zero_stage"), [("vllm", 0), ("hf", 3)])
-def test_a_replayed_mask_gives_the_gradient_of_the_truncated_policy(make_trainer, monkeypatch, engine, zero_stage):
+@pytest.mark.parametrize(("engine", "zero_stage", "penalty"), [("vllm", 0, 1.5), ("hf", 3, 1), ("hf", 0, 1.5)])
+def test_the_gradient_is_that_of_the_distribution_that_was_sampled(
+    make_trainer, monkeypatch, engine, zero_stage, penalty
+):
     monkeypatch.setitem(heads.CHUNK_LOGITS, tiny.DEVICE.type, 8 * 7 * tiny.VOCABULARY)
-    settings = ("algo.replay_mask=true", "rollout.top_p=0.6", "rollout.top_k=30", "rollout.temperature=0.7")
+    settings = (
+        "rollout.top_p=0.6",
+        "rollout.top_k=30",
+        "rollout.temperature=0.7",
+        f"rollout.repetition_penalty={penalty}",
+    )
     settings += (f"rollout.engine={engine}",)
     trainer = make_trainer(*GRPO, *settings, "algo.entropy_coef=0.1", "train.steps=1", f"train.zero_stage={zero_stage}")
     plain, batches = tiny.model(), record_batches(trainer)
@@ -146,6 +154,12 @@ def test_a_replayed_mask_gives_the_gradient_of_the_truncated_policy(make_trainer
         for sample, advantage in zip(group.samples, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
             each = sample.trajectory
             logits = plain(tiny.ids([each.prompt_ids + each.response_ids])).logits[0, len(each.prompt_ids) - 1 : -1]
+            penalise, ids = (
+                transformers.RepetitionPenaltyLogitsProcessor(float(penalty)),
+                each.prompt_ids + each.response_ids,
+            )
+            rows = enumerate(logits, start=len(each.prompt_ids))
+            logits = torch.cat([penalise(tiny.ids([ids[:place]]), row[None]) for place, row in rows])
             for row, token, kept in zip(logits / 0.7, each.response_ids, each.kept_tokens, strict=True):
                 best = row.topk(30)
                 before = best.values.softmax(-1).cumsum(0) - best.values.softmax(-1)
@@ -166,6 +180,19 @@ def test_auto_takes_the_engine_that_can_record_and_says_so(make_trainer, mixtral
     assert "Engine: hf, since vLLM records what algo.replay_experts" in capsys.readouterr().out
     with pytest.raises(UserError, match="only with its V2 model runner"):
         make_trainer(mixtral, "rollout.engine=vllm", "algo.replay_experts=true")
+    metrics = make_trainer(mixtral, *GRPO, "rollout.engine=vllm", "train.steps=1").fit()
+    assert "routing is not replayed" in capsys.readouterr().out and "sync/experts_differ" not in metrics
+
+
+def test_routers_that_cannot_be_replayed_are_left_alone_unless_replay_is_insisted_on(make_trainer, tmp_path):
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.PhimoeConfig(vocab_size=tiny.VOCABULARY, num_key_value_heads=2, num_local_experts=4, **shape)
+    transformers.PhimoeForCausalLM(config).save_pretrained(tmp_path / "phimoe")
+    tiny.tokenizer().save_pretrained(tmp_path / "phimoe")
+    settings = (f"model.path={tmp_path}/phimoe", *GRPO, "train.steps=1")
+    assert "sync/experts_differ" not in make_trainer(*settings).fit()
+    with pytest.raises(UserError, match="needs routers that take the top k"):
+        make_trainer(*settings, "algo.replay_experts=true").fit()
 
 
 def test_a_replay_that_would_do_nothing_is_refused(make_trainer):
@@ -188,6 +215,10 @@ def test_the_report_names_the_keys_that_a_run_would_gain_from(make_trainer, mixt
         }
 
     settings = (mixtral, "model.dtype=bfloat16", "rollout.top_p=0.9", "model.lora.rank=2")
-    assert advice(*settings) == {"algo.replay_experts", "algo.replay_mask", "model.lora.experts"}
-    assert not advice(*settings, "algo.replay_experts=true", "algo.replay_mask=true", "model.lora.experts=true")
+    assert advice(*settings, "algo.replay_experts=false", "algo.replay_mask=false") == {
+        "algo.replay_experts",
+        "algo.replay_mask",
+        "model.lora.experts",
+    }
+    assert not advice(*settings, "model.lora.experts=true")
     assert not advice()

@@ -216,6 +216,70 @@ def test_a_fork_goes_on_with_other_settings(make_trainer, tmp_path):
         make_trainer(f"resume={parent}")
 
 
+def test_a_branch_with_other_data_starts_at_its_first_row(make_supervised, make_trainer, tmp_path):
+    def rows(name, count):
+        return [{"prompt": f"{name}{number}", "completion": "x"} for number in range(count)]
+
+    def prompts(folder, steps):
+        return [row["prompt"] for step in steps for row in tiny.read_lines(folder / f"rollouts/step-{step}.jsonl")]
+
+    parent = fit(make_supervised("sft", "train.steps=4", rows=rows("old", 8)))
+    words = [f"model.path={parent}/final", "algo.name=sft", "wandb.mode=disabled", "train.batch_size=10"]
+    words += [f"data.train={tiny.write_lines(tmp_path / 'new.jsonl', rows('new', 50))}", f"output={tmp_path}/branch"]
+    for epochs in (0.4, 1):  # the same command resumes the branch
+        with Trainer(load_config(None, [*words, f"resume={parent}/checkpoint-4", f"data.epochs={epochs}"])) as branch:
+            metrics = branch.fit()
+    assert (metrics["step"], metrics["train/epoch"]) == (9, 1)
+    assert sorted(prompts(branch.output, range(5, 10))) == sorted(row["prompt"] for row in rows("new", 50))
+
+    parent = fit(make_trainer())
+    words = [f"data.train={tmp_path}/new.jsonl", "data.shuffle=false", "train.steps=3"]
+    assert prompts(fit(make_trainer(*words, f"resume={parent}/checkpoint-2")), [3])[0] == "new0"
+
+
+def test_another_model_is_refused_however_it_differs(make_trainer, tmp_path):
+    folder, model = tmp_path / "base", tiny.model(intermediate_size=2048)
+    model.save_pretrained(folder), tiny.tokenizer().save_pretrained(folder)
+    words = (f"model.path={folder}", "model.lora.rank=2", "train.steps=3")
+    run = fit(make_trainer(*words, "train.steps=1"))
+    weights = (folder / "model.safetensors").read_bytes()
+    early = len(weights) - (1 << 20) - 100
+    edits = {
+        "config.json": ((folder / "config.json").read_bytes().replace(b"10000.0", b"20000.0"), r"config\.json of"),
+        "generation_config.json": (b'{"eos_token_id": [1, 7]}', "end tokens of"),
+        "model.safetensors": (weights[:early] + bytes(8) + weights[early + 8 :], "weights of"),
+    }
+    for name, (edited, message) in edits.items():
+        original = (folder / name).read_bytes()
+        (folder / name).write_bytes(edited)
+        with pytest.raises(UserError, match=f"different experiment: .*{message} model.path was"):
+            make_trainer(*words, f"output={run}")
+        with pytest.raises(UserError, match=f"trained on another base: .*{message} model.path was"):
+            make_trainer(*words, f"resume={run}/checkpoint-1")
+        (folder / name).write_bytes(original)
+    moved = shutil.copytree(folder, tmp_path / "moved")
+    assert make_trainer(*words, f"model.path={moved}", f"output={run}").step == 1
+
+
+def test_a_format_4_run_resumes_with_todays_defaults(in_copy_of, capsys):
+    """That version dropped a long row of its training data, and trained on a flagged row of its held-out data."""
+    in_copy_of("format-4-defaults")
+    config = json.loads(Path("model/config.json").read_text()) | {"max_position_embeddings": 4096}
+    Path("model/config.json").write_text(json.dumps(config))
+    rows = [{"prompt": "x" * length, "completion": "y"} for length in (1, 2, 2100)]
+    tiny.write_lines(Path("train.jsonl"), rows)
+    words = ["algo.name=sft", "model.path=model", "data.train=train.jsonl", "data.eval=held_out.jsonl", "output=run"]
+    words += ["model.lora.rank=1", "train.batch_size=1", "train.steps=2", "wandb.mode=disabled"]
+    os.utime("run/config.yaml", (1, 1))
+    with pytest.raises(UserError, match=r"data\.eval was"):  # its file may have been edited since
+        Trainer(load_config(None, words))
+    os.utime("held_out.jsonl", (0, 0))
+    for _ in range(2):
+        with Trainer(load_config(None, words)) as trainer:
+            assert trainer.step and trainer.fit()["step"] == 2
+    assert "the files of data.train are unchanged" in capsys.readouterr().out
+
+
 def test_with_no_output_an_unfinished_run_is_taken_up(make_trainer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runs = [["train.steps=1"], ["train.steps=2"], ["train.steps=2"], ["train.steps=3", "seed=1"]]

@@ -10,26 +10,27 @@ from functools import partial
 from typing import Any
 
 from rlhf.config.keys import values_of
-from rlhf.config.schema import HOW_EPISODES_RUN, Config
+from rlhf.config.schema import HOW_EPISODES_RUN, USUAL_PROMPT_TOKENS, Config
 from rlhf.config.secrets import comparable
 from rlhf.console import counting
 from rlhf.data.columns import Row
 from rlhf.data.folders import chosen_sources
 from rlhf.data.images import ImageReader
-from rlhf.data.prompt_set import batches, shape_of
+from rlhf.data.prompt_set import batches
 from rlhf.data.prompts import fitted_prompts
-from rlhf.data.unused_columns import warn_of_unused_columns
+from rlhf.data.unused_columns import name_unused_fields, shape_of
 from rlhf.dist import groups
 from rlhf.dist.ranks import Ranks
 from rlhf.dist.stop import raise_on_all_ranks
 from rlhf.engines.select import check_engine_settings
 from rlhf.errors import UserError
 from rlhf.jobs.batch.chunks import Item, items_of
+from rlhf.models.files import model_facts, model_identity
 from rlhf.models.load import (
     context_length,
+    length_limit,
     load_model_config,
     load_policy_tokenizer,
-    model_identity,
     tokenizer_identity,
 )
 from rlhf.models.vision import load_processor, reads_images
@@ -38,7 +39,8 @@ from rlhf.types import Processor, Prompt, Tokenizer
 _HOW_IT_RUNS = (
     *("rollout.engine", "rollout.tensor_parallel", "rollout.vllm", "rollout.deepspeed", "rollout.offload"),
     *("rollout.prompts", "rollout.max_logprob_gap", "task.chunk", "task.sweep", "model.trust_remote_code"),
-    *("data.input", "data.eval", "data.fetch_images"),
+    *("data.input", "data.eval", "data.fetch_images", "data.max_tokens", "model.revision"),
+    "data.max_prompt_tokens",  # it has another name in the identity, since earlier versions saved another default
     *("env.path", "env.tools", "env.agent"),  # their code is compared instead
     *HOW_EPISODES_RUN,
 )
@@ -109,8 +111,13 @@ def job_identity(
     name: str, config: Config, rows: Input, sections: Sequence[str], tokenizer: Tokenizer
 ) -> dict[str, Any]:
     values = {k: v for k, v in values_of(config).items() if k.startswith(tuple(sections)) and k not in _HOW_IT_RUNS}
-    weights = {key: model_identity(values[key]) for key in ("model.path", "model.adapter") if values.get(key)}
+    weights: dict[str, object] = {
+        key: model_identity(values[key]) for key in ("model.path", "model.adapter") if values.get(key)
+    }
     facts = {"the job": name, "data.input": rows.identity, "the tokenizer": tokenizer and tokenizer_identity(tokenizer)}
+    for key in list(weights):
+        weights |= model_facts(key, values[key], config.model.revision_of(values[key]))
+    facts["the value of data.max_prompt_tokens"] = config.data.max_prompt_tokens
     return comparable(facts | values | weights, config)
 
 
@@ -130,14 +137,29 @@ class Prompter:
         if config.data.images and reads_images(model) and not config.env.has_episodes:
             self.reader = ImageReader(partial(load_processor, config.model, path), config.data)
         self.most_images = 0  # in one of the prompts so far
-        wanted = config.data.max_prompt_tokens + new_tokens
-        limits = (context_length(model), config.rollout.vllm.get("max_model_len"), wanted)
-        self.max_length: int = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
-        self.prompt_tokens = self.max_length - new_tokens
+        self.longest = 0  # of the prompts so far, with room for a response
+        self._new_tokens, self._has_episodes = new_tokens, config.env.has_episodes
+        asked, contexts = (
+            config.data.max_prompt_tokens,
+            (context_length(model), config.rollout.vllm.get("max_model_len")),
+        )
+        context = min((each for each in contexts if isinstance(each, int) and each > 0), default=None)
+        self.max_length = length_limit(asked and asked + new_tokens, context)
+        # A perplexity reads a long text in windows of this length.
+        self.window = min(self.max_length, (asked or USUAL_PROMPT_TOKENS) + new_tokens)
         if self.prompt_tokens < 1:
             raise UserError(
                 f"max_tokens={new_tokens} leaves no room for a prompt in the model's context of {self.max_length}."
             )
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.max_length - self._new_tokens
+
+    def fit_to_input_across_ranks(self, ranks: Ranks) -> None:
+        """Once rank 0 has read the input. The engine then takes memory for the real lengths, and not for the limit."""
+        self.most_images, longest = ranks.broadcast_object((self.most_images, self.longest))
+        self.max_length = min(self.max_length, max(2 * longest if self._has_episodes else longest, self.window))
 
     def prompt(self, row: Row, limit: int | None = None) -> Prompt | None:
         """None for one that `data.overlong` drops."""
@@ -146,14 +168,16 @@ class Prompter:
     def prompts(self, rows: Sequence[Row], limit: int | None = None) -> list[Prompt | None]:
         if self.reader:
             self.most_images = max([self.most_images, *(len(row.images) for row in rows)])
-        return fitted_prompts(rows, self.tokenizer, self._data, limit or self.prompt_tokens, self.reader)[0]
+        prompts = fitted_prompts(rows, self.tokenizer, self._data, limit or self.prompt_tokens, self.reader)[0]
+        self.longest = max([self.longest, *(len(prompt.ids) + self._new_tokens for prompt in prompts if prompt)])
+        return prompts
 
     @property
     def processor(self) -> Processor | None:
         return self.reader.processor if self.reader and self.most_images else None
 
-    def warn_of_unused_columns(self, rows: Sequence[Row]) -> None:
+    def name_unused_fields(self, rows: Sequence[Row]) -> None:
         """Once for each shape of row."""
         new = {shape: row for row in reversed(rows) if (shape := shape_of(row)) not in self._shapes}
         self._shapes.update(new)
-        warn_of_unused_columns(new.values(), self.tokenizer, self._data, reads_images=self.reader is not None)
+        name_unused_fields(new.values(), self.tokenizer, self._data, self.reader is not None, hands_on_columns=True)

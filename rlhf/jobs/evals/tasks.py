@@ -128,7 +128,7 @@ class Tasks:
             size = len(text.encode(errors="replace"))
             return {"logprob": sum(map(sum, logprobs)), "tokens": sum(map(len, logprobs)), "bytes": size}
 
-        return Question(finish, windows(self._tokenizer, text, self._prompter.max_length - 2))
+        return Question(finish, windows(self._tokenizer, text, self._prompter.window - 2))
 
     def _colossal(self, item: Item) -> Question | None:
         sample, settings = item.row, item.row[COLOSSAL]["settings"]
