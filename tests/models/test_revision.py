@@ -35,7 +35,7 @@ def test_training_takes_the_revisions_weights_and_tokenizer_and_a_resume_keeps_t
     trainer.fit()
     torch.testing.assert_close(trainer.model.state_dict(), old_model.state_dict())
     assert trainer.tokenizer.chat_template.endswith("v1")
-    with pytest.raises(UserError, match=r'model\.revision was "v1" and is now null'):
+    with pytest.raises(UserError, match=r'model\.revision chooses, was "b+" and is now "a+"'):
         make_trainer("model.path=some/model", "algo.kl_coef=0.1", "train.lr=0", f"output={trainer.output}")
 
 

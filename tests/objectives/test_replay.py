@@ -159,7 +159,7 @@ def test_the_gradient_is_that_of_the_distribution_that_was_sampled(
                 each.prompt_ids + each.response_ids,
             )
             rows = enumerate(logits, start=len(each.prompt_ids))
-            logits = torch.cat([penalise(tiny.ids([ids[:place]]), row[None]) for place, row in rows])
+            logits = torch.cat([penalise(tiny.ids([[*set(ids[:place])]]), row[None]) for place, row in rows])
             for row, token, kept in zip(logits / 0.7, each.response_ids, each.kept_tokens, strict=True):
                 best = row.topk(30)
                 before = best.values.softmax(-1).cumsum(0) - best.values.softmax(-1)
