@@ -65,7 +65,10 @@ def calls_for(
         return Call((), _accepted_arguments(function, {**arguments, **kwargs}), seed)
 
     if convention == "openrlhf":
-        return [Call(tuple(openrlhf_lists(batch).values()), dict(kwargs), seeds[0])]
+        by_position = openrlhf_lists(batch)
+        further = function.parameters[len(by_position) :]
+        named = {name: values for name, values in _column_lists(batch, columns).items() if name in further}
+        return [Call(tuple(by_position.values()), {**named, **kwargs}, seeds[0])]
     if convention == "trl":
         arguments = _trl_arguments(batch, columns)
         if "completion_mask" in function.parameters:  # TRL has none, so its functions do not expect it
@@ -73,10 +76,13 @@ def calls_for(
         return [by_keyword(arguments, seeds[0])]
     per_sample = [_verl_arguments(prompt, sample) for prompt, sample in batch.pairs]
     if convention == "verl":
-        return [by_keyword(arguments, seed) for arguments, seed in zip(per_sample, seeds, strict=True)]
+        return [
+            by_keyword(_row_columns(function, prompt, columns) | arguments, seed)
+            for prompt, arguments, seed in zip(batch.prompts, per_sample, seeds, strict=True)
+        ]
     # verl's batch form takes the same arguments as lists, under plural names.
     lists = {f"{name}s": [arguments[name] for arguments in per_sample] for name in per_sample[0]}
-    return [by_keyword(lists, seeds[0])]
+    return [by_keyword(_column_lists(batch, columns) | lists, seeds[0])]
 
 
 def openrlhf_lists(batch: RewardBatch) -> dict[str, list[object]]:
@@ -97,11 +103,27 @@ def _verl_arguments(prompt: Prompt, sample: Sample) -> dict[str, object]:
     }
 
 
+def _by_argument_name(columns: Sequence[str]) -> dict[str, str]:
+    """Each column under its own name and its lower-case one, so that the header `Answer` serves `answer`."""
+    return {folded(name): name for name in reversed(columns)} | {name: name for name in columns}
+
+
+def _column_lists(batch: RewardBatch, columns: Sequence[str]) -> dict[str, object]:
+    return {
+        argument: [column(prompt.columns, name) for prompt in batch.prompts]
+        for argument, name in _by_argument_name(columns).items()
+    }
+
+
+def _row_columns(function: FunctionInfo, prompt: Prompt, columns: Sequence[str]) -> dict[str, object]:
+    """The row's cells. Where it has no value, an argument keeps its default, or is None if it has no default."""
+    cells = {argument: column(prompt.columns, name) for argument, name in _by_argument_name(columns).items()}
+    has_default = set(function.parameters) - set(function.required)
+    return {argument: cell for argument, cell in cells.items() if cell is not None or argument not in has_default}
+
+
 def _trl_arguments(batch: RewardBatch, columns: Sequence[str]) -> dict[str, object]:
-    arguments: dict[str, object] = {}
-    for name in columns:
-        arguments[name] = [column(prompt.columns, name) for prompt in batch.prompts]
-        arguments.setdefault(folded(name), arguments[name])  # so the header `Answer` serves the argument `answer`
+    arguments = _column_lists(batch, columns)
     if any(sample.environment for sample in batch.samples):
         arguments["environments"] = [sample.environment for sample in batch.samples]
     return arguments | {
@@ -125,7 +147,8 @@ def _accepted_arguments(function: FunctionInfo, offered: dict[str, object]) -> d
     """Those of the `offered` keyword arguments that the function takes."""
     for name in function.required:
         if name == "environments" and name not in offered:
-            raise UserError(f"Reward function '{function.name}' takes environments, and there is none. Set env.path.")
+            advice = "Set env.path." if "completions" in offered else "Only a function of completions gets them."
+            raise UserError(f"Reward function '{function.name}' takes environments, and there is none. {advice}")
         if name not in offered:
             raise UserError(
                 f"Reward function '{function.name}' needs the argument '{name}', which is not a column of the data "

@@ -1,137 +1,209 @@
-"""Whether two answers are mathematically equal. Math-Verify decides, except for plain numbers, which it would round."""
-
-from __future__ import annotations
+"""The `math` grader's comparison: it finds the final expression, compares its unit, and then compares its value."""
 
 import itertools
-import logging
-import math
 import re
-from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, TypeAlias
 
 from rlhf.errors import UserError
-from rlhf.rewards.final_answer import is_sentence, marked_answers, without_heading_numbers
-from rlhf.rewards.numbers import bare_number, only_number, with_plain_signs, without_denied_numbers
+from rlhf.rewards import numbers
+from rlhf.rewards.expressions import are_equal
+from rlhf.rewards.final_answer import MATH_MODE, MAX_ANSWER_CHARS, is_sentence, marked_answers, prose_to_grade
+from rlhf.rewards.units import NO_UNIT, PERCENT, Unit, read_unit, units_agree
 
-if TYPE_CHECKING:
-    from sympy import Basic, MatrixBase
-
-    Parsed: TypeAlias = Basic | MatrixBase | str  # Math-Verify gives the text itself where it cannot parse it
-
-_HAS_MATH_MODE = re.compile(r"(?<!\\)\$.*\$|\\\(|\\\[", re.DOTALL)
-_UNIT_IN_WORDS = re.compile(r"\\(?:text|mbox|mathrm)|[\d}] +[a-zA-Z]{2,}|\d(?:[ckm]m|[km]g|ml)\b")
-_LETTERS_AFTER_A_DIGIT = re.compile(r"\d(?!(?:[ckm]m|[km]g|ml|st|nd|rd|th)\b)[a-zA-Z]")
-_SMALL_NUMBERS_TOLERANCE = 2e-5  # relative
-logging.getLogger("math_verify").setLevel(logging.ERROR)  # or Math-Verify warns that its timeouts are off
+# What people write in a cell whose answer they do not have. As an answer, such a word goes in \text{}.
+_PLACEHOLDER = re.compile(
+    r"None|NA|(?i:[-\s?.…_*#\u2013\u2014]*|x{3,}|\W*(?:(?:to ?do|fixme|tb[adc])\b.*|nan|null|nil|n/a|na(?=>)"
+    r"|unknown|missing|pending|placeholder|not ?(?:found|available|given|provided)|no answer|answer|proof|see \w+"
+    r"|fill (?:me )?in)\W*)"
+)
+_TEXT = r"\\(?:text[a-z]*|mathrm|mbox) ?\{[^{}]*\}"
+_FORMULAS = rf"(?:{MATH_MODE.pattern})(?:(?:,? and |,? or |, ?)(?:{MATH_MODE.pattern}))*"
+_TERM = r"(?:\\[a-zA-Z]+|sqrt|\.{3}|[.,](?=\d)|[-+*/^=<>≤≥√π(){}\d]|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z':]))"
+# In prose: formulas in math mode, or a run of digits, operators and single letters.
+_EXPRESSION = re.compile(rf"(?P<formulas>{_FORMULAS})|{_TERM}(?:(?: or |,? )?{_TERM})*+")
+_SEPARATOR = re.compile(r"((?<!\\),(?!\d{3}|\\!|\})|(?<!\\);| and | or |\\text ?\{ ?(?:and|or) ?\})")
+_END_OF_A_VALUE = re.compile(r"(?:(?<=[\d})\]π])|(?<=\\pi))(?=[\s\\~^%°℃℉µ\u03bcΩ€£a-zA-Z])|(?<=[a-z])(?= ?\\text)")
+_UNIT_THAT_MAY_TOUCH = re.compile(r"(?:[ckm]m|[km]g|m[lL]|ft|mph|min|hrs?|k?Hz|k[JW]|m/s)\b|[%°µΩ€£]")
+_ORDINAL = re.compile(r"(?<=\d)(?:st|nd|rd|th)\b")
+_ARTICLE_IN_A_NUMBER = re.compile(r" and a half|\b(?:half )?a (?=[a-z]{4})")
+_CURRENCY_SIGN = re.compile(r"\\\$|[€£¥₹]")
+_MAX_UNIT_CHARS = 100
 
 
 def check_gold(gold: str) -> None:
-    """Refuse a gold answer that is missing or has unbalanced braces.
+    """Refuse a gold answer that is a placeholder, has unbalanced braces, or is a solution that marks no answer.
 
-    The answer is not parsed, which would take milliseconds a row. Math-Verify compares as text what it cannot parse.
+    The answer is not parsed, which would take milliseconds a row. What cannot be parsed is compared as text.
     """
     span = _gold_span(gold)
-    without_escapes = re.sub(r"\\.", "", span)
-    is_unbalanced = without_escapes.count("{") != without_escapes.count("}")
-    is_missing = span.strip("$ ").casefold() in ("", "nan", "null", "n/a")
-    if is_unbalanced or is_missing:
-        raise UserError(f"Math-Verify cannot read the answer {gold!r:.80}")
+    if _PLACEHOLDER.fullmatch(span.strip("$ ")):
+        raise UserError(
+            f"the answer {gold!r:.80} is a placeholder for a missing one. If the word is meant, put it in \\text{{}}"
+        )
+    if not _is_balanced(span):
+        raise UserError(f"the answer {gold!r:.80} has braces that do not match")
+    if len(span) > MAX_ANSWER_CHARS or (is_sentence(span) and re.search(r"[.!?]\s+[A-Z][a-z]* ", span)):
+        raise UserError(f"the answer {gold!r:.80} is a solution that marks no final answer. Put that in \\boxed{{}}")
 
 
 def is_equal(gold: str, response: str) -> bool:
     """Whether the final answer of `response`, from which the reasoning has been removed, equals `gold`."""
-    from math_verify import verify
-
+    expected = _gold_span(gold)
     marked = next(marked_answers(response), None)
-    if marked and not marked.text:
-        return False
-    gold_number = bare_number(_gold_span(gold))
-    if marked and gold_number is not None:
-        if (number := bare_number(marked.text)) is not None:
-            return number == gold_number
-        is_factorial = marked.marker == "box" and "!" in marked.text
-        is_product = _LETTERS_AFTER_A_DIGIT.search(marked.text)
-        if only_number(marked.text) == gold_number and not (is_factorial or is_product):
-            return True  # the right number, with a unit
-    expected = _parsed_gold(gold)
     if marked is None:
-        given = _parse(_plain_prose(without_heading_numbers(response)))
-    elif marked.marker == "tags" and is_sentence(marked.text):
-        given = _parse(_plain_prose(marked.text))
-    else:
-        given = _parse_span(_with_earlier_boxes(response, expected[0]) or marked.text)
-    # reward.timeout stops a hang, and is reported. Math-Verify's timeout would pass for a wrong answer.
-    return verify(expected, given, timeout_seconds=None) and not _small_numbers_differ(expected[0], given[0])
-
-
-def _plain_prose(text: str) -> str:
-    """Prepare a text that marks no answer. Its "Answer:" is removed, or Math-Verify would take the next number."""
-    return re.sub(r"(?i)answer[ *_]{0,3}:", " ", without_denied_numbers(with_plain_signs(text)))
-
-
-def _small_numbers_differ(expected: Parsed, given: Parsed) -> bool:
-    """Math-Verify compares decimals to six places, at which all very small numbers are equal."""
-    expected_numbers, given_numbers = _numbers_in(expected), _numbers_in(given)
-    if len(expected_numbers) != len(given_numbers):
-        return False
-    return any(
-        max(abs(a), abs(b)) < 0.01 and not math.isclose(a, b, rel_tol=_SMALL_NUMBERS_TOLERANCE, abs_tol=1e-100)
-        for a, b in zip(expected_numbers, given_numbers, strict=True)
-    )
-
-
-def _numbers_in(value: Parsed) -> list[float]:
-    """The real numbers in a parsed number, equation, set, interval or tuple, in ascending order."""
-    from sympy import Eq, FiniteSet, Interval, Tuple
-
-    if isinstance(value, str):
-        return []
-    if isinstance(value, Eq | FiniteSet | Interval | Tuple):
-        return sorted(number for part in value.args for number in _numbers_in(part))
-    try:
-        return [float(value.doit())]
-    except (TypeError, AttributeError):  # not a real number, as when it has a variable
-        return []
-
-
-def _gold_span(gold: str) -> str:
-    """The final answer in a gold text. A solution that boxes different values is kept whole, since they all count."""
-    boxes = [marked.text for marked in marked_answers(gold) if marked.marker == "box"]
-    if boxes:
-        return boxes[0] if len(set(boxes)) == 1 else gold
-    return gold.rpartition("####")[2].strip()
+        return _prose_is_equal(expected, response)
+    if marked.marker == "tags" and is_sentence(marked.text):
+        return _spans_are_equal(expected, marked.text) or _prose_is_equal(expected, marked.text)
+    if marked.marker != "box" and marked.text.endswith("!") and _spans_are_equal(expected, marked.text[:-1]):
+        return True  # outside a box, it may be an exclamation
+    return _spans_are_equal(expected, marked.with_unit) or _spans_are_equal(expected, _last_boxes(response, expected))
 
 
 @lru_cache(maxsize=4096)
-def _parsed_gold(gold: str) -> list[Parsed]:
-    span = _gold_span(gold)
-    return _parse_span(span) or [span]
+def _gold_span(gold: str) -> str:
+    """The final answer in a gold text. Where a solution boxes different values, they all count."""
+    spans = list(marked_answers(gold))
+    if boxes := [marked.text for marked in reversed(spans) if marked.marker == "box"]:
+        return ", ".join(dict.fromkeys(boxes))
+    return spans[0].text if spans and "####" not in gold else gold.rpartition("####")[2].strip()
 
 
-def _with_earlier_boxes(response: str, expected: Parsed) -> str:
+def _last_boxes(response: str, expected: str) -> str:
     """The last n boxes as one list, where the gold answer is a set of n values. Empty unless each holds one value."""
-    count = 1
-    if not isinstance(expected, str) and getattr(expected, "is_FiniteSet", False):
-        count = len(expected.args)
+    count = len(_SEPARATOR.findall(expected)) + 1
+    if count == 1 or _without_math_mode(expected).removeprefix("\\left").startswith(("(", "[")):
+        return ""
     spans = list(itertools.islice(marked_answers(response), count))
     if len(spans) != count or not all(marked.marker == "box" and "," not in marked.text for marked in spans):
         return ""
     return ", ".join(marked.text for marked in reversed(spans))
 
 
-def _parse_span(span: str) -> list[Parsed]:
-    if (number := bare_number(span)) is not None:
-        span = f"{number:f}"  # Math-Verify would read the e of 1e-05 as Euler's number
-    span = span.replace("√", "\\sqrt ")
-    is_latex = _HAS_MATH_MODE.search(span) or "\\boxed" in span
-    return _parse(span if is_latex else f"\\boxed{{{span}}}", drops_units=bool(_UNIT_IN_WORDS.search(span)))
+def _prose_is_equal(expected: str, text: str) -> bool:
+    """Whether the last expression in a text that marks no answer, with the unit after it, is the expected one."""
+    text = prose_to_grade(text)[-2 * MAX_ANSWER_CHARS :]
+    gold = _gold_number(expected)
+    is_value = re.compile(r"[\d\\π]" if gold else r"[\d\\π$]")  # "$x$" names a number, and does not give one
+    found = [match for match in _EXPRESSION.finditer(text) if is_value.search(match[0])]
+    stated = [match for match in found if not numbers.is_denied(text, *match.span())]
+    ends_in_a_formula = bool(stated) and stated[-1] is found[-1] and stated[-1]["formulas"]
+    if gold and not ends_in_a_formula:
+        if number := numbers.last_number(text):
+            return gold.equals(number)
+        if stated[-1:] != found[-1:] or re.search(r"\d to \W?\d+\D*\Z", text):
+            return False
+    if not stated:
+        return _spans_are_equal(expected, text.strip(". \n")) if len(text) < _MAX_UNIT_CHARS else False
+    last = stated[-1]
+    if last["formulas"] and gold and (number := numbers.last_number(text)) and _plain_number(last[0]):
+        return gold.equals(number)  # which has read any scale and unit after the formula
+    following = numbers.plainly_spelled(text[last.end() : last.end() + _MAX_UNIT_CHARS])
+    unit = following[: read_unit(following)[1]]
+    return _spans_are_equal(expected, _without_math_mode(last[0]) + (f" \\text{{{unit}}}" if unit else ""))
 
 
-def _parse(text: str, drops_units: bool = True) -> list[Parsed]:
-    """Math-Verify's units include m, t and ab, so with `drops_units` it reads the product 2ab as 2."""
-    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
+def _spans_are_equal(expected: str, given: str) -> bool:
+    if not given.strip():
+        return False
+    if (gold := _gold_number(expected)) and (number := _plain_number(given)):
+        return gold.equals(number)
+    expected, given = _without_math_mode(expected), _without_math_mode(given)
+    if _are_equal_with_units(expected, given):
+        return True
+    ends_in_a_letter = any(re.search(r"\d [a-zA-Z](?:\^\S+)?$", span) for span in (expected, given))
+    return ends_in_a_letter and are_equal(expected, given)  # "2 m" may also be the product m + m
 
-    latex = LatexExtractionConfig()
-    latex = replace(latex, normalization_config=replace(latex.normalization_config, units=drops_units))
-    return parse(text, [latex, ExprExtractionConfig()], parsing_timeout=None)
+
+def _are_equal_with_units(expected: str, given: str) -> bool:
+    # Beside "5 cm", the m of "5m" is a unit. Beside "5", it is a variable.
+    has_unit = any(_without_units(span, letters_are_units=False)[1] for span in (expected, given))
+    expected, gold_units = _without_units(expected, has_unit)
+    given, units = _without_units(given, has_unit)
+    pairs = (
+        zip(gold_units, units, strict=True) if len(gold_units) == len(units) else itertools.product(gold_units, units)
+    )
+    if not all(itertools.starmap(units_agree, pairs)):
+        return False
+    if are_equal(expected, given):
+        return True
+    if gold_units == [PERCENT] and not units:
+        return are_equal(f"({expected})/100", given)
+    return units == [PERCENT] and not gold_units and are_equal(expected, f"({given})/100")
+
+
+def _gold_number(span: str) -> numbers.Quantity | None:
+    """In a gold answer, the variable of `x = 5` matters."""
+    return None if "=" in span else _plain_number(span)
+
+
+@lru_cache(maxsize=4096)
+def _plain_number(span: str) -> numbers.Quantity | None:
+    """The value of a span that is one number, with no variable or operator beside it."""
+    number = numbers.only_number(span)
+    if number is None:
+        return None
+    result = _ARTICLE_IN_A_NUMBER.sub("", _without_math_mode(span).rpartition("=")[2])
+    result = _without_units(result, letters_are_units=False)[0]
+    result = numbers.plainly_spelled(re.sub(_TEXT, " ", re.sub(r"(?<=\d)[eE](?=[-+]?\d)", "", result)))
+    has_variable = not all(map(_is_a_word, re.findall(r"[^\W\d]+", result)))
+    return None if has_variable or re.search(r"[!_\[\]]|\d[a-zA-Z]", result) else number
+
+
+def _is_a_word(letters: str) -> bool:
+    """Tells "apples" from a product of variables, such as ab, xyz or mgh, which is short, in order or has no vowel."""
+    if letters.lower() in ("a", "an", "at", "in", "is", "it", "no", "of", "so", "to"):
+        return letters != "a"
+    is_in_order = all(first < second for first, second in itertools.pairwise(letters))
+    is_function = letters in ("sin", "cos", "tan", "log", "exp")
+    return len(letters) > 2 and not is_in_order and not is_function and bool(re.search("[aeiouy]", letters))
+
+
+def _without_math_mode(span: str) -> str:
+    """The span as bare LaTeX. Words that only lead up to its one formula, as in "It is $x$", are left out."""
+    formula = re.search(_FORMULAS, span)
+    if formula and re.fullmatch(r"[a-zA-Z ,:]+", span[: formula.start()]):
+        is_whole = not MATH_MODE.search(span, formula.end()) and not numbers.is_denied(span, *formula.span())
+        span = span[formula.start() :] if is_whole else span
+    span = MATH_MODE.sub(lambda match: re.sub(r"^(?:\$+|\\[(\[])|(?:\$+|\\[)\]])$", "", match[0]), span)
+    return re.sub(r"(?<!\\)\$", r"\\$", span).strip().removesuffix(".")
+
+
+def _without_units(span: str, letters_are_units: bool) -> tuple[str, list[Unit]]:
+    """The span without the unit or the noun after each of its values, and those units in order."""
+    pieces, units = _SEPARATOR.split(_ORDINAL.sub("", span)), []
+    for index in range(0, len(pieces), 2):
+        piece = pieces[index].rstrip()
+        closing = piece[len(piece.rstrip(")]")) :]
+        value, unit = _split_off_unit(piece.removesuffix(closing), letters_are_units)
+        if sign := _CURRENCY_SIGN.search(value):
+            value, unit = _CURRENCY_SIGN.sub("", value), unit or read_unit("", currency=sign[0][-1])[0]
+        pieces[index] = value + closing
+        units += [unit] if unit else []
+    return "".join(pieces), units
+
+
+def _split_off_unit(piece: str, letters_are_units: bool) -> tuple[str, Unit]:
+    for end in _END_OF_A_VALUE.finditer(piece, max(len(piece) - _MAX_UNIT_CHARS, 0)):
+        value, tail = piece[: end.start()], piece[end.start() :]
+        plain = numbers.plainly_spelled(tail)
+        unit, unit_end = read_unit(plain)
+        rest = plain[unit_end:]
+        if not _is_balanced(tail) or not re.fullmatch(r"[a-zA-Z {}./²³]*", rest):
+            continue
+        if numbers.CHANGES_THE_VALUE.search(rest) or numbers.is_denied(plain, 0, 0):
+            continue
+        is_text = bool(re.match(r" *\{", plain)) and "\\mathb" not in tail
+        words = re.findall("[a-zA-Z]+", rest)
+        if not all(_is_a_word(word) or (is_text and len(word) > 1) or (word == "a" and words[1:]) for word in words):
+            continue
+        is_product = re.match(r"(?: [a-z]\b){2}", plain) or "\\frac" in tail  # as in "2 m g"
+        follows_a_number = re.fullmatch(r"(?:.*=)?[-\d., ]+", value) and not is_product
+        is_apart = plain.startswith(" ") and (follows_a_number or re.search("[a-zA-Z]{2}", plain))
+        if is_text or is_apart or _UNIT_THAT_MAY_TOUCH.match(plain.lstrip()) or (unit and letters_are_units):
+            return value, unit
+    return piece, NO_UNIT
+
+
+def _is_balanced(latex: str) -> bool:
+    without_escapes = re.sub(r"\\.", "", latex)
+    return without_escapes.count("{") == without_escapes.count("}")

@@ -3,19 +3,23 @@
 The errors here are clauses, which `GraderReward.check` completes with the row's place and a full stop.
 """
 
+import ast
 import math
 import re
 import struct
+from contextlib import suppress
 from decimal import Decimal
+from fractions import Fraction
 from functools import lru_cache
 
 from rlhf.errors import UserError
 from rlhf.rewards.final_answer import marked_answers, without_reasoning
-from rlhf.rewards.numbers import only_number
+from rlhf.rewards.numbers import Quantity, only_number
 
 _SPREADSHEET_ERROR = re.compile(r"#(?:[A-Z/0]+[!?]|N/A)|Err:\d{3}|#{5,}")
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"-?\d\.\d{5}E\+\d\d")
 _DATE_OR_DEBIT = re.compile(r"\d+-(?:[A-Za-z]{3})?|\(\W?[\d,.]+\)")
+_LIST_OF_TEXTS = re.compile(r"""\[['"].*['"]\]""")
 _DIGITS_OF_A_DOUBLE = 15
 _DIGITS_OF_A_FLOAT32 = 7
 
@@ -28,7 +32,17 @@ def gold_texts(answer: object) -> list[str]:
     return [spelling for item in items for spelling in _spellings(item)]
 
 
-def gold_numbers(answer: object) -> list[Decimal]:
+def texts_in_a_saved_list(answer: object) -> list[str]:
+    """The items of a list of texts that was saved as one text, such as "['Lisbon', 'Lisboa']". Otherwise empty."""
+    if isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer):
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            items = ast.literal_eval(answer.replace("' '", "', '"))  # NumPy writes no commas
+            if all(isinstance(item, str) and item.strip() for item in items):
+                return list(items)
+    return []
+
+
+def gold_numbers(answer: object) -> list[Quantity]:
     return [_number(text) for text in gold_texts(answer)]
 
 
@@ -64,9 +78,9 @@ def _spellings_of_a_fraction(value: float | Decimal) -> list[str]:
 
 
 @lru_cache(maxsize=4096)
-def _number(text: str) -> Decimal:
+def _number(text: str) -> Quantity:
     if text.isdecimal():
-        return Decimal(text)
+        return Quantity(Fraction(Decimal(text)))
     if _ROUNDED_BY_A_SPREADSHEET.fullmatch(text):
         raise UserError(f"the answer {text!r} has lost digits in a spreadsheet. Format the column as text")
     marked = next(marked_answers(text), None)
@@ -76,7 +90,7 @@ def _number(text: str) -> Decimal:
         raise UserError(f"the answer {text!r} seems to have a decimal comma. Save it with a decimal point")
     if number is None:
         raise UserError(
-            f"the answer {text!r:.80} is neither one plain number, such as -1,200.5, nor a solution that ends in "
+            f"the answer {text!r:.80} is neither one number, such as -1,200.5 or 3/4, nor a solution that ends in "
             "'#### number'. For expressions, use reward.fn=math"
         )
     return number

@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Callable
-from decimal import Decimal
 
 from rlhf.data import gym
 from rlhf.errors import UserError
 from rlhf.rewards import equality, numbers
 from rlhf.rewards.final_answer import (
     Marked,
+    graded_part,
+    is_only_checked,
     is_sentence,
     last_answer_line,
     marked_answers,
-    without_heading_numbers,
+    prose_to_grade,
     without_reasoning,
 )
 from rlhf.rewards.gold import gold_numbers, gold_texts
@@ -29,46 +30,50 @@ def exact(response: str, answer: object) -> float:
 
 def gsm8k(response: str, answer: object) -> float:
     """Whether the number in the last marked span is the answer. With no marked span, the last number counts."""
-    text = without_reasoning(response)
-    return float(_final_number(text, next(marked_answers(text), None)) in gold_numbers(answer))
+    text = graded_part(response)
+    return _score(_final_number(text, next(marked_answers(text), None)), answer)
 
 
 def gsm8k_strict(response: str, answer: object) -> float:
     """As `gsm8k`, and the number must also stand after `####`."""
-    text = without_reasoning(response)
+    text = graded_part(response)
     after_hashes = next((marked for marked in marked_answers(text) if marked.marker == "####"), None)
-    is_marked = after_hashes is not None and _final_number(text, after_hashes) in gold_numbers(answer)
+    is_marked = after_hashes is not None and _score(_final_number(text, after_hashes), answer)
     return float(is_marked and gsm8k(text, answer))
 
 
 def last_number(response: str, answer: object) -> float:
-    """As `gsm8k`, but a marker counts only if no number follows its span."""
-    text = without_reasoning(response)
+    """As `gsm8k`, but a number after the marked span takes its place, unless it is part of a check or a sum."""
+    text = graded_part(response)
     marked = next(marked_answers(text), None)
-    if marked and re.search(r"\d", text[marked.end :]):
-        marked = None
-    return float(_final_number(text, marked) in gold_numbers(answer))
+    later = _final_number(text, None) if marked and not is_only_checked(text[marked.end :]) else None
+    return _score(later or _final_number(text, marked), answer)
 
 
-def _final_number(text: str, marked: Marked | None) -> Decimal | None:
+def _score(number: numbers.Quantity | None, answer: object) -> float:
+    golds = gold_numbers(answer)
+    return float(number is not None and any(gold.equals(number) for gold in golds))
+
+
+def _final_number(text: str, marked: Marked | None) -> numbers.Quantity | None:
     if marked is None:
-        return numbers.last_number(without_heading_numbers(text))
+        return numbers.last_number(prose_to_grade(text))
     if marked.marker == "tags" and is_sentence(marked.text):
-        return numbers.last_number(marked.text)
+        return numbers.last_number(prose_to_grade(marked.text))
     if marked.marker == "box" and re.search(r"\d!", marked.text):  # in a box, 5! is a factorial, not an exclamation
         return None
-    return numbers.only_number(marked.text)
+    return numbers.only_number(marked.with_unit)
 
 
 def math(response: str, answer: object) -> float:
     """Whether the response's final answer is mathematically equal to the gold answer."""
-    text = without_reasoning(response)
+    text = graded_part(response)
     return float(any(equality.is_equal(gold, text) for gold in gold_texts(answer)))
 
 
 def math_dapo(response: str, answer: object) -> float:
     """As `math`, on the last `Answer:` line alone, since that is what DAPO's prompts ask for."""
-    line = last_answer_line(without_reasoning(response))
+    line = last_answer_line(graded_part(response))
     return math(f"<answer>{line}</answer>", answer) if line else 0.0
 
 

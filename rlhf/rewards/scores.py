@@ -100,10 +100,22 @@ def score_of_sample(name: str, returned: object, place: str) -> Score:
     return Score(value, redacted_extras(extras))
 
 
+def refuse_misspelt_parts(name: str, scores: Sequence[Score]) -> None:
+    """Refuse a list under a name such as `token_reward`, which would be logged where it was meant to be trained on."""
+    for score in scores:
+        for key, value in score.extras.items():
+            if isinstance(value, list) and not score.parts and (hint := _part_meant_by(key)):
+                raise UserError(f"Reward '{name}' returned a list as {key!r:.40}, which would not be trained on.{hint}")
+
+
 @cache
 def _warn_if_misspelt(name: str, key: str) -> None:
-    if hint := nearest(key, PARTS, least_likeness=0.85):
+    if hint := _part_meant_by(key):
         warn(f"Reward '{name}' returned a list as {key!r:.40}, which is logged and not trained on.{hint}")
+
+
+def _part_meant_by(key: str) -> str:
+    return "" if key in PARTS else nearest(key, PARTS, least_likeness=0.85)
 
 
 def _score_in_parts(name: str, returned: dict[str, object], parts: dict[str, list[float]], place: str) -> Score:

@@ -1,6 +1,7 @@
 """Rewards from an HTTP server that speaks OpenRLHF's protocol."""
 
 import asyncio
+import base64
 import itertools
 import json
 import threading
@@ -16,6 +17,7 @@ import httpx
 from rlhf.config.schema import RewardConfig
 from rlhf.console import warn
 from rlhf.errors import UserError
+from rlhf.redact import HIDDEN, redacted
 from rlhf.rewards.calls import Outcome, plain
 from rlhf.rewards.conventions import RewardBatch, openrlhf_lists
 from rlhf.rewards.scores import Score, failed_scores, scores_of_batch
@@ -23,13 +25,28 @@ from rlhf.rewards.source import RewardSource
 
 MAX_REPLY_BYTES = 64 << 20
 MAX_RETRY_AFTER_SECONDS = 900
+_MAX_REASON_BYTES = 64 << 10  # read from a reply that is an error
+_MAX_REASON_CHARS = 500  # quoted from it
+_SHORTEST_SECRET = 4
 _BACKOFF_SECONDS = 0.25  # doubled before each retry
 _MAX_BACKOFF_SECONDS = 8
 _REQUESTS_AT_A_TIME = 4  # unless reward.workers is set
 
 
 class _BadReply(Exception):
-    """The message is the rest of a sentence that begins "The server ..."."""
+    """The message is the rest of a sentence that begins "The server ...". `body` is what the server said."""
+
+    def __init__(self, fault: str, body: bytes = b"") -> None:
+        super().__init__(fault)
+        self.body = body
+
+
+class _ErrorStatus(_BadReply):
+    """The server answered with a status other than 2xx."""
+
+    def __init__(self, response: httpx.Response, body: bytes) -> None:
+        super().__init__(f"answered {response.status_code} {response.reason_phrase}", body)
+        self.response = response
 
 
 class _OneRewardForMany(Exception):
@@ -94,15 +111,15 @@ class ServerReward(RewardSource):
             await asyncio.sleep(backoff)
             while (pause := self._paused_until - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
+            said = b""
             try:
-                async with asyncio.timeout(timeout):  # for the whole reply: httpx's timeout restarts with every byte
-                    body = await _post(client, str(self._config.url), request)
+                body = await _post(client, str(self._config.url), request, timeout)
                 return Outcome(plain(_parse_reply(body, len(request["query"]))))
             except TimeoutError:
                 fault = f"gave no whole reply within {timeout:g} s (reward.timeout)"
-            except httpx.HTTPStatusError as error:
+            except _ErrorStatus as error:
                 status, wait = error.response.status_code, _retry_after(error.response)
-                fault = f"answered {status} {error.response.reason_phrase}"
+                fault, said = str(error), error.body
                 if status < 500 and status not in (408, 429):  # asking again would not help
                     break
                 if wait > MAX_RETRY_AFTER_SECONDS:
@@ -112,8 +129,10 @@ class ServerReward(RewardSource):
             except httpx.HTTPError as error:
                 fault = f"could not be reached ({str(error) or type(error).__name__})"
             except _BadReply as error:
-                fault = str(error)
-        return Outcome(failure=f"failed: {self._address} {fault}, on try {attempt + 1}.")
+                fault, said = str(error), error.body
+        failure = f"failed: {self._address} {fault}, on try {attempt + 1}."
+        reason = _reason(said, httpx.URL(str(self._config.url)))
+        return Outcome(failure=f'{failure} It said: "{reason}"' if reason else failure)
 
 
 @cache
@@ -147,15 +166,41 @@ def _retry_after(response: httpx.Response) -> float:
     return 0.0
 
 
-async def _post(client: httpx.AsyncClient, url: str, request: dict[str, list[object]]) -> bytes:
-    headers = {"content-type": "application/json"}
-    body = bytearray()
-    async with client.stream("POST", url, content=json.dumps(request, default=str), headers=headers) as response:
-        async for part in response.raise_for_status().aiter_bytes():
-            body += part
-            if len(body) > MAX_REPLY_BYTES:
-                raise _BadReply(f"sent more than the limit of {MAX_REPLY_BYTES} bytes")
+async def _post(client: httpx.AsyncClient, url: str, request: dict[str, list[object]], timeout: float) -> bytes:
+    """The body of the reply. An error status is raised with as much of its body as arrives in time."""
+    content, headers = json.dumps(request, default=str), {"content-type": "application/json"}
+    response, body = None, bytearray()
+    try:
+        # The timeout is for the whole reply, where httpx's would restart with every byte.
+        async with asyncio.timeout(timeout), client.stream("POST", url, content=content, headers=headers) as response:
+            async for part in response.aiter_bytes():
+                body += part
+                if len(body) > MAX_REPLY_BYTES and response.is_success:
+                    raise _BadReply(f"sent more than the limit of {MAX_REPLY_BYTES} bytes")
+                if len(body) > _MAX_REASON_BYTES and not response.is_success:
+                    break
+    except (TimeoutError, httpx.HTTPError):
+        if response is None or response.is_success:
+            raise
+    assert response is not None
+    if not response.is_success:
+        raise _ErrorStatus(response, bytes(body))
     return bytes(body)
+
+
+def _reason(body: bytes, url: httpx.URL) -> str:
+    """The start of what a server said, on one line. It may echo the request, so the URL's credentials are hidden."""
+    text = body[:_MAX_REASON_BYTES].decode(errors="replace")
+    with suppress(ValueError, RecursionError):
+        text = json.dumps(json.loads(text), ensure_ascii=False)  # an escaped secret would not be recognised
+    basic_auth = base64.b64encode(f"{url.username}:{url.password}".encode()).decode() if url.userinfo else ""
+    parameters = [value for _, value in url.params.multi_items()]
+    for secret in (basic_auth, url.query.decode(), url.password or url.username, *parameters):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN)
+    text = "".join(char if char.isprintable() else " " for char in redacted(text))
+    text = " ".join(text.split())
+    return text if len(text) <= _MAX_REASON_CHARS else f"{text[:_MAX_REASON_CHARS]}..."
 
 
 def _parse_reply(body: bytes, count: int) -> dict[str, object]:
@@ -164,7 +209,7 @@ def _parse_reply(body: bytes, count: int) -> dict[str, object]:
         reply = json.loads(body)
         rewards = reply["rewards"]
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise _BadReply('sent a reply that is not JSON with "rewards"') from None
+        raise _BadReply('sent a reply that is not JSON with "rewards"', body) from None
     if isinstance(rewards, int | float):
         if count > 1:
             raise _OneRewardForMany
@@ -172,5 +217,5 @@ def _parse_reply(body: bytes, count: int) -> dict[str, object]:
     are_numbers = isinstance(rewards, list) and all(isinstance(reward, int | float | None) for reward in rewards)
     if not are_numbers or len(rewards) != count:
         expected = "1 number" if count == 1 else f"{count} numbers"
-        raise _BadReply(f"sent the rewards {rewards!r:.60}, which are not {expected}")
+        raise _BadReply(f"sent rewards that are not {expected}", body)
     return reply | {"rewards": rewards}

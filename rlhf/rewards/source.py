@@ -18,11 +18,12 @@ from rlhf.rewards.calls import Call, Function, Outcome
 from rlhf.rewards.conventions import RewardBatch
 from rlhf.rewards.environments import Wanted
 from rlhf.rewards.final_answer import reasoning_opened_by
-from rlhf.rewards.scores import Score, failed_scores, score_of_sample, scores_of_batch
+from rlhf.rewards.gold import texts_in_a_saved_list
+from rlhf.rewards.scores import Score, failed_scores, refuse_misspelt_parts, score_of_sample, scores_of_batch
 from rlhf.rewards.workers import InProcess, Workers
 
 _MAX_DEFAULT_WORKERS = 8
-_LIST_AS_TEXT = re.compile(r"\[['\"].*['\"]\]")
+_PLACE_IN_A_TABLE = re.compile(r"(?i)\.[ct]sv(?:\.\w+)?:\d+$")
 
 
 class RewardSource:
@@ -41,7 +42,7 @@ class RewardSource:
 
     def try_on(self, batch: RewardBatch) -> None:
         """Raise, on a made-up batch, the errors that scoring would raise later."""
-        self(batch)
+        refuse_misspelt_parts(self.name, self(batch))
 
     def start(self, batch: RewardBatch) -> None:
         """Optionally begin to score one group in the background. The next call of the source collects the results."""
@@ -162,17 +163,24 @@ class GraderReward(FunctionReward):
                 grader = graders.grader_for_source(row.source) if self._config.fn == "auto" else self._grader
                 if grader in graders.NEED_MATH_VERIFY:
                     _require_math_verify(f"'{row.source}'")
-                graders.check_answer(grader, row.answer)
+                graders.check_answer(grader, self._gold(row.answer, row.place))
             except UserError as error:
                 raise UserError(f"{row.place}: reward.fn={self._config.fn} cannot grade this row: {error}.") from None
-            if grader is graders.exact and isinstance(row.answer, str) and _LIST_AS_TEXT.fullmatch(row.answer):
+            if grader is graders.exact and texts_in_a_saved_list(self._gold(row.answer, row.place)):
                 self._warn_of_a_list_as_text(row)
+
+    def _gold(self, answer: object, place: str) -> object:
+        """A CSV cell can hold a list of alternatives only as text. `exact` takes that text itself too."""
+        alternatives = texts_in_a_saved_list(answer) if _PLACE_IN_A_TABLE.search(place) else []
+        if alternatives and self._grader is graders.exact:
+            return [answer, *alternatives]
+        return alternatives or answer
 
     def _warn_of_a_list_as_text(self, row: Row) -> None:
         if not self._has_warned:
             warn(
                 f"{row.place}: the answer {row.answer!r:.60} is one text, which the response must equal. "
-                "For a list of alternatives, save the data as JSON Lines or Parquet."
+                "For a list of alternatives, save it as a list, and not as a text."
             )
         self._has_warned = True
 
@@ -184,7 +192,7 @@ class GraderReward(FunctionReward):
             offered = {
                 "response": opening + sample.final_text,
                 "tokens": sample.action_count,
-                "answer": prompt.answer,
+                "answer": self._gold(prompt.answer, prompt.row),
                 "source": prompt.source,
                 "columns": prompt.columns,
                 "pattern": self._config.pattern,

@@ -142,7 +142,7 @@ def test_odd_gold(grader, gold, right, wrong):
 
 
 NO_ANSWER = [None, " ", [], ["a", None], float("nan"), float("inf"), "#DIV/0!", "#N/A", "#VALUE!", {"text": "1"}]
-NO_NUMBER = ["many", "1/2", "5 million", "√2", "4,6", "3x", "5-Jan", "Jan-05", "(5)", "<5", "1.23457E+11", "2^3", True]
+NO_NUMBER = ["many", "1/0", "at least 5", "√2", "4,6", "3x", "5-Jan", "Jan-05", "(5)", "<5", "1.23457E+11", "2^3", True]
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ import asyncio
 import functools
 import json
 import os
+import re
 import signal
 import threading
 import time
 
+import httpx
 import peft
 import pytest
 import tiny
@@ -27,14 +29,15 @@ from rlhf.types import Group, Prompt, Sample, Trajectory
 CHAT = [{"role": "user", "content": "19 + 4?"}]
 TEXTS = ("23", "it is 22, I think", "", "x")
 CLASSIFIER = transformers.AutoModelForSequenceClassification
+CLIENT = httpx.AsyncClient
 
 
-def scored(*sources, content="19 + 4 =", texts=TEXTS, answer="23", columns=None, **options):
+def scored(*sources, content="19 + 4 =", texts=TEXTS, answer="23", columns=None, place="d.jsonl:7", **options):
     """`options` are for functions that are given as such, which run in this process unless told otherwise."""
     configs = [RewardConfig(**source) for source in sources if isinstance(source, dict)]
     functions = [source for source in sources if callable(source)]
     rewards = Rewards(configs or [RewardConfig(**{"isolate": False} | options)], functions)
-    row = Row("d.jsonl:7", content, columns or {"gold": "23"}, answer)
+    row = Row(place, content, columns or {"gold": "23"}, answer)
     rewards.check([row])
     for classifier in rewards.classifiers:
         classifier.load(torch.float32)
@@ -51,7 +54,7 @@ def score(*sources, **options):
     return [sample.reward for sample in scored(*sources, **options).samples]
 
 
-@pytest.mark.parametrize("answer", [None, "", "many", "1/2"])
+@pytest.mark.parametrize("answer", [None, "", "many", "√2"])
 def test_an_answer_that_cannot_be_graded_is_refused_at_the_start(answer):
     with pytest.raises(UserError, match=r"d\.jsonl:7"):
         score({"fn": "last_number"}, answer=answer)
@@ -463,3 +466,84 @@ def test_another_tools_files_train_with_only_their_paths(make_trainer, style):
     ).fit()
     own = {"trl": "names_the_capital", "verl": "compute_score/acc", "openrlhf": "reward_func/characters"}[style]
     assert f"reward/{own}" in metrics and metrics["reward/unscored"] == 0
+
+
+def test_every_convention_gets_the_rows_columns():
+    def one(solution_str, tests):
+        return solution_str in tests
+
+    def with_the_rest(solution_str, ground_truth, **columns):
+        return solution_str in columns["tests"] and ground_truth == "23"
+
+    def with_defaults(solution_str, tests=(), hint="none"):
+        return solution_str in tests and hint == "none"
+
+    def batched(solution_strs, tests):
+        return list(map(one, solution_strs, tests))
+
+    def by_position(queries, prompts, labels, tests):
+        return list(map(one, TEXTS, tests))
+
+    columns = {"Tests": ["23", "x"], "hint": None, "ground_truth": "a column does not replace the answer"}
+    for function in (one, with_the_rest, with_defaults, batched, by_position):
+        assert score(function, columns=columns) == [1, 0, 0, 1]
+    assert score(one, columns=columns, kwargs={"tests": [""]}) == [0, 0, 1, 0]
+    with pytest.raises(UserError, match=r"needs the argument 'tests'.*Did you mean 'test'"):
+        score(one, columns={"test": []})
+
+
+@pytest.mark.parametrize("saved", ["['23', 'x']", '["23", "x"]', "['23' 'x']"])
+def test_a_list_in_a_csv_cell_holds_alternatives(saved):
+    assert score({"fn": "exact"}, answer=saved, texts=["23", "x", saved, "23x"], place="d.csv:7") == [1, 1, 1, 0]
+    assert score({"fn": "exact"}, answer=saved, texts=["23", saved]) == [0, 1]  # JSON could have held a list
+
+
+def test_misspelt_token_rewards_are_refused_in_the_trial():
+    rewards = Rewards([RewardConfig(isolate=False)], [lambda solution_str: {"score": 0, "token_reward": [1.0]}])
+    with pytest.raises(UserError, match=r"would not be trained on.*Did you mean 'token_rewards'"):
+        rewards.try_on(Prompt("d.jsonl:7", "a", "a", [0], {}, None, None), 2, lambda text: [0], None)
+
+
+@pytest.fixture
+def answering(monkeypatch):
+    """Makes a reward source whose server is a mock that gives each request to `reply`."""
+
+    def source(reply, url="http://127.0.0.1/reward"):
+        monkeypatch.setattr(httpx, "AsyncClient", functools.partial(CLIENT, transport=httpx.MockTransport(reply)))
+        return {"url": url, "retries": 0, "timeout": 0.3}
+
+    return source
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (400, b"labels must be numbers", '400 Bad Request, on try 1. It said: "labels must be numbers"'),
+        (422, b'{"detail": "caf\\u00e9 is too long"}', "422 .*café is too long"),
+        (503, b"out of\n\x1b\xff memory", "503 .*out of . memory"),
+        (200, b'{"error": "no model is loaded"}', "not JSON with .*no model is loaded"),
+        (500, b"x" * 10**6, r'said: "x{500}\.\.\."$'),
+        (404, b"", r"404 Not Found, on try 1\.$"),
+    ],
+    ids=range(6),
+)
+def test_a_servers_reason_is_quoted(answering, status, body, message):
+    with pytest.raises(UserError, match=message):
+        score(answering(lambda request: httpx.Response(status, content=body)))
+
+
+def test_a_reason_that_never_ends_keeps_its_status(answering):
+    async def stalls():
+        yield b"bad labels"
+        await asyncio.sleep(60)
+
+    with pytest.raises(UserError, match=r"400 Bad Request.*bad labels"):
+        score(answering(lambda request: httpx.Response(400, content=stalls())))
+
+
+def test_a_reason_that_echoes_the_request_shows_no_credential(answering):
+    def echoes(request):
+        return httpx.Response(401, json=[request.headers["authorization"], request.url.params["key"], "hunter22"])
+
+    with pytest.raises(UserError, match=re.escape('["Basic <hidden>", "<hidden>", "<hidden>"]')):
+        score(answering(echoes, "http://me:hunter22@127.0.0.1/reward?key=open-sesame"))
