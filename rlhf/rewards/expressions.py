@@ -104,10 +104,19 @@ def _is_too_large(expression: Basic) -> bool:
 
 def _size(value: Expr) -> float:
     """Roughly the absolute value, or 1 if there is none."""
+    if _has_a_series(value):
+        return 1.0
     try:
         return abs(complex(value.evalf(5, subs=_sample_point(value))))
     except (TypeError, ValueError, AttributeError, ArithmeticError):
         return 1.0
+
+
+def _has_a_series(expression: Expr) -> bool:
+    """Whether it has a sum or product up to a variable, which has no value at a fractional sample point."""
+    from sympy import Product, Sum
+
+    return any(series.free_symbols for series in expression.atoms(Sum, Product))
 
 
 def _sample_point(expression: Basic) -> dict[Basic, Expr]:
@@ -165,6 +174,8 @@ def _numbers_differ(expected: Expr, given: Expr) -> bool:
     from sympy import Float, UnevaluatedExpr
 
     if any(each.is_Symbol or each.has(UnevaluatedExpr) for each in (expected, given)):  # a word, or a percentage
+        return False
+    if _has_a_series(expected) or _has_a_series(given):
         return False
     point = _sample_point(expected) | _sample_point(given)
     try:
