@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from rlhf.data.chats import as_chat
-from rlhf.data.prompts import render_turns
+from rlhf.data.prompts import render_whole, template_variables
 from rlhf.special_tokens import added_ids, with_start
-from rlhf.types import Columns, Messages, Tokenizer
+from rlhf.types import Messages, Prompt, Tokenizer
 
 CONFIG_KEY = "rlhf_reads"  # in the model's config.json
 
@@ -18,15 +18,10 @@ class RewardInput(NamedTuple):
     template_kwargs: Mapping[str, object]
 
 
-def chat_text(
-    tokenizer: Tokenizer,
-    prompt: str | Messages,
-    reply: Messages,
-    tools: list[Columns] | None,
-    kwargs: Mapping[str, object],
-) -> str:
-    options = {**kwargs, "tools": tools} if tools else kwargs
-    return render_turns(tokenizer, joined(as_chat(prompt), reply), options, prompts_for_a_turn=False)
+def chat_text(tokenizer: Tokenizer, prompt: Prompt, response: str, template_kwargs: Mapping[str, object]) -> str:
+    chat = joined(as_chat(prompt.content), as_chat(response, "assistant"))
+    variables = template_variables(prompt, template_kwargs)
+    return render_whole(tokenizer, chat, f"{prompt.row}, for the reward model", variables, prompts_for_a_turn=False)
 
 
 def joined(prompt: Messages, reply: Messages) -> Messages:

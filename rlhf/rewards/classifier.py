@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 import torch
-from jinja2 import TemplateError
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.config.schema import EngineConfig, RewardConfig
 from rlhf.console import warn
 from rlhf.data import reward_text
-from rlhf.data.chats import as_chat
 from rlhf.data.prompts import shortened
 from rlhf.data.text import check_characters
 from rlhf.dist.ranks import ALONE, Ranks
@@ -136,19 +134,12 @@ class ClassifierReward(RewardSource):
             return response
         if self._input == "text":
             return prompt.text + response
-        chat = as_chat(prompt.content)
-        prefill = chat.pop()["content"] if chat[-1]["role"] == "assistant" else ""
-        chat.append({"role": "assistant", "content": prefill + response})
-        try:
-            return self._tokenizer.apply_chat_template(chat, tokenize=False)
-        except TemplateError as error:
-            raise UserError(f"{prompt.row}: the chat template of '{self._path}' refuses this chat: {error}") from None
+        return reward_text.chat_text(self._tokenizer, prompt, response, {})
 
     def _encode_as_trained(self, prompt: Prompt, response: str, kwargs: Mapping[str, object]) -> list[int]:
         is_chat = self._input == "chat" or (self._input == "both" and not isinstance(prompt.content, str))
         if is_chat:
-            reply = [{"role": "assistant", "content": response}]
-            text = reward_text.chat_text(self._tokenizer, prompt.content, reply, prompt.tools, kwargs)
+            text = reward_text.chat_text(self._tokenizer, prompt, response, kwargs)
         else:
             text = response if self._input == "response" else prompt.text + response
         check_characters(prompt.row, "the text for the reward model", text)
