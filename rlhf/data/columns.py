@@ -178,7 +178,10 @@ def _prompt_and_answer(
                 prompt = overlap.parted_chats(
                     fields, prompt, [chats.as_chat(each, "assistant") for each in _sides(fields)]
                 )[0]
-    if not is_filled(prompt):
+    has_words = any(is_filled(each["content"]) for each in chats.as_chat(prompt))
+    if not (
+        has_words or (prompt and isinstance(prompt, list) and (not needs_prompt or fields.find(*chats.IMAGE_COLUMNS)))
+    ):
         raise fields.error("the prompt is empty.")
     if key == "prompt":  # a reward may ask for `question` by that name
         del columns[key]
@@ -239,7 +242,8 @@ def _pair(fields: Fields, config: DataConfig) -> tuple[Content, list[Content]]:
     shared = overlap.marked_prompt(chosen, rejected)
     if shared is None:  # only their likeness says that the sides hold a prompt, so there must be no other candidate
         _refuse_a_lost_prompt(fields, config)
-        shared = overlap.shared_words(chosen, rejected)
+        if not (shared := overlap.shared_words(chosen, rejected)):
+            fields.notes.append("the pair has no prompt, in a column or at the start of both its sides.")
     return shared, [chosen.removeprefix(shared), rejected.removeprefix(shared)]
 
 

@@ -31,8 +31,8 @@ def table_rows(path: Path, known_names: Collection[str]) -> Iterator[tuple[str, 
     cells = [""]  # after the loop, those of the last row
     may_use_decimal_commas = delimiter == ";"  # spreadsheets use semicolons where commas are the decimal mark
     is_typed = False  # with a space after each delimiter. In any other file, such a space belongs to its cell.
-    for line, cells in _cells(path, delimiter, strict=True):
-        cells = [cell.lstrip(" ") for cell in cells] if is_typed else cells
+    for line, without_spaces, as_saved in _cells(path, delimiter, strict=True):
+        cells = without_spaces if is_typed else as_saved
         if line < header_line:
             if not cells[0].lower().startswith("sep="):  # Excel's way to declare the delimiter
                 _warn_once(f"{file}:{line} is above the header, and was taken for a title: {cells[0]!r:.50}")
@@ -87,7 +87,7 @@ def _find_delimiter_and_header(path: Path, known_names: Collection[str]) -> tupl
     best_delimiter, best_line = ",", 0
     best_fit = None
     for delimiter in delimiters:
-        for line, cells in itertools.islice(_cells(path, delimiter, strict=False), MAX_TITLE_ROWS + 1):
+        for line, cells, _ in itertools.islice(_cells(path, delimiter, strict=False), MAX_TITLE_ROWS + 1):
             names = set(map(folded, cells)).intersection(known_names)
             fit = (len(names), -line, len(cells))
             if best_fit is None or fit > best_fit:
@@ -95,8 +95,8 @@ def _find_delimiter_and_header(path: Path, known_names: Collection[str]) -> tupl
     return best_delimiter, best_line
 
 
-def _cells(path: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each row that is not empty, with the number of the line on which the row starts."""
+def _cells(path: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str], list[str]]]:
+    """For each row that is not empty, its first line, and its cells without and with the spaces after delimiters."""
     lines, again = itertools.tee(text_lines(path, newline=""))
     reader = csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True)  # or ` "a,b"` is two cells
     line = 1
@@ -105,7 +105,7 @@ def _cells(path: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list
             spaced = next(csv.reader(list(itertools.islice(again, reader.line_num + 1 - line)), delimiter=delimiter))
             if "".join(cells).strip():
                 differs_in_spaces = [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]
-                yield line, spaced if differs_in_spaces else cells
+                yield line, cells, spaced if differs_in_spaces else cells
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:

@@ -260,8 +260,15 @@ def test_a_spreadsheet_keeps_the_spaces_that_a_cell_begins_with(read, tmp_path):
         tmp_path / "a.csv", index=False
     )
     assert read(tmp_path / "a.csv") == ["<s>is« Paris</s>»", "<s>def f():\n«    return 1</s>»"]
-    (tmp_path / "typed.csv").write_text('prompt, completion\n2+2=, 4\n1+1=, "2, or two"\n')
-    assert read(tmp_path / "typed.csv") == ["<s>2+2=«4</s>»", "<s>1+1=«2, or two</s>»"]
+    (tmp_path / "typed.csv").write_text('prompt, completion\n2+2=, 4\n1+1=, " 2, or two"\n')
+    assert read(tmp_path / "typed.csv") == ["<s>2+2=«4</s>»", "<s>1+1=« 2, or two</s>»"]
+
+
+def test_a_missing_prompt_is_never_passed_over(read, capsys):
+    read([{"chosen": "Yes", "rejected": "No"}], method="dpo")
+    assert "rows.jsonl:1: the pair has no prompt" in capsys.readouterr().out
+    with pytest.raises(UserError, match="the prompt is empty"):
+        read([{"prompt": [{"role": "user", "content": ""}]}], method="grpo")
 
 
 def test_a_prompts_roles_are_read_as_an_examples_are(read):
