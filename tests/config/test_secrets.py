@@ -224,4 +224,5 @@ def test_a_run_resumes_although_it_stored_a_credential_that_is_now_recognised(ma
         make_trainer(*settings, "train.steps=1", reward=reward).fit()
     assert "PLANTED" in (tmp_path / "run/run.json").read_text()
     assert make_trainer(*settings, reward=reward).fit()["step"] == 2
-    assert_nowhere(tmp_path / "run", "")
+    rewritten = "".join((tmp_path / "run" / name).read_text() for name in ("run.json", "config.yaml", "report.html"))
+    assert_nowhere(tmp_path / "run/checkpoint-2", rewritten)

@@ -11,11 +11,12 @@ from rlhf.console import say
 from rlhf.data.columns import column
 from rlhf.errors import UserError, one_line
 from rlhf.jobs.batch.chunks import items_of
-from rlhf.track.folder import checkpoints
+from rlhf.track.folder import RunFolder, checkpoints
 
 # The chat template and the processor's settings are not here, since they are saved with the model.
 _COLUMN_KEYS = ("prompt_key", "answer_key")
 _DATA_KEYS = (*_COLUMN_KEYS, "chat", "chat_template_kwargs", "max_prompt_tokens", "overlong", "images")
+_OLD_PROMPT_LIMIT = 1024  # the default up to format 4. Nobody chose it, so no row is left out for it.
 
 
 def with_data_settings_of_run(config: Config) -> Config:
@@ -25,6 +26,8 @@ def with_data_settings_of_run(config: Config) -> Config:
         return config
     saved = _data_section(run / "config.yaml")
     taken = {key: saved[key] for key in _DATA_KEYS if key in saved and key not in config.data.model_fields_set}
+    if taken.get("max_prompt_tokens") == _OLD_PROMPT_LIMIT and RunFolder(run).description()["format"] <= 4:
+        del taken["max_prompt_tokens"]
     first = next(iter(items_of(config)), None)
     for key in _COLUMN_KEYS:  # another data set may call its columns otherwise
         if taken.get(key) and (first is None or column(first.row, taken[key]) is None):
