@@ -192,6 +192,7 @@ class Sample:
     reward: float | None = None  # the weighted sum, or None for an unscored sample
     replica: int = 0  # the number of the engine that sampled it
     forks: tuple[Trajectory, ...] = ()  # an agent's other trajectories. No action is in two of them.
+    own_prompt: str | Messages | None = None  # of an episode whose `reset` made or added to the prompt
     last_turn: str | None = None  # as the policy wrote it, where `turns` has it parsed
     counted_tokens: int | None = None  # against rollout.max_tokens, where that is not the whole response
     tool_uses: tuple[ToolUse, ...] | None = None  # None if no tools were offered

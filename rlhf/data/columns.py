@@ -160,7 +160,9 @@ def _prompt_and_answer(
     key, reply = None, None
     if COLOSSAL in fields.row and not config.prompt_key:
         prompt: Content = "\n\n".join(str(cell) for name in ("instruction", "input") if (cell := fields.take(name)))
-    elif (has_sides := all(map(fields.find, _SIDES))) and not _has_prompt_column(fields, config):
+    elif (
+        has_sides := bool(fields.find("chosen")) and column(fields.row, "rejected") is not None
+    ) and not _has_prompt_column(fields, config):
         prompt = _pair(fields, config)[0]
     elif not (needs_prompt or config.prompt_key or _candidates(fields, "prompt_key")):
         # An agent or an environment makes the prompt. The digest keeps different rows apart.
@@ -242,12 +244,15 @@ def _pair(fields: Fields, config: DataConfig) -> tuple[Content, list[Content]]:
     shared = overlap.marked_prompt(chosen, rejected)
     if shared is None:  # only their likeness says that the sides hold a prompt, so there must be no other candidate
         _refuse_a_lost_prompt(fields, config)
-        if not (shared := overlap.shared_words(chosen, rejected)):
+        shared = overlap.shared_words(chosen, rejected)
+        if not shared:
             fields.notes.append("the pair has no prompt, in a column or at the start of both its sides.")
     return shared, [chosen.removeprefix(shared), rejected.removeprefix(shared)]
 
 
 def _sides(fields: Fields) -> list[Content]:
+    if fields.find("chosen") and isinstance(column(fields.row, "rejected"), str) and not fields.find("rejected"):
+        return [_reply(fields, "chosen"), ""]  # a sampled reply may be empty. The pair is left out, and counted.
     if missing := [side for side in _SIDES if not fields.find(side)]:
         filled = ", ".join(map(repr, fields.left))
         raise fields.error(

@@ -11,6 +11,7 @@ from rlhf.data.tables import folded
 from rlhf.engines.text import decode_after, response_text, visible_text
 from rlhf.environment import Step
 from rlhf.episodes.chat_format import ChatFormat
+from rlhf.episodes.control_tokens import unescaped
 from rlhf.episodes.interface import Sampler, UserSide, row_of, tree_of
 from rlhf.episodes.session import Answer, Failure, Opened
 from rlhf.episodes.trl_style import with_text_added
@@ -39,6 +40,7 @@ class EnvironmentEpisode:
     ) -> None:
         self._config, self._code, self._chat, self._prompt_limit = config, code, chat, prompt_limit
         self._prompt, self._user = prompt, user
+        self._own_prompt: str | Messages | None = None
 
     async def open(self) -> Trajectory:
         """Resets the environment, and returns the episode's prompt with no response yet."""
@@ -110,6 +112,7 @@ class EnvironmentEpisode:
             rewards={"environment": reward, **by_class},
             reward=reward,
             placed_rewards=by_turn if self._config.turn_rewards else (),
+            own_prompt=self._own_prompt,
             last_turn=text,
             tool_uses=tuple(uses) if self._opened.tools else None,
         )
@@ -128,11 +131,14 @@ class EnvironmentEpisode:
             return prompt.ids, not isinstance(content, str)
         added_text = chat.control.escaped(writable(opened.added_text))
         if isinstance(content, str) and not opened.tools:
+            self._own_prompt = unescaped(content + added_text)
             ids = chat.control.ids(chat.prompt_text(prompt.row, content + added_text))
             if not (ids := with_start(ids, added_ids(chat.tokenizer)[0])):
                 raise Failure("made an empty prompt.")
             return ids, False
         messages = with_text_added(plain_messages(prompt.row, as_chat(content)), added_text)
+        if opened.prompt is not None or added_text:
+            self._own_prompt = [each | {"content": unescaped(each["content"])} for each in messages]
         return chat.control.ids(chat.prompt_text(prompt.row, messages, opened.tools)), True
 
     def _read(self, action: Trajectory, text: str) -> tuple[Columns, list[ToolCall]]:

@@ -185,6 +185,8 @@ def _write_selected(config: Config, path: Path, rows: Rows) -> None:
     def selected() -> Iterator[Result]:
         for number, row in enumerate(rows()):
             scored = [pair for pair in zip(row.pop("scores"), row.pop("responses"), strict=True) if pair[0] is not None]
+            if kind == "pairs":  # an empty reply cannot be a side
+                scored = [(score, text) for score, text in scored if text.strip()]
             is_chat, row[NUMBER] = row.pop(_IS_CHAT), number
             best, worst = (pick(scored, key=lambda pair: pair[0], default=None) for pick in (max, min))
             if best is None or worst is None or (kind == "pairs" and best[0] == worst[0]):
@@ -197,7 +199,7 @@ def _write_selected(config: Config, path: Path, rows: Rows) -> None:
 
     write_rows(config, path, selected)
     if left_out:
-        lacking = "two different scores" if kind == "pairs" else "score"
+        lacking = "two replies with different scores" if kind == "pairs" else "score"
         warn(f"{len(left_out)} rows are left out, for having no {lacking}.")
 
 

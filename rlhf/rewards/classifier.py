@@ -1,6 +1,7 @@
 """A sequence classifier as the reward, with its own tokenizer and chat template."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import PurePath
 
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from rlhf.config.schema import EngineConfig, RewardConfig
 from rlhf.console import warn
 from rlhf.data import reward_text
+from rlhf.data.chats import as_chat
 from rlhf.data.prompts import shortened
 from rlhf.data.text import check_characters
 from rlhf.dist.ranks import ALONE, Ranks
@@ -31,7 +33,7 @@ from rlhf.rewards.conventions import RewardBatch
 from rlhf.rewards.scores import Score
 from rlhf.rewards.source import RewardSource
 from rlhf.special_tokens import added_ids
-from rlhf.types import Model, Prompt
+from rlhf.types import Model, Prompt, Sample
 
 _NO_LIMIT = 1 << 30  # tokens, for a model that states no context length
 
@@ -114,12 +116,12 @@ class ClassifierReward(RewardSource):
         self._encode(batch.prompts[0], batch.samples[0].text)
 
     def __call__(self, batch: RewardBatch) -> list[Score]:
-        return self._scores([self._encode(prompt, sample.text) for prompt, sample in batch.pairs])
+        return self._scores([self._encode(_prompt_of(sample, prompt), sample.text) for prompt, sample in batch.pairs])
 
     def scores_across_ranks(self, batch: RewardBatch) -> list[Score]:
         """For a sharded model, whose passes must start on all ranks or on none."""
         with raise_on_all_ranks(self._sharded_over):
-            encoded = [self._encode(prompt, sample.text) for prompt, sample in batch.pairs]
+            encoded = [self._encode(_prompt_of(sample, prompt), sample.text) for prompt, sample in batch.pairs]
         with raise_on_all_ranks(self._sharded_over):
             scores = self._scores(encoded)
         return scores
@@ -218,3 +220,11 @@ def _label_index(config: RewardConfig, labels: dict[int, str]) -> int | None:
     if index is None:
         raise UserError(f"reward.label is '{config.label}', but {listed}{nearest(config.label, labels.values())}")
     return index
+
+
+def _prompt_of(sample: Sample, of_the_row: Prompt) -> Prompt:
+    """The prompt that the sample answers, which an environment may have made."""
+    if sample.own_prompt is None:
+        return of_the_row
+    text = "\n".join(message["content"] for message in as_chat(sample.own_prompt))
+    return replace(of_the_row, content=sample.own_prompt, text=text)

@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.config.schema import Config
-from rlhf.config.secrets import comparable
+from rlhf.config.secrets import comparable, without_credentials
 from rlhf.console import warn
 from rlhf.rollout.schedule import SavedRollouts, Ticket
 from rlhf.run.inputs import Inputs
@@ -80,7 +80,8 @@ def read_rollouts(checkpoint: Path | None, steps_done: int, facts: Mapping[str, 
         return none_in_flight
     tensors = load_file(checkpoint / _FILE)
     index = json.loads(tensors.pop("index").numpy().tobytes())
-    if changed := [name for name, value in facts.items() if index["sampled_under"].get(name, value) != value]:
+    saved = without_credentials(index["sampled_under"])
+    if changed := [name for name, value in facts.items() if saved.get(name, value) != value]:
         warn(
             f"{changed[0]} has changed, so the rollouts that '{checkpoint}' has in flight are dropped. The data goes "
             f"on after the prompts of step {steps_done}, so a few prompts may be skipped or seen twice in this pass."

@@ -249,10 +249,11 @@ def test_an_empty_side_is_refused_as_a_missing_one_is(read, empty):
         read([{"prompt": "Q", "chosen": empty, "rejected": "R"}], method="dpo")
 
 
-def test_a_side_whose_message_is_empty_is_left_out(read, capsys):
+def test_a_pair_with_a_silent_reply_is_left_out(read, capsys):
     good = {"prompt": chat("Q"), "chosen": chat("C"), "rejected": chat("R")}
-    assert len(read([good, good | {"chosen": [{"role": "assistant", "content": ""}]}], method="dpo")) == 2
-    assert "1 of 2 rows of data.train are left out for having nothing" in capsys.readouterr().out
+    empty = [good | {"chosen": [{"role": "assistant", "content": ""}]}, good | {"rejected": ""}]
+    assert len(read([good, *empty], method="dpo")) == 2
+    assert "2 of 3 rows of data.train are left out for having nothing" in capsys.readouterr().out
 
 
 def test_a_spreadsheet_keeps_the_spaces_that_a_cell_begins_with(read, tmp_path):

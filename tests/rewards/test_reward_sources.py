@@ -18,7 +18,7 @@ import transformers
 from processes import ROOT
 from safetensors.torch import load_file, save_file
 
-from rlhf import UserError
+from rlhf import Step, UserError
 from rlhf.config.schema import DataConfig, RewardConfig
 from rlhf.data.columns import Row, load_rows
 from rlhf.dist.ranks import ALONE
@@ -547,3 +547,22 @@ def test_a_reason_that_echoes_the_request_shows_no_credential(answering):
 
     with pytest.raises(UserError, match=re.escape('["Basic <hidden>", "<hidden>", "<hidden>"]')):
         score(answering(echoes, "http://me:hunter22@127.0.0.1/reward?key=open-sesame"))
+
+
+class MakesItsPrompt:
+    def reset(self, row):
+        return "From reset"
+
+    def step(self, action):
+        return Step(done=True)
+
+
+def test_a_reward_model_reads_the_prompt_that_reset_made(make_trainer, tmp_path):
+    model = tiny.model(auto_class=transformers.AutoModelForSequenceClassification, num_labels=1)
+    model.save_pretrained(tmp_path / "judge"), tiny.tokenizer(None).save_pretrained(tmp_path / "judge")
+    words = (f"reward.model={tmp_path}/judge", "train.steps=1", "env.isolate=false")
+    trainer = make_trainer(*words, reward=None, environment=MakesItsPrompt)
+    trainer.fit()
+    row = tiny.read_lines(trainer.output / "rollouts/step-1.jsonl")[0]
+    expected = model(tiny.ids([tiny.tokenizer().encode("From reset" + row["response"])])).logits.item()
+    assert row["reward"] == pytest.approx(expected, abs=1e-4)
