@@ -211,9 +211,10 @@ def test_a_fork_keeps_the_rollouts_only_if_they_fit_it(make_trainer, tmp_path, c
     assert "rollouts.0.safetensors is missing" in capsys.readouterr().out
 
 
-def test_a_checkpoint_of_format_4_goes_on_with_its_rollouts(in_copy_of, tmp_path):
-    in_copy_of("format-4")
-    assert json.loads((tmp_path / "run/checkpoint-2/resume/state.json").read_text())["format"] == 4
+@pytest.mark.parametrize("number", [4, 5])
+def test_a_stored_checkpoint_goes_on_with_its_rollouts(in_copy_of, tmp_path, number):
+    in_copy_of(f"format-{number}")
+    assert json.loads((tmp_path / "run/checkpoint-2/resume/state.json").read_text())["format"] == number
     weights = []
     for output in ("run", "new"):
         with Trainer(load_config("run/config.yaml", [f"output={output}"])) as trainer:
