@@ -38,6 +38,7 @@ setup(
             "pyyaml",
             "requests",
             "safetensors",
+            "tenacity",
         ),
         "setuptools",  # DeepSpeed compiles its CPU extension through it
     ],

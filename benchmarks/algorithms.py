@@ -12,7 +12,7 @@ from pathlib import Path
 from learning import ROOT, read_lines
 from matplotlib.figure import Figure
 
-from rlhf.launcher import tune_process
+from rlhf.utils.launcher import tune_process
 
 tune_process()
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from speed import made_up_rows
 
 from rlhf import load_config
-from rlhf.launcher import tune_process
+from rlhf.utils.launcher import tune_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -65,7 +65,7 @@ def generate(folder: Path) -> None:
     ours("warm-up", 1)
     import vllm
 
-    from rlhf.engines.vllm_compat import without_needless_compiling
+    from rlhf.inference.vllm_cpu_compat import without_needless_compiling
 
     llm = worker()._model.engine.llm  # the same engine, so the same options
 

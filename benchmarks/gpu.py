@@ -253,7 +253,7 @@ def report(options: argparse.Namespace, lines: list[str]) -> None:
 def hardware() -> dict:
     """Asked in a process of its own, so that this one holds none of the GPU's memory."""
     program = (
-        "import json, torch; from rlhf.dist.driver import driver_version; "
+        "import json, torch; from rlhf.distributed.driver import driver_version; "
         "gpus = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count() * torch.cuda.is_available())]; "
         "print(json.dumps({'gpus': gpus, 'driver': driver_version(), 'cuda': torch.version.cuda}))"
     )

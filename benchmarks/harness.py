@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from rlhf import load_config
-from rlhf.launcher import tune_process
+from rlhf.utils.launcher import tune_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1)
     arguments = parser.parse_intermixed_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # the model is tiny
-    multiprocessing.set_forkserver_preload(["rlhf.run.trainer", "rlhf.models.toy", "deepspeed", "matplotlib.figure"])
+    multiprocessing.set_forkserver_preload(["rlhf.train.trainer", "rlhf.models.toy", "deepspeed", "matplotlib.figure"])
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(compare(Path(scratch), arguments))
 

@@ -9,16 +9,14 @@ import json
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from rlhf.launcher import tune_process
+from rlhf.utils.launcher import tune_process
 
 tune_process()
 
-from rlhf import Trainer, infer_guard, load_config  # noqa: E402
-from rlhf.dist.ranks import ALONE  # noqa: E402
-from rlhf.rollout.collect import RolloutSettings, collect_across_ranks  # noqa: E402
+from rlhf import Trainer, load_config  # noqa: E402
+from rlhf.tracking.clock import Clock  # noqa: E402
 
 PROMPTS, EXTRA, ROUNDS = 8, 2, 3
 COUNTRIES = ("France", "Japan", "Italy", "Egypt", "Spain", "Canada", "Peru")
@@ -31,7 +29,6 @@ with tempfile.TemporaryDirectory() as folder:
     settings = [
         "model.path=HuggingFaceTB/SmolLM2-135M-Instruct",
         f"data.train={folder}/rows.jsonl",
-        f"output={folder}/run",
     ]
     settings += [
         "algo.name=grpo",
@@ -40,19 +37,17 @@ with tempfile.TemporaryDirectory() as folder:
         "rollout.max_tokens=256",
         "rollout.engine=vllm",
     ]
-    trainer = Trainer(load_config(None, settings + sys.argv[1:]))
-    rollout = RolloutSettings(trainer.config.rollout.samples, trainer.parts.sampling, True, None, trainer.stop)
+    settings += [f"rollout.prompts={PROMPTS}", f"train.steps={ROUNDS}", "data.shuffle=false", "wandb.mode=disabled"]
     times = {0: [], EXTRA: []}
     lengths = {0: [], EXTRA: []}
-    for number in range(ROUNDS):
-        prompts = trainer.parts.task.train[number * (PROMPTS + EXTRA) :]
-        for extra in times:
-            with infer_guard(trainer) as predictor:
-                start, wanted = time.perf_counter(), dict(enumerate(prompts[:PROMPTS]))
-                spare = prompts[PROMPTS : PROMPTS + extra]
-                groups = collect_across_ranks(predictor, ALONE, wanted, rollout, number, spare)
-                times[extra].append(time.perf_counter() - start)
-            lengths[extra] += [sample.trajectory.action_count for group in groups for sample in group.samples]
+    for extra in times:
+        words = [*settings, f"rollout.extra_prompts={extra}", f"output={folder}/run-{extra}", *sys.argv[1:]]
+        with Trainer(load_config(None, words)) as trainer:
+            for step in range(1, ROUNDS + 1):
+                clock = Clock()
+                batch = trainer.run.rollout.next_batch(step, clock)
+                times[extra].append(clock.metrics("step")["time/generate"])
+                lengths[extra] += [sample.action_count for group in batch.groups for sample in group.samples]
 for extra, seconds in times.items():
     print(
         f"RESULT extra_prompts={extra}: {', '.join(f'{s:.1f}' for s in seconds)} s; mean length "

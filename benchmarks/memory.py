@@ -22,7 +22,7 @@ SETTINGS = (
 
 
 def measure(words: list[str]) -> None:
-    from rlhf.launcher import tune_process
+    from rlhf.utils.launcher import tune_process
 
     tune_process()
     import torch

@@ -11,7 +11,7 @@ import statistics
 import time
 from collections.abc import Callable
 
-from rlhf.launcher import tune_process
+from rlhf.utils.launcher import tune_process
 
 tune_process()
 
@@ -20,16 +20,16 @@ import transformers  # noqa: E402
 from random_models import SHAPES, random_model  # noqa: E402
 
 from rlhf.config.schema import EngineConfig  # noqa: E402
-from rlhf.dist import groups  # noqa: E402
-from rlhf.dist.offload import Offloader, weight_tensors  # noqa: E402
-from rlhf.dist.ranks import ALONE  # noqa: E402
-from rlhf.engines.hf import HfEngine  # noqa: E402
-from rlhf.engines.requests import run_requests  # noqa: E402
+from rlhf.distributed import groups  # noqa: E402
+from rlhf.distributed.offload import Offloader, weight_tensors  # noqa: E402
+from rlhf.distributed.ranks import ALONE  # noqa: E402
+from rlhf.inference.hf import HfEngine  # noqa: E402
+from rlhf.inference.requests import run_requests  # noqa: E402
 from rlhf.learner import attention  # noqa: E402
 from rlhf.learner.compiling import compile_pass_across_ranks  # noqa: E402
 from rlhf.learner.layers import any_length_compiles_once  # noqa: E402
-from rlhf.learner.network import Network  # noqa: E402
 from rlhf.learner.packing import Segments, padded_pack, shared_pack, split_into_micro_batches  # noqa: E402
+from rlhf.learner.policy_model import PolicyModel  # noqa: E402
 from rlhf.learner.trial import choose_pass_across_ranks  # noqa: E402
 from rlhf.models.load import resolve_dtype  # noqa: E402
 from rlhf.types import Request, Sampling, Trajectory  # noqa: E402
@@ -96,14 +96,14 @@ def matrix_flops(model: transformers.PreTrainedModel) -> int:
 
 
 def compiled(model: transformers.PreTrainedModel) -> None:
-    samples, network, rate = random_trajectories(), Network(model), matrix_rate()
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
+    samples, policy_model, rate = random_trajectories(), PolicyModel(model), matrix_rate()
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
     peak = next((p for name, p in PEAKS.items() if ON_GPU and name in torch.cuda.get_device_name()), None)
 
     def one_pass() -> None:
         with any_length_compiles_once():
             for batch in split_into_micro_batches(samples, BUDGET, shares_prompts=True):
-                network(shared_pack(batch, DEVICE), 1.0).logprobs.sum().backward()
+                policy_model(shared_pack(batch, DEVICE), 1.0).logprobs.sum().backward()
 
     def show(name: str) -> None:
         taken = seconds(one_pass, rounds=3, warm_up=True)
@@ -115,8 +115,8 @@ def compiled(model: transformers.PreTrainedModel) -> None:
 
     show("uncompiled")
     start = time.perf_counter()
-    compile_pass_across_ranks(network, "policy", 64, temperature=1.0, ranks=ALONE)
-    if not network.compiles_layers:
+    compile_pass_across_ranks(policy_model, "policy", 64, temperature=1.0, ranks=ALONE)
+    if not policy_model.fast_paths.compiled_layers:
         raise SystemExit(1)
     print(f"  compiling: {time.perf_counter() - start:.0f} s")
     show("compiled")
@@ -124,22 +124,22 @@ def compiled(model: transformers.PreTrainedModel) -> None:
 
 
 def training(model: transformers.PreTrainedModel) -> None:
-    samples, network = random_trajectories(), Network(model)
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
-    assert network.shares_prompts
+    samples, policy_model = random_trajectories(), PolicyModel(model)
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
+    assert policy_model.fast_paths.packed
     transformers.AttentionInterface.register("dense", dense_attention)
 
     def one_pass(shared: bool = True, kind: str = attention.NAME, chunked: bool = True, backward: bool = True) -> float:
         def work() -> None:
             for batch in split_into_micro_batches(samples, BUDGET if shared else BUDGET // (1 + 3 * ON_GPU), shared):
                 with torch.set_grad_enabled(backward):
-                    loss = network((shared_pack if shared else padded_pack)(batch, DEVICE), 1.0).logprobs.sum()
+                    loss = policy_model((shared_pack if shared else padded_pack)(batch, DEVICE), 1.0).logprobs.sum()
                 if backward:
                     loss.backward()
 
-        head, network.head = network.head, network.head if chunked else None
+        head, policy_model.head = policy_model.head, policy_model.head if chunked else None
         model.config._attn_implementation = kind
-        taken, network.head = seconds(work), head
+        taken, policy_model.head = seconds(work), head
         return taken
 
     one_pass()

@@ -18,9 +18,9 @@ from parts import DEVICE, DTYPE, ON_GPU, seconds, tokens  # first, since it sets
 import torch
 from random_models import SHAPES, random_model
 
-from rlhf.dist.ranks import ALONE
-from rlhf.learner.network import Network
+from rlhf.distributed.ranks import ALONE
 from rlhf.learner.packing import shared_pack, split_into_micro_batches
+from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.types import Trajectory
 
@@ -40,10 +40,10 @@ def group_of_episodes(samples: int, turns: int, lengths: list[int]) -> list[Traj
     return calls
 
 
-def one_pass(network: Network, calls: list[Trajectory]) -> None:
-    network.zero_grad()
+def one_pass(policy_model: PolicyModel, calls: list[Trajectory]) -> None:
+    policy_model.zero_grad()
     for batch in split_into_micro_batches(calls, BUDGET, shares_prompts=True):
-        network(shared_pack(batch, DEVICE), 1.0).logprobs.sum().backward()
+        policy_model(shared_pack(batch, DEVICE), 1.0).logprobs.sum().backward()
 
 
 def tokens_run(calls: list[Trajectory]) -> int:
@@ -60,18 +60,18 @@ def main() -> None:
     parser.add_argument("--shape", default="1.5B" if ON_GPU else "135M", choices=list(SHAPES))
     arguments = parser.parse_args()
     random.seed(0)
-    network = Network(random_model(arguments.shape))
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
+    policy_model = PolicyModel(random_model(arguments.shape))
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
     as_trees = group_of_episodes(arguments.samples, arguments.turns, list(map(int, arguments.lengths.split(","))))
     # The other side is packed too, with no padding. It only shares nothing.
     sides = {"trees": as_trees, "each call": [replace(call, tree=number) for number, call in enumerate(as_trees)]}
 
-    one_pass(network, as_trees[: arguments.turns])  # to warm up
+    one_pass(policy_model, as_trees[: arguments.turns])  # to warm up
     times, gradients = {name: [] for name in sides}, {}
     for _ in range(arguments.rounds):
         for name, calls in sides.items():
-            times[name].append(seconds(partial(one_pass, network, calls), rounds=1, warm_up=False))
-            gradients[name] = torch.cat([each.grad.flatten().float() for each in network.parameters()])
+            times[name].append(seconds(partial(one_pass, policy_model, calls), rounds=1, warm_up=False))
+            gradients[name] = torch.cat([each.grad.flatten().float() for each in policy_model.parameters()])
     medians = {name: statistics.median(own) for name, own in times.items()}
     for name, calls in sides.items():
         print(f"  {name}: {tokens_run(calls):,} tokens in {medians[name]:.2f} s")

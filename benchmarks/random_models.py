@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rlhf.dist.groups import device
+from rlhf.distributed.groups import device
 from rlhf.models.load import resolve_dtype
 from rlhf.models.toy import save_toy_model
 

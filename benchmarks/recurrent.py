@@ -16,9 +16,9 @@ from parts import DEVICE, DTYPE, ON_GPU, seconds, tokens  # first, since it sets
 import torch
 import transformers
 
-from rlhf.dist.ranks import ALONE
-from rlhf.learner.network import Network
+from rlhf.distributed.ranks import ALONE
 from rlhf.learner.packing import split_into_micro_batches
+from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.types import Trajectory
 
@@ -27,10 +27,10 @@ SHAPE = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 
 SHAPE |= {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16, "tie_word_embeddings": True}
 
 
-def one_pass(network: Network, samples: list[Trajectory]) -> None:
-    network.zero_grad()
-    for batch in split_into_micro_batches(samples, BUDGET, network.shares_prompts):
-        network(network.pack(batch, DEVICE), 1.0).logprobs.sum().backward()
+def one_pass(policy_model: PolicyModel, samples: list[Trajectory]) -> None:
+    policy_model.zero_grad()
+    for batch in split_into_micro_batches(samples, BUDGET, policy_model.fast_paths.packed):
+        policy_model(policy_model.pack(batch, DEVICE), 1.0).logprobs.sum().backward()
 
 
 def main() -> None:
@@ -44,10 +44,10 @@ def main() -> None:
     torch.manual_seed(0)
     config = transformers.Qwen3_5TextConfig(**SHAPE, num_hidden_layers=arguments.layers)
     with DEVICE:
-        network = Network(transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval())
+        policy_model = PolicyModel(transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval())
     attention = config._attn_implementation
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
-    assert network.shares_prompts and network.chunks_logits
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
+    assert policy_model.fast_paths.packed and policy_model.fast_paths.chunked_head
     prompts = [tokens(prompt_tokens) for _ in range(arguments.groups)]
     samples = [
         Trajectory(prompt, tokens(response_tokens), [True] * response_tokens, [], "length")
@@ -55,15 +55,15 @@ def main() -> None:
         for _ in range(SAMPLES)
     ]
 
-    one_pass(network, [Trajectory(tokens(8), tokens(8), [True] * 8, [], "length")])  # to warm up
+    one_pass(policy_model, [Trajectory(tokens(8), tokens(8), [True] * 8, [], "length")])  # to warm up
     times, gradients = {}, {}
     for name in ("packed", "padded"):
         if name == "padded":
-            network.shares_prompts = False
-            network.model.set_attn_implementation(attention)
-        times[name] = seconds(partial(one_pass, network, samples))
+            policy_model.use(packed=False)
+            policy_model.model.set_attn_implementation(attention)
+        times[name] = seconds(partial(one_pass, policy_model, samples))
         gradients[name] = torch.cat(
-            [each.grad.flatten().float() for each in network.model.model.layers[0].parameters()]
+            [each.grad.flatten().float() for each in policy_model.model.model.layers[0].parameters()]
         )
         print(f"  {name}: {times[name]:.1f} s", flush=True)
     difference = (gradients["packed"] - gradients["padded"]).norm() / gradients["padded"].norm()

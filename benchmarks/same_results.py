@@ -72,7 +72,7 @@ def record(checkout: str, folder: str) -> None:
 
 def run() -> None:
     from rlhf import Trainer, load_config
-    from rlhf.jobs.cli import main
+    from rlhf.cli.main import main
 
     is_batch_job = "WORLD_SIZE" not in os.environ
     if is_batch_job:

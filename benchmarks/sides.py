@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from rlhf.launcher import tune_process
+from rlhf.utils.launcher import tune_process
 
 tune_process()
 
@@ -19,14 +19,16 @@ import torch  # noqa: E402
 
 from rlhf import Trainer, infer_guard, load_config  # noqa: E402
 from rlhf.data.builtin import builtin_rows  # noqa: E402
-from rlhf.dist.groups import device  # noqa: E402
-from rlhf.dist.stop import TIME_LIMIT  # noqa: E402
-from rlhf.engines.vllm_compat import import_vllm, without_needless_compiling  # noqa: E402
-from rlhf.engines.vllm_options import CACHE_BLOCK_TOKENS  # noqa: E402
+from rlhf.distributed.groups import device  # noqa: E402
+from rlhf.distributed.stop import TIME_LIMIT  # noqa: E402
+from rlhf.inference.vllm_compat import import_vllm  # noqa: E402
+from rlhf.inference.vllm_cpu_compat import without_needless_compiling  # noqa: E402
+from rlhf.inference.vllm_options import CACHE_BLOCK_TOKENS  # noqa: E402
 from rlhf.models.load import resolve_dtype  # noqa: E402
 from rlhf.models.toy import toy_reward  # noqa: E402
 from rlhf.rewards.graders import last_number  # noqa: E402
-from rlhf.track.clock import peak_memory_gb  # noqa: E402
+from rlhf.tracking.clock import peak_memory_gb  # noqa: E402
+from rlhf.train.loop import TrainingLoop  # noqa: E402
 
 RECIPE = load_config(Path(__file__).resolve().parent.parent / "configs/grpo_addition.yaml")
 DTYPE = resolve_dtype("auto")
@@ -108,7 +110,7 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
     output, started = job.get("folder", output), time.perf_counter()
     words.append(f"output={output}")
     trainer, flops = Trainer(load_config(settings, words), reward=reward), []
-    prepare, reward.tokens, reward.means = trainer.parts.objective.prepare, [], []  # without the trial at the start
+    prepare, reward.tokens, reward.means = trainer.run.algorithm.prepare, [], []  # without the trial at the start
     start_up, prompts = time.perf_counter() - started, []
 
     def watched(batch: object) -> list:
@@ -118,15 +120,15 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
         prompts[:] = [group.prompt.ids for group in batch.groups]
         return minibatches
 
-    def finish_and_perhaps_stop(finish: object = trainer.parts.objective.finish_step) -> object:
+    def finish_and_perhaps_stop(finish: object = trainer.run.algorithm.finish_step) -> object:
         if reward.has_won or (len(flops) == job["steps"] and not job["race"]):
-            trainer.stop.reason = TIME_LIMIT
+            trainer.run.stop.reason = TIME_LIMIT
         return finish()
 
-    trainer.parts.objective.prepare, trainer.parts.objective.finish_step = watched, finish_and_perhaps_stop
-    trainer._save = lambda: None  # TRL saves no checkpoint either
+    trainer.run.algorithm.prepare, trainer.run.algorithm.finish_step = watched, finish_and_perhaps_stop
+    TrainingLoop._save = lambda *_: None  # TRL saves no checkpoint either
     if job["side"] == "plain":  # padded rows, each with its own prompt, and the model's own head
-        trainer.parts.models.policy.network.shares_prompts = False
+        trainer.run.models.policy.policy_model.use(packed=False)
     with DevicePeak() as device_peak:
         trainer.fit()
     peak, rate = peak_memory_gb(), matrix_rate()
@@ -143,9 +145,9 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
         "peak_gb": peak,
         "device_peak_gb": device_peak.gb or peak,
         "planned_gb": max(sum(parts.values()) for parts in phases),
-        "cache_bytes": trainer.parts.layout.cache_bytes,
+        "cache_bytes": trainer.run.models.policy.settings.memory.cache_bytes,
         "start_up": start_up,
-        "engine_is_eager": trainer.parts.predictor.engine.llm.llm_engine.model_config.enforce_eager,
+        "engine_is_eager": trainer.run.predictor.engine.llm.llm_engine.model_config.enforce_eager,
         "bare_tokens_a_second": bare_generate(trainer, prompts) if job.get("with_bare_generate") else None,
     }
 
@@ -175,7 +177,7 @@ def bare_generate(trainer: Trainer, prompts: list[list[int]]) -> float:
     rollout, rates = trainer.config.rollout, []
     parameters = import_vllm().SamplingParams(n=rollout.samples, max_tokens=rollout.max_tokens)
     requests = [{"prompt_token_ids": ids} for ids in prompts]
-    engine = trainer.parts.predictor.engine
+    engine = trainer.run.predictor.engine
     with infer_guard(trainer), without_needless_compiling(engine.llm):
         for _ in range(2):
             engine.reset_prefix_cache()

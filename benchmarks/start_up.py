@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 
 from rlhf import load_config
-from rlhf.dist import groups
-from rlhf.launcher import tune_process
-from rlhf.run.inputs import read_inputs_across_ranks
+from rlhf.distributed import groups
+from rlhf.train.rl_task import load_rl_task_across_ranks
+from rlhf.utils.launcher import tune_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -50,7 +50,7 @@ def main(count: str = "1000000", *overrides: str) -> None:
             world.barrier()
             words = [f"model.path={MODEL}", f"data.train={folder / name}", "reward.fn=gsm8k", *overrides]
             began, used = time.monotonic(), cpu_seconds()
-            prompts = len(read_inputs_across_ranks(load_config(None, words), [], None, world).train)
+            prompts = len(load_rl_task_across_ranks(load_config(None, words), [], None, world).train)
             seconds, used = time.monotonic() - began, cpu_seconds() - used
             print(f"rank {groups.rank()}, {name}: {prompts:,} prompts in {seconds:.1f} s, with {used:.1f} s of CPU")
 

@@ -19,9 +19,10 @@ import torch
 import transformers
 
 from rlhf import Trainer, load_config
-from rlhf.dist.groups import device
-from rlhf.dist.stop import TIME_LIMIT
-from rlhf.track.clock import peak_memory_gb
+from rlhf.distributed.groups import device
+from rlhf.distributed.stop import TIME_LIMIT
+from rlhf.tracking.clock import peak_memory_gb
+from rlhf.train.loop import TrainingLoop
 
 MAX_TOKENS = 4096
 ON_CPU = device().type == "cpu"
@@ -55,10 +56,10 @@ def ours(job: dict, output: str) -> dict:
         def on_step(self, trainer: Trainer, metrics: dict) -> None:
             steps.append({"step": metrics["time/step"], "tokens": sum(lengths[len(steps) * size :][:size])})
             if len(steps) == job["steps"]:
-                trainer.stop.reason = TIME_LIMIT
+                trainer.run.stop.reason = TIME_LIMIT
 
     trainer = Trainer(load_config(settings), callbacks=[Stopwatch()])
-    trainer._save = lambda: None  # TRL saves no checkpoint either
+    TrainingLoop._save = lambda *_: None  # TRL saves no checkpoint either
     trainer.fit()
     return {"steps": steps, "peak_gb": peak_memory_gb(), "flops": matrix_rate()}
 

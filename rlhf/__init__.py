@@ -6,24 +6,33 @@ The names in `__all__`, with `rlhf.dist.all_reduce` and `rlhf.dist.broadcast`, a
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rlhf.environment import Environment, Step, ToolEnvironment
+from rlhf.envs.environment import Environment, Step, ToolEnvironment
+from rlhf.envs.tools import Action, Tool
 from rlhf.errors import SyncError, UserError
+from rlhf.types import Trajectory
 
 if TYPE_CHECKING:
     from rlhf.config.load import load_config
-    from rlhf.hybrid.eval_model import InferEvalModel
-    from rlhf.hybrid.guard import infer_guard
-    from rlhf.hybrid.predictor import Predictor
-    from rlhf.run.trainer import Trainer
+    from rlhf.inference.eval_model import InferEvalModel
+    from rlhf.inference.guard import infer_guard
+    from rlhf.inference.predictor import Predictor
+    from rlhf.learner.learner import Learner
+    from rlhf.learner.optimizers import OptimizerSettings
+    from rlhf.train.trainer import Trainer
 
 __all__ = [
+    "Action",
     "Environment",
     "InferEvalModel",
+    "Learner",
+    "OptimizerSettings",
     "Predictor",
     "Step",
     "SyncError",
+    "Tool",
     "ToolEnvironment",
     "Trainer",
+    "Trajectory",
     "UserError",
     "infer_guard",
     "load_config",
@@ -31,10 +40,12 @@ __all__ = [
 
 # Imported on first use, so that `--help` and a mistyped key do not wait for torch.
 _LAZY_MODULES = {
-    "InferEvalModel": "rlhf.hybrid.eval_model",
-    "Predictor": "rlhf.hybrid.predictor",
-    "Trainer": "rlhf.run.trainer",
-    "infer_guard": "rlhf.hybrid.guard",
+    "InferEvalModel": "rlhf.inference.eval_model",
+    "Learner": "rlhf.learner.learner",
+    "OptimizerSettings": "rlhf.learner.optimizers",
+    "Predictor": "rlhf.inference.predictor",
+    "Trainer": "rlhf.train.trainer",
+    "infer_guard": "rlhf.inference.guard",
     "load_config": "rlhf.config.load",
 }
 

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rlhf.redact import redacted
+from rlhf.utils.redact import redacted
 
 
 class UserError(ValueError):
@@ -54,7 +54,7 @@ def nearest_path(path: str | Path) -> str:
     return f" Did you mean '{missing.parent / close[0] / Path(path).relative_to(missing)}'?" if close else ""
 
 
-def some(names: Sequence[str], most: int = 4) -> str:
+def first_few(names: Sequence[str], most: int = 4) -> str:
     """The first few names, as in "a, b, c, d and 3 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

@@ -23,6 +23,8 @@ Columns = dict[str, Any]  # one row of the user's data
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 Wish = bool | Literal["auto"]  # "auto" is true where that is possible, and True insists
+Role = Literal["policy", "critic"]  # the models that a run trains
+Target = Role | Literal["value_head"]  # what an update changes. A value head is a part of the policy's learner.
 Finish = Literal["eos", "stop", "length"]
 MAX_REWARD = 3.4e38  # advantages are float32
 
@@ -118,7 +120,9 @@ class Trajectory:
     images: Images | None = None
     # The experts that the sampler chose, as (tokens, layers, experts for each token). It may end before the tokens do.
     experts: ndarray | None = field(default=None, compare=False)
-    kept_tokens: list[ndarray] = field(default_factory=list, compare=False)  # for each action, those it was drawn from
+    sampling_masks: list[ndarray] = field(
+        default_factory=list, compare=False
+    )  # for each action, those it was drawn from
     loss_weights: list[float] = field(default_factory=list)  # of an example's actions, unless all are 1
     teacher_states: Tensor | None = field(default=None, compare=False)  # (actions, width): what its head is given
 
@@ -136,7 +140,7 @@ class Trajectory:
             finish=later.finish,
             versions=self.versions + later.versions,
             experts=_experts_in_turn(self.experts, later.experts),
-            kept_tokens=self.kept_tokens + later.kept_tokens,
+            sampling_masks=self.sampling_masks + later.sampling_masks,
             loss_weights=self.loss_weights + later.loss_weights,
         )
 
@@ -149,7 +153,7 @@ class Trajectory:
             logprobs=self.logprobs[:count],
             finish=finish,
             versions=self.versions[:count],
-            kept_tokens=self.kept_tokens[:count],
+            sampling_masks=self.sampling_masks[:count],
         )
 
     def with_observation(self, ids: list[int]) -> Trajectory:
@@ -233,20 +237,25 @@ class Group:
     prompt: Prompt
     samples: list[Sample]
 
+    def at_index(self, group_index: int) -> Group:
+        """Returns the group with its samples numbered as those of a step's group of this index."""
+        numbered = enumerate(self.samples, start=group_index * len(self.samples))
+        return Group(self.prompt, [replace(sample, index=index) for index, sample in numbered])
 
-def is_flat(rewards: Sequence[float | None]) -> bool:
+
+def has_zero_variance(rewards: Sequence[float | None]) -> bool:
     """Whether a group's scored samples all have the same reward, so that comparing them teaches nothing."""
     return len({reward for reward in rewards if reward is not None}) < 2
 
 
-def is_flat_group(samples: Sequence[Sample]) -> bool:
-    """Like `is_flat`, but equal totals still teach something if they are earned at different turns or tokens."""
+def is_zero_variance_group(samples: Sequence[Sample]) -> bool:
+    """Like `has_zero_variance`, but equal totals still teach something if they are earned at different turns or tokens."""
     scored = [sample for sample in samples if sample.reward is not None]
     placed = {
         tuple((stage, reward) for stage, (_, reward) in enumerate(sorted(sample.placed_rewards)) if reward)
         for sample in scored
     }
-    return is_flat([sample.reward for sample in scored]) and len(placed) < 2
+    return has_zero_variance([sample.reward for sample in scored]) and len(placed) < 2
 
 
 @dataclass(frozen=True)
@@ -277,7 +286,7 @@ class PolicyWeights:
     # engine reloads all of them.
     version: int | None = None
     edits: int = 0  # how often the weights were changed other than by the optimizer, frozen ones perhaps included
-    stand_ins: Mapping[int, Tensor] | None = None  # values to use in place of the model's tensors, keyed by id(tensor)
+    overrides: Mapping[int, Tensor] | None = None  # values to use in place of the model's tensors, keyed by id(tensor)
     files: ModelFiles | None = None  # set by a batch job, whose model is in host memory or not read at all
 
 
@@ -287,7 +296,7 @@ OFFLOADABLE = ("optimizer", "other models", "policy")
 
 
 @dataclass(frozen=True)
-class Layout:
+class MemoryPlan:
     """How a run is fitted into memory. It changes nothing of what is computed, but for rounding."""
 
     zero_stage: int

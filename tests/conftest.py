@@ -20,8 +20,8 @@ from pyarrow import parquet
 from shortcuts import write_report_without_charts
 
 from rlhf import Trainer, load_config
-from rlhf.engines import vllm_options
-from rlhf.engines.vllm_compat import import_vllm
+from rlhf.inference import vllm_options
+from rlhf.inference.vllm_compat import import_vllm
 
 pytest.register_assert_rewrite("comparing")
 
@@ -81,7 +81,7 @@ def imported_for_good():
 @pytest.fixture(autouse=True)
 def reports_without_charts(monkeypatch):
     """For the report that ends each run. `rlhf report` still draws its charts."""
-    monkeypatch.setattr("rlhf.track.tracker.write_report", write_report_without_charts)
+    monkeypatch.setattr("rlhf.tracking.tracker.write_report", write_report_without_charts)
 
 
 @pytest.fixture(scope="session")

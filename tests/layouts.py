@@ -13,16 +13,16 @@ from shortcuts import write_report_without_charts
 from torch.distributed import distributed_c10d
 
 import rlhf
-from rlhf.dist.deepspeed_compat import full_numel
-from rlhf.engines.vllm_compat import import_vllm
+from rlhf.distributed.deepspeed_compat import full_numel
+from rlhf.inference.vllm_compat import import_vllm
 from rlhf.models import classifier_adapter
 from rlhf.rewards import classifier
-from rlhf.run import models
-from rlhf.track import tracker
+from rlhf.tracking import tracker
+from rlhf.train import models
 
 
 def reached():
-    return int(rlhf.dist.all_reduce(torch.ones(1, device=rlhf.dist.groups.device())))
+    return int(rlhf.dist.all_reduce(torch.ones(1, device=tiny.DEVICE)))
 
 
 def load_model(*args, original=models.load_model, **options):
@@ -49,7 +49,7 @@ for words in json.loads(Path(sys.argv[1]).read_text()):
     reward = None if any(word.startswith("reward.model=") for word in words) else tiny.varied
     with rlhf.Trainer(rlhf.load_config(None, [*words, "reward.isolate=false"]), reward=reward) as trainer:
 
-        def prepare(batch, original=trainer.parts.objective.prepare, seen=seen, size=trainer.config.rollout.samples):
+        def prepare(batch, original=trainer.run.algorithm.prepare, seen=seen, size=trainer.config.rollout.samples):
             minibatches = original(batch)
             trained = {each.sample.index: each.sample.trajectory for part in minibatches for each in part.experience}
             groups = {}
@@ -59,11 +59,11 @@ for words in json.loads(Path(sys.argv[1]).read_text()):
             seen["trained tokens"].append(list(groups.values()))
             return minibatches
 
-        def score(groups, *rest, original=trainer.parts.task.rewards.score, seen=seen, **options):
+        def score(groups, *rest, original=trainer.run.task.rewards.score, seen=seen, **options):
             seen["rewarded"] += sum(len(group.samples) for group in groups)
             return original(groups, *rest, **options)
 
-        trainer.parts.objective.prepare, trainer.parts.task.rewards.score = prepare, score
+        trainer.run.algorithm.prepare, trainer.run.task.rewards.score = prepare, score
         seen["bytes received"] = 0
         trainer.fit()
         connections = psutil.Process().net_connections()

@@ -18,12 +18,12 @@ import transformers
 from shortcuts import write_report_without_charts
 
 import rlhf
-from rlhf.dist.link import Link
-from rlhf.engines.vllm_compat import import_vllm
+from rlhf.distributed.channel import Channel
+from rlhf.inference.vllm_compat import import_vllm
 from rlhf.models import weights
 from rlhf.rollout import weight_stream
-from rlhf.rollout.generating_rank import GeneratingLoop
-from rlhf.track import tracker
+from rlhf.rollout.generating_loop import GeneratingLoop
+from rlhf.tracking import tracker
 
 RANK = os.environ["RANK"]
 
@@ -53,19 +53,18 @@ class Events:
             trainer.model.get_input_embeddings().weight.data.mul_(1.5)
 
 
-def broadcast(link, tensor, usual=Link.broadcast):
-    usual(link, tensor)
+def broadcast(channel, tensor, usual=Channel.broadcast):
+    usual(channel, tensor)
     if tensor.is_floating_point():
         seen["elements broadcast"] += tensor.numel()
-        if "+damage" in words and link.sides.rank == link.sides.generating[-1]:
+        if "+damage" in words and channel.roles.rank == channel.roles.generating[-1]:
             tensor.view(-1)[0] += 1e-3
     return tensor
 
 
-def receive(link, seconds, usual=Link.receive):
-    messages = usual(link, seconds)
-    deliveries = [each for each in messages if type(each).__name__ == "Delivery"]
-    seen["groups received"] += sum(len(groups) for each in deliveries for groups in each.groups.values())
+def receive(channel, seconds, usual=Channel.receive):
+    messages = usual(channel, seconds)
+    seen["groups received"] += sum(type(message).__name__ == "EndedGroup" for message in messages)
     return messages
 
 
@@ -89,7 +88,7 @@ for words in json.loads(Path(sys.argv[1]).read_text()):
     try:
         with (
             mock.patch.object(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", kept_in_float32),
-            mock.patch.multiple(Link, broadcast=broadcast, receive=receive),
+            mock.patch.multiple(Channel, broadcast=broadcast, receive=receive),
             rlhf.Trainer(config, reward=often_flat if "+flat" in words else tiny.varied, **options) as trainer,
         ):
             seen |= {"metrics": trainer.fit(), "step": trainer.step, "trains": trainer.trains}

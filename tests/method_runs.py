@@ -9,7 +9,7 @@ import torch
 from shortcuts import write_report_without_charts
 
 import rlhf
-from rlhf.track import tracker
+from rlhf.tracking import tracker
 
 tracker.write_report = write_report_without_charts
 for words in json.loads(Path(sys.argv[1]).read_text()):

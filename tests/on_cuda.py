@@ -19,15 +19,15 @@ import tiny
 import torch
 
 from rlhf.config.schema import EngineConfig
-from rlhf.dist import groups
-from rlhf.dist.ranks import ALONE
-from rlhf.engines import vllm_compat, vllm_options
-from rlhf.engines.interface import EnginePlan
-from rlhf.engines.vllm_requests import sampling_parameters, scoring_parameters
+from rlhf.distributed import groups
+from rlhf.distributed.ranks import ALONE
+from rlhf.inference import vllm_compat, vllm_options
+from rlhf.inference.interface import EnginePlan
+from rlhf.inference.vllm_requests import sampling_parameters, scoring_parameters
 from rlhf.models.float32_head import use_float32_head
-from rlhf.types import Layout, ModelFiles, Request, Sampling
+from rlhf.types import MemoryPlan, ModelFiles, Request, Sampling
 
-PLANNED = EnginePlan(length=256, layout=Layout(2, 4096, cache_bytes=int(8e9)), samples=256)
+PLANNED = EnginePlan(length=256, memory=MemoryPlan(2, 4096, cache_bytes=int(8e9)), samples=256)
 ENGINES = {  # each with its family, the run's plan and the user's keys
     "planned": ("qwen3", PLANNED, {}),
     "unplanned": ("qwen3", EnginePlan(), {}),

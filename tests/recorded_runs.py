@@ -10,8 +10,8 @@ from shortcuts import write_report_without_charts
 from watching import record_batches
 
 import rlhf
-from rlhf.dist import groups
-from rlhf.track import tracker
+from rlhf.distributed import groups
+from rlhf.tracking import tracker
 from rlhf.types import trajectories_of
 
 tracker.write_report = write_report_without_charts

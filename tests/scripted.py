@@ -8,8 +8,8 @@ from pathlib import Path
 import tiny
 
 from rlhf import load_config
-from rlhf.episodes.runner import Episodes
-from rlhf.episodes.user_code import UserCode
+from rlhf.envs.episodes import Episodes
+from rlhf.envs.spec import EnvSpec
 from rlhf.types import Prompt, Request, Sampling, Trajectory
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -30,7 +30,7 @@ def tokenizer_of(family):
 
 def episodes_of(tokenizer, *settings, wanted="no", **given):
     config = load_config(None, list(settings))
-    return Episodes(config, UserCode.of(config.env, **given), tokenizer, wanted, 9000, 20_000)
+    return Episodes(config, EnvSpec.of(config.env, **given), tokenizer, wanted, 9000, 20_000)
 
 
 def start(episodes, tokenizer, turns, max_tokens=9000, requests=None, seconds=0, **columns):

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from rlhf.track.report import write_report
+from rlhf.tracking.report import write_report
 
 
 def write_report_without_charts(*args):

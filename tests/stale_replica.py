@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 import rlhf
-from rlhf.dist import groups
-from rlhf.engines.hf import HfEngine
-from rlhf.run import inputs
+from rlhf.distributed import groups
+from rlhf.inference.hf import HfEngine
+from rlhf.train import rl_task as inputs
 
 
 def shifted(trajectory):

@@ -67,6 +67,8 @@ WORDS = [
     *(f"{ZERO}.partition_parameters:{name}" for name in ("ds_id", "ds_numel", "ds_shape", "ds_tensor")),
     *(f"{ZERO}.stage3:{name}" for name in ("grad_position", "fp32_partitioned_groups_flat")),
     "deepspeed.utils.mixed_precision_linkage:_hp_mapping",
+    *(f"{ZERO}.{name}:self.clip_grad" for name in ("stage_1_and_2", "stage3")),
+    "deepspeed.runtime.engine:def buffered_allreduce_fallback",
     *(f"deepspeed.utils.tensor_fragment:{name}" for name in ("lp_fragment_address", "hp_fragment_address")),
     "deepspeed.runtime.fp16.unfused_optimizer:fp32_groups",
     "peft.tuners.lora.layer:_did_swap_in_out_features",

@@ -49,7 +49,7 @@ def test_every_key_has_the_same_default_or_the_changelog_names_it(preset):
 
 @pytest.mark.parametrize("command", RELEASED["commands"])
 def test_a_command_is_reached_as_the_launch_scripts_reach_it(command, capsys):
-    from rlhf.jobs.cli import main
+    from rlhf.cli.main import main
 
     with pytest.raises(SystemExit, match="2"):
         main([command, "--no-such-flag"])

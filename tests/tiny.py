@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from varied_reward import varied as varied
 
-from rlhf.dist.groups import device
+from rlhf.distributed.groups import device
 from rlhf.types import Trajectory
 
 DEVICE = device()

@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
     os.environ.update(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
     from triton.backends import backends
 
-    from rlhf.engines.vllm_compat import import_vllm
+    from rlhf.inference.vllm_compat import import_vllm
 
     with mock.patch.dict(backends, cpu=SimpleNamespace(driver=None)):  # vLLM looks for a back end that can compile
         import_vllm()

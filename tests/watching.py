@@ -20,19 +20,19 @@ def record_results(owner, method):
 
 
 def record_batches(trainer):
-    return record_results(trainer.parts.source, "next_batch")
+    return record_results(trainer.run.rollout, "next_batch")
 
 
 def record_gradients(trainer):
     """Each update's gradient before clipping, by parameter name. It needs ZeRO stage 0."""
     gradients = []
-    for learner in trainer.parts.models.learners.values():
+    for learner in trainer.run.models.learners.values():
 
-        def step(update, learner=learner, usual=learner.step):
+        def step(update, learner=learner, usual=learner.optim_step):
             gradients.append({name: parameter.grad.clone() for name, parameter in learner.trained_parameters()})
             return usual(update)
 
-        learner.step = step
+        learner.optim_step = step
     return gradients
 
 

@@ -1,1 +1,1 @@
-"""The `rlhf` command: its arguments, launching on torchrun and Ray, `check` and `plan`. Private."""
+"""The `rlhf` command: its arguments, launching on torchrun and Ray, `check` and `plan`."""

@@ -18,17 +18,18 @@ from torch import Tensor
 
 from rlhf import dist
 from rlhf.config.load import load_config
-from rlhf.console import counted, noise_to, say
-from rlhf.dist import groups
-from rlhf.dist.driver import driver_fault, driver_version
-from rlhf.dist.offload import weight_tensors
-from rlhf.dist.ranks import Ranks
-from rlhf.engines.vllm_compat import model_of
+from rlhf.distributed import groups
+from rlhf.distributed.driver import driver_fault, driver_version
+from rlhf.distributed.offload import weight_tensors
+from rlhf.distributed.ranks import Ranks
 from rlhf.errors import first_line
-from rlhf.hybrid.guard import infer_guard
+from rlhf.inference.guard import infer_guard
+from rlhf.inference.vllm_compat import model_of
 from rlhf.models.checksum import checksum
 from rlhf.models.toy import save_toy_model, toy_reward
-from rlhf.run.trainer import Trainer
+from rlhf.train.run import TrainingRun
+from rlhf.train.trainer import Trainer
+from rlhf.utils.console import counted, log, noise_to
 
 # The leak check measures up to this many switches, within this time, after some that let memory settle.
 _SWITCHES = 300
@@ -45,15 +46,15 @@ def run_checks() -> None:
     on_gpu = groups.device().type == "cuda"
     ranks = groups.world_size()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "deepspeed"))
-    say(f"{ranks} x {torch.cuda.get_device_name() if on_gpu else 'CPU'}; {versions}")
+    log(f"{ranks} x {torch.cuda.get_device_name() if on_gpu else 'CPU'}; {versions}")
     if driver := driver_version():
         build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
-        say(f"NVIDIA driver {driver}; torch is built for {build}")
+        log(f"NVIDIA driver {driver}; torch is built for {build}")
     if fault := driver_fault():
-        say(f"FAILED  {fault}")
+        log(f"FAILED  {fault}")
         raise SystemExit(1)
     if ranks < torch.cuda.device_count():
-        say(f"To use all the GPUs: torchrun --nproc-per-node {torch.cuda.device_count()} -m rlhf check")
+        log(f"To use all the GPUs: torchrun --nproc-per-node {torch.cuda.device_count()} -m rlhf check")
     # The logs go in the working directory, since other nodes would not see this machine's temporary folder.
     folder_name = tempfile.mkdtemp(prefix="rlhf-check-", dir=".") if world.rank == 0 else ""
     folder = Path(world.broadcast_object(folder_name))
@@ -68,11 +69,11 @@ def run_checks() -> None:
             failed += _report_across_ranks(part, world)
     world.barrier()
     if failed:
-        say(f"\n{counted(failed, 'check')} failed. The logs are in {folder}")
+        log(f"\n{counted(failed, 'check')} failed. The logs are in {folder}")
         raise SystemExit(1)
     if groups.rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)
-    say("\nEvery check that can be made here passed.")
+    log("\nEvery check that can be made here passed.")
 
 
 def _report_across_ranks(part: Callable[[], Results], world: Ranks) -> int:
@@ -82,14 +83,14 @@ def _report_across_ranks(part: Callable[[], Results], world: Ranks) -> int:
         for passed, text in part():
             if passed is not None:
                 passed = all(world.all_gather(passed))
-            say(f"{_STATUS_WORDS[passed]:<8}{text}")
+            log(f"{_STATUS_WORDS[passed]:<8}{text}")
             if passed is False:
                 failed += 1
     except Exception as error:
         traceback.print_exc()
         if groups.world_size() > 1:  # the others may be waiting for this rank
             raise
-        say(f"FAILED  {type(error).__name__}: {first_line(error)}")
+        log(f"FAILED  {type(error).__name__}: {first_line(error)}")
         failed += 1
     return failed
 
@@ -141,7 +142,8 @@ class _Checks:
     def _train(self, trainer: Trainer, name: str) -> tuple[bool, str]:
         with _quiet():
             metrics = trainer.fit()
-        engine, gap = trainer.parts.predictor.engine, metrics["sync/logprob_gap"]
+        assert isinstance(trainer.run, TrainingRun)
+        engine, gap = trainer.run.predictor.engine, metrics["sync/logprob_gap"]
         passed = metrics["policy/grad_norm"] > 0 and gap < engine.max_logprob_gap
         return passed, f"{name}: trains, and {engine.name} agrees with the trainer to {gap:.1e}"
 

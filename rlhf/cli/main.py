@@ -15,9 +15,9 @@ from rlhf.config.keys import describe_keys
 from rlhf.config.load import load_config
 from rlhf.config.presets import ON_EXAMPLES
 from rlhf.config.schema import ClusterConfig, Config
-from rlhf.console import say
 from rlhf.errors import UserError, nearest
-from rlhf.launcher import die_with_launcher, tune_process
+from rlhf.utils.console import log
+from rlhf.utils.launcher import die_with_launcher, tune_process
 
 USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key=value ...]
        rlhf {sft,reward-model,dpo,distill} [CONFIG.yaml ...] [key=value ...]
@@ -87,8 +87,8 @@ def _config(words: Sequence[str], defaults: dict[str, object]) -> Config:
 
 def _train(command: str, words: list[str]) -> None:
     if command == "ppo" and not words:
-        say("Demo: PPO teaches distilgpt2 to continue film reviews so that a sentiment classifier finds them positive.")
-        say("Its answers are cut off on purpose, to keep it short, so expect a warning about that.")
+        log("Demo: PPO teaches distilgpt2 to continue film reviews so that a sentiment classifier finds them positive.")
+        log("Its answers are cut off on purpose, to keep it short, so expect a warning about that.")
         words = [str(Path(__file__).with_name("demo.yaml"))]
     method = command.replace("-", "_")
     config = _config(words, {"algo": {"name": method}})
@@ -103,7 +103,7 @@ def _train(command: str, words: list[str]) -> None:
         train_on_ray(config)
         return
     join_ranks(config.cluster)
-    from rlhf.run.trainer import Trainer
+    from rlhf.train.trainer import Trainer
 
     trainer = Trainer(config)
     # This keeps the trainer alive until the process exits, since collecting a sleeping vLLM would wake it first.
@@ -159,10 +159,10 @@ def _report(_: str, words: list[str]) -> None:
     path = given.output or default_folder / "report.html"
     if path.suffix != ".html":
         raise UserError(f"--output must end in .html, and is '{path}'.")
-    from rlhf.track.report import write_report
+    from rlhf.tracking.report import write_report
 
     write_report(given.runs, path, given.search)
-    say(f"Report: {path}")
+    log(f"Report: {path}")
 
 
 def _check(_: str, words: list[str]) -> None:

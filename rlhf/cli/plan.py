@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 
 from rlhf.config.schema import USUAL_PROMPT_TOKENS, Config
-from rlhf.console import counted, say
-from rlhf.dist.ranks import ALONE
+from rlhf.distributed.ranks import ALONE
 from rlhf.errors import UserError
 from rlhf.models.load import context_length, length_limit, load_causal_config, resolve_dtype
-from rlhf.plan.choose import Plan, advice, machine_across_ranks, make_plan, settings
-from rlhf.plan.estimate import GB, Machine, Parts
-from rlhf.plan.shapes import Workload, workload_of
+from rlhf.planner.choose import Plan, advice, machine_across_ranks, make_plan, settings
+from rlhf.planner.estimate import GB, Machine, Parts
+from rlhf.planner.shapes import Workload, workload_of
+from rlhf.utils.console import counted, log
 
 
 def plan_for(
@@ -68,36 +68,36 @@ def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | No
 def show_plan(work: Workload, plan: Plan) -> None:
     machine, rollout, generates = plan.machine, work.config.rollout, not work.config.trains_on_examples
     engine = f", generating on {'vllm' if work.uses_vllm else 'hf'}" if generates else ""
-    say(
+    log(
         f"{work.config.model.path}: {work.policy.parameters / 1e6:,.0f}M parameters, {work.policy.trained / 1e6:,.0f}M "
         f"trained, in {str(work.dtype).removeprefix('torch.')}{engine}"
     )
     ranks = machine.ranks + rollout.dedicated_ranks
     split = f": {machine.ranks} to train, and {rollout.dedicated_ranks} to generate" if rollout.dedicated_ranks else ""
-    say(f"{ranks} x {'GPU' if machine.kind == 'cuda' else 'CPU'} with {machine.device_bytes / GB:.1f} GB{split}")
+    log(f"{ranks} x {'GPU' if machine.kind == 'cuda' else 'CPU'} with {machine.device_bytes / GB:.1f} GB{split}")
     if rollout.max_staleness:
-        say(f"In flight: up to {counted(rollout.prompts * (1 + rollout.max_staleness), 'prompt')}")
+        log(f"In flight: up to {counted(rollout.prompts * (1 + rollout.max_staleness), 'prompt')}")
     if generates:
-        say(
+        log(
             f"A step: {counted(rollout.prompts, 'prompt')} of up to {counted(work.prompt_tokens, 'token')}, "
             f"each with {counted(rollout.samples, 'response')} of up to {counted(rollout.max_tokens, 'token')}\n"
         )
     else:
-        say(f"A step: {counted(rollout.prompts, 'example')} of up to {counted(work.max_length, 'token')}\n")
-    say(f"{'GB a rank':<10}{'device':>8}{'host':>8}  on the device")
+        log(f"A step: {counted(rollout.prompts, 'example')} of up to {counted(work.max_length, 'token')}\n")
+    log(f"{'GB a rank':<10}{'device':>8}{'host':>8}  on the device")
     for name, phase in plan.phases.items():
         host = f"{phase.host_bytes / GB:.1f}" if phase.host else "-"
-        say(f"{name:<10}{phase.device_bytes / GB:>8.1f}{host:>8}  {_listed(phase.device)}")
+        log(f"{name:<10}{phase.device_bytes / GB:>8.1f}{host:>8}  {_listed(phase.device)}")
     if rollout.dedicated_ranks:
-        say("\nThe generate phase is a generating rank's, and the others are a training rank's.")
+        log("\nThe generate phase is a generating rank's, and the others are a training rank's.")
     elif generates:
-        say(f"\nOffloaded while generating: {', '.join(plan.layout.offloaded) or 'nothing'}")
+        log(f"\nOffloaded while generating: {', '.join(plan.memory.offloaded) or 'nothing'}")
         if machine.kind == "cuda" and work.uses_vllm:
-            say(f"While training, vLLM {'stays awake' if plan.engine_stays_awake else 'sleeps'}.")
+            log(f"While training, vLLM {'stays awake' if plan.engine_stays_awake else 'sleeps'}.")
     if plan.fits:
-        say(f"It fits with: {' '.join(settings(plan.layout, generates))}")
+        log(f"It fits with: {' '.join(settings(plan.memory, generates))}")
     else:
-        say(f"It does not fit: {advice(work, plan)}")
+        log(f"It does not fit: {advice(work, plan)}")
 
 
 def _listed(parts: Parts) -> str:

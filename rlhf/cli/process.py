@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from rlhf.config.schema import ClusterConfig
 from rlhf.errors import LostRank, SyncError, UserError
-from rlhf.redact import redacted
+from rlhf.utils.redact import redacted
 
 if TYPE_CHECKING:
-    from rlhf.dist.peers import Ring
+    from rlhf.distributed.failure_monitor import FailureMonitor
+
+if TYPE_CHECKING:
+    pass
 
 
 @contextmanager
@@ -36,7 +39,7 @@ def job_process() -> Iterator[None]:
         _leave_ranks()
         raise
     except Exception as error:
-        if _ring() is None:
+        if _failure_monitor() is None:
             raise
         cause = f"rlhf: error: rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
         if "Timed out waiting" in str(error):  # gloo's words
@@ -61,7 +64,7 @@ def leave_closed_pipe() -> NoReturn:
 def join_ranks(cluster: ClusterConfig) -> None:
     """With several ranks, forms the process group, and the ring through which ranks learn of each other's failures."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        from rlhf.dist import groups, peers
+        from rlhf.distributed import failure_monitor, groups
 
         world = groups.initialize(cluster)
         # A copy of the terminal, since a run sends the descriptor itself to its log.
@@ -70,28 +73,28 @@ def join_ranks(cluster: ClusterConfig) -> None:
         def report(message: str) -> None:
             _report_once(message, terminal)
 
-        peers.Ring.current = peers.Ring(world, report, cluster.peer_timeout)
+        failure_monitor.FailureMonitor.current = failure_monitor.FailureMonitor(world, report, cluster.peer_timeout)
 
 
-def _ring() -> "Ring | None":
+def _failure_monitor() -> "FailureMonitor | None":
     """The ring that `join_ranks` formed, if any. Its module is not imported here, since that would import torch."""
-    peers = sys.modules.get("rlhf.dist.peers")
-    return peers.Ring.current if peers else None
+    failure_monitor = sys.modules.get("rlhf.distributed.failure_monitor")
+    return failure_monitor.FailureMonitor.current if failure_monitor else None
 
 
 def _leave_ranks() -> None:
-    if ring := _ring():
+    if monitor := _failure_monitor():
         import torch.distributed
 
-        ring.leave()
+        monitor.leave()
         torch.distributed.destroy_process_group()
 
 
 def _fail(message: str, status: int) -> NoReturn:
     message = redacted(message)
     is_first = _report_once(message, sys.stderr)
-    if ring := _ring():
-        ring.tell(message)
+    if monitor := _failure_monitor():
+        monitor.tell(message)
         time.sleep(1)  # so that the other ranks learn the cause before they see a broken connection
         sys.stdout.flush()
         os._exit(status)  # a tidy exit would wait for the other ranks

@@ -13,9 +13,9 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, TypedDict
 
 from rlhf.config.schema import Config
-from rlhf.dist.ray_cluster import Accounts, ThreadShare, enter_folder, ray_session
+from rlhf.distributed.ray_cluster import Accounts, ThreadShare, enter_folder, ray_session
 from rlhf.errors import LostRank, SyncError, UserError
-from rlhf.launcher import tune_process
+from rlhf.utils.launcher import tune_process
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
@@ -100,7 +100,7 @@ def _train_on_worker(arguments: _WorkerArguments) -> None:
     arguments["threads"].apply()
     import ray
 
-    from rlhf.run.trainer import Trainer
+    from rlhf.train.trainer import Trainer
 
     mailbox = arguments["mailbox"]
     tune_process()
@@ -108,7 +108,7 @@ def _train_on_worker(arguments: _WorkerArguments) -> None:
     def pass_signal_on() -> None:
         while not (numbers := ray.get(mailbox.get.remote("signal"))):
             time.sleep(0.5)
-        trainer.stop.reason = numbers[0]
+        trainer.run.stop.reason = numbers[0]
 
     try:
         enter_folder(arguments["folder"])

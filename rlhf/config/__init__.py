@@ -1,1 +1,1 @@
-"""The schema of a run, and reading it from YAML and key=value. Private."""
+"""The schema of a run, and reading it from YAML and key=value."""

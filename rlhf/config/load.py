@@ -19,7 +19,7 @@ from rlhf.config.presets import PRESETS, WITHOUT_GROUPS, default_lr
 from rlhf.config.schema import MAY_HOLD_SECRETS, Config, Section
 from rlhf.config.secrets import remember_secrets, variables_in
 from rlhf.errors import UserError, first_line, nearest_path, one_line
-from rlhf.redact import HIDDEN
+from rlhf.utils.redact import HIDDEN
 
 Source = str | os.PathLike[str] | Mapping[str, object]
 SectionT = TypeVar("SectionT", bound=Section)

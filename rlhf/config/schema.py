@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr,
 from pydantic_core import PydanticCustomError
 
 from rlhf.config.presets import ON_EXAMPLES, WITHOUT_GROUPS
-from rlhf.redact import HIDDEN
+from rlhf.utils.redact import HIDDEN
 
 # Mappings whose keys are the user's own.
 FREE_FORM = ("kwargs", "chat_template_kwargs", "processor_kwargs", "vllm", "deepspeed")
@@ -238,7 +238,8 @@ class RewardConfig(Section):
     timeout: Positive = 60.0
     """Seconds allowed for one call of the reward function, or for one request to the reward server."""
     retries: Count = 4
-    """Times that a failed request to the reward server is sent again."""
+    """Times that a failed request to the reward server is sent again. An async reward function is called again as often
+    if it raises a connection error, or an HTTP error of status 408, 429 or 5xx."""
     batch_size: AtLeastOne = 16
     """Maximum number of samples in one request to the reward server."""
     on_error: Literal["stop", "skip"] = "stop"
@@ -248,8 +249,11 @@ class RewardConfig(Section):
     """Run the reward function in worker processes. With false, it runs in the trainer's process, where it can keep
     state but can be timed out only if it is async."""
     workers: AtLeastOne | None = None
-    """Reward calls that each rank runs at once. For a per-sample function, the default is one process for each of the
-    rank's cores, up to 8. For a server, the default is 4 requests."""
+    """Reward calls that each rank runs at once. The default is 8 processes for a per-sample function, 1 for a function
+    of a batch, 256 calls for an async function, and 4 requests for a server."""
+    per_group: bool = False
+    """In training, call a function of a batch on each group as it ends, while other groups generate. By default, it is
+    called once on all of a rank's groups. A per-sample function always starts as its group ends."""
     pattern: str | None = None
     """A regular expression that the whole response must match, for reward.fn=format."""
     free_tokens: Count = 0
@@ -492,10 +496,12 @@ class TrainConfig(Section):
     train.steps."""
     warmup: Count = 0
     """Steps over which the learning rate rises linearly to its peak."""
+    optimizer: Literal["adamw"] = "adamw"
+    """The optimizer of the policy and the critic. The only one is adamw."""
     weight_decay: NonNegative = 0.0
-    """Weight decay of the AdamW optimizer."""
+    """Weight decay of the optimizer."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """Decay rates of the AdamW optimizer's first and second moments."""
+    """Decay rates of the optimizer's first and second moments."""
     max_grad_norm: NonNegative = 1.0
     """Norm to which the gradient is clipped. With 0, it is not clipped."""
     epochs: AtLeastOne = 1
@@ -518,6 +524,10 @@ class TrainConfig(Section):
     enough to repay the time that compiling takes."""
     deepspeed: dict[str, Any] | str = {}
     """A DeepSpeed config, or the path of its JSON file, to merge over the config that rlhf builds."""
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.epochs * self.minibatches
 
 
 class CheckpointConfig(Section):

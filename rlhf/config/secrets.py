@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rlhf.config.schema import FREE_FORM, MAY_HOLD_SECRETS, Config
-from rlhf.redact import (
+from rlhf.utils.redact import (
     DISTINCTIVE_LENGTH,
     HIDDEN,
     USERINFO,

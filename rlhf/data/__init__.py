@@ -1,1 +1,1 @@
-"""From files to tokenized prompts. Private."""
+"""From files to tokenized prompts."""

@@ -6,8 +6,8 @@ import random
 
 from PIL import Image, ImageDraw
 
-from rlhf.seeds import permutation
 from rlhf.types import Columns
+from rlhf.utils.seeds import permutation
 
 PREFIX = "builtin:"
 _OPENINGS = ("", "Overall, ", "I thought ", "Honestly, ", "In the end, ", "For me, ")

@@ -18,8 +18,8 @@ from rlhf.data.overlap import Content
 from rlhf.data.readers import Rows, read_rows
 from rlhf.data.tables import folded
 from rlhf.errors import UserError, nearest
-from rlhf.seeds import digest
 from rlhf.types import Columns, Messages
+from rlhf.utils.seeds import digest
 
 Kind = Literal["prompt", "completion", "pair"]  # what a method wants of a row: no reply, one, or two
 

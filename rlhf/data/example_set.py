@@ -11,7 +11,6 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from rlhf.config.schema import Config
-from rlhf.console import counting, warn
 from rlhf.data.chats import as_chat
 from rlhf.data.columns import Kind, Row, parse_row, raw_rows
 from rlhf.data.example_tokens import (
@@ -23,12 +22,13 @@ from rlhf.data.example_tokens import (
     truncated_for_reward_model,
 )
 from rlhf.data.images import ImageReader
-from rlhf.data.order import source_names
+from rlhf.data.order import dataset_names
 from rlhf.data.parallel import with_results
 from rlhf.data.prompt_set import batches, origin_of
 from rlhf.data.unused_columns import shape_of
-from rlhf.errors import UserError, some
+from rlhf.errors import UserError, first_few
 from rlhf.types import Group, Messages, Prompt, Sample, Tokenizer, trajectories_of
+from rlhf.utils.console import counting, warn
 
 _LOGGED_CHARS = 1000  # of a prompt or a reply, so that the run's log is no second copy of the data
 _NAMED_ROWS = 4
@@ -43,8 +43,8 @@ class ExampleSet:
     An example is a `Group` with one sample, or with a chosen and a rejected one.
     """
 
-    source_names: list[str]
-    source_sizes: Counter[int] = field(default_factory=Counter)
+    dataset_names: list[str]
+    dataset_sizes: Counter[int] = field(default_factory=Counter)
     identity: str = ""
     longest: int = 0  # in tokens
     tokens: int = 0
@@ -58,13 +58,13 @@ class ExampleSet:
     file: IO[bytes] | None = None
 
     def __len__(self) -> int:
-        return self.source_sizes.total()
+        return self.dataset_sizes.total()
 
     def __getitem__(self, index: int) -> Group:
         assert self.file is not None
         self.file.seek(self.ends[index])
         group = pickle.load(self.file)  # the file has no name, and only this process has written to it
-        origin = origin_of(index, self.source_sizes, self.source_names)
+        origin = origin_of(index, self.dataset_sizes, self.dataset_names)
         return replace(group, prompt=replace(group.prompt, origin=origin, index=index))
 
     def figures(self) -> "ExampleSet":
@@ -80,7 +80,7 @@ class ExampleSet:
                 f"Cannot keep the tokenized data in '{tempfile.gettempdir()}' (TMPDIR): {error.strerror}."
             ) from None
         self.ends.append(self.file.tell())
-        self.source_sizes[row.origin] += 1
+        self.dataset_sizes[row.origin] += 1
         self.forms.add("text" if isinstance(row.content, str) else "chat")
         for each in trajectories_of(group.samples):
             ids = each.prompt_ids + each.response_ids
@@ -105,7 +105,7 @@ def build_examples(
     reader: ImageReader | None,
 ) -> ExampleSet:
     """Examples of at most `limit` tokens. Messages call the data set `name`."""
-    examples = ExampleSet(source_names(sources), file=tempfile.TemporaryFile(prefix="rlhf-examples-"))  # noqa: SIM115
+    examples = ExampleSet(dataset_names(sources), file=tempfile.TemporaryFile(prefix="rlhf-examples-"))  # noqa: SIM115
     encode = partial(_encoded, config, ExampleEncoder(tokenizer, config.data, limit, end_ids, reader), tokenizer, limit)
     digest = hashlib.blake2b(digest_size=6)
     counts, places = Counter[str | None](), dict[str | None, list[str]]()
@@ -219,7 +219,7 @@ def _report(
     for fate, reason in reasons.items():
         if count := counts[fate]:
             more = f" and {count - _NAMED_ROWS} more" if count > _NAMED_ROWS else ""
-            found.append(f"{count} of {counts.total()} rows of {name} are {reason}: {some(places[fate])}{more}.")
+            found.append(f"{count} of {counts.total()} rows of {name} are {reason}: {first_few(places[fate])}{more}.")
     if not has_any:
         raise UserError(f"No example of {name} is left. {' '.join(found)}")
     for message in found:

@@ -19,10 +19,10 @@ from rlhf.data.prompts import (
     template_variables,
     text_of,
 )
+from rlhf.data.special_tokens import added_ids, with_start
 from rlhf.data.text import check_characters
 from rlhf.data.turn_text import turn_text
 from rlhf.errors import UserError
-from rlhf.special_tokens import added_ids, with_start
 from rlhf.types import Columns, Images, Messages, Tokenizer, Trajectory
 
 _MOST_CHARS_A_TOKEN = 64  # a text that is longer than this allows is not tokenized, which would take gigabytes

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlhf.console import say, warn
 from rlhf.data.text import ending_of
-from rlhf.errors import UserError, some
+from rlhf.errors import UserError, first_few
+from rlhf.utils.console import log, warn
 
 ENDINGS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
 TRAIN, VALIDATION, TEST, ALL = "train", "validation", "test", "all"
@@ -48,15 +48,15 @@ def files_of(folder: Path, split: str | None) -> list[Path]:
     return splits[name]
 
 
-def chosen_sources(key: str, sources: Sequence[str], preferred: Sequence[str]) -> tuple[str, ...]:
+def datasets_with_splits(key: str, sources: Sequence[str], preferred: Sequence[str]) -> tuple[str, ...]:
     """The sources of the config key `key`, with each folder as `FOLDER@split`. Prints which files will be read.
 
     A folder that is given without a split gets the first of the `preferred` splits that it has.
     """
-    return tuple(_chosen_source(key, source, preferred) for source in sources)
+    return tuple(_with_split(key, source, preferred) for source in sources)
 
 
-def _chosen_source(key: str, source: str, preferred: Sequence[str]) -> str:
+def _with_split(key: str, source: str, preferred: Sequence[str]) -> str:
     parts = folder_and_split(source)
     if parts is None:
         return source
@@ -64,20 +64,20 @@ def _chosen_source(key: str, source: str, preferred: Sequence[str]) -> str:
     split = named_split or _preferred_split(folder, _files_by_split(folder), preferred)
     files = files_of(folder, split)
     if files != [folder]:
-        _say_which_files(key, folder, files)
+        _log_files(key, folder, files)
     if key == "data.train" and preferred[0] == TRAIN and split != TRAIN and not named_split:
         warn(f"{key}: '{folder}' has only a {split} split, so that is what is read.")
     return f"{folder}@{split}"
 
 
-def _say_which_files(key: str, folder: Path, used: Sequence[Path]) -> None:
+def _log_files(key: str, folder: Path, used: Sequence[Path]) -> None:
     def listed(paths: Sequence[Path]) -> str:
-        return some([str(path.relative_to(folder)) for path in paths], 12)
+        return first_few([str(path.relative_to(folder)) for path in paths], 12)
 
     everything = {*_entries(folder), *files_of(folder, ALL)}
     unused = sorted(everything - set(used) - {path.parent for path in used})
     ending = f", and leaving out {listed(unused)}." if unused else "."
-    say(f"{key}: reading {listed(used)} in '{folder}'{ending}")
+    log(f"{key}: reading {listed(used)} in '{folder}'{ending}")
 
 
 def _preferred_split(folder: Path, splits: dict[str, list[Path]], preferred: Sequence[str]) -> str:
@@ -104,7 +104,7 @@ def _files_by_split(folder: Path) -> dict[str, list[Path]]:
     if not files:
         files = [file for subfolder in subfolders for file in _data_files(subfolder)]
     if not files:
-        contents = some([path.name for path in entries]) or "nothing"
+        contents = first_few([path.name for path in entries]) or "nothing"
         raise UserError(
             f"'{folder}' has no data files: it holds {contents}. A data file's name ends in {', '.join(ENDINGS)}."
         )

@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl
 import yaml
 
 from rlhf.errors import UserError, first_line, nearest
-from rlhf.seeds import derive_seed
 from rlhf.types import Columns
+from rlhf.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from reasoning_gym.dataset import ProceduralDataset

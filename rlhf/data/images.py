@@ -11,7 +11,6 @@ from urllib.parse import unquote, urlsplit
 import requests
 from PIL import Image
 
-from rlhf import images
 from rlhf.config.schema import DataConfig
 from rlhf.data import chats
 from rlhf.data.columns import Row
@@ -19,6 +18,7 @@ from rlhf.data.fields import Fields
 from rlhf.data.tables import folded
 from rlhf.errors import UserError, first_line, nearest_path
 from rlhf.types import Columns, ImageFile, Images, Messages, Processor, Tokenizer
+from rlhf.utils import images
 
 MAX_IMAGES = 64  # in one prompt
 _FETCH_SECONDS = 60

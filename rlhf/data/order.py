@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import lru_cache
 from pathlib import PurePath
 
-from rlhf.seeds import permutation
+from rlhf.utils.seeds import permutation
 
 
 def indices_for_step(size: int, step: int, count: int, seed: int | None) -> list[int]:
@@ -42,7 +42,7 @@ def mixed_indices(sizes: Sequence[int], weights: Sequence[float], step: int, cou
     return chosen
 
 
-def source_names(sources: Sequence[str]) -> list[str]:
+def dataset_names(sources: Sequence[str]) -> list[str]:
     """Short names for the metrics, or numbered ones where those would be alike."""
     names = [PurePath(source.strip("<>").partition("@")[0]).name.partition(".")[0] or "data" for source in sources]
     return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, start=1)]

@@ -13,7 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from rlhf.errors import UserError
-from rlhf.launcher import die_with_parent
+from rlhf.utils.launcher import die_with_parent
 
 T = TypeVar("T")
 R = TypeVar("R")

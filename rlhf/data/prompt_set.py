@@ -12,7 +12,6 @@ from functools import partial
 from typing import NamedTuple, Self, TypeVar, overload
 
 from rlhf.config.schema import DataConfig
-from rlhf.console import counting, warn
 from rlhf.data.chats import IMAGE_COLUMNS
 from rlhf.data.columns import Row
 from rlhf.data.images import ImageReader
@@ -22,6 +21,7 @@ from rlhf.data.tables import folded
 from rlhf.data.unused_columns import shape_of
 from rlhf.errors import UserError
 from rlhf.types import Columns, Prompt, Tokenizer
+from rlhf.utils.console import counting, warn
 
 T = TypeVar("T")
 _BATCH_ROWS = 256
@@ -57,8 +57,8 @@ class PromptSet(Sequence[Prompt]):
         self._ends = array("Q", [0])  # prompt i lies between _ends[i] and _ends[i + 1]
         self.identity = ""
         self.longest = 0  # the length of the longest prompt, in tokens
-        self.source_sizes: Counter[int] = Counter()  # by `Row.origin`
-        self.source_names: list[str] = []  # for a mixture
+        self.dataset_sizes: Counter[int] = Counter()  # by `Row.origin`
+        self.dataset_names: list[str] = []  # for a mixture
         self.most_images = 0  # in one prompt
         self.highest_token = (0, "")  # the highest token id, and the place of a row that has it
         self.text_hashes = array("q")  # from `hash`, so comparable only in the process that built the set
@@ -79,7 +79,7 @@ class PromptSet(Sequence[Prompt]):
         self._buffer += other._buffer
         self._ends.extend(offset + end for end in other._ends[1:])
         self.text_hashes += other.text_hashes
-        self.source_sizes += other.source_sizes
+        self.dataset_sizes += other.dataset_sizes
         self.longest = max(self.longest, other.longest)
         self.most_images = max(self.most_images, other.most_images)
         if other.highest_token[0] > self.highest_token[0]:
@@ -103,7 +103,7 @@ class PromptSet(Sequence[Prompt]):
         if isinstance(position, range):
             return [self[each] for each in position]
         prompt = Prompt(*pickle.loads(self._buffer[self._ends[position] : self._ends[position + 1]]))
-        return replace(prompt, origin=origin_of(position, self.source_sizes, self.source_names), index=position)
+        return replace(prompt, origin=origin_of(position, self.dataset_sizes, self.dataset_names), index=position)
 
 
 def origin_of(index: int, sizes: Counter[int], names: Sequence[str]) -> str | None:
@@ -134,7 +134,7 @@ def _build_part(
         if prompt:
             prompts.examples.setdefault(shape, prompt)
             prompts.append(prompt)
-            prompts.source_sizes[row.origin] += 1
+            prompts.dataset_sizes[row.origin] += 1
     digest_input = b"".join(digested_prompt(prompt) for prompt in fitted if prompt)
     return _Part(prompts, digest_input, [prompt is not None for prompt in fitted], overlong)
 

@@ -10,10 +10,10 @@ from rlhf.config.schema import DataConfig
 from rlhf.data.chats import as_parts
 from rlhf.data.columns import Row
 from rlhf.data.images import ImageReader, columns_with_paths
+from rlhf.data.special_tokens import added_ids, with_start
 from rlhf.data.text import check_characters
 from rlhf.data.tokenize import encode_all
 from rlhf.errors import UserError, first_line
-from rlhf.special_tokens import added_ids, with_start
 from rlhf.types import Columns, Images, Messages, Prompt, Tokenizer
 
 _TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)

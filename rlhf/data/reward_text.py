@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from rlhf.data.chats import as_chat
 from rlhf.data.prompts import render_whole, template_variables
-from rlhf.special_tokens import added_ids, with_start
+from rlhf.data.special_tokens import added_ids, with_start
 from rlhf.types import Messages, Prompt, Tokenizer
 
 CONFIG_KEY = "rlhf_reads"  # in the model's config.json

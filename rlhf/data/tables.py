@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 
-from rlhf.console import warn
 from rlhf.data.text import MAX_ROW_CHARS, ending_of, text_lines
 from rlhf.errors import UserError
+from rlhf.utils.console import warn
 
 MAX_TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"

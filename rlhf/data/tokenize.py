@@ -3,8 +3,8 @@
 import os
 from typing import TYPE_CHECKING
 
-from rlhf.transformers_compat import encodes_by_its_backend_alone
 from rlhf.types import Tokenizer
+from rlhf.utils.transformers_compat import encodes_by_its_backend_alone
 
 if TYPE_CHECKING:
     import tokenizers

@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Iterable, Iterator
 
 from rlhf.config.schema import DataConfig
-from rlhf.console import warn
 from rlhf.data.chats import REASONING_KEYS, as_chat
 from rlhf.data.columns import OTHER_MEDIA_COLUMNS, Row, has_prompt
 from rlhf.data.prompts import render_turns, shows, template_variables
 from rlhf.data.tables import folded
 from rlhf.errors import UserError
 from rlhf.types import Tokenizer
+from rlhf.utils.console import warn
 
 # These are named even where a reward gets the row's other columns.
 _FOR_THE_MODEL = (

@@ -1,1 +1,1 @@
-"""The batch jobs: generate, score and evaluate. Private."""
+"""The batch jobs: generate, score and evaluate."""

@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import Config
-from rlhf.console import noise_to, say, warn
 from rlhf.data.columns import column, first_column, parse_row
 from rlhf.data.documents import COLOSSAL, colossal_document
-from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
-from rlhf.dist.ranks import ALONE, Ranks
-from rlhf.dist.stop import raise_on_all_ranks
-from rlhf.engines.text import sample_of
-from rlhf.episodes.runner import Episodes
-from rlhf.episodes.user_code import UserCode
-from rlhf.errors import BrokenWeights, UserError, some
+from rlhf.data.folders import TEST, TRAIN, VALIDATION, datasets_with_splits
+from rlhf.distributed.ranks import ALONE, Ranks
+from rlhf.distributed.stop import raise_on_all_ranks
+from rlhf.envs.episodes import Episodes
+from rlhf.envs.spec import EnvSpec
+from rlhf.errors import BrokenWeights, UserError, first_few
+from rlhf.inference.text import sample_of
 from rlhf.jobs.batch.chunks import Chunk, Item, Result, Work, items_of
 from rlhf.jobs.batch.inputs import Prompter, job_identity, ranks_of_job, scan_input_across_ranks, with_chosen_split
 from rlhf.jobs.batch.output import Claim, Lines, edited, log_path
@@ -31,10 +30,11 @@ from rlhf.jobs.evals.sweep import Checkpoint, find_checkpoints
 from rlhf.jobs.evals.tasks import Question, Tasks
 from rlhf.models.files import model_identity
 from rlhf.models.load import load_model_config, resolve_dtype
-from rlhf.redact import without_known_secrets
 from rlhf.rewards.combined import Rewards
-from rlhf.track.folder import json_line, replace_text
+from rlhf.tracking.folder import json_line, replace_text
 from rlhf.types import Group, Request, Sampling
+from rlhf.utils.console import log, noise_to, warn
+from rlhf.utils.redact import without_known_secrets
 
 _CATEGORIES = ("category", "subject", "data_source", "datasource")
 
@@ -46,7 +46,7 @@ def evaluate(config: Config) -> None:
     config = with_chosen_split(config, [TEST, VALIDATION], takes_episodes=config.task.kind == "generate")
     config = with_data_settings_of_run(config)
     if config.task.shots:
-        chosen_sources("data.train", config.data.train, [TRAIN])  # to say which files the examples come from
+        datasets_with_splits("data.train", config.data.train, [TRAIN])  # to say which files the examples come from
     folder, sweep = Path(str(config.output)).expanduser(), find_checkpoints(config)
     prompter = _prompter(config, sweep)
     evaluator = _EvaluateWorker(config, prompter, swaps=False)
@@ -84,7 +84,7 @@ def evaluate(config: Config) -> None:
         if claim:
             claim.release()
     if broken:
-        raise UserError(f"{some(broken)} could not be evaluated. The results of the others are in {folder}")
+        raise UserError(f"{first_few(broken)} could not be evaluated. The results of the others are in {folder}")
 
 
 def _claim(folder: Path, sweep: Sequence[Checkpoint], job: dict[str, Any], config: Config, rewards: Rewards) -> Claim:
@@ -128,7 +128,7 @@ class _EvaluateWorker:
         self._config, self._prompter, self._replica = config, prompter, replica or ALONE
         self._grades = config.task.kind == "generate"
         self.rewards = Rewards(config.reward if self._grades else (), (), config.model.trust_remote_code)
-        code, wanted = UserCode.of(config.env), self.rewards.wants_environments
+        code, wanted = EnvSpec.of(config.env), self.rewards.wants_environments
         lengths = prompter.prompt_tokens, prompter.max_length
         self.episodes = Episodes(config, code, prompter.tokenizer, wanted, *lengths) if code else None
         self._is_plain = code is None or code.needs_a_reward  # the rows need prompts, and the job needs a reward
@@ -260,4 +260,4 @@ def _report(details: dict[Checkpoint, Lines], config: Config, folder: Path) -> N
     warn_of_cut_off(worst.get("cut_off", 0), worst.get("responses", 0), config)
     if everything:
         show_results(everything, config, folder)
-        say(f"The results are in {path}")
+        log(f"The results are in {path}")

@@ -9,10 +9,9 @@ from functools import partial
 from typing import Any
 
 from rlhf.config.schema import Config
-from rlhf.console import say, warn
 from rlhf.data.columns import kept_columns, parse_row
 from rlhf.data.folders import TRAIN
-from rlhf.dist.ranks import Ranks
+from rlhf.distributed.ranks import Ranks
 from rlhf.errors import UserError
 from rlhf.jobs.batch.chunks import Chunk, Item, Result
 from rlhf.jobs.batch.files import fill_file_across_ranks, output_path, passed_through, warn_of_changed_columns
@@ -23,6 +22,7 @@ from rlhf.jobs.batch.served import ServedModel
 from rlhf.jobs.evals.sweep import with_last_weights
 from rlhf.models.lora import check_adapter
 from rlhf.types import ModelFiles, Sample
+from rlhf.utils.console import log, warn
 
 _MAX_LITERAL_CHARS = 100_000
 _FENCE = re.compile(r"```\w*\n(.*)```", re.DOTALL)
@@ -54,7 +54,7 @@ def generate(config: Config) -> None:
     fill_file_across_ranks(
         config, ranks, job, found, weights, partial(_GenerateWorker, config, prompter), partial(_summarize, config)
     )
-    say(f"{found.rows} rows are in {output}")
+    log(f"{found.rows} rows are in {output}")
 
 
 class _GenerateWorker:
@@ -109,7 +109,7 @@ def _summarize(config: Config, results: Iterable[Result]) -> None:
         counts.update(result.get("finish", ()))
         counts["dropped"] += not result["responses"]
         counts["unparsed"] += result["parsed"].count(None) if config.generate.parse else 0
-    say(
+    log(
         f"Responses: {counts['eos']} ended by themselves, {counts['stop']} at a stop string, {counts['length']} cut off"
     )
     warn_of_cut_off(counts["length"], counts["eos"] + counts["stop"] + counts["length"], config)

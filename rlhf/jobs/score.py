@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import Config
-from rlhf.console import say, warn
 from rlhf.data.chats import as_chat
 from rlhf.data.columns import Row, column, first_column, kept_columns, parse_row
 from rlhf.data.documents import is_lmflow
@@ -16,9 +15,9 @@ from rlhf.data.folders import TRAIN
 from rlhf.data.prompts import prompt_of, text_of
 from rlhf.data.readers import read_document
 from rlhf.data.text import check_characters
-from rlhf.dist.ranks import ALONE, Ranks
-from rlhf.engines.select import check_engine_settings
+from rlhf.distributed.ranks import ALONE, Ranks
 from rlhf.errors import UserError
+from rlhf.inference.select import check_engine_settings
 from rlhf.jobs.batch.chunks import Chunk, Item, Result
 from rlhf.jobs.batch.files import (
     fill_file_across_ranks,
@@ -32,7 +31,9 @@ from rlhf.jobs.batch.inputs import job_identity, ranks_of_job, scan_input_across
 from rlhf.jobs.batch.parquet import NUMBER, Rows
 from rlhf.models.load import load_policy_tokenizer, resolve_dtype
 from rlhf.rewards.combined import Rewards
+from rlhf.rewards.conventions import RewardBatch
 from rlhf.types import Group, Sample, Trajectory
+from rlhf.utils.console import log, warn
 
 _PAIR = ("chosen", "rejected")
 _RESPONSE_COLUMNS = ("responses", "response", "output")
@@ -70,7 +71,7 @@ def score(config: Config) -> None:
     fill_file_across_ranks(
         config, ranks, job, found, None, partial(_ScoreWorker, config), _summarize, write, scorer.rewards
     )
-    say(f"The results of {found.rows} rows are in {output}")
+    log(f"The results of {found.rows} rows are in {output}")
 
 
 class _ScoreWorker:
@@ -118,8 +119,11 @@ class _ScoreWorker:
 
     def __call__(self, chunk: Chunk) -> list[Result]:
         batch = list(map(self.group, chunk.items))
-        # A replica's other ranks serve its reward models, and leave the rest to the first.
-        batch = self.rewards.score(batch, None, self._config.seed, models_only=self._replica.rank > 0)
+        if self._replica.rank == 0:
+            batch = self.rewards.score(batch, None, self._config.seed)
+        else:  # a replica's other ranks only take part in its reward models' forward passes
+            for classifier in self.rewards.classifiers:
+                classifier.start(RewardBatch.of(batch))()
         results = []
         for item, group in zip(chunk.items, batch, strict=True):
             result = passed_through(item, self._config, _added_names(item, self._config))
@@ -222,15 +226,15 @@ def _summarize(results: Iterable[Result]) -> None:
             yield from scored
 
     try:
-        say(f"Mean score: {statistics.fmean(scores()):.4f}")
+        log(f"Mean score: {statistics.fmean(scores()):.4f}")
     except statistics.StatisticsError:
         warn("nothing was scored.")
     if counts["with_several"]:
-        say(f"Mean of each row's best: {best / counts['rows']:.4f}")
+        log(f"Mean of each row's best: {best / counts['rows']:.4f}")
     if counts["unscored"]:
         warn(f"{counts['unscored']} responses are unscored, and have null.")
     if counts["cut_off"]:
         warn(f"{counts['cut_off']} of the responses had been cut off, and were scored as they stand.")
     if pairs := counts["pairs"]:
         accuracy = counts["right"] / pairs
-        say(f"Preference accuracy: {accuracy:.4f} over {pairs} pairs; {counts['ties']} ties count as wrong")
+        log(f"Preference accuracy: {accuracy:.4f} over {pairs} pairs; {counts['ties']} ties count as wrong")

@@ -1,1 +1,1 @@
-"""The training pass: packed tokens through DeepSpeed. Private."""
+"""The learner: a model's forward pass, backward pass and optimizer, on DeepSpeed."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlhf.learner.packing import Segments, spans_of, subtree_ends
-from rlhf.torch_compat import cpu_flash_attention, cpu_flash_attention_backward
+from rlhf.utils.torch_compat import cpu_flash_attention, cpu_flash_attention_backward
 
 BLOCK_TOKENS = 128
 

@@ -11,12 +11,12 @@ from peft.tuners.lora import ParamWrapper
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from rlhf.dist.threads import one_thread_on_gpu
+from rlhf.distributed.threads import one_thread_on_gpu
 from rlhf.errors import UserError
 from rlhf.models.experts import expert_weights, has_experts
 from rlhf.models.layers import base_model, decoder_layers, each_within, forwards_replaced, layers_in
-from rlhf.torch_compat import compiler_settings
 from rlhf.types import Model
+from rlhf.utils.torch_compat import compiler_settings
 
 T = TypeVar("T")
 # A function is compiled for each network and kind of layer, with and without gradients, and with the adapter off.

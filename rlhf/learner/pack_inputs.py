@@ -64,8 +64,8 @@ def _positions(pack: Pack, model: Model, prompts: Sequence[Run], inputs: dict[st
 def with_recordings(pack: Pack, trajectories: Sequence[Trajectory], replays_experts: bool, penalty: float) -> Pack:
     """A filler has no recordings, and no action that would need any."""
     device = pack.input_ids.device
-    if kept := [torch.from_numpy(ids) for each in trajectories for ids in each.kept_tokens]:
-        pack = replace(pack, kept_tokens=kept)
+    if kept := [torch.from_numpy(ids) for each in trajectories for ids in each.sampling_masks]:
+        pack = replace(pack, sampling_masks=kept)
     if penalty != 1 and (seen := [ids for each in trajectories for ids in _seen_before_actions(each)]):
         pack = replace(pack, penalty=Penalty(penalty, seen))
     if states := [each.teacher_states for each in trajectories if each.teacher_states is not None]:

@@ -105,7 +105,7 @@ class Pack:
     image_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # further arguments of the forward pass
     experts: Tensor | None = None  # (T, layers, experts for each token): the sampler's, to be replayed
     penalty: "Penalty | None" = None
-    kept_tokens: Sequence[Tensor] | None = None  # for each action, the ids of the tokens that it was drawn from
+    sampling_masks: Sequence[Tensor] | None = None  # for each action, the ids of the tokens that it was drawn from
     teacher_states: Tensor | None = None  # (A, the teacher's width)
 
 

@@ -1,37 +1,39 @@
-"""A learner's float32 weights and Adam moments on disk, by parameter name, so that any layout can read them.
+"""A learner's float32 weights and optimizer state on disk, by parameter name, so that any ranks can read them.
 
 Each rank writes the parts that it owns, under the keys `NAME@START`, where START counts elements of the flattened
 parameter. Nothing is gathered, and nothing is pickled.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlhf.dist import groups
-from rlhf.dist.deepspeed_compat import MasterSlice, full_numel, gathered, master_slices, own_shard
+from rlhf.distributed import groups
+from rlhf.distributed.deepspeed_compat import MasterSlice, full_numel, gathered, master_slices, own_shard
 from rlhf.errors import UserError
-from rlhf.learner.deepspeed import DeepSpeedLearner
-from rlhf.seeds import derive_seed
+from rlhf.learner.optimizers import OPTIMIZERS
+from rlhf.utils.seeds import derive_seed
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+if TYPE_CHECKING:
+    from rlhf.learner.learner import Learner
+
 _CHUNK = 1 << 22  # elements, which bounds the temporary tensors
 _GOLDEN_RATIO = 2654435761  # 0.618... as a fraction of 2**32. Its multiples spread evenly.
 
 
-def updates_done(learner: DeepSpeedLearner) -> int:
-    return max((int(state["step"]) for state in learner.adam.state.values() if "step" in state), default=0)
+def updates_done(learner: "Learner") -> int:
+    return max((int(state["step"]) for state in learner.torch_optimizer.state.values() if "step" in state), default=0)
 
 
 @torch.no_grad()
-def spread_masters(learner: DeepSpeedLearner, seed: int) -> None:
+def spread_masters(learner: "Learner", seed: int) -> None:
     """Move each float32 master weight to a random place among the values that round to its bfloat16 weight.
 
     From the middle, where loading leaves them all, no weight would change until its updates added up to half a
@@ -47,7 +49,7 @@ def spread_masters(learner: DeepSpeedLearner, seed: int) -> None:
 
 
 @torch.no_grad()
-def adopt_edits(learner: DeepSpeedLearner) -> None:
+def adopt_edits(learner: "Learner") -> None:
     """Copy the weights that the user has changed to the master weights, or the next update would undo the change."""
     learner.edits += 1
     parameters = dict(learner.trained_parameters())
@@ -60,43 +62,59 @@ def adopt_edits(learner: DeepSpeedLearner) -> None:
             master.copy_(torch.where(master.to(edited.dtype) == edited, master, edited))
 
 
-def save_state(learner: DeepSpeedLearner, folder: Path, role: str) -> None:
+def save_state(learner: "Learner", folder: Path) -> None:
+    folder.mkdir(exist_ok=True)  # without parents: every rank must see rank 0's folder
     if learner.zero_stage == 0 and groups.rank() > 0:  # every rank holds the same
         return
     parts = list(_own_parts(learner))
-    kinds = ("weights", *_MOMENTS) if updates_done(learner) else ("weights",)
-    for kind in kinds:
+    updates = updates_done(learner)
+    for kind in ("weights", *_state_names(learner)) if updates else ("weights",):
         tensors = {}
         for part in parts:
-            source = part.master if kind == "weights" else learner.adam.state[part.master][kind]
+            source = part.master if kind == "weights" else learner.torch_optimizer.state[part.master][kind]
             tensors[f"{part.name}@{part.start}"] = part.of(source).cpu()
-        save_file(tensors, folder / f"{role}.{kind}.{groups.rank()}.safetensors")
+        save_file(tensors, folder / f"{learner.role}.{kind}.{groups.rank()}.safetensors", {"updates": str(updates)})
+
+
+def saved_updates(folder: Path, role: str) -> int:
+    """Returns the number of updates that the optimizer had made when `save_state` wrote this folder."""
+    try:
+        with safe_open(folder / f"{role}.weights.0.safetensors", "pt") as file:
+            return int(file.metadata()["updates"])
+    except (OSError, SafetensorError, KeyError, TypeError):
+        raise UserError(f"'{folder.parent}' is not a folder that Learner.save wrote, or is damaged.") from None
 
 
 @torch.no_grad()
-def load_state(learner: DeepSpeedLearner, folder: Path, role: str, updates: int) -> None:
+def load_state(learner: "Learner", folder: Path, updates: int, older_name: Callable[[str], str] = str) -> None:
+    """Reads the files of `save_state`. A parameter that is not in them is looked for under its `older_name`."""
     parts = list(_own_parts(learner))
-    with _Saved(folder, role, "weights") as saved:
+    with _Saved(folder, learner.role, "weights", older_name) as saved:
         for name, parameter in learner.trained_parameters():
             whole = saved.read(name, 0, full_numel(parameter), is_whole=True)
             with gathered([parameter], write=True):
                 parameter.data.copy_(whole.view_as(parameter))
         for part in parts:
             part.of(part.master).copy_(saved.read(part.name, part.start, part.size))
-    if not updates:  # Adam has no moments yet
+    if not updates:  # the optimizer had no state yet
+        learner.torch_optimizer.state.clear()
         return
-    for kind in _MOMENTS:
-        with _Saved(folder, role, kind) as saved:
+    for kind in _state_names(learner):
+        with _Saved(folder, learner.role, kind, older_name) as saved:
             for part in parts:
-                state = learner.adam.state[part.master]
+                state = learner.torch_optimizer.state[part.master]
                 state["step"] = torch.tensor(float(updates), device=part.master.device)
                 if kind not in state:
                     state[kind] = torch.zeros_like(part.master)
                 part.of(state[kind]).copy_(saved.read(part.name, part.start, part.size))
 
 
-def _own_parts(learner: DeepSpeedLearner) -> Iterator[MasterSlice]:
-    return master_slices(learner.engine, learner.adam, learner.trained_parameters())
+def _state_names(learner: "Learner") -> tuple[str, ...]:
+    return OPTIMIZERS[learner.settings.optimizer].state_names
+
+
+def _own_parts(learner: "Learner") -> Iterator[MasterSlice]:
+    return master_slices(learner.engine, learner.torch_optimizer, learner.trained_parameters())
 
 
 class _SavedPart(Protocol):
@@ -110,8 +128,9 @@ class _SavedPart(Protocol):
 class _Saved(ExitStack):
     """One kind of tensor, from the files of all the ranks that wrote it."""
 
-    def __init__(self, folder: Path, role: str, kind: str) -> None:
+    def __init__(self, folder: Path, role: str, kind: str, older_name: Callable[[str], str]) -> None:
         super().__init__()
+        self._older_name = older_name
         self._where = f"The {role}'s {kind} in '{folder}'"
         self._parts: dict[str, dict[int, _SavedPart]] = defaultdict(dict)  # by name, then by start
         for path in folder.glob(f"{role}.{kind}.*.safetensors"):
@@ -122,8 +141,7 @@ class _Saved(ExitStack):
 
     def read(self, name: str, start: int, size: int, is_whole: bool = False) -> Tensor:
         """`size` elements of a flattened parameter, from `start`. With `is_whole`, the saved one may have no more."""
-        # Format 2 trained a multimodal Qwen3.5 as its text-only class, whose names lack this part.
-        parts = self._parts[name] or self._parts[name.replace(".language_model.", ".")]
+        parts = self._parts[name] or self._parts[self._older_name(name)]
         spans = [(first, first + part.get_shape()[0], part) for first, part in sorted(parts.items())]
         found = [
             part[max(start - first, 0) : min(start + size, end) - first]

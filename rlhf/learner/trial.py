@@ -4,47 +4,46 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from rlhf.console import say
-from rlhf.dist import groups
-from rlhf.dist.ranks import Ranks
+from rlhf.data.special_tokens import placeholder_ids
+from rlhf.distributed import groups
+from rlhf.distributed.ranks import Ranks
 from rlhf.errors import first_line
 from rlhf.learner import attention
-from rlhf.learner.interface import Outputs
 from rlhf.learner.layers import any_length_compiles_once
-from rlhf.learner.network import Network
 from rlhf.learner.packing import Pack, TrialSegments, shared_pack
+from rlhf.learner.policy_model import PolicyModel
 from rlhf.models.layers import base_model, decoder_layers
 from rlhf.models.vision import made_up_prompt, processor_of
-from rlhf.special_tokens import placeholder_ids
-from rlhf.transformers_compat import attention_implementation
 from rlhf.types import Architecture, Model, Trajectory
+from rlhf.utils.console import log
+from rlhf.utils.transformers_compat import attention_implementation
 
-Run = Callable[[Pack, float], Outputs]
 _FAILURES = (RuntimeError, TypeError, ValueError, IndexError, AttributeError)  # of a model that is run in a new way
 
 
 @torch.no_grad()
 @any_length_compiles_once()
 def choose_pass_across_ranks(
-    network: Network, role: str, max_length: int, ranks: Ranks, run: Run | None = None
+    policy_model: PolicyModel, role: str, max_length: int, ranks: Ranks, engine: nn.Module | None = None
 ) -> None:
-    """`run` is the network's DeepSpeed engine, if it has one."""
-    inner, run = base_model(network.model), run or network
+    """Turns on the fast paths that pass the trial. `engine` is the model's DeepSpeed engine, if it has one."""
+    inner, run = base_model(policy_model.model), partial(compared_outputs, policy_model, engine or policy_model)
     texts = trial_trajectories(inner.config, max_length)
-    trajectories = texts + _with_an_image(network.model, texts[0].response_ids)
+    trajectories = texts + _with_an_image(policy_model.model, texts[0].response_ids)
     max_gap = 1e-4 if inner.dtype == torch.float32 else 0.1
 
-    def outputs() -> Outputs:
-        return run(network.pack(trajectories, groups.device()), 1.0)
+    def outputs() -> Tensor:
+        return run(policy_model.pack(trajectories, groups.device()))
 
     def fault_on_any_rank(prepare: Callable[[], str | None]) -> str | None:
         try:
             fault, actual = prepare(), outputs()
-            gap = ((actual.logprobs - expected.logprobs).abs() + (actual.values - expected.values).abs()).mean()
+            gap = (actual - expected).abs().mean()
             if not fault and not gap <= max_gap:  # NaN fails too
                 fault = f"their outputs differ by {gap:.2g}"
         except _FAILURES as error:
@@ -52,27 +51,39 @@ def choose_pass_across_ranks(
         return ranks.all_reduce_first(fault)
 
     def turn_on_packing() -> str | None:
-        network.shares_prompts = True
+        policy_model.use(packed=True)
         _set_attention(inner, attention.NAME)
-        return _structural_fault(network, texts, max_length, run)
+        return _structural_fault(policy_model, texts, max_length, run)
 
-    with network.values_showing_hidden_states():
-        with _noting_two_way_attention(network):
-            expected = outputs()
+    with _noting_two_way_attention(policy_model):
+        expected = outputs()
 
-        network.chunks_logits = network.head is not None
-        if network.chunks_logits and (fault := fault_on_any_rank(lambda: None)):
-            network.chunks_logits = False
-            say(f"The {role} makes all of a pass's logits at once, since its head cannot run in chunks: {fault}.")
+    if policy_model.head is not None:
+        policy_model.use(chunked_head=True)
+        if fault := fault_on_any_rank(lambda: None):
+            policy_model.use(chunked_head=False)
+            log(f"The {role} makes all of a pass's logits at once, since its head cannot run in chunks: {fault}.")
 
-        original_attention = attention_implementation(inner.config.get_text_config())
-        if fault := fault_on_any_rank(turn_on_packing):
-            network.shares_prompts = False
-            _set_attention(inner, original_attention)
-            say(
-                f"The {role} takes the slower, padded pass, since the packed pass does not match the model's plain "
-                f"forward pass: {fault}."
-            )
+    original_attention = attention_implementation(inner.config.get_text_config())
+    if fault := fault_on_any_rank(turn_on_packing):
+        policy_model.use(packed=False)
+        _set_attention(inner, original_attention)
+        log(
+            f"The {role} takes the slower, padded pass, since the packed pass does not match the model's plain "
+            f"forward pass: {fault}."
+        )
+
+
+def compared_outputs(policy_model: PolicyModel, engine: nn.Module, pack: Pack, temperature: float = 1.0) -> Tensor:
+    """Returns a number for each action, by which two passes are compared: its log-probability, if the model has one.
+
+    A critic gives a fixed projection of its hidden states, since a new value head is zero and would hide a difference.
+    """
+    if policy_model.has_logits:
+        return engine(pack, temperature).logprobs
+    hidden = engine(pack, temperature, without_head=True)
+    direction = torch.randn(hidden.shape[1], generator=torch.Generator().manual_seed(0))
+    return hidden.float() @ (direction / direction.norm()).to(hidden.device)
 
 
 def _set_attention(model: Model, name: str) -> None:
@@ -90,7 +101,7 @@ def _with_an_image(model: Model, ids: list[int]) -> list[Trajectory]:
 
 
 @contextmanager
-def _noting_two_way_attention(network: Network) -> Iterator[None]:
+def _noting_two_way_attention(policy_model: PolicyModel) -> Iterator[None]:
     """In some of Gemma's layers an image's tokens see its later tokens. Only the layer's mask says so."""
     found: set[object] = set()
 
@@ -102,19 +113,21 @@ def _noting_two_way_attention(network: Network) -> Iterator[None]:
                 found.update(layer.modules())
 
     with ExitStack() as undo:
-        for layer in decoder_layers(network.model):
+        for layer in decoder_layers(policy_model.model):
             undo.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
         yield
-    network.two_way_modules = found
+    policy_model.use(two_way_modules=found)
 
 
-def _structural_fault(network: Network, trajectories: list[Trajectory], max_length: int, run: Run) -> str | None:
+def _structural_fault(
+    policy_model: PolicyModel, trajectories: list[Trajectory], max_length: int, run: Callable[[Pack], Tensor]
+) -> str | None:
     """Why the packed pass cannot be right for this model, if so. Unlike a comparison, this is exact in any dtype.
 
     The first prompt's embeddings are made NaN, and only what works by segment stops a NaN. If one comes out at any
     other token, something else carries information along the row, and so from one sample into its neighbour.
     """
-    inner, pack = base_model(network.model), shared_pack(trajectories, groups.device())
+    inner, pack = base_model(policy_model.model), shared_pack(trajectories, groups.device())
     assert pack.segments is not None
     segments, length = TrialSegments(*pack.segments), len(trajectories[0].prompt_ids)
     is_poisoned = (torch.arange(pack.input_ids.shape[1], device=groups.device()) < length)[:, None]
@@ -123,8 +136,8 @@ def _structural_fault(network: Network, trajectories: list[Trajectory], max_leng
         return embedded.masked_fill(is_poisoned, torch.nan)
 
     with inner.get_input_embeddings().register_forward_hook(poison):
-        outputs = run(replace(pack, segments=segments), 1.0)
-    if not (outputs.logprobs + outputs.values)[pack.sources >= length].isfinite().all():
+        outputs = run(replace(pack, segments=segments))
+    if not outputs[pack.sources >= length].isfinite().all():
         return "a sample reaches its neighbour through a layer that cannot be run by segment"
     if segments.unsupported:
         return f"packed attention does not support {', '.join(sorted(segments.unsupported))}"

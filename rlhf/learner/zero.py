@@ -13,11 +13,11 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from rlhf.config.schema import TrainConfig
-from rlhf.dist import groups
-from rlhf.dist.deepspeed_compat import keys_of_section, started_deepspeed
+from rlhf.distributed import groups
+from rlhf.distributed.deepspeed_compat import keys_of_section, started_deepspeed
 from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
-from rlhf.transformers_compat import loading_shards_by_layer
-from rlhf.types import Layout
+from rlhf.types import MemoryPlan
+from rlhf.utils.transformers_compat import loading_shards_by_layer
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -26,10 +26,11 @@ MAX_BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default buckets take 2 GB whatev
 SUB_GROUP_ELEMENTS = 100_000_000  # ZeRO-3 makes a float32 gradient of this size for each part of an update
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SET_ELSEWHERE = {
-    "optimizer.params": "the optimizer is AdamW, set by train.lr, train.betas and train.weight_decay",
+    "optimizer.params": "the optimizer is set by train.optimizer, train.lr, train.betas and train.weight_decay",
     "scheduler.params": "the schedule is set by train.schedule and train.warmup",
     "gradient_clipping": "clipping is set by train.max_grad_norm",
     "fp16.enabled": "training is in bfloat16 or float32, set by model.dtype",
+    "managed_gradient_accumulation": "gradients add up over the micro-batches of a minibatch",
     **dict.fromkeys(_BATCH_KEYS, "batches are set by rollout.prompts, train.minibatches and train.micro_batch_tokens"),
 }
 # Each changes what is computed, or where the weights live, behind the back of the sync and the checkpoints.
@@ -90,12 +91,12 @@ def _refuse_conflicts(given: dict[str, object], train: TrainConfig, dtype: torch
     unsupported = [key for key in _UNSUPPORTED_SIZES if value_of(key) not in (None, -1, 0, 1)]
     unsupported += [key for key in _UNSUPPORTED_PARTS if value_of(key)]
     if unsupported:
-        refuse(unsupported[0], "training here is data-parallel, with ZeRO and AdamW alone. Remove the key")
+        refuse(unsupported[0], "training here is data-parallel, with ZeRO alone. Remove the key")
     for key, why in _SET_ELSEWHERE.items():
         if value_of(key):
             refuse(key, f'{why}. Remove the key, or set it to "auto"')
     if str(value_of("optimizer.type") or "adamw").lower() not in ("adam", "adamw"):
-        refuse("optimizer.type", "the optimizer is always AdamW. Remove the key")
+        refuse("optimizer.type", "the optimizer is set by train.optimizer. Remove the key")
     if value_of("bf16.enabled") not in (None, dtype == torch.bfloat16):
         refuse("bf16.enabled", f"model.dtype gives {dtype}. Remove the key, or change model.dtype")
     stage = value_of("zero_optimization.stage")
@@ -127,26 +128,30 @@ def _without_auto(config: dict[str, object]) -> dict[str, object]:
     return kept
 
 
-def deepspeed_config(train: TrainConfig, layout: Layout, dtype: torch.dtype, trained: int) -> dict[str, Any]:
+def deepspeed_config(memory: MemoryPlan, dtype: torch.dtype, trained: int, user_keys: dict[str, Any]) -> dict[str, Any]:
     """The config for a model with `trained` trainable parameters. A model with none uses DeepSpeed only for ZeRO-3."""
-    stage = layout.zero_stage
+    stage = memory.zero_stage
     bucket = min(2 << trained.bit_length(), MAX_BUCKET_ELEMENTS)
     zero: dict[str, object] = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     config = {
-        "train_micro_batch_size_per_gpu": 1,  # required, and unused: we mark the boundaries ourselves
-        "gradient_clipping": train.max_grad_norm if stage else 0.0,
+        "train_micro_batch_size_per_gpu": 1,  # required, and unused
+        "managed_gradient_accumulation": False,  # backward passes add up until we call `step`
+        "gradient_clipping": 0.0,  # `Learner.optim_step` sets it for each update
+        "zero_allow_untested_optimizer": True,  # DeepSpeed lists only a few of torch's
         "bf16": {"enabled": dtype == torch.bfloat16},
         "zero_optimization": zero,
         "timers": {"throughput": {"synchronized": False}},  # it would wait for the device at each end of a step
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no compiler
+        "zero_force_ds_cpu_optimizer": False,  # torch's own optimizer runs on the host too, and needs no compiler
     }
     if stage == 3:
         zero |= {"sub_group_size": SUB_GROUP_ELEMENTS, "stage3_max_live_parameters": 4 * MAX_BUCKET_ELEMENTS}
-    if layout.offload_optimizer:
+    if memory.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": groups.device().type == "cuda"}
     if dtype == torch.bfloat16 and stage in (2, 3):
         config["data_types"] = {"grad_accum_dtype": "fp32"}
-    merged: Any = OmegaConf.to_container(OmegaConf.merge(config, user_config(train, dtype)))
+    merged: Any = OmegaConf.to_container(OmegaConf.merge(config, user_keys))
+    if stage < 2:  # these stages reduce the gradient in `step`, when no backward pass is left to overlap with
+        merged["zero_optimization"].pop("overlap_comm", None)
     if not trained:
         merged["zero_optimization"].pop("offload_optimizer", None)
     return merged
@@ -219,11 +224,14 @@ def _refuse_key(key: str, known: Iterable[str]) -> NoReturn:
 
 
 def start_deepspeed(
-    network: nn.Module, optimizer: torch.optim.Optimizer | None, config: dict[str, Any], has_user_keys: bool = False
+    policy_model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    config: dict[str, Any],
+    has_user_keys: bool = False,
 ) -> "DeepSpeedEngine":
     with _deepspeed(config) as deepspeed:
         try:
-            return deepspeed.initialize(model=network, optimizer=optimizer, config=config)[0]
+            return deepspeed.initialize(model=policy_model, optimizer=optimizer, config=config)[0]
         except Exception as error:
             if not has_user_keys or isinstance(error, torch.OutOfMemoryError):
                 raise

@@ -1,1 +1,1 @@
-"""Loading, adapting, streaming and saving models. Private."""
+"""Loading, adapting, streaming and saving models."""

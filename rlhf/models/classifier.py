@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
-from rlhf.dist.deepspeed_compat import full_shape, gathered
+from rlhf.distributed.deepspeed_compat import full_shape, gathered
 from rlhf.errors import UserError
 from rlhf.models.layers import base_model
 from rlhf.types import Architecture, Model

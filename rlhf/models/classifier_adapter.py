@@ -6,9 +6,9 @@ import peft
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from rlhf.dist.deepspeed_compat import gathered
-from rlhf.dist.ranks import Ranks
-from rlhf.errors import UserError, one_line, some
+from rlhf.distributed.deepspeed_compat import gathered
+from rlhf.distributed.ranks import Ranks
+from rlhf.errors import UserError, first_few, one_line
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.load import load_model, load_model_config, loading
 from rlhf.models.lora import replaced_weights, unmatched_names
@@ -66,7 +66,7 @@ class ClassifierAdapter:
             raise UserError(f"{_KEY}: '{self._path}' does not fit its base '{self.base}': {one_line(error)}") from None
         if unmatched := unmatched_names(adapted, self._names):
             raise UserError(
-                f"{_KEY}: '{self._path}' does not fit '{self.base}'. Only one of them has {some(unmatched)}."
+                f"{_KEY}: '{self._path}' does not fit '{self.base}'. Only one of them has {first_few(unmatched)}."
             )
         check_loaded_across_ranks(adapted, _KEY, self._path, sharded_over)
         return adapted.eval()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rlhf.dist.deepspeed_compat import full_shape
+from rlhf.distributed.deepspeed_compat import full_shape
 from rlhf.errors import UserError
 from rlhf.models.layers import decoder_layers, each_within
 from rlhf.types import Model

@@ -15,17 +15,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
-from rlhf.dist import groups
-from rlhf.dist.ranks import Ranks
+from rlhf.data.special_tokens import eos_ids, for_export
+from rlhf.distributed import groups
+from rlhf.distributed.ranks import Ranks
 from rlhf.errors import UserError, first_line, one_line
 from rlhf.models.classifier import is_classifier
 from rlhf.models.layers import base_model
 from rlhf.models.lora import brings_embeddings, embedding_weights
 from rlhf.models.vision import save_processor
 from rlhf.models.weights import NamedTensors, Weight, gather_weights, in_checkpoint_layout, model_weights
-from rlhf.special_tokens import eos_ids, for_export
-from rlhf.transformers_compat import detach_from_model_config
 from rlhf.types import Model, Tokenizer
+from rlhf.utils.transformers_compat import detach_from_model_config
 
 MAX_FILE_BYTES = 4_000_000_000
 

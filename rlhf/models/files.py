@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from rlhf.seeds import digest, file_checksum
+from rlhf.utils.seeds import digest, file_checksum
 
 _READERS = 8
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache", "eos_token_id")

@@ -8,9 +8,9 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from rlhf.dist import groups
-from rlhf.dist.deepspeed_compat import own_shard
-from rlhf.dist.ranks import Ranks
+from rlhf.distributed import groups
+from rlhf.distributed.deepspeed_compat import own_shard
+from rlhf.distributed.ranks import Ranks
 from rlhf.errors import UserError
 from rlhf.types import Model
 

@@ -24,14 +24,14 @@ from transformers import (
 from transformers.utils import cached_file
 
 from rlhf.config.schema import Config
-from rlhf.dist.groups import device
-from rlhf.dist.ranks import ALONE, Ranks
-from rlhf.errors import UserError, first_line, nearest, nearest_path, some
+from rlhf.distributed.groups import device
+from rlhf.distributed.ranks import ALONE, Ranks
+from rlhf.errors import UserError, first_few, first_line, nearest, nearest_path
 from rlhf.models.files import stores_its_own_head
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.vision import reads_images
-from rlhf.seeds import digest
 from rlhf.types import Architecture, Model, Tokenizer
+from rlhf.utils.seeds import digest
 
 AutoClass: TypeAlias = type[AutoModelForCausalLM]  # or any other of transformers' auto classes
 _LIMIT_WITHOUT_A_CONTEXT = 32_768  # tokens, for a model such as Mamba, whose config names none
@@ -201,7 +201,9 @@ def load_model(
             **options,
         )
     if missing := sorted(set(info["missing_keys"]) - set(filled_later)):
-        raise UserError(f"{key}: '{path}' has no weights for {some(missing)}, so it is not a {type(model).__name__}.")
+        raise UserError(
+            f"{key}: '{path}' has no weights for {first_few(missing)}, so it is not a {type(model).__name__}."
+        )
     check_loaded_across_ranks(model, key, path, sharded_over)
     model.hub_revision = revision  # for the files that a save copies from there
     return model.eval()

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LoraConfig
-from rlhf.dist.deepspeed_compat import full_shape, gathered
-from rlhf.dist.ranks import ALONE, Ranks
-from rlhf.errors import UserError, nearest, nearest_path, one_line, some
+from rlhf.distributed.deepspeed_compat import full_shape, gathered
+from rlhf.distributed.ranks import ALONE, Ranks
+from rlhf.errors import UserError, first_few, nearest, nearest_path, one_line
 from rlhf.models.experts import expert_weights, has_experts
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.layers import base_model
@@ -138,7 +138,9 @@ def _load_folder(model: Model, path: str, trainable: bool) -> peft.PeftModel:
         except (RuntimeError, ValueError) as error:
             raise UserError(f"model.adapter: '{path}' does not fit model.path: {one_line(error)}") from None
     if unmatched := unmatched_names(model, saved):
-        raise UserError(f"model.adapter: '{path}' does not fit model.path. Only one of them has {some(unmatched)}.")
+        raise UserError(
+            f"model.adapter: '{path}' does not fit model.path. Only one of them has {first_few(unmatched)}."
+        )
     model.brings_embeddings = has_embeddings
     return model
 

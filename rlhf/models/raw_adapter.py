@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rlhf.errors import UserError, first_line, some
+from rlhf.errors import UserError, first_few, first_line
 
 _KEY = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.\w+)?\.weight")
 _WRAPPERS = ("module", "_orig_mod")
@@ -36,7 +36,9 @@ def read_raw_adapter(path: str, layers: Collection[str]) -> Pairs:
         if len(pair) < 2:
             unplaced += [f"{layer}.lora_{side} (with no partner)" for side in pair]
     if unplaced:
-        raise UserError(f"model.adapter: '{path}' does not fit model.path. There is no place for {some(unplaced)}.")
+        raise UserError(
+            f"model.adapter: '{path}' does not fit model.path. There is no place for {first_few(unplaced)}."
+        )
     return pairs
 
 

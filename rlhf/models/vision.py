@@ -15,9 +15,9 @@ from transformers.utils import cached_file
 
 from rlhf.config.schema import ModelConfig
 from rlhf.errors import UserError, nearest, one_line
-from rlhf.images import digest_of, open_image
 from rlhf.models.layers import base_model, language_model
 from rlhf.types import Architecture, ImageFile, Images, Model, Processor, Trajectory
+from rlhf.utils.images import digest_of, open_image
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # the names under which models are told which tokens are images

@@ -12,13 +12,13 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.dist.deepspeed_compat import full_numel, gathered
+from rlhf.distributed.deepspeed_compat import full_numel, gathered
 from rlhf.errors import UserError
 from rlhf.models.layers import base_model
-from rlhf.peft_compat import experts_have_outputs_first
-from rlhf.torch_compat import own_saved_tensors
-from rlhf.transformers_compat import as_in_checkpoint, layer_of
 from rlhf.types import Model
+from rlhf.utils.peft_compat import experts_have_outputs_first
+from rlhf.utils.torch_compat import own_saved_tensors
+from rlhf.utils.transformers_compat import as_in_checkpoint, layer_of
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 BUCKET_ELEMENTS = 1 << 27
@@ -35,14 +35,14 @@ class Weight:
     tied: bool = False  # a second name for an earlier weight
 
 
-def gather_weights(weights: Sequence[Weight], stand_ins: Mapping[int, Tensor] | None = None) -> NamedTensors:
-    """Gathers a bucket at a time, and never writes to the model. `stand_ins` replace tensors, by their id."""
+def gather_weights(weights: Sequence[Weight], overrides: Mapping[int, Tensor] | None = None) -> NamedTensors:
+    """Gathers a bucket at a time, and never writes to the model. `overrides` replace tensors, by their id."""
     for bucket in _buckets(weights):
-        if stand_ins is None:
+        if overrides is None:
             with gathered(part for weight in bucket for part in weight.parts):
                 wholes = [[part.data for part in weight.parts] for weight in bucket]
         else:
-            wholes = [[stand_ins[id(part)].detach() for part in weight.parts] for weight in bucket]
+            wholes = [[overrides[id(part)].detach() for part in weight.parts] for weight in bucket]
         for weight, parts in zip(bucket, wholes, strict=True):
             yield weight.name, weight.compute(*parts)
 

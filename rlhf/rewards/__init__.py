@@ -1,1 +1,1 @@
-"""Reward functions and reward models. Private."""
+"""Rewards: built-in graders, users' functions, reward models and reward servers."""

@@ -1,26 +1,20 @@
 """Calling a reward function, in the trainer's process or in a worker. Workers import this, so it avoids torch."""
 
-import asyncio
 import inspect
-import os
-import pickle
-import signal
-import sys
-import threading
-import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rlhf.errors import UserError
-from rlhf.own_gpu import select_own_gpu
 from rlhf.rewards.environments import with_environments_loaded
 from rlhf.rewards.graders import GRADERS
-from rlhf.seeds import seed_generators
-from rlhf.user_code import identity, import_named, name_of, where
+from rlhf.sandbox.background import BackgroundLoop
+from rlhf.sandbox.calls import Raised, TimedOut
+from rlhf.sandbox.loading import identity, import_named, name_of, where
+from rlhf.sandbox.user_loop import Caller, SharedLoop, TimeLimit
+from rlhf.utils.seeds import seed_generators
 
+_MAX_CAUSES = 8  # of an error, which may form a cycle
 Function = Callable[..., object]
 
 
@@ -40,6 +34,7 @@ class Outcome:
     logged: dict[str, object] = field(default_factory=dict)  # through TRL's log_metric and log_extra
     failure: str | None = None  # the rest of a sentence that begins "The function ..."
     metric_names: list[str] = field(default_factory=list)  # those in `logged` that came through log_metric
+    is_transient: bool = False  # another try may succeed
 
 
 @dataclass(frozen=True)
@@ -73,54 +68,83 @@ def describe(function: Function) -> FunctionInfo:
         required=tuple(parameter.name for parameter in named if parameter.default is parameter.empty),
         takes_any_keyword=inspect.Parameter.VAR_KEYWORD in kinds,
         takes_any_position=inspect.Parameter.VAR_POSITIONAL in kinds,
-        is_async=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
+        is_async=any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__))),
     )
 
 
-def run_calls(
-    function: Function, calls: Sequence[Call], timeout: float, loop: asyncio.AbstractEventLoop
-) -> list[Outcome]:
-    """Make each call. Those of an async function run at the same time on `loop`, and `timeout` applies only to them."""
-    outcomes = [_call(function, call) for call in calls]
-    pending = [(outcome, outcome.value) for outcome in outcomes if inspect.isawaitable(outcome.value)]
+class RewardFunction:
+    """The service that calls a user's reward function. With `seeds`, each call seeds the global generators."""
 
-    async def finish(outcome: Outcome, awaitable: Awaitable[object]) -> None:
+    def __init__(self, function: str | Function, timeout: float, seeds: bool) -> None:
+        self._function, self._timeout, self._seeds = resolve(function), timeout, seeds
+        self.description = describe(self._function)
+        self._shared_loop, self._background = SharedLoop(timeout), BackgroundLoop()
+
+    def call(self, call: Call) -> Outcome:
+        """Calls a plain function, in the caller's thread."""
+        outcome = Outcome()
         try:
-            async with asyncio.timeout(timeout) as limit:
-                outcome.value = await awaitable
-        except Exception as error:
-            outcome.failure = timed_out(timeout) if limit.expired() else f"raised {where(error)}"
+            outcome.value = self._invoke(call, outcome)
+        except (Exception, SystemExit) as error:
+            outcome.failure = f"raised {where(error)}"
+        if inspect.isawaitable(awaitable := outcome.value):
+            self._background.submit(self._await(lambda: awaitable, outcome)).result()
+        return _in_builtins(outcome)
 
-    async def finish_all() -> None:
-        await asyncio.gather(*(finish(outcome, awaitable) for outcome, awaitable in pending))
+    async def call_async(self, call: Call) -> Outcome:
+        """Calls an `async` function, beside other calls."""
+        outcome = Outcome()
 
-    if pending:
-        # In a notebook, an event loop is already running in this thread.
-        with ThreadPoolExecutor(1, initializer=select_own_gpu) as thread:
-            thread.submit(loop.run_until_complete, finish_all()).result()
-    return [_plain_outcome(outcome) for outcome in outcomes]
+        async def invoke() -> object:  # on the user's loop, so that no other call draws between the seed and this one
+            value = self._invoke(call, outcome)
+            return await value if inspect.isawaitable(value) else value
+
+        await self._await(invoke, outcome)
+        return _in_builtins(outcome)
+
+    def close(self) -> None:
+        self._background.close()
+        self._shared_loop.close()
+
+    def _invoke(self, call: Call, outcome: Outcome) -> object:
+        def log_metric(name: str, value: object) -> None:
+            outcome.logged[name] = value
+            outcome.metric_names.append(str(name))
+
+        if self._seeds:  # a function that draws random numbers must draw the same after a resume
+            seed_generators(call.seed)
+        offered = {"log_metric": log_metric, "log_extra": outcome.logged.__setitem__}
+        loggers = {name: logger for name, logger in offered.items() if name in call.kwargs}
+        return self._function(*call.args, **(with_environments_loaded(call.kwargs) | loggers))
+
+    async def _await(self, function: Callable[[], object], outcome: Outcome) -> None:
+        with closing(Caller(self._shared_loop)) as caller:
+            try:
+                outcome.value = await caller.call(function, TimeLimit(self._timeout))
+            except TimedOut:
+                outcome.failure = timed_out(self._timeout)
+            except Raised as raised:
+                outcome.failure, outcome.is_transient = f"raised {where(raised.error)}", is_transient(raised.error)
 
 
-def _call(function: Function, call: Call) -> Outcome:
-    outcome = Outcome()
-
-    def log_metric(name: str, value: object) -> None:
-        outcome.logged[name] = value
-        outcome.metric_names.append(str(name))
-
-    offered = {"log_metric": log_metric, "log_extra": outcome.logged.__setitem__}
-    loggers = {name: logger for name, logger in offered.items() if name in call.kwargs}
-    try:
-        outcome.value = function(*call.args, **(with_environments_loaded(call.kwargs) | loggers))
-    except (Exception, SystemExit) as error:
-        outcome.failure = f"raised {where(error)}"
-    return outcome
+def _in_builtins(outcome: Outcome) -> Outcome:
+    value = None if outcome.failure else to_builtins(outcome.value)
+    logged = {str(name): to_builtins(entry) for name, entry in outcome.logged.items()}
+    return replace(outcome, value=value, logged=logged)
 
 
-def _plain_outcome(outcome: Outcome) -> Outcome:
-    value = None if outcome.failure else plain(outcome.value)
-    logged = {str(name): plain(each) for name, each in outcome.logged.items()}
-    return Outcome(value, logged, outcome.failure, outcome.metric_names)
+def is_transient(error: BaseException | None) -> bool:
+    """Tells whether an error, or its cause, is a lost connection or an HTTP status that asks for another try."""
+    for _ in range(_MAX_CAUSES):
+        status = getattr(getattr(error, "response", error), "status_code", None)
+        if isinstance(error, ConnectionError | TimeoutError) or is_transient_status(status):
+            return True
+        error = None if error is None else error.__cause__ or error.__context__
+    return False
+
+
+def is_transient_status(status: object) -> bool:
+    return isinstance(status, int) and (status in (408, 429) or status >= 500)
 
 
 def timed_out(seconds: float) -> str:
@@ -135,14 +159,14 @@ class Unusable(str):
         return str(self)
 
 
-def plain(value: object) -> object:
+def to_builtins(value: object) -> object:
     """`value` as floats, strings, lists and dicts, which can be sent between processes and written as JSON."""
     if hasattr(value, "tolist"):  # a tensor or an array
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): plain(inner) for key, inner in value.items()}
+        return {str(key): to_builtins(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(inner) for inner in value]
+        return [to_builtins(inner) for inner in value]
     if value is None or isinstance(value, str):
         return value
     try:
@@ -151,37 +175,3 @@ def plain(value: object) -> object:
         return Unusable("a number too large for a float")
     except (TypeError, ValueError):
         return Unusable(repr(value))
-
-
-def serve(connection: Connection) -> None:
-    """A worker process's main function: load the reward function, describe it, and then answer calls."""
-    threading.Thread(target=_exit_when_parent_ends, args=[os.getppid()], daemon=True).start()
-    try:
-        function = resolve(pickle.loads(connection.recv_bytes()))
-        connection.send(describe(function))
-    except UserError as error:
-        connection.send(error)
-        return
-    except Exception as error:
-        message = f"A worker process could not load the reward function: {where(error)} Try reward.isolate=false."
-        connection.send(UserError(message))
-        return
-    loop = asyncio.new_event_loop()  # shared by all calls, since a client that the function keeps is bound to its loop
-    while True:
-        try:
-            calls, timeout = connection.recv()
-        except EOFError:
-            return
-        seed_generators(calls[0].seed)  # a function that draws random numbers must draw the same after a resume
-        outcomes = run_calls(function, calls, timeout, loop)
-        sys.stdout.flush()
-        try:
-            connection.send(outcomes)
-        except BrokenPipeError:  # the trainer was killed meanwhile
-            return
-
-
-def _exit_when_parent_ends(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)  # this worker's process group, with whatever the function started

@@ -8,16 +8,16 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.config.schema import EngineConfig, RewardConfig
-from rlhf.console import warn
 from rlhf.data import reward_text
 from rlhf.data.chats import as_chat
 from rlhf.data.prompts import shortened
+from rlhf.data.special_tokens import added_ids
 from rlhf.data.text import check_characters
-from rlhf.dist.ranks import ALONE, Ranks
-from rlhf.dist.stop import raise_on_all_ranks
-from rlhf.engines.classifier import HfClassifier, VllmClassifier
-from rlhf.engines.vllm_options import DEFAULT_MAX_LENGTH
+from rlhf.distributed.ranks import ALONE, Ranks
+from rlhf.distributed.stop import raise_on_all_ranks
 from rlhf.errors import UserError, nearest
+from rlhf.inference.classifier import HfClassifier, VllmClassifier
+from rlhf.inference.vllm_options import DEFAULT_MAX_LENGTH
 from rlhf.models.classifier import can_be_sharded
 from rlhf.models.classifier_adapter import ClassifierAdapter, is_adapter
 from rlhf.models.files import model_identity
@@ -30,15 +30,15 @@ from rlhf.models.load import (
     tokenizer_identity,
 )
 from rlhf.rewards.conventions import RewardBatch
+from rlhf.rewards.reward import PendingScores, Reward
 from rlhf.rewards.scores import Score
-from rlhf.rewards.source import RewardSource
-from rlhf.special_tokens import added_ids
 from rlhf.types import Model, Prompt, Sample
+from rlhf.utils.console import warn
 
 _NO_LIMIT = 1 << 30  # tokens, for a model that states no context length
 
 
-class ClassifierReward(RewardSource):
+class ClassifierReward(Reward):
     """A reward model. The constructor checks the settings, and only `load` reads the weights."""
 
     def __init__(self, config: RewardConfig, trust_remote_code: bool) -> None:
@@ -111,17 +111,22 @@ class ClassifierReward(RewardSource):
         auto_class, trust = AutoModelForSequenceClassification, self._trust_remote_code
         return load_model(auto_class, "reward.model", self._path, dtype, trust, sharded_over=sharded_over)
 
-    def try_on(self, batch: RewardBatch) -> None:
-        """The model is not loaded yet, so this tries only the template and the tokenizer."""
+    def try_on(self, batch: RewardBatch) -> list[Score]:
+        """Tries only the template and the tokenizer, since the model is not loaded yet."""
         self._encode(batch.prompts[0], batch.samples[0].text)
+        return []
 
-    def __call__(self, batch: RewardBatch) -> list[Score]:
-        return self._scores([self._encode(_prompt_of(sample, prompt), sample.text) for prompt, sample in batch.pairs])
+    def start(self, batch: RewardBatch) -> PendingScores:
+        """Leaves all the work to the result, since the model needs the device that the engine is generating on."""
+        return lambda: self._scores(self._encode_batch(batch))
+
+    def _encode_batch(self, batch: RewardBatch) -> list[list[int]]:
+        return [self._encode(_prompt_of(sample, prompt), sample.text) for prompt, sample in batch.pairs]
 
     def scores_across_ranks(self, batch: RewardBatch) -> list[Score]:
         """For a sharded model, whose passes must start on all ranks or on none."""
         with raise_on_all_ranks(self._sharded_over):
-            encoded = [self._encode(_prompt_of(sample, prompt), sample.text) for prompt, sample in batch.pairs]
+            encoded = self._encode_batch(batch)
         with raise_on_all_ranks(self._sharded_over):
             scores = self._scores(encoded)
         return scores

@@ -1,14 +1,15 @@
 """How TRL, verl and OpenRLHF each call a reward function, and telling them apart by its signature."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from rlhf.data.columns import column
 from rlhf.data.tables import folded
 from rlhf.errors import UserError, nearest
 from rlhf.rewards.calls import Call, FunctionInfo
-from rlhf.seeds import derive_seed
-from rlhf.types import Messages, Prompt, Sample
+from rlhf.types import Group, Messages, Prompt, Sample
+from rlhf.utils.seeds import derive_seed
 
 # The parameter names that show which convention a function follows.
 _TELLING_PARAMETERS = {
@@ -31,6 +32,12 @@ class RewardBatch:
     @property
     def pairs(self) -> Iterator[tuple[Prompt, Sample]]:
         return zip(self.prompts, self.samples, strict=True)
+
+    @classmethod
+    def of(cls, groups: Iterable[Group], state: object = None, seed: int = 0) -> Self:
+        """Makes a batch of the groups' samples. An episode that has failed is left out, and stays unscored."""
+        pairs = [(group.prompt, sample) for group in groups for sample in group.samples if not sample.failure]
+        return cls([prompt for prompt, _ in pairs], [sample for _, sample in pairs], state, seed)
 
 
 def convention_of(function: FunctionInfo) -> str:
@@ -131,7 +138,7 @@ def _trl_arguments(batch: RewardBatch, columns: Sequence[str]) -> dict[str, obje
         "completions": [_trl_completion(prompt, sample) for prompt, sample in batch.pairs],
         "completion_ids": [sample.trajectory.response_ids for sample in batch.samples],
         "trainer_state": batch.state,
-        "log_metric": None,  # `run_calls` fills these two in, in the process that makes the call
+        "log_metric": None,  # `RewardFunction` fills these two in, in the process that makes the call
         "log_extra": None,
     }
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, Self
 
 import cloudpickle
 
-from rlhf.user_code import FILE_MODULE_PREFIX, import_file
+from rlhf.sandbox.loading import FILE_MODULE_PREFIX, import_file
 
 # Whether any reward reads them. "perhaps" is for a function that takes **kwargs.
 Wanted = Literal["no", "perhaps", "yes"]

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from rlhf.console import warn
-from rlhf.errors import UserError, nearest, some
-from rlhf.redact import redacted
+from rlhf.errors import UserError, first_few, nearest
 from rlhf.rewards.calls import Outcome
 from rlhf.types import MAX_REWARD
+from rlhf.utils.console import counted, warn
+from rlhf.utils.redact import redacted
 
 PARTS = ("token_rewards", "turn_rewards")
 
@@ -22,20 +22,27 @@ class Score(NamedTuple):
 
     value: float | None  # None if the source abstains, or has failed
     extras: Mapping[str, object] = {}  # what the source reports beside the value
-    has_failed: bool = False
+    failure: str | None = None  # the rest of a sentence that begins "The reward ..."
     parts: Mapping[str, Sequence[float]] = {}  # by the names in PARTS. They are counted in `value`.
     metrics: Mapping[str, float] = {}  # logged by name
 
 
 def failed_scores(name: str, failure: str, places: Sequence[str], on_error: str) -> list[Score]:
-    """Stop the run, or with reward.on_error=skip, warn and give a failed score for each of `places`."""
-    distinct_places = list(dict.fromkeys(places))
-    message = f"Reward '{name}', on {some(distinct_places)}, {failure}"
+    """Stops the run, or with reward.on_error=skip, returns a failed score for each of `places`."""
     if on_error == "stop":
-        raise UserError(message)
-    samples = "sample" if len(places) == 1 else "samples"
-    warn(f"{message} It leaves {len(places)} unscored {samples}.", every_rank=True)
-    return [Score(None, has_failed=True)] * len(places)
+        raise UserError(_failure_message(name, failure, places))
+    return [Score(None, failure=failure)] * len(places)
+
+
+def warn_of_failures(name: str, scores: Sequence[Score], places: Sequence[str]) -> None:
+    """Reports all of a batch's failures in one warning, which gives the cause of the first."""
+    if failed := [(score.failure, place) for score, place in zip(scores, places, strict=False) if score.failure]:
+        message = _failure_message(name, failed[0][0], [place for _, place in failed])
+        warn(f"{message} It leaves {counted(len(failed), 'unscored sample')}.", every_rank=True)
+
+
+def _failure_message(name: str, failure: str, places: Sequence[str]) -> str:
+    return f"Reward '{name}', on {first_few(list(dict.fromkeys(places)))}, {failure}"
 
 
 def scores_of_batch(name: str, outcome: Outcome, places: Sequence[str]) -> list[Score]:

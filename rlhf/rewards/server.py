@@ -4,32 +4,30 @@ import asyncio
 import base64
 import itertools
 import json
-import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import partial
 
 import httpx
 
 from rlhf.config.schema import RewardConfig
-from rlhf.console import warn
 from rlhf.errors import UserError
-from rlhf.redact import HIDDEN, redacted
-from rlhf.rewards.calls import Outcome, plain
+from rlhf.rewards.calls import Outcome, is_transient_status, to_builtins
 from rlhf.rewards.conventions import RewardBatch, openrlhf_lists
+from rlhf.rewards.retries import with_retries
+from rlhf.rewards.reward import PendingScores, Reward
 from rlhf.rewards.scores import Score, failed_scores, scores_of_batch
-from rlhf.rewards.source import RewardSource
+from rlhf.sandbox.background import BackgroundLoop
+from rlhf.utils.console import warn
+from rlhf.utils.redact import HIDDEN, redacted
 
 MAX_REPLY_BYTES = 64 << 20
 MAX_RETRY_AFTER_SECONDS = 900
 _MAX_REASON_BYTES = 64 << 10  # read from a reply that is an error
 _MAX_REASON_CHARS = 500  # quoted from it
 _SHORTEST_SECRET = 4
-_BACKOFF_SECONDS = 0.25  # doubled before each retry
-_MAX_BACKOFF_SECONDS = 8
 _REQUESTS_AT_A_TIME = 4  # unless reward.workers is set
 
 
@@ -53,42 +51,40 @@ class _OneRewardForMany(Exception):
     """The server answered several queries with a single number, so it has to be sent one query at a time."""
 
 
-class ServerReward(RewardSource):
+class ServerReward(Reward):
+    """A reward server. A request is sent as soon as reward.batch_size samples have ended."""
+
     identity = "a server"
-    runs_in_other_processes = True
 
     def __init__(self, config: RewardConfig) -> None:
         self.name = config.name or "server"
         self._config = config
-        self._batch_size = config.batch_size
+        self.samples_per_start = self._batch_size = config.batch_size
         try:
             # For messages, so without the parts of the URL that may hold a secret.
             self._address = httpx.URL(str(config.url)).copy_with(userinfo=b"", query=None, fragment=None)
         except httpx.InvalidURL:  # whose message may quote the password
             raise UserError("reward.url is not a valid address. In a password, percent-encode / ? # and @.") from None
         self._paused_until = 0.0  # set by a Retry-After header, and heeded by all requests
-        self._running: Future[list[Score]] | None = None
+        self._tls = httpx.create_ssl_context()  # once, since reading the certificates is slow
+        self._loop, self._free_requests = BackgroundLoop(), asyncio.Semaphore(config.workers or _REQUESTS_AT_A_TIME)
 
-    def __call__(self, batch: RewardBatch) -> list[Score]:
-        self._running = asyncio.run_coroutine_threadsafe(self._score_all(batch), _background_loop())
-        try:
-            return self._running.result()
-        finally:
-            self.close()
+    def start(self, batch: RewardBatch) -> PendingScores:
+        return self._loop.submit(self._score_all(batch)).result
 
     def close(self) -> None:
-        if self._running:
-            self._running.cancel()
+        self._loop.close()
+        self._free_requests = asyncio.Semaphore(self._config.workers or _REQUESTS_AT_A_TIME)  # for the next loop
 
     async def _score_all(self, batch: RewardBatch) -> list[Score]:
-        slots = asyncio.Semaphore(self._config.workers or _REQUESTS_AT_A_TIME)
         parts = _split_into_requests(batch, self._batch_size)
-        async with httpx.AsyncClient(timeout=None) as client:
-            tasks = [asyncio.create_task(self._score(client, slots, part)) for part in parts]
+        async with httpx.AsyncClient(timeout=None, verify=self._tls) as client:
+            tasks = [asyncio.create_task(self._score(client, part)) for part in parts]
             try:
                 return [score for scores in await asyncio.gather(*tasks) for score in scores]
             except _OneRewardForMany:
-                warn(f"{self._address} gave one reward for several queries, so it is now asked for one at a time.")
+                if self._batch_size > 1:
+                    warn(f"{self._address} gave one reward for several queries, so it is now asked for one at a time.")
                 self._batch_size = 1
             finally:
                 for task in tasks:
@@ -96,51 +92,39 @@ class ServerReward(RewardSource):
                 await asyncio.gather(*tasks, return_exceptions=True)
         return await self._score_all(batch)
 
-    async def _score(self, client: httpx.AsyncClient, slots: asyncio.Semaphore, batch: RewardBatch) -> list[Score]:
-        async with slots:
-            outcome = await self._ask_with_retries(client, openrlhf_lists(batch))
+    async def _score(self, client: httpx.AsyncClient, batch: RewardBatch) -> list[Score]:
+        async with self._free_requests:
+            outcome = await with_retries(partial(self._ask, client, openrlhf_lists(batch)), self._config.retries)
         places = [prompt.row for prompt in batch.prompts]
         if outcome.failure:
             return failed_scores(self.name, outcome.failure, places, self._config.on_error)
         return scores_of_batch(self.name, outcome, places)
 
-    async def _ask_with_retries(self, client: httpx.AsyncClient, request: dict[str, list[object]]) -> Outcome:
-        timeout = self._config.timeout
-        for attempt in range(self._config.retries + 1):
-            backoff = min(_BACKOFF_SECONDS * 2**attempt, _MAX_BACKOFF_SECONDS) if attempt else 0
-            await asyncio.sleep(backoff)
-            while (pause := self._paused_until - time.monotonic()) > 0:
-                await asyncio.sleep(pause)
-            said = b""
-            try:
-                body = await _post(client, str(self._config.url), request, timeout)
-                return Outcome(plain(_parse_reply(body, len(request["query"]))))
-            except TimeoutError:
-                fault = f"gave no whole reply within {timeout:g} s (reward.timeout)"
-            except _ErrorStatus as error:
-                status, wait = error.response.status_code, _retry_after(error.response)
-                fault, said = str(error), error.body
-                if status < 500 and status not in (408, 429):  # asking again would not help
-                    break
-                if wait > MAX_RETRY_AFTER_SECONDS:
-                    fault += f" and asks for a wait of {wait:.0f} s, over the limit of {MAX_RETRY_AFTER_SECONDS} s"
-                    break
+    async def _ask(self, client: httpx.AsyncClient, request: dict[str, list[object]], attempt: int) -> Outcome:
+        while (pause := self._paused_until - time.monotonic()) > 0:
+            await asyncio.sleep(pause)
+        timeout, said, is_transient = self._config.timeout, b"", True
+        try:
+            body = await _post(client, str(self._config.url), request, timeout)
+            return Outcome(to_builtins(_parse_reply(body, len(request["query"]))))
+        except TimeoutError:
+            fault = f"gave no whole reply within {timeout:g} s (reward.timeout)"
+        except _ErrorStatus as error:
+            fault, said, wait = str(error), error.body, _retry_after(error.response)
+            if not is_transient_status(error.response.status_code):
+                is_transient = False
+            elif wait > MAX_RETRY_AFTER_SECONDS:
+                fault += f" and asks for a wait of {wait:.0f} s, over the limit of {MAX_RETRY_AFTER_SECONDS} s"
+                is_transient = False
+            else:
                 self._paused_until = max(self._paused_until, time.monotonic() + wait)
-            except httpx.HTTPError as error:
-                fault = f"could not be reached ({str(error) or type(error).__name__})"
-            except _BadReply as error:
-                fault, said = str(error), error.body
-        failure = f"failed: {self._address} {fault}, on try {attempt + 1}."
+        except httpx.HTTPError as error:
+            fault = f"could not be reached ({str(error) or type(error).__name__})"
+        except _BadReply as error:
+            fault, said = str(error), error.body
+        failure = f"failed: {self._address} {fault}, on try {attempt}."
         reason = _reason(said, httpx.URL(str(self._config.url)))
-        return Outcome(failure=f'{failure} It said: "{reason}"' if reason else failure)
-
-
-@cache
-def _background_loop() -> asyncio.AbstractEventLoop:
-    """An event loop in a separate thread, since in a notebook a loop is already running in the main thread."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+        return Outcome(failure=f'{failure} It said: "{reason}"' if reason else failure, is_transient=is_transient)
 
 
 def _split_into_requests(batch: RewardBatch, size: int) -> Iterator[RewardBatch]:

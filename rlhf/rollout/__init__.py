@@ -1,1 +1,1 @@
-"""Where batches come from: sampling from the policy, episodes, and scoring them. Private."""
+"""The rollout workers, which sample groups from the policy and have them scored."""

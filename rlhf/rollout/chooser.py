@@ -6,11 +6,11 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
-from rlhf.console import user_prints
 from rlhf.errors import UserError
-from rlhf.local_imports import code_used_by
+from rlhf.sandbox.loading import identity, import_named, where
+from rlhf.sandbox.local_imports import code_used_by
 from rlhf.types import Columns, Prompt
-from rlhf.user_code import identity, import_named, where
+from rlhf.utils.console import user_prints
 
 _METHODS = ("choose", "observe", "state_dict", "load_state_dict")
 

@@ -1,4 +1,4 @@
-"""The source of sft, reward-model and dpo: a data set. The first rank reads a step's examples and deals them out."""
+"""ExampleLoader: the batches of sft, reward-model and dpo. The first rank reads a step's examples and deals them out."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,9 @@ from dataclasses import replace
 from rlhf.config.schema import Config
 from rlhf.data.example_set import ExampleSet
 from rlhf.data.order import indices_for_step, indices_within_epoch, mixed_indices
-from rlhf.dist.balance import balanced_ranks
-from rlhf.dist.ranks import Ranks
-from rlhf.track.clock import Clock
+from rlhf.distributed.balance import balanced_ranks
+from rlhf.distributed.ranks import Ranks
+from rlhf.tracking.clock import Clock
 from rlhf.types import Batch, Group, PolicyWeights, Trajectory, trajectories_of
 
 _HELD_OUT_BATCH = 256  # examples for each rank
@@ -22,7 +22,7 @@ def steps_of(config: Config, size: int) -> int:
     return math.ceil(round(config.data.epochs * math.ceil(size / config.train.batch_size), 6))
 
 
-class DatasetSource:
+class ExampleLoader:
     def __init__(self, config: Config, train: ExampleSet, ranks: Ranks, data_start: int = 0) -> None:
         """The run had taken `data_start` steps when it began on these examples."""
         self._config, self._train, self._ranks, self._data_start = config, train, ranks, data_start
@@ -33,7 +33,7 @@ class DatasetSource:
         number = step - self._data_start
         epoch = number * count / size
         if data.weights:
-            sizes = [self._train.source_sizes[number] for number in range(len(data.weights))]
+            sizes = [self._train.dataset_sizes[number] for number in range(len(data.weights))]
             indices = mixed_indices(sizes, data.weights, number, count, seed)
         elif data.epochs:
             indices, epoch = indices_within_epoch(size, number, count, seed), number / math.ceil(size / count)
@@ -59,7 +59,7 @@ class DatasetSource:
     def _dealt_across_ranks(self, examples: ExampleSet, indices: Sequence[int]) -> list[Group]:
         shares: list[list[Group]] = [[] for _ in range(self._ranks.size)]
         if self._ranks.rank == 0:
-            groups = [_in_slot(examples[index], slot) for slot, index in enumerate(indices)]
+            groups = [_at_index(examples[index], group_index) for group_index, index in enumerate(indices)]
             groups.sort(
                 key=lambda group: group.samples[0].trajectories[0].prompt_ids
             )  # like beginnings become neighbours
@@ -69,7 +69,7 @@ class DatasetSource:
         return self._ranks.scatter(shares)
 
 
-def _in_slot(group: Group, slot: int) -> Group:
+def _at_index(group: Group, group_index: int) -> Group:
     """All examples without images make one tree, so that a system prompt which they share runs once."""
 
     def in_tree(trajectory: Trajectory) -> Trajectory:
@@ -77,7 +77,7 @@ def _in_slot(group: Group, slot: int) -> Group:
 
     samples = [
         replace(sample, index=index, trajectory=in_tree(sample.trajectory), forks=tuple(map(in_tree, sample.forks)))
-        for index, sample in enumerate(group.samples, start=slot * len(group.samples))
+        for index, sample in enumerate(group.samples, start=group_index * len(group.samples))
     ]
     return Group(group.prompt, samples)
 

@@ -1,26 +1,32 @@
-"""The source for rollout.dedicated_ranks: other ranks generate while these train. See `generating_rank.py`."""
+"""DedicatedWorker: the rollout worker for rollout.dedicated_ranks, in which other ranks generate while these train.
 
+`generating_loop.py` is what those ranks run.
+"""
+
+import contextvars
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from rlhf.console import say
-from rlhf.dist.balance import balanced_ranks
-from rlhf.dist.ranks import Ranks
-from rlhf.dist.rng import preserved_rng
-from rlhf.learner.interface import Scorer
+from rlhf.distributed.ranks import Ranks
+from rlhf.distributed.rng import preserved_rng
+from rlhf.distributed.stop import raise_on_all_ranks
+from rlhf.learner.outputs import Scorer
 from rlhf.models.weights import lora_layers
 from rlhf.rollout import messages, sync_probe
-from rlhf.rollout.admission import Admissions
+from rlhf.rollout.dynamic_sampling import sample_rounds_across_ranks
+from rlhf.rollout.prompt_sampler import PromptSampler
 from rlhf.rollout.records import mean
-from rlhf.rollout.refills import draw_with_refills_across_ranks
 from rlhf.rollout.replicas import Replicas
-from rlhf.rollout.schedule import SavedRollouts, Ticket
+from rlhf.rollout.sampling import eval_seed
+from rlhf.rollout.scheduler import GroupId, SavedRollouts, Scheduler
+from rlhf.rollout.scoring import GroupScorer
 from rlhf.rollout.staleness import with_staleness_across_ranks
-from rlhf.rollout.task import Task, draw_seed, eval_seed
 from rlhf.rollout.weight_stream import check_shapes, merged_tensors, send_weights_across_ranks, tensors_as_held
-from rlhf.track.clock import Clock
-from rlhf.types import Batch, Group, PolicyWeights, Tokenizer
+from rlhf.tracking.clock import Clock
+from rlhf.types import Batch, Group, PolicyWeights, Prompt, Tokenizer
+from rlhf.utils.console import log
 
 
 class _Sync(NamedTuple):
@@ -28,30 +34,32 @@ class _Sync(NamedTuple):
     trainer_logprobs: list[float]  # on the probe
 
 
-class DedicatedSource:
-    """The first rank keeps the schedule. Rewards are computed here, by the rank that a group is delivered to."""
+class DedicatedWorker:
+    """A `RolloutWorker` whose first rank keeps the schedule. Each group comes to a training rank as it ends."""
 
     def __init__(
         self,
-        task: Task,
+        prompts: PromptSampler,
+        held_out: Mapping[str, Sequence[Prompt]],
+        scorer: GroupScorer,
         replicas: Replicas,
         policy: Scorer,
         weights: PolicyWeights,
         tokenizer: Tokenizer,
-        ranks: Ranks,
         saved: SavedRollouts,
+        ranks: Ranks,
     ) -> None:
         """Waits for the engines to start. Only the first rank needs the groups in `saved`."""
-        self._task, self._config, self._replicas, self._policy, self._ranks = task, task.config, replicas, policy, ranks
-        self._admissions = Admissions(task, replicas.count, saved)
+        self._config, self._prompts, self._held_out, self._scorer = prompts.config, prompts, held_out, scorer
+        self._replicas, self._policy, self._ranks = replicas, policy, ranks
+        self._scheduler = Scheduler(prompts, replicas.count, saved)
         self._schedule_at_last_step = saved
-        self._tokens: dict[Ticket, int] = {}  # of each group that is done
         self._requests = [0] * replicas.count  # in each engine
 
         ready = ranks.broadcast_object(replicas.replies_across_ranks(messages.Ready))
         self._max_length, self._engine_shapes = ready[0].max_length, ready[0].shapes
         if self._engine_shapes is not None and lora_layers(weights.model):
-            say("LoRA reaches the generating ranks merged into the weights, since under ZeRO-3 they keep no base.")
+            log("LoRA reaches the generating ranks merged into the weights, since under ZeRO-3 they keep no base.")
         self._probe = self._fixed_probe = sync_probe.fixed_probe(weights.model, tokenizer, self._max_length)
         self._published = weights
         self._sent: PolicyWeights | None = None
@@ -59,38 +67,37 @@ class DedicatedSource:
         self._max_logprob_gap = self._probe_gap = self._engines_waited = 0.0
 
     def publish(self, weights: PolicyWeights) -> None:
-        """They are sent with the next batch or evaluation, at the moment that costs the engines least."""
+        """Takes the weights. They go with the next batch or evaluation, at the moment that costs the engines least."""
         self._replicas.order_all(messages.InStep(has_begun=False))
         self._published = weights
-        self._schedule_at_last_step = replace(self._admissions.schedule.saved(), logprob_gap=self._probe_gap)
+        self._schedule_at_last_step = replace(self._scheduler.schedule.saved(), logprob_gap=self._probe_gap)
 
     def next_batch(self, step: int, clock: Clock) -> Batch:
         config, ranks = self._config, self._ranks
+        # Groups arrive in the channel's thread, during training too. In this context, their warnings reach the user.
+        self._replicas.channel.on_arrival = partial(_submit_if_a_group, self._scorer, contextvars.copy_context())
         self._replicas.order_all(messages.InStep(has_begun=True))
-        batch = draw_with_refills_across_ranks(partial(self._draw_across_ranks, step, clock), self._task, ranks)
+        batch = sample_rounds_across_ranks(partial(self._round_across_ranks, step, clock), self._prompts, ranks)
         self._probe = sync_probe.choose_across_ranks(batch.groups, self._fixed_probe, self._max_length, ranks)
         waited, self._engines_waited = self._engines_waited, 0.0
         metrics = batch.metrics | {"sync/logprob_gap": self._probe_gap, "time/engines_wait": waited}
         return with_staleness_across_ranks(replace(batch, metrics=metrics), config.rollout.max_staleness, ranks)
 
     def held_out(self, steps_done: int) -> dict[str, list[Group]]:
-        task, seed = self._task, eval_seed(self._config)
+        seed = eval_seed(self._config)
         self._sync_across_ranks()
-        self._replicas.order_all(messages.Evaluate({name: list(prompts) for name, prompts in task.held_out.items()}))
+        self._replicas.order_all(messages.Evaluate({name: list(prompts) for name, prompts in self._held_out.items()}))
         self._check_sync_across_ranks()
-        sampled = self._receive_across_ranks()
+        sampled = self._receive_held_out_across_ranks()
         with preserved_rng():  # how often a run is evaluated must not change it
-            return {
-                name: task.with_rewards_across_ranks(groups, steps_done, seed, self._ranks)
-                for name, groups in sampled.items()
-            }
+            return {name: self._scorer.score_across_ranks(groups, steps_done, seed) for name, groups in sampled.items()}
 
     def state(self) -> SavedRollouts | None:
         """A group that an abandoned step has taken has no progress here, and is sampled again after a resume."""
         if not self._config.rollout.max_staleness:
             return None
         self._replicas.order_all(messages.SendProgress())
-        progress = dict(self._admissions.resumed)
+        progress = dict(self._scheduler.resumed)
         for reply in self._replicas.replies_across_ranks(messages.ProgressReply, even_if_stopped=True):
             progress |= reply.groups
         # A replica answers in order, so each that has not failed has scored the last probe by now.
@@ -98,66 +105,58 @@ class DedicatedSource:
         return replace(self._schedule_at_last_step, progress=progress)
 
     def close(self) -> None:
-        """The generating ranks drop their groups when the run ends."""
+        self._scorer.close()  # the generating ranks drop their groups when the run ends
 
-    def _draw_across_ranks(self, step: int, clock: Clock, slots: list[int], refill: int) -> Batch:
-        groups = None
-        if refill == 0:
+    def _round_across_ranks(self, step: int, clock: Clock, group_indices: list[int], round_number: int) -> Batch:
+        """Samples and scores a group for each of these indices in the step."""
+        chosen = None
+        if round_number == 0:
             with clock.phase("switch"):
                 self._check_sync_across_ranks()
             # A sync makes the engines prefill every running request again. So it is delayed until this step's groups
             # are done, or until the engines run low and need new prompts, which can start only after a sync.
             with clock.phase("wait"):
-                groups = self._groups_across_ranks(step, slots, unless_short_of_work=True)
+                chosen = self._choose_across_ranks(step, len(group_indices), unless_short_of_work=True)
             with clock.phase("switch"):
                 self._sync_across_ranks()
-        if self._ranks.rank == 0:
-            for replica, assignments in enumerate(self._admissions.admit(step, refill, slots)):
-                self._replicas.order(replica, messages.Start(assignments))
-        if groups is None:
+        with raise_on_all_ranks(self._ranks):  # the user's chooser may fail
+            if self._ranks.rank == 0:
+                for replica, assignments in enumerate(self._scheduler.admit(step, round_number, group_indices)):
+                    self._replicas.order(replica, messages.StartGroups(assignments))
+        if not chosen:
             with clock.phase("switch"):
                 self._check_sync_across_ranks()
             with clock.phase("wait"):
-                groups = self._groups_across_ranks(step, slots) or []
+                chosen = self._choose_across_ranks(step, len(group_indices))
         with clock.phase("reward"):
-            seed = draw_seed(self._config, step, refill)
-            groups = self._task.with_rewards_across_ranks(groups, step - 1, seed, self._ranks)
+            groups = self._scorer.take_across_ranks(dict(zip(chosen, group_indices, strict=True)), step, round_number)
         return Batch(step, groups, self._max_logprob_gap)
 
-    def _groups_across_ranks(
-        self, step: int, slots: list[int], unless_short_of_work: bool = False
-    ) -> list[Group] | None:
-        """Waits for the schedule to fill the slots, and returns this rank's groups. None if the wait was given up."""
-        schedule, rollout = self._admissions.schedule, self._config.rollout
-        chosen: list[Ticket] | None = None
+    def _choose_across_ranks(self, step: int, count: int, unless_short_of_work: bool = False) -> list[GroupId]:
+        """Waits until the scheduler can choose `count` groups, and they have arrived. Returns none if it gives up."""
+        schedule, rollout, ranks = self._scheduler.schedule, self._config.rollout, self._ranks
+        chosen: list[GroupId] = []
 
         def is_over() -> bool:
-            nonlocal chosen
             for status in self._replicas.read(messages.Status):
                 schedule.mark_done(status.done)
-                self._tokens |= status.done
                 self._requests[status.replica] = status.requests
-            chosen = schedule.choose(step, len(slots))
+            chosen[:] = schedule.choose(step, count) or []
             is_short_of_work = sum(self._requests) <= rollout.prompts * rollout.samples / 2
-            return chosen is not None or (unless_short_of_work and is_short_of_work)
+            return bool(chosen) or (unless_short_of_work and is_short_of_work)
 
-        self._replicas.wait_across_ranks(is_over if self._ranks.rank == 0 else lambda: True)
-        if not self._ranks.all_reduce_any(chosen is not None):
-            return None
+        self._replicas.wait_across_ranks(is_over if ranks.rank == 0 else lambda: True)
         if chosen:
             schedule.remove(chosen)
-            self._order_delivery(chosen, slots)
-        return self._receive_across_ranks()[""]
+            self._replicas.order_all(messages.Release(chosen))
+        chosen = ranks.broadcast_object(chosen)
+        own = [group_id for group_id in chosen if group_id.dealt_to(ranks.size, rollout.prompts) == ranks.rank]
+        self._replicas.wait_across_ranks(lambda: all(group_id in self._scorer for group_id in own))
+        self._replicas.read(messages.EndedGroup)  # the scorer has them already
+        return chosen
 
-    def _order_delivery(self, tickets: list[Ticket], slots: list[int]) -> None:
-        destinations = balanced_ranks([self._tokens.pop(ticket) for ticket in tickets], self._ranks.size)
-        addresses = dict(zip(tickets, zip(slots, destinations, strict=True), strict=True))
-        for replica in range(self._replicas.count):
-            own = {ticket: to for ticket, to in addresses.items() if self._admissions.replica_of(ticket) == replica}
-            self._replicas.order(replica, messages.Deliver(own))
-
-    def _receive_across_ranks(self) -> dict[str, list[Group]]:
-        deliveries = self._replicas.replies_across_ranks(messages.Delivery, on_every_rank=True)
+    def _receive_held_out_across_ranks(self) -> dict[str, list[Group]]:
+        deliveries = self._replicas.replies_across_ranks(messages.HeldOutGroups, on_every_rank=True)
         received = {
             name: [group for each in deliveries for group in each.groups[name]] for name in deliveries[0].groups
         }
@@ -181,7 +180,7 @@ class DedicatedSource:
         expected = sync_probe.trainer_logprobs_across_ranks(self._policy, self._probe, self._config.rollout.temperature)
         dtypes = {tensor.name: tensor.parts[0].dtype for tensor in tensors}
         self._replicas.order_all(messages.Load(weights.version, weights.edits, dtypes, self._probe))
-        send_weights_across_ranks(tensors, self._replicas.link)
+        send_weights_across_ranks(tensors, self._replicas.channel)
         self._sent, self._unchecked = weights, _Sync(weights.version, expected)
 
     def _check_sync_across_ranks(self) -> None:
@@ -195,10 +194,15 @@ class DedicatedSource:
         if not (replies and sync):
             return
         for reply in replies:
-            self._admissions.schedule.restart_staleness(reply.without_tokens, sync.version)
+            self._scheduler.schedule.restart_staleness(reply.without_tokens, sync.version)
         self._max_logprob_gap = replies[0].max_logprob_gap
         self._engines_waited += mean(reply.waited_seconds for reply in replies)
         of_replicas = {reply.replica: reply.probe_logprobs for reply in replies}
-        self._probe_gap = sync_probe.checked_gap(
+        self._probe_gap = sync_probe.checked_mismatch(
             of_replicas, sync.trainer_logprobs, self._max_logprob_gap, sync.version
         )
+
+
+def _submit_if_a_group(scorer: GroupScorer, context: contextvars.Context, message: object) -> None:
+    if isinstance(message, messages.EndedGroup):
+        context.copy().run(scorer.submit, message.group_id, message.group)

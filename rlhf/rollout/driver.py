@@ -4,15 +4,15 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import Protocol, cast
 
-from rlhf.dist.ranks import ALONE, Ranks
-from rlhf.engines.interface import Engine, Finished
-from rlhf.engines.requests import check_length
-from rlhf.engines.text import decode_after
-from rlhf.episodes.runner import Episodes
+from rlhf.distributed.ranks import ALONE, Ranks
+from rlhf.envs.episodes import Episodes
 from rlhf.errors import UserError
-from rlhf.rollout.players import EpisodeKey, EpisodePlayer, News, Player, RequestKey, SingleTurns
-from rlhf.seeds import derive_seed
+from rlhf.inference.interface import Engine, Finished
+from rlhf.inference.requests import check_length
+from rlhf.inference.text import decode_after
+from rlhf.rollout.runners import EpisodeKey, EpisodeRunner, Events, MultiTurnRunner, RequestKey, SingleTurnRunner
 from rlhf.types import Prompt, Request, Sample, Tokenizer, Trajectory
+from rlhf.utils.seeds import derive_seed
 
 _IDLE_SECONDS = 0.05
 
@@ -40,7 +40,7 @@ class EpisodeDriver:
         self._host = host
         # The user's code answers when it will. So only the first rank runs it, and tells the others what to submit.
         self._episode_ranks = host.replica if episodes else ALONE
-        self._player: Player = EpisodePlayer(episodes) if episodes else SingleTurns(host.tokenizer)
+        self._runner: EpisodeRunner = MultiTurnRunner(episodes) if episodes else SingleTurnRunner(host.tokenizer)
         self._requests: dict[RequestKey, Request] = {}  # that have not ended
         self._unsubmitted: set[RequestKey] = set()
         self.paused_tokens: dict[RequestKey, Trajectory] = {}  # for each request, its tokens up to the last pause
@@ -57,23 +57,23 @@ class EpisodeDriver:
     def start(self, key: EpisodeKey, prompt: Prompt, request: Request, sampled: Trajectory | None = None) -> None:
         """With `sampled`, a single turn goes on from those tokens."""
         if self._episode_ranks.rank == 0:
-            self._player.start(key, prompt, request)
+            self._runner.start(key, prompt, request)
         if sampled:
             self.paused_tokens[RequestKey(key)] = sampled
 
     def step_episodes_across_replica(self) -> dict[EpisodeKey, Sample]:
         """Takes the episodes' new requests, and returns the episodes that have ended."""
-        news: News | UserError
+        events: Events | UserError
         try:
-            news = self._player.news()
+            events = self._runner.events()
         except UserError as error:
-            news = error
-        news = self._episode_ranks.broadcast_object(news)
-        if isinstance(news, UserError):
-            raise news
-        self._requests |= news.requests
-        self._unsubmitted.update(news.requests)
-        return dict(sorted(news.ended.items()))
+            events = error
+        events = self._episode_ranks.broadcast_object(events)
+        if isinstance(events, UserError):
+            raise events
+        self._requests |= events.requests
+        self._unsubmitted.update(events.requests)
+        return dict(sorted(events.ended.items()))
 
     def step_engine(self) -> list[EpisodeKey]:
         """Returns the episodes whose requests have ended."""
@@ -91,7 +91,7 @@ class EpisodeDriver:
     def wait_for_an_environment(self) -> None:
         """Only for a moment, so that the caller can still look for a reason to stop."""
         if self._episode_ranks.rank == 0:
-            self._player.wait_for_news(_IDLE_SECONDS)
+            self._runner.wait_for_events(_IDLE_SECONDS)
 
     def pause(self) -> list[EpisodeKey]:
         """Empties the engine, and returns the episodes that had tokens in it. `step_engine` goes on from them."""
@@ -103,14 +103,14 @@ class EpisodeDriver:
         return [key.episode for key in paused]
 
     def cancel(self) -> None:
-        self._player.cancel()
+        self._runner.cancel()
 
     def _end_request(self, key: RequestKey, trajectory: Trajectory) -> None:
         stop = self._requests.pop(key).sampling.stop
         if earlier := self.paused_tokens.pop(key, None):
             trajectory = _cut_at_stop_string(_joined(earlier, trajectory), stop, self._host.tokenizer)
         if self._episode_ranks.rank == 0:
-            self._player.answer(key, trajectory)
+            self._runner.answer(key, trajectory)
 
 
 def _by_key(finished: Finished) -> dict[RequestKey, Trajectory]:

@@ -1,93 +1,147 @@
-"""One replica's groups in flight, which outlive an update."""
+"""InFlight: the groups that one replica of the engine is sampling. Every kind of rollout generates through it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from rlhf.rollout.admission import Assignment
-from rlhf.rollout.collect import RolloutSettings, group_in_slot
+from rlhf.distributed.balance import balanced_ranks
+from rlhf.distributed.ranks import Ranks
 from rlhf.rollout.driver import EngineHost, EpisodeDriver
-from rlhf.rollout.schedule import GroupProgress, Ticket
-from rlhf.seeds import derive_seed
-from rlhf.types import Group, Prompt, Sample, Trajectory, trajectories_of
+from rlhf.rollout.sampling import RolloutSettings, sample_seeds
+from rlhf.rollout.scheduler import Assignment, GroupId, GroupProgress
+from rlhf.types import Group, Prompt, Request, Sample, Trajectory
+
+EndedGroups = Iterator[tuple[GroupId, Group]]
 
 
 class InFlight:
-    """All the ranks of the replica make the same calls, and hold the same groups."""
+    """Holds a replica's groups from their start until a step takes them. They may outlive an update.
 
-    def __init__(self, host: EngineHost, settings: RolloutSettings, replica_number: int) -> None:
-        self._host, self._settings, self._replica_number = host, settings, replica_number
+    All the ranks of the replica make the same calls, and hold the same groups.
+    """
+
+    def __init__(self, host: EngineHost, settings: RolloutSettings, rank: int = 0) -> None:
+        """`rank` counts among all the ranks that generate."""
+        self._host, self._settings = host, settings
+        self.replica, self.replica_number = host.replica, rank // host.replica.size
         self.driver = EpisodeDriver(host, settings.episodes)
-        self._prompts: dict[Ticket, Prompt] = {}
-        self._ended: dict[Ticket, dict[int, Sample]] = {}
-        self._unfinished: set[Ticket] = set()  # until `step_episodes_across_replica` has reported them
-        self._have_tokens: set[Ticket] = set()
+        self._prompts: dict[GroupId, Prompt] = {}
+        self._ended: dict[GroupId, dict[int, Sample]] = {}
+        self._unfinished: set[GroupId] = set()  # until `ended_groups_across_replica` has reported them
+        self._have_tokens: set[GroupId] = set()
 
     @property
     def has_unfinished_groups(self) -> bool:
         return bool(self._unfinished)
 
     def start(self, assignments: Iterable[Assignment]) -> None:
-        for ticket, prompt, draw_seed, progress in assignments:
-            self._prompts[ticket], self._ended[ticket] = prompt, {}
-            self._unfinished.add(ticket)
+        sampling, logprobs = self._settings.sampling, self._settings.logprobs
+        for group_id, prompt, seeds, progress in assignments:
+            self._prompts[group_id], self._ended[group_id] = prompt, {}
+            self._unfinished.add(group_id)
             if progress:
-                self._have_tokens.add(ticket)
-            for number in range(self._settings.samples):
+                self._have_tokens.add(group_id)
+            for number, seed in enumerate(seeds):
                 so_far = _with_images(progress.get(number), prompt)
                 if isinstance(so_far, Sample):
-                    self._ended[ticket][number] = so_far
-                    continue
-                seed = derive_seed(draw_seed, ticket.slot, number)
-                request = self._settings.request(prompt, seed, priority=ticket.step)
-                self.driver.start((*ticket, number), prompt, request, so_far)
-
-    def step_episodes_across_replica(self) -> dict[Ticket, int]:
-        """Returns the groups that have become whole, each with the number of tokens that training on it takes."""
-        for (*fields, number), sample in self.driver.step_episodes_across_replica().items():
-            self._ended[Ticket(*fields)][number] = sample
-        whole = [ticket for ticket in self._unfinished if len(self._ended[ticket]) == self._settings.samples]
-        self._unfinished.difference_update(whole)
-        return {ticket: self._tokens_of(ticket) for ticket in sorted(whole)}
+                    self._ended[group_id][number] = so_far
+                else:
+                    request = Request(prompt.ids, sampling, seed, logprobs, group_id.step, prompt.images)
+                    self.driver.start((*group_id, number), prompt, request, so_far)
 
     def step_engine(self) -> None:
-        self._have_tokens.update(Ticket(*key[:-1]) for key in self.driver.step_engine())
+        self._have_tokens.update(GroupId(*key[:-1]) for key in self.driver.step_engine())
+
+    def ended_groups_across_replica(self) -> EndedGroups:
+        """Lets the episodes go on, and yields each group whose last sample has ended since the last call."""
+        for (*fields, number), sample in self.driver.step_episodes_across_replica().items():
+            self._ended[GroupId(*fields)][number] = sample
+        whole = [group_id for group_id in self._unfinished if len(self._ended[group_id]) == self._settings.samples]
+        self._unfinished.difference_update(whole)
+        for group_id in sorted(whole):
+            ended = self._ended[group_id]
+            samples = [replace(ended[number], replica=self.replica_number) for number in sorted(ended)]
+            yield group_id, Group(self._prompts[group_id], samples).at_index(group_id.group_index)
+
+    def advance_across_replica(self, tokens: int) -> EndedGroups:
+        """Generates this many tokens of each running sample, and yields the groups as they end."""
+        yield from self.ended_groups_across_replica()
+        for _ in range(tokens):
+            self.step_engine()
+            yield from self.ended_groups_across_replica()
+
+    def finish_across_replica(self, extra_groups: int = 0) -> EndedGroups:
+        """Generates until all but `extra_groups` have ended, and yields the groups as they end."""
+        while True:
+            self._settings.stop.check_across_ranks(self.replica)
+            yield from self.ended_groups_across_replica()
+            if len(self._unfinished) <= extra_groups:
+                return
+            if self.driver.is_idle:
+                self.driver.wait_for_an_environment()
+            else:
+                self.step_engine()
 
     def pause(self) -> None:
-        self._have_tokens.update(Ticket(*key[:-1]) for key in self.driver.pause())
+        """Empties the engine for an update. The unfinished samples keep their tokens, and go on from them."""
+        self._have_tokens.update(GroupId(*key[:-1]) for key in self.driver.pause())
 
-    def without_tokens(self) -> list[Ticket]:
-        """The engine must be paused."""
+    def without_tokens(self) -> list[GroupId]:
+        """Returns the groups of which nothing has been sampled yet. The engine must be paused."""
         return sorted(self._unfinished - self._have_tokens)
 
-    def take(self, ticket: Ticket, slot: int) -> Group:
-        """Removes a whole group, and gives it a slot in the step that trains on it."""
-        ended = self._ended.pop(ticket)
-        self._have_tokens.discard(ticket)
-        samples = [ended[number] for number in sorted(ended)]
-        return group_in_slot(self._prompts.pop(ticket), samples, slot, self._replica_number)
+    def release(self, group_ids: Iterable[GroupId]) -> None:
+        """Forgets those of these groups that it holds, since a step has taken them."""
+        for group_id in group_ids:
+            self._prompts.pop(group_id, None)
+            self._ended.pop(group_id, None)
+            self._have_tokens.discard(group_id)
 
-    def progress(self) -> dict[Ticket, GroupProgress]:
-        """The engine must be paused.
+    def progress(self) -> dict[GroupId, GroupProgress]:
+        """Returns what a checkpoint holds of each group. The engine must be paused.
 
         An environment cannot be saved. So an episode that is under way is left out, as is one whose environment the
         rewards are still to read.
         """
-        progress: dict[Ticket, dict[int, Sample | Trajectory]] = {
-            ticket: {number: sample for number, sample in own.items() if sample.environment is None}
-            for ticket, own in self._ended.items()
+        progress: dict[GroupId, dict[int, Sample | Trajectory]] = {
+            group_id: {number: sample for number, sample in ended.items() if sample.environment is None}
+            for group_id, ended in self._ended.items()
         }
         if self._settings.episodes is None:
             for ((*fields, number), _), trajectory in self.driver.paused_tokens.items():
-                progress[Ticket(*fields)][number] = trajectory
+                progress[GroupId(*fields)][number] = trajectory
         return {**progress}
 
-    def _tokens_of(self, ticket: Ticket) -> int:
-        responses = (len(each.response_ids) for each in trajectories_of(self._ended[ticket].values()))
-        return len(self._prompts[ticket].ids) + sum(responses)
+
+def sample_groups_across_replica(
+    host: EngineHost, prompts: Mapping[int, Prompt], settings: RolloutSettings, seed: int
+) -> dict[int, Group]:
+    """Samples a whole group for each prompt, outside any schedule. The keys are the groups' indices."""
+    in_flight = InFlight(host, settings)
+    try:
+        in_flight.start(
+            Assignment(GroupId(0, 0, index, 0), prompt, sample_seeds(seed, index, settings.samples), {})
+            for index, prompt in prompts.items()
+        )
+        groups = {group_id.group_index: group for group_id, group in in_flight.finish_across_replica()}
+    finally:
+        in_flight.driver.cancel()
+        host.engine.abort()
+    return {index: groups[index] for index in prompts}
+
+
+def sample_held_out_across_ranks(
+    host: EngineHost, prompts: Sequence[Prompt], settings: RolloutSettings, seed: int, ranks: Ranks
+) -> list[Group]:
+    """Shares a held-out set among the replicas, and returns this rank's groups."""
+    costs = [len(prompt.ids) + settings.samples * settings.sampling.max_tokens for prompt in prompts]
+    owners, size = balanced_ranks(costs, ranks.size), host.replica.size
+    of_replica = {index: prompts[index] for index, owner in enumerate(owners) if owner // size == ranks.rank // size}
+    groups = sample_groups_across_replica(host, of_replica, settings, seed)
+    return [group for index, group in groups.items() if owners[index] == ranks.rank]
 
 
 def _with_images(saved: Sample | Trajectory | None, prompt: Prompt) -> Sample | Trajectory | None:
-    """A checkpoint does not hold them, since their files may move."""
+    """Gives a resumed sample its prompt's images. A checkpoint does not hold them, since their files may move."""
     if isinstance(saved, Sample):
         return replace(saved, trajectory=replace(saved.trajectory, images=prompt.images))
     return replace(saved, images=prompt.images) if saved else None

@@ -1,31 +1,33 @@
-"""What a source of training data offers to the loop."""
+"""What the training step asks of whatever supplies its batches."""
 
 from typing import Protocol
 
-from rlhf.rollout.schedule import SavedRollouts
-from rlhf.track.clock import Clock
+from rlhf.rollout.scheduler import SavedRollouts
+from rlhf.tracking.clock import Clock
 from rlhf.types import Batch, Group, PolicyWeights
 
 
-class Source(Protocol):
-    """All training ranks call each method together, and each gets its own share.
-
-    A *draw* is one round of sampling and scoring. A step has one, and one more for each round of algo.refills.
-    """
+class BatchLoader(Protocol):
+    """Supplies each step's groups. All training ranks call each method together, and each gets its own share."""
 
     def publish(self, weights: PolicyWeights) -> None:
-        """From now on, sample from these weights."""
+        """Hands over the weights to sample from, until the next are published."""
 
     def next_batch(self, step: int, clock: Clock) -> Batch:
-        """The scored groups or the examples of a step, counted from 1. `clock` is told where the time goes."""
+        """Returns the scored groups or the examples of a step, counted from 1. `clock` is told where the time goes."""
 
     def state(self) -> SavedRollouts | None:
-        """On the first rank, what a checkpoint of the last published step must hold of the rollouts in flight."""
+        """Returns, on the first rank, the rollouts that were in flight when the last weights were published."""
 
     def close(self) -> None:
-        """Abandon the rollouts in flight. This does not communicate."""
+        """Abandons the rollouts in flight. This does not communicate."""
 
 
-class SamplingSource(Source, Protocol):
+class RolloutWorker(BatchLoader, Protocol):
+    """Supplies batches by sampling from the policy.
+
+    A step has one *round* of sampling and scoring, and one more for each round of dynamic sampling (algo.refills).
+    """
+
     def held_out(self, steps_done: int) -> dict[str, list[Group]]:
-        """The scored groups of each named set of data.eval, all sampled from the published weights."""
+        """Returns the scored groups of each named set of data.eval, all sampled from the published weights."""

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import torch
 
-from rlhf.engines.interface import EnginePlan
+from rlhf.inference.interface import EnginePlan
 from rlhf.rewards.environments import Wanted
-from rlhf.rollout.admission import Assignment
-from rlhf.rollout.schedule import GroupProgress, Ticket
+from rlhf.rollout.scheduler import Assignment, GroupId, GroupProgress
 from rlhf.types import Group, Metrics, Prompt, Trajectory
 
 # Orders, from rank 0 to the first rank of each replica.
@@ -37,15 +36,15 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Start:
+class StartGroups:
     assignments: Sequence[Assignment]
 
 
 @dataclass(frozen=True)
-class Deliver:
-    """Send each whole group, under its slot in the step, to the training rank that is named."""
+class Release:
+    """A step has taken these groups, so a checkpoint no longer needs them."""
 
-    slot_and_rank: Mapping[Ticket, tuple[int, int]]
+    group_ids: Sequence[GroupId]
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Loaded:
     replica: int
     probe_logprobs: list[float]
     max_logprob_gap: float
-    without_tokens: list[Ticket]
+    without_tokens: list[GroupId]
     waited_seconds: float  # within steps since the last load, with no group to sample
 
 
@@ -97,20 +96,28 @@ class Status:
     """Sent unasked, whenever it changes."""
 
     replica: int
-    done: Mapping[Ticket, int]  # the groups that have become whole, with their tokens
+    done: Sequence[GroupId]  # the groups that have ended since the last status
     requests: int  # in the engine
 
 
 @dataclass(frozen=True)
-class Delivery:
+class EndedGroup:
+    """Sent to the training rank that scores the group, as soon as its last sample has ended."""
+
+    group_id: GroupId
+    group: Group
+
+
+@dataclass(frozen=True)
+class HeldOutGroups:
     """Every replica sends one to every training rank, even with no groups."""
 
-    groups: Mapping[str, list[Group]]  # by the name of the held-out set; those to train on have the empty name
+    groups: Mapping[str, list[Group]]  # by the name of the held-out set
 
 
 @dataclass(frozen=True)
 class ProgressReply:
-    groups: Mapping[Ticket, GroupProgress]
+    groups: Mapping[GroupId, GroupProgress]
 
 
 @dataclass(frozen=True)

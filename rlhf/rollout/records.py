@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rlhf.dist.ranks import Ranks
+from rlhf.distributed.ranks import Ranks
 from rlhf.types import MAX_REWARD, Group, Metrics
 
 Record = dict[str, Any]

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from rlhf.dist.link import Link
-from rlhf.dist.ranks import Ranks
-from rlhf.dist.stop import StopRequest, raise_on_all_ranks
+from rlhf.distributed.channel import Channel
+from rlhf.distributed.ranks import Ranks
+from rlhf.distributed.stop import StopRequest, raise_on_all_ranks
 from rlhf.errors import UserError
 from rlhf.rollout import messages
 
@@ -16,9 +16,9 @@ _POLL_SECONDS = 0.05
 
 
 class Replicas:
-    def __init__(self, link: Link, ranks: Ranks, stop: StopRequest) -> None:
+    def __init__(self, channel: Channel, ranks: Ranks, stop: StopRequest) -> None:
         """`ranks` are the training ranks."""
-        self.link, self.count = link, len(link.leaders)
+        self.channel, self.count = channel, len(channel.leaders)
         self._ranks, self._stop = ranks, stop
         self._unread: list[object] = []
         self._has_ended = False
@@ -26,7 +26,7 @@ class Replicas:
     def order(self, replica: int, order: object) -> None:
         """Only the first rank sends."""
         if self._ranks.rank == 0:
-            self.link.send(self.link.leaders[replica], order)
+            self.channel.send(self.channel.leaders[replica], order)
 
     def order_all(self, order: object) -> None:
         for replica in range(self.count):
@@ -50,12 +50,12 @@ class Replicas:
 
     def wait_across_ranks(self, is_over: Callable[[], bool], even_if_stopped: bool = False) -> None:
         """Until `is_over` holds on every rank. A replica's failure, or a request to stop, is raised on all of them."""
-        seconds, deadline = 0.0, time.monotonic() + self.link.timeout_seconds
+        seconds, deadline = 0.0, time.monotonic() + self.channel.timeout_seconds
         while True:
-            arrived = self.link.receive(seconds)
+            arrived = self.channel.receive(seconds)
             self._unread += arrived
             if arrived:
-                deadline = time.monotonic() + self.link.timeout_seconds
+                deadline = time.monotonic() + self.channel.timeout_seconds
             if not even_if_stopped:
                 self._stop.check_across_ranks(self._ranks)
                 self._raise_failure_across_ranks()
@@ -64,7 +64,7 @@ class Replicas:
                 return
             if is_waiting and time.monotonic() > deadline:
                 raise UserError(
-                    f"The generating ranks have sent nothing for {self.link.timeout_seconds:g} s (cluster.timeout). "
+                    f"The generating ranks have sent nothing for {self.channel.timeout_seconds:g} s (cluster.timeout). "
                     "See their logs in the run's folder."
                 )
             seconds = _POLL_SECONDS if is_waiting else 0.0
@@ -75,7 +75,7 @@ class Replicas:
             for replica in range(self.count):
                 with suppress(RuntimeError):  # it has ended already, and its error is the one to show
                     self.order(replica, order)
-            self.link.close()
+            self.channel.close()
 
     def _raise_failure_across_ranks(self) -> None:
         failures = [message.error for message in self._unread if isinstance(message, messages.Failed)]

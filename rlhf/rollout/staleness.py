@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from rlhf.console import counted
-from rlhf.dist.ranks import Ranks
+from rlhf.distributed.ranks import Ranks
 from rlhf.errors import SyncError
 from rlhf.types import Batch, trajectories_of
+from rlhf.utils.console import counted
 
 
 def with_staleness_across_ranks(batch: Batch, max_staleness: int, ranks: Ranks) -> Batch:

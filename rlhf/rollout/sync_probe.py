@@ -9,15 +9,45 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from rlhf.dist.ranks import Ranks
-from rlhf.engines.interface import Engine, ScoreRequest
-from rlhf.engines.probe import check_gap, probe_ids
-from rlhf.learner.interface import Scorer
+from rlhf.distributed.ranks import Ranks
+from rlhf.inference.interface import Engine, ScoreRequest
+from rlhf.inference.predictor import Predictor
+from rlhf.inference.probe import check_mismatch, probe_ids
+from rlhf.learner.outputs import Scorer
 from rlhf.types import Group, Images, Model, Tokenizer, Trajectory, trajectories_of
 
 _WANTED_ACTIONS = 64
 _MIN_ACTIONS = 16  # with fewer, one token's rounding could pass the limit, which is for a mean
 _USUAL_TOKENS, _MAX_TOKENS = 256, 2048  # with the prompts. A probe grows past the first only to reach _MIN_ACTIONS.
+
+
+class ColocatedProbe:
+    """The check on ranks that both generate and train. The engine scores inside the guard, and the trainer after it."""
+
+    def __init__(self, predictor: Predictor, policy: Scorer, temperature: float, gap: float, ranks: Ranks) -> None:
+        self._predictor, self._policy, self._temperature, self._ranks = predictor, policy, temperature, ranks
+        self.gap = gap  # at the latest sync
+        self._texts: list[Trajectory] = []  # from a step's sync until its check
+        self._engine_logprobs: list[float] = []
+        self._limit = 0.0
+
+    def ask_engine_across_ranks(self, groups: Sequence[Group]) -> None:
+        """Has each engine score some of these samples. The rounds of a step share one sync, and so one probe."""
+        if not self._texts:
+            engine, model, tokenizer = self._predictor.engine, self._predictor.model, self._predictor.tokenizer
+            fixed = fixed_probe(model, tokenizer, engine.max_length)
+            self._texts = choose_across_ranks(groups, fixed, engine.max_length, self._ranks)
+            self._engine_logprobs, self._limit = engine_logprobs(engine, self._texts), engine.max_logprob_gap
+
+    def check_across_ranks(self, version: int) -> None:
+        """Raises `SyncError` if any engine disagrees with the trainer. A step that made no sync has nothing to check."""
+        texts, self._texts = self._texts, []
+        if texts:
+            own = trainer_logprobs_across_ranks(self._policy, texts, self._temperature)
+            trainer_logprobs = self._ranks.broadcast_object(own)  # so that all ranks reach one verdict
+            by_rank = self._ranks.all_gather(self._engine_logprobs)
+            of_replicas = dict(enumerate(by_rank[:: self._predictor.replica.size]))
+            self.gap = checked_mismatch(of_replicas, trainer_logprobs, self._limit, version)
 
 
 def choose_across_ranks(
@@ -61,10 +91,10 @@ def engine_logprobs(engine: Engine, probe: Sequence[Trajectory]) -> list[float]:
 
 def trainer_logprobs_across_ranks(policy: Scorer, probe: Sequence[Trajectory], temperature: float) -> list[float]:
     """At temperature 1, like the engine's. The pass is given the run's own temperature, for which it was compiled."""
-    return torch.cat([outputs.raw_logprobs for outputs in policy.score(probe, temperature)]).tolist()
+    return torch.cat([outputs.raw_logprobs for outputs in policy.forward(probe, temperature)]).tolist()
 
 
-def checked_gap(
+def checked_mismatch(
     of_replicas: Mapping[int, list[float]], trainer_logprobs: list[float], limit: float, version: int
 ) -> float:
     """The mean gap. Raises `SyncError` if any one replica's is over the limit."""
@@ -74,5 +104,5 @@ def checked_gap(
             statistics.fmean(abs(ours - theirs) for ours, theirs in zip(trainer_logprobs, logprobs, strict=True))
         )
         which = f" on replica {replica}" if len(of_replicas) > 1 else ""
-        check_gap(gaps[-1], limit, f"on the probe{which}, with the weights after step {version}")
+        check_mismatch(gaps[-1], limit, f"on the probe{which}, with the weights after step {version}")
     return statistics.fmean(gaps)

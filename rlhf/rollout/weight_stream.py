@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from rlhf.dist import groups
-from rlhf.dist.deepspeed_compat import full_shape
-from rlhf.dist.link import Link
-from rlhf.errors import UserError, some
+from rlhf.distributed import groups
+from rlhf.distributed.channel import Channel
+from rlhf.distributed.deepspeed_compat import full_shape
+from rlhf.errors import UserError, first_few
 from rlhf.models.checksum import checksum
 from rlhf.models.weights import BUCKET_ELEMENTS, Weight, gather_weights, model_weights
 from rlhf.types import Model
@@ -38,19 +38,19 @@ def check_shapes(tensors: Sequence[Weight], expected: Mapping[str, tuple[int, ..
     if differing := sorted({name for name, _ in shapes_of(tensors).items() ^ expected.items()}):
         raise UserError(
             f"The policy differs from model.path, for which vLLM was started, in the shape or the tying of "
-            f"{some(differing)}. Set rollout.engine=hf."
+            f"{first_few(differing)}. Set rollout.engine=hf."
         )
 
 
-def send_weights_across_ranks(tensors: Sequence[Weight], link: Link) -> None:
+def send_weights_across_ranks(tensors: Sequence[Weight], channel: Channel) -> None:
     """All training ranks gather the tensors, a bucket at a time, and the first broadcasts them."""
     checksums = []
     for _, whole in gather_weights(tensors):
-        if link.sides.rank == 0:
-            link.broadcast(whole.to(groups.device()).contiguous())
+        if channel.roles.rank == 0:
+            channel.broadcast(whole.to(groups.device()).contiguous())
             checksums.append(checksum(whole))
     if checksums:
-        link.broadcast(torch.tensor(checksums, device=groups.device()))
+        channel.broadcast(torch.tensor(checksums, device=groups.device()))
 
 
 class IncomingWeights(Mapping[int, Tensor]):
@@ -59,9 +59,9 @@ class IncomingWeights(Mapping[int, Tensor]):
     With `in_place`, they are written into the model. Otherwise the model gives only their shapes.
     """
 
-    def __init__(self, model: Model, dtypes: Mapping[str, torch.dtype], link: Link, in_place: bool) -> None:
+    def __init__(self, model: Model, dtypes: Mapping[str, torch.dtype], channel: Channel, in_place: bool) -> None:
         """`dtypes` are the sender's. DeepSpeed casts the tensors that transformers keeps in float32."""
-        self._dtypes, self._link, self._in_place = dtypes, link, in_place
+        self._dtypes, self._channel, self._in_place = dtypes, channel, in_place
         named = model.state_dict(keep_vars=True)
         self._own = {id(tensor): tensor for tensor in named.values()}
         self._tied = {key for key, count in Counter(map(id, named.values())).items() if count > 1}
@@ -101,7 +101,7 @@ class IncomingWeights(Mapping[int, Tensor]):
     def _receive_next(self) -> None:
         key = next(iter(self._to_come))
         name, own, device = self._to_come.pop(key), self._own[key], groups.device()
-        tensor = self._link.broadcast(torch.empty(own.shape, dtype=self._dtypes[name], device=device))
+        tensor = self._channel.broadcast(torch.empty(own.shape, dtype=self._dtypes[name], device=device))
         if self._in_place:
             # An unchanged frozen tensor stays mapped from its file, whose pages the ranks of a machine share.
             if own.requires_grad or not torch.equal(own, tensor.to(own)):
@@ -112,6 +112,6 @@ class IncomingWeights(Mapping[int, Tensor]):
             self._arrived_elements += 0 if key in self._tied else tensor.numel()
         self._checksums[name] = checksum(tensor)
         if not self._to_come:
-            sent = self._link.broadcast(torch.zeros(len(self._checksums), dtype=torch.int64, device=device)).tolist()
+            sent = self._channel.broadcast(torch.zeros(len(self._checksums), dtype=torch.int64, device=device)).tolist()
             pairs = zip(self._checksums.items(), sent, strict=True)
             self._damaged = [name for (name, received), expected in pairs if received != expected]

@@ -10,7 +10,7 @@ import torch
 
 from rlhf.cli import check
 from rlhf.cli.main import main
-from rlhf.dist import driver, offload
+from rlhf.distributed import driver, offload
 
 
 @pytest.mark.parametrize(

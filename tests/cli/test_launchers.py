@@ -36,8 +36,8 @@ def test_the_own_loop_example(model_folder):
 @pytest.mark.cpu_only("both nodes would take the first GPU")
 def test_the_slurm_example_starts_a_job_on_each_node(settings_for, tmp_path):
     """Slurm's two commands are stand-ins. torchrun and the job are real."""
-    stand_ins = {"scontrol": "echo localhost; sleep 0.2; echo other", "srun": 'shift; "$@" & "$@" && wait $!'}
-    for name, script in stand_ins.items():
+    overrides = {"scontrol": "echo localhost; sleep 0.2; echo other", "srun": 'shift; "$@" & "$@" && wait $!'}
+    for name, script in overrides.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     slurm = {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_NNODES": "2", "SLURM_GPUS_PER_NODE": "1", "SLURM_JOB_ID": "7"}
@@ -50,7 +50,7 @@ def test_the_slurm_example_starts_a_job_on_each_node(settings_for, tmp_path):
 def test_holes_in_the_heap_are_given_back():
     program = """
 import psutil, torch
-from rlhf.launcher import HeapTrimmer, tune_process
+from rlhf.utils.launcher import HeapTrimmer, tune_process
 tune_process()
 trimmer, size = HeapTrimmer(), lambda: psutil.Process().memory_info().rss
 for _ in range(3):

@@ -13,7 +13,7 @@ from rlhf.config import secrets
 from rlhf.config.secrets import as_yaml, comparable, shown, without_credentials
 from rlhf.jobs.evaluate import evaluate
 from rlhf.jobs.score import score
-from rlhf.redact import redacted, without_known_secrets
+from rlhf.utils.redact import redacted, without_known_secrets
 
 REWARD = """
 def judge(completion_ids, api_key, **others):

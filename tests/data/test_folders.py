@@ -8,7 +8,7 @@ from datasets import Dataset, DatasetDict
 from reading import contents
 
 from rlhf import UserError
-from rlhf.data.folders import TEST, TRAIN, VALIDATION, chosen_sources
+from rlhf.data.folders import TEST, TRAIN, VALIDATION, datasets_with_splits
 
 
 def fill(folder, names):
@@ -30,9 +30,9 @@ def fill(folder, names):
 )
 def test_a_folder_is_read_by_split_and_its_files_are_listed(tmp_path, capsys, train, held_out, unread):
     fill(tmp_path, train + held_out + unread)
-    assert contents(tmp_path) == contents(*chosen_sources("data.train", [str(tmp_path)], [TRAIN])) == train
+    assert contents(tmp_path) == contents(*datasets_with_splits("data.train", [str(tmp_path)], [TRAIN])) == train
     assert f"reading {', '.join(train)} in" in capsys.readouterr().out
-    assert contents(*chosen_sources("data.eval", [str(tmp_path)], [VALIDATION, TEST])) == held_out
+    assert contents(*datasets_with_splits("data.eval", [str(tmp_path)], [VALIDATION, TEST])) == held_out
     assert set(contents(f"{tmp_path}@all")) >= {*train, *held_out}
 
 
@@ -59,6 +59,6 @@ def test_a_folder_with_no_clear_split_is_refused(tmp_path, names, split, message
 def test_one_folder_serves_for_training_and_evaluation(make_trainer, tmp_path, capsys):
     (tmp_path / "d").mkdir()
     fill(tmp_path / "d", ["train.jsonl", "test.jsonl"])
-    inputs = make_trainer(f"data.train={tmp_path}/d", f"data.eval={tmp_path}/d").parts.task
-    assert ([p.text for p in inputs.train], [p.text for p in inputs.held_out[""]]) == (["train.jsonl"], ["test.jsonl"])
+    inputs = make_trainer(f"data.train={tmp_path}/d", f"data.eval={tmp_path}/d").run.task
+    assert ([p.text for p in inputs.train], [p.text for p in inputs.eval[""]]) == (["train.jsonl"], ["test.jsonl"])
     assert "leaving out test.jsonl" in capsys.readouterr().out

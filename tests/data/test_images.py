@@ -13,11 +13,12 @@ import pytest
 import tiny
 from PIL import Image
 
-from rlhf import UserError, images
+from rlhf import UserError
 from rlhf.config.schema import DataConfig
 from rlhf.data.columns import load_rows
 from rlhf.data.images import ImageReader
 from rlhf.data.prompt_set import build_prompts
+from rlhf.utils import images
 
 PROCESSOR = families.processor("idefics3")
 TEXT = {"type": "text", "text": pictures.QUESTION}

@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from reading import texts_of
 
-from rlhf import UserError, images, load_config
+from rlhf import UserError, load_config
 from rlhf.data.example_set import build_examples
 from rlhf.data.images import ImageReader
+from rlhf.utils import images
 
 SHOWS_ALL = (
     "{{ bos_token }}{{ 'quiet' if enable_thinking is false }}{% for m in messages %}[{{ m.role }}]"
@@ -351,9 +352,9 @@ def test_by_default_the_limit_is_the_models_context(make_supervised, make_traine
     rows = [{"prompt": "x" * length, "completion": "y"} for length in (2100, 5000)]
     sft = make_supervised("sft", f"model.path={folder}", rows=rows)
     assert "1 of 2 rows of data.train are dropped for being over 4096" in capsys.readouterr().out
-    assert sft.parts.source.next_batch(1, None).groups[0].samples[0].trajectory.prompt_ids[2099:]
+    assert sft.run.rollout.next_batch(1, None).groups[0].samples[0].trajectory.prompt_ids[2099:]
     grpo = make_trainer(f"model.path={folder}", f"data.train={tiny.write_lines(tmp_path / 'prompts.jsonl', rows)}")
-    assert [len(prompt.ids) for prompt in grpo.parts.task.train] == [2101]
+    assert [len(prompt.ids) for prompt in grpo.run.task.train] == [2101]
 
 
 def test_a_row_is_shown_before_the_first_step_and_in_the_report(make_supervised, make_trainer, capsys):

@@ -430,7 +430,7 @@ def test_injected_layers_generate_as_the_model_does(run_job, model_folder, monke
     from deepspeed.ops.transformer.inference.op_binding.base import BaseOp
 
     monkeypatch.setattr(BaseOp, "inference_module", object())
-    monkeypatch.setattr("rlhf.engines.deepspeed.groups", SimpleNamespace(device=lambda: torch.device("cuda")))
+    monkeypatch.setattr("rlhf.inference.deepspeed.groups", SimpleNamespace(device=lambda: torch.device("cuda")))
     model, rows = f"model.path={model_folder('gpt2')}", [{"prompt": prompt} for prompt in tiny.PROMPTS]
     injection = ("rollout.engine=deepspeed", "rollout.deepspeed.replace_with_kernel_inject=true")
     expected = run_job(generate, "hf.jsonl", model, rows=rows)

@@ -17,12 +17,12 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from rlhf.dist import threads
-from rlhf.dist.ranks import ALONE
+from rlhf.distributed import threads
+from rlhf.distributed.ranks import ALONE
 from rlhf.learner import heads, layers
 from rlhf.learner.compiling import compile_pass_across_ranks
-from rlhf.learner.network import Network
 from rlhf.learner.packing import shared_pack
+from rlhf.learner.policy_model import PolicyModel, Replay
 from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.models.experts import has_experts
 
@@ -41,17 +41,19 @@ def backend(request, monkeypatch):
 
 def test_any_pack_has_the_plain_gradient_and_none_compiles_again(backend):
     model = tiny.model("qwen3")
-    plain, network = copy.deepcopy(model), Network(model)
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
+    plain, policy_model = copy.deepcopy(model), PolicyModel(model)
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
     before = counters["stats"]["unique_graphs"]
-    compile_pass_across_ranks(network, "policy", 64, 0.7, ranks=ALONE)
+    compile_pass_across_ranks(policy_model, "policy", 64, 0.7, ranks=ALONE)
     graphs = counters["stats"]["unique_graphs"]
-    assert network.compiles_layers and graphs > before and all(p.grad is None for p in model.parameters())
+    assert (
+        policy_model.fast_paths.compiled_layers and graphs > before and all(p.grad is None for p in model.parameters())
+    )
     for seed, group_sizes in enumerate([(3, 1, 4), (2,), (1, 1, 1, 1, 1), (8,) * 6]):
         samples = tiny.random_trajectories(seed, group_sizes, gaps=True)
         expected = torch.cat([tiny.plain_logprobs(plain, sample, 0.7) for sample in samples])
         with layers.any_length_compiles_once():
-            logprobs = network(shared_pack(samples, tiny.DEVICE), 0.7).logprobs.cpu()
+            logprobs = policy_model(shared_pack(samples, tiny.DEVICE), 0.7).logprobs.cpu()
             ((logprobs + expected) @ torch.randn(len(expected))).backward()
         torch.testing.assert_close(logprobs, expected, rtol=1e-5, atol=1e-4)
     ours, theirs = ({name: p.grad for name, p in each.named_parameters()} for each in (model, plain))
@@ -68,7 +70,7 @@ def test_a_compiled_run_resumes_on_the_same_bits(make_trainer):
             "algo.name=grpo", "train.compile=true", "rollout.temperature=0.7", *settings, model="qwen3"
         )
         trainer.fit()
-        assert trainer.parts.models.policy.network.compiles_layers
+        assert trainer.run.models.policy.policy_model.fast_paths.compiled_layers
         return trainer.output
 
     assert outcome(fit("train.steps=4", f"output={fit()}")) == outcome(fit("train.steps=4"))
@@ -111,18 +113,18 @@ def test_a_compiled_run_takes_the_plain_runs_steps(make_trainer, tmp_path, backe
 )
 def test_layers_with_experts_or_recurrences_compile_once(backend, family, dtype):
     model = families.model(family).to(tiny.DEVICE, dtype)
-    network, generator = Network(model), numpy.random.default_rng(0)
-    network.replays_experts = has_experts(model)
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
-    compile_pass_across_ranks(network, "policy", 64, 1.0, ALONE)
+    policy_model, generator = PolicyModel(model), numpy.random.default_rng(0)
+    policy_model.replay = Replay(experts=has_experts(model))
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
+    compile_pass_across_ranks(policy_model, "policy", 64, 1.0, ALONE)
     graphs = counters["stats"]["unique_graphs"]
-    assert network.compiles_layers
+    assert policy_model.fast_paths.compiled_layers
 
     def gradient(samples, is_compiled):
-        network.compiles_layers = is_compiled
+        policy_model.use(compiled_layers=is_compiled)
         model.zero_grad()
         with layers.any_length_compiles_once():
-            network(network.pack(samples, tiny.DEVICE), 1.0).logprobs.sum().backward()
+            policy_model(policy_model.pack(samples, tiny.DEVICE), 1.0).logprobs.sum().backward()
         return torch.cat([p.grad.flatten().float() for p in model.parameters() if p.grad is not None])
 
     for seed, group_sizes in enumerate([(3, 1, 4), (8,) * 3]):
@@ -147,10 +149,10 @@ def test_compiled_layers_under_zero_3_keep_no_weight_whole_for_the_backward_pass
         gathered.append(StorageWeakRef(weight.untyped_storage()))
 
     layer.register_forward_pre_hook(gather_a_copy)
-    trainer.parts.models.policy.network.head.register_forward_hook(
+    trainer.run.models.policy.policy_model.head.register_forward_hook(
         lambda *_: alive.append((weight.numel(), not gathered[-1].expired()))
     )
-    assert trainer.fit()["policy/grad_norm"] > 0 and trainer.parts.models.policy.network.compiles_layers
+    assert trainer.fit()["policy/grad_norm"] > 0 and trainer.run.models.policy.policy_model.fast_paths.compiled_layers
     assert set(alive) == {(0, False)}
 
 

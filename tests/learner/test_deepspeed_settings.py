@@ -18,7 +18,7 @@ def test_a_users_deepspeed_config_is_merged_in(make_trainer, tmp_path):
     theirs = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "train_batch_size": "auto"}
     (tmp_path / "ds.json").write_text(json.dumps(theirs | {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}))
     trainer = make_trainer(f"train.deepspeed={tmp_path}/ds.json", "algo.kl_coef=0.1")
-    engine = trainer.parts.models.policy.engine
+    engine = trainer.run.models.policy.engine
     assert (engine.zero_optimization_stage(), engine.zero_prefetch_bucket_size(), engine.zero_cpu_offload()) == (
         3,
         1234,

@@ -12,8 +12,8 @@ from shortcuts import wide
 from torch.nn.attention import flex_attention as flex
 
 from rlhf.learner import attention, attention_gpu, heads, layers
-from rlhf.learner.network import Network
 from rlhf.learner.packing import Segment, Segments, path_to, spans_of
+from rlhf.learner.policy_model import PolicyModel
 from rlhf.models.float32_head import use_float32_head
 from rlhf.models.load import policy_class
 
@@ -89,13 +89,13 @@ def test_flex_attention_gives_the_models_own_gradient(flex_on_any_device, monkey
         return attention_gpu.flexible_attention(*args[:-1], is_two_way=False)
 
     monkeypatch.setattr(attention, "flexible_attention" if tiny.ON_GPU else "_one_by_one", flexible)
-    network = Network(model)
-    network.shares_prompts = True
+    policy_model = PolicyModel(model)
+    policy_model.use(packed=True)
     for seed, group_sizes in enumerate([(3, 1, 4), (8,) * 7]):  # under one block, and over two
         samples = tiny.random_trajectories(seed, group_sizes)
         expected = torch.cat([tiny.plain_logprobs(plain, sample) for sample in samples])
         with layers.any_length_compiles_once():
-            logprobs = network(network.pack(samples, tiny.DEVICE), 1.0).logprobs.cpu()
+            logprobs = policy_model(policy_model.pack(samples, tiny.DEVICE), 1.0).logprobs.cpu()
             ((logprobs + expected) @ torch.randn(len(expected))).backward()
         torch.testing.assert_close(logprobs, expected, rtol=0, atol=2e-3 if tiny.ON_GPU else 1e-4)
     assert len(calls) == 4 and calls[-1][0].shape[2] > 2 * BLOCK
@@ -116,10 +116,11 @@ def test_the_pass_of_a_gpu_runs_on_meta_tensors(flex_on_any_device, monkeypatch,
         model = policy_class(config).from_config(config, dtype=torch.bfloat16)
     model.set_attn_implementation({"text_config": attention.NAME} if families.FAMILIES[name].tower else attention.NAME)
     use_float32_head(model)
-    network, samples = Network(model), tiny.random_trajectories(1)
-    network.shares_prompts = network.chunks_logits = network.recomputes = True
+    policy_model, samples = PolicyModel(model), tiny.random_trajectories(1)
+    policy_model.use(packed=True, chunked_head=True)
+    policy_model.gradient_checkpointing = True
     with layers.any_length_compiles_once():
-        logprobs = network(network.pack(samples, META), 0.7).logprobs
+        logprobs = policy_model(policy_model.pack(samples, META), 0.7).logprobs
         logprobs.sum().backward()
     assert logprobs.shape == (sum(sample.action_count for sample in samples),)
     trained = [p for layer in layers.decoder_layers(model) for p in layer.parameters()]

@@ -8,12 +8,12 @@ import tiny
 import torch
 from watching import no_waiting, record_results
 
-from rlhf.dist.ranks import ALONE
+from rlhf.distributed.ranks import ALONE
 from rlhf.learner import heads
 from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.layers import any_length_compiles_once
-from rlhf.learner.network import Network
 from rlhf.learner.packing import shared_pack
+from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.models.float32_head import use_float32_head
 
@@ -38,15 +38,15 @@ def test_the_bfloat16_pass_has_the_gradient_of_a_plain_float32_one(variant, monk
     plain = copy.deepcopy(model.bfloat16()).float()
     if variant == "float32 head":
         use_float32_head(model)
-    network, samples = Network(model), tiny.random_trajectories(1, gaps=True)
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
+    policy_model, samples = PolicyModel(model), tiny.random_trajectories(1, gaps=True)
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
     if variant == "compiled":
-        compile_pass_across_ranks(network, "policy", 64, 0.7, ranks=ALONE)
-    assert network.shares_prompts and network.compiles_layers == (variant == "compiled")
+        compile_pass_across_ranks(policy_model, "policy", 64, 0.7, ranks=ALONE)
+    assert policy_model.fast_paths.packed and policy_model.fast_paths.compiled_layers == (variant == "compiled")
     expected = torch.cat([tiny.plain_logprobs(plain, sample, 0.7) for sample in samples])
     advantages = torch.randn(len(expected))
     with any_length_compiles_once():
-        logprobs = network(shared_pack(samples, tiny.DEVICE), 0.7).logprobs.cpu()
+        logprobs = policy_model(shared_pack(samples, tiny.DEVICE), 0.7).logprobs.cpu()
         ((logprobs + expected) @ advantages).backward()
     ours, exact = (torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad]) for m in (model, plain))
     assert relative_error(logprobs, expected) < 0.005 and relative_error(ours, exact) < 0.04
@@ -80,7 +80,7 @@ def test_a_float32_head_brings_engine_and_trainer_closer(make_trainer, tmp_path,
     for in_float32 in (False, True):
         settings = (f"rollout.engine={engine}", "model.dtype=bfloat16", f"model.float32_head={in_float32}")
         trainer = make_trainer(*settings, f"model.path={tmp_path}/shifted", "train.steps=1", "train.lr=0")
-        minibatches = record_results(trainer.parts.objective, "prepare")
+        minibatches = record_results(trainer.run.algorithm, "prepare")
         trainer.fit()
         experience = minibatches[0][0].experience
         expected = torch.cat([tiny.plain_logprobs(exact, each.sample.trajectory) for each in experience])
@@ -94,7 +94,7 @@ def test_a_float32_head_brings_engine_and_trainer_closer(make_trainer, tmp_path,
 def test_the_host_never_waits_for_the_device_inside_the_pass(make_trainer, algorithm):
     settings = ("model.dtype=bfloat16", "algo.kl_coef=0.1", "train.micro_batch_tokens=40", "train.zero_stage=0")
     trainer = make_trainer(f"algo.name={algorithm}", *settings)
-    policy, passes = trainer.parts.models.policy, []
+    policy, passes = trainer.run.models.policy, []
 
     def watched(*args, usual=policy.forward_backward):
         with no_waiting():

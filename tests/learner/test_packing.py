@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlhf.dist.ranks import ALONE
+from rlhf.distributed.ranks import ALONE
 from rlhf.learner import attention, attention_cpu, attention_gpu, heads
-from rlhf.learner.network import Network
 from rlhf.learner.packing import Segment, Segments, padded_pack, shared_pack, split_into_micro_batches
+from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.trial import choose_pass_across_ranks
 
 CPU = torch.device("cpu")
@@ -40,16 +40,16 @@ def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).eval()
         tiny.perturb(model)
-    plain, network, samples = copy.deepcopy(model), Network(model), tiny.random_trajectories(1, gaps=True)
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
-    assert network.shares_prompts
+    plain, policy_model, samples = copy.deepcopy(model), PolicyModel(model), tiny.random_trajectories(1, gaps=True)
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
+    assert policy_model.fast_paths.packed
     advantages = {id(sample): torch.randn(sample.action_count) for sample in samples}
     for sample in samples:
         (tiny.plain_logprobs(plain, sample, 0.7) * advantages[id(sample)]).sum().backward()
     batches = split_into_micro_batches(samples, budget, shares_prompts=True)
     assert any(len({tuple(s.prompt_ids) for s in (a[-1], b[0])}) == 1 for a, b in pairwise(batches)) == (budget < 1000)
     for batch in batches:
-        logprobs = network(shared_pack(batch, tiny.DEVICE), 0.7).logprobs.cpu()
+        logprobs = policy_model(shared_pack(batch, tiny.DEVICE), 0.7).logprobs.cpu()
         (logprobs @ torch.cat([advantages[id(sample)] for sample in batch])).backward()
     ours, theirs = ({n: p.grad for n, p in m.named_parameters() if p.requires_grad} for m in (model, plain))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=5e-5)
@@ -59,10 +59,10 @@ def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
 def test_entropy_and_values_equal_plain_ones(layout):
     model, head, samples = tiny.model(), heads.ValueHead(64).to(tiny.DEVICE), tiny.random_trajectories(2)
     tiny.perturb(head, 1.0)
-    network = Network(model, head)
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
+    policy_model = PolicyModel(model, head)
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
     pack = layout(samples, tiny.DEVICE)
-    for t, (_, entropy, raw, values, *_) in zip(samples, network(pack, 0.7).split(samples), strict=True):
+    for t, (_, entropy, raw, values, *_) in zip(samples, policy_model(pack, 0.7).split(samples), strict=True):
         output = model(tiny.ids([t.prompt_ids + t.response_ids]), output_hidden_states=True)
         before_action = slice(len(t.prompt_ids) - 1, -1)
         expected = torch.distributions.Categorical(logits=output.logits[0, before_action] / 0.7).entropy()
@@ -177,14 +177,14 @@ LEAKY = {
 @pytest.mark.parametrize("name", LEAKY)
 def test_a_model_that_packing_would_change_is_found_in_bfloat16(name, capsys):
     options, cause = LEAKY[name]
-    network = Network(tiny.model(name, initializer_range=0.002, **options).bfloat16())
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
-    assert not network.shares_prompts and cause in capsys.readouterr().out
+    policy_model = PolicyModel(tiny.model(name, initializer_range=0.002, **options).bfloat16())
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
+    assert not policy_model.fast_paths.packed and cause in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", [*MODELS, "experts"])
 def test_a_model_that_packs_exactly_passes_in_bfloat16(name):
     kind, options = MODELS.get(name, ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2}))
-    network = Network(tiny.model(kind, **options).bfloat16())
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
-    assert network.shares_prompts
+    policy_model = PolicyModel(tiny.model(kind, **options).bfloat16())
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
+    assert policy_model.fast_paths.packed

@@ -10,10 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.dist.ranks import ALONE
+from rlhf.distributed.ranks import ALONE
 from rlhf.learner import attention, attention_gpu
-from rlhf.learner.network import Network
 from rlhf.learner.packing import path_to, shared_pack, spans_of, split_into_micro_batches
+from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.types import Trajectory
 
@@ -76,14 +76,15 @@ def test_trajectories_that_must_stay_together_do(seed, budget, shares_prompts):
 )
 def test_gradients_equal_plain_ones(name, options, dtype, tolerance):
     model, trajectories = tiny.model(name, **options).to(dtype), forest(3, size=12)
-    plain, network = copy.deepcopy(model).float(), Network(model)
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
+    plain, policy_model = copy.deepcopy(model).float(), PolicyModel(model)
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
     pack = shared_pack(trajectories, tiny.DEVICE)
     assert (
-        network.shares_prompts and max(len(path_to(pack.segments, n)) for n in range(len(spans_of(pack.segments)))) > 3
+        policy_model.fast_paths.packed
+        and max(len(path_to(pack.segments, n)) for n in range(len(spans_of(pack.segments)))) > 3
     )
     expected = torch.cat([tiny.plain_logprobs(plain, each) for each in trajectories])
-    ((network(pack, 1.0).logprobs.cpu() + expected) @ torch.randn(len(expected))).backward()
+    ((policy_model(pack, 1.0).logprobs.cpu() + expected) @ torch.randn(len(expected))).backward()
     ours, exact = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (model, plain))
     assert (ours - exact).norm() < tolerance * exact.norm()
 

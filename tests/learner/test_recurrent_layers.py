@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from shortcuts import wide
 
-from rlhf.dist.ranks import ALONE
+from rlhf.distributed.ranks import ALONE
 from rlhf.learner import heads
-from rlhf.learner.network import Network
+from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.types import Trajectory
 
@@ -37,17 +37,17 @@ def forest(seed):
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "granitemoehybrid", wide("gpt_oss")])
 def test_prefix_trees_give_the_plain_gradient(name):
     model = families.model(name).to(tiny.DEVICE)
-    plain, network = copy.deepcopy(model), Network(model)
-    choose_pass_across_ranks(network, "policy", 512, ALONE)
-    assert network.shares_prompts
+    plain, policy_model = copy.deepcopy(model), PolicyModel(model)
+    choose_pass_across_ranks(policy_model, "policy", 512, ALONE)
+    assert policy_model.fast_paths.packed
 
     @settings(max_examples=3)
     @given(st.integers(), st.booleans())
     def check(seed, recomputes):
-        trajectories, network.recomputes = forest(seed), recomputes
+        trajectories, policy_model.gradient_checkpointing = forest(seed), recomputes
         model.zero_grad()
         plain.zero_grad()
-        ours = network(network.pack(trajectories, tiny.DEVICE), 1.0).logprobs.cpu()
+        ours = policy_model(policy_model.pack(trajectories, tiny.DEVICE), 1.0).logprobs.cpu()
         theirs = torch.cat([tiny.plain_logprobs(plain, each) for each in trajectories])
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
         direction = torch.randn_like(ours)
@@ -63,19 +63,19 @@ def test_prefix_trees_give_the_plain_gradient(name):
 def test_a_padded_pass_makes_its_logits_in_chunks(monkeypatch, capsys):
     monkeypatch.setitem(heads.CHUNK_LOGITS, tiny.DEVICE.type, 3 * tiny.VOCABULARY)
     model = tiny.model("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1, use_mamba_kernels=False)
-    network, samples = Network(model), tiny.random_trajectories(3)
-    choose_pass_across_ranks(network, "policy", 64, ALONE)  # Mamba 1's scan cannot start from a given state
-    assert not network.shares_prompts and "padded pass" in capsys.readouterr().out
+    policy_model, samples = PolicyModel(model), tiny.random_trajectories(3)
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)  # Mamba 1's scan cannot start from a given state
+    assert not policy_model.fast_paths.packed and "padded pass" in capsys.readouterr().out
     expected = torch.cat([tiny.plain_logprobs(model, sample) for sample in samples])
     model.lm_head.register_forward_hook(lambda *_: pytest.fail("all the logits were made at once"))
-    torch.testing.assert_close(network(network.pack(samples, tiny.DEVICE), 1.0).logprobs.cpu(), expected)
+    torch.testing.assert_close(policy_model(policy_model.pack(samples, tiny.DEVICE), 1.0).logprobs.cpu(), expected)
 
 
 def test_a_head_that_does_more_than_is_known_is_left_to_the_model(capsys):
     model, samples = tiny.model(), tiny.random_trajectories(3)
     model.lm_head.register_forward_hook(lambda _module, _inputs, logits: 2 * logits)
-    network = Network(model)
-    choose_pass_across_ranks(network, "policy", 64, ALONE)
-    assert network.shares_prompts and "all of a pass's logits at once" in capsys.readouterr().out
+    policy_model = PolicyModel(model)
+    choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
+    assert policy_model.fast_paths.packed and "all of a pass's logits at once" in capsys.readouterr().out
     expected = torch.cat([tiny.plain_logprobs(model, sample) for sample in samples])
-    torch.testing.assert_close(network(network.pack(samples, tiny.DEVICE), 1.0).logprobs.cpu(), expected)
+    torch.testing.assert_close(policy_model(policy_model.pack(samples, tiny.DEVICE), 1.0).logprobs.cpu(), expected)

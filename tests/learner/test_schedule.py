@@ -6,7 +6,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.learner.schedule import lr_factor
+from rlhf.train.schedule import lr_factor
 
 
 @given(st.sampled_from(["constant", "linear", "cosine"]), st.integers(1, 60), st.integers(0, 10))

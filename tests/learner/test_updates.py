@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from shortcuts import ZERO_STAGES
 
 from rlhf import UserError
-from rlhf.dist.deepspeed_compat import gathered_model
-from rlhf.objectives import losses
+from rlhf.algorithms import losses
+from rlhf.distributed.deepspeed_compat import gathered_model
 
 
 @pytest.mark.parametrize("lora", [0, 4])

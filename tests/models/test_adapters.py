@@ -118,7 +118,7 @@ def test_an_adapter_with_added_tokens_brings_its_tokenizer(model_folder, make_tr
     settings = (f"model.path={model_folder(name)}", more)
     trainer = make_trainer(*settings, f"model.adapter={tmp_path}/adapter", "train.lr=0", "train.steps=1")
     trainer.fit()
-    assert len(tokenizer) - 1 in trainer.parts.task.train[0].ids
+    assert len(tokenizer) - 1 in trainer.run.task.train[0].ids
     rows = [{"prompt": prompt} for prompt in tiny.PROMPTS]
     answered = run_job(generate, "out.jsonl", *settings, f"model.adapter={trainer.output}/final", rows=rows)
     assert [row["responses"][0] for row in answered] == greedy(model, tokenizer)

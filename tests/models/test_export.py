@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers.integrations import deepspeed
 
-from rlhf.dist.deepspeed_compat import gathered_model
+from rlhf.distributed.deepspeed_compat import gathered_model
 from rlhf.models import export
 
 IDS = tiny.ids([[0, 40, 50, 60, 70]])

@@ -77,12 +77,12 @@ def test_a_family_trains(make_trainer, family_folder, tmp_path, capsys, name, we
     trainer = make_trainer(*settings, callbacks=[Snapshot()])
     batches, gradients = record_batches(trainer), record_gradients(trainer)
     trainer.fit()
-    network, metrics = trainer.parts.models.policy.network, tiny.read_lines(trainer.output / "metrics.jsonl")
+    policy_model, metrics = trainer.run.models.policy.policy_model, tiny.read_lines(trainer.output / "metrics.jsonl")
     with infer_guard(trainer) as predictor:
         assert predictor.engine_name == ("hf" if falls_back else engine)
         assert falls_back == ("cannot let an image's tokens attend" in capsys.readouterr().out)
         route = "adapter" if getattr(predictor.engine, "adapter_rank", 0) else "merged"
-    assert network.shares_prompts and network.chunks_logits
+    assert policy_model.fast_paths.packed and policy_model.fast_paths.chunked_head
 
     # The sync, after an update that would have shown had it been left out.
     assert all(step["sync/logprob_gap"] < (1e-4 if is_exact else 0.03) for step in metrics)

@@ -9,7 +9,7 @@ import transformers
 from tokenizers import processors
 
 from rlhf.data.prompts import encode
-from rlhf.engines.text import response_text
+from rlhf.inference.text import response_text
 from rlhf.jobs.evals.likelihood import continuation
 
 ADDS = {"neither": "$A", "start": "<s> $A", "end": "$A </s>", "both": "<s> $A </s>"}
@@ -70,7 +70,7 @@ def test_the_export_starts_and_ends_as_training_did(make_trainer, tmp_path, kind
         assert not ends & set(ids[:-1]) and (ids[-1] in ends or len(ids) == 10)
         assert text == trainer.tokenizer.decode([token for token in ids if token not in (*ends, tiny.BOS)])
     for saved in (trainer.output / "final", trainer.output / "checkpoint-1"):
-        exported, prompt = transformers.AutoTokenizer.from_pretrained(saved), trainer.parts.task.train[0]
+        exported, prompt = transformers.AutoTokenizer.from_pretrained(saved), trainer.run.task.train[0]
         assert exported.encode(prompt.text) == prompt.ids and tiny.EOS not in prompt.ids
         config = transformers.AutoModelForCausalLM.from_pretrained(saved).generation_config
         if "lora" in more:  # transformers gives an adapter its base's

@@ -20,7 +20,7 @@ from rlhf.jobs.evaluate import evaluate
 from rlhf.jobs.generate import generate
 from rlhf.jobs.score import score
 from rlhf.models.vision import tower_parameters
-from rlhf.run import models
+from rlhf.train import models
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from rlhf import Step, UserError
 from rlhf.config.schema import DataConfig, RewardConfig
 from rlhf.data.columns import Row, load_rows
-from rlhf.dist.ranks import ALONE
+from rlhf.distributed.ranks import ALONE
 from rlhf.rewards.combined import Rewards
 from rlhf.rollout.records import broadcast_summary, gather_records
 from rlhf.types import Group, Prompt, Sample, Trajectory
@@ -370,7 +370,7 @@ def test_a_group_is_scored_while_others_generate_and_gets_the_same_rewards(make_
     settings = (f"reward.fn={tmp_path}/notes.py", "reward.isolate=true", "rollout.max_tokens=60", "train.steps=1")
     trainer, scored_meanwhile = make_trainer(*settings, "algo.name=grpo", reward=None), []
     log.write_text("")
-    advance, ended = trainer.parts.predictor.engine.advance, []
+    advance, ended = trainer.run.predictor.engine.advance, []
 
     def waits_before_the_last():
         ended.extend(finished := advance())
@@ -381,11 +381,12 @@ def test_a_group_is_scored_while_others_generate_and_gets_the_same_rewards(make_
             scored_meanwhile.append(len(log.read_text()))
         return finished
 
-    monkeypatch.setattr(trainer.parts.predictor.engine, "advance", waits_before_the_last)
+    monkeypatch.setattr(trainer.run.predictor.engine, "advance", waits_before_the_last)
     trainer.fit()
     assert 0 < scored_meanwhile[0] < 12 == len(log.read_text())
-    monkeypatch.setattr("rlhf.rewards.source.FunctionReward.start", lambda *_: None)
     late = make_trainer(*settings, "algo.name=grpo", reward=None)
+    for reward, _ in late.run.task.rewards.terms.values():
+        reward.samples_per_start = None
     late.fit()
     early_rows, late_rows = (tiny.read_lines(each.output / "rollouts/step-1.jsonl") for each in (trainer, late))
     assert early_rows == late_rows

@@ -111,7 +111,7 @@ def test_a_run_stopped_in_the_middle_of_generation_ends_on_the_same_bits(make_tr
         assert any(row["rollout/refilled"] for row in outcome(unbroken.output)[0])
 
     stopped = make_trainer(*settings, reward=often_flat)
-    engine, tokens = stopped.parts.predictor.engine, []
+    engine, tokens = stopped.run.predictor.engine, []
 
     def advance(usual=engine.advance):
         if stopped.step >= 1:
@@ -165,14 +165,14 @@ def test_a_run_with_an_environment_resumes_with_every_prompt(make_trainer, tmp_p
 
 def test_one_token_answers_still_give_a_probe_of_many_tokens(make_trainer):
     trainer = make_trainer(*UNEVEN, "rollout.max_tokens=1", "train.steps=1")
-    scores = record_results(trainer.parts.predictor.engine, "score")
+    scores = record_results(trainer.run.predictor.engine, "score")
     trainer.fit()
     assert sum(map(len, scores[0])) >= 16
 
 
 def test_a_wrong_engine_is_found_among_stale_samples(make_trainer):
     trainer = make_trainer(*UNEVEN, "rollout.engine=vllm")
-    engine = trainer.parts.predictor.engine
+    engine = trainer.run.predictor.engine
 
     def load(weights, *rest, usual=engine.load):
         if weights.version:  # it takes other weights, which pass the checks of the transfer itself
@@ -187,7 +187,7 @@ def test_a_wrong_engine_is_found_among_stale_samples(make_trainer):
 
 def test_a_step_whose_groups_are_done_already_needs_no_sync(make_trainer):
     trainer = make_trainer(*UNEVEN, "rollout.max_tokens=1")
-    loads = record_results(trainer.parts.predictor.engine, "load")
+    loads = record_results(trainer.run.predictor.engine, "load")
     trainer.fit()
     assert [row["rollout/staleness_max"] for row in outcome(trainer.output)[0]] == [0, 1, 2, 0, 1, 2]
     assert len(loads) == 2

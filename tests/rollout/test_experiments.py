@@ -14,10 +14,10 @@ from shortcuts import wide
 from watching import record_batches, record_results
 
 from rlhf import Environment, Step, UserError
+from rlhf.algorithms import advantages
 from rlhf.cli.main import main
-from rlhf.objectives import advantages
 from rlhf.rewards.scores import score_of_sample
-from rlhf.types import Sample, Trajectory, is_flat_group
+from rlhf.types import Sample, Trajectory, is_zero_variance_group
 
 CURRICULUM = f"data.chooser={ROOT}/examples/curriculum.py:Curriculum"
 
@@ -101,7 +101,7 @@ def test_a_tokens_reward_is_earned_at_that_token(make_trainer):
     trainer = make_trainer(
         "algo.name=reinforce_pp", "algo.gamma=0.5", "reward.weight=2", "train.steps=1", reward=by_token
     )
-    prepared = record_results(trainer.parts.objective, "prepare")
+    prepared = record_results(trainer.run.algorithm, "prepare")
     trainer.fit()
     for each in prepared[0][0].experience:
         rewards = [2.0 * (token % 3) for token in each.sample.trajectory.response_ids]
@@ -130,7 +130,7 @@ def test_in_a_group_a_turn_gets_no_credit_for_earlier_turns(make_trainer):
         "train.steps=1",
     )
     trainer = make_trainer(*settings, environment=TwoTurns, reward=lambda completions: [1.0] * len(completions))
-    prepared = record_results(trainer.parts.objective, "prepare")
+    prepared = record_results(trainer.run.algorithm, "prepare")
     trainer.fit()
     for _, members in itertools.groupby(prepared[0][0].experience, key=lambda each: each.sample.index // 4):
         group = list(members)
@@ -152,7 +152,7 @@ def test_a_reward_function_gives_a_reward_to_the_last_token_of_each_turn(make_tr
         )
 
     trainer = giving(10, 200)
-    prepared = record_results(trainer.parts.objective, "prepare")
+    prepared = record_results(trainer.run.algorithm, "prepare")
     trainer.fit()
     for each in prepared[0][0].experience:
         first = each.sample.trajectory.action_mask.index(False)
@@ -219,8 +219,8 @@ def test_equal_totals_are_flat_only_if_they_are_earned_at_the_same_turns():
     def sample(*placed):
         return Sample(Trajectory([1], [2], [True], [], "eos"), 0, reward=1.0, placed_rewards=placed)
 
-    assert is_flat_group([sample((3, 1.0), (5, 0.0)), sample((7, 1.0))])
-    assert not is_flat_group([sample((3, 1.0), (5, 0.0)), sample((3, 0.0), (5, 1.0))])
+    assert is_zero_variance_group([sample((3, 1.0), (5, 0.0)), sample((7, 1.0))])
+    assert not is_zero_variance_group([sample((3, 1.0), (5, 0.0)), sample((3, 0.0), (5, 1.0))])
 
 
 def test_a_misspelt_key_for_token_rewards_is_named(capsys):

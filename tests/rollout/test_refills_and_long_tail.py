@@ -6,7 +6,7 @@ import pytest
 import tiny
 import transformers
 
-from rlhf.engines.owner import EngineOwner
+from rlhf.inference.owner import EngineOwner
 
 
 def test_dynamic_sampling_refills_flat_groups_a_bounded_number_of_times(make_trainer):

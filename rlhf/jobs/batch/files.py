@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import Config
-from rlhf.console import noise_to, warn
 from rlhf.data.columns import kept_columns
-from rlhf.dist.ranks import Ranks
-from rlhf.dist.stop import raise_on_all_ranks
+from rlhf.distributed.ranks import Ranks
+from rlhf.distributed.stop import raise_on_all_ranks
 from rlhf.errors import BrokenWeights, UserError
 from rlhf.jobs.batch.chunks import Item, Result, Work, Worker, items_of
 from rlhf.jobs.batch.inputs import Input
@@ -18,9 +17,10 @@ from rlhf.jobs.batch.output import Claim, Lines, edited, log_path
 from rlhf.jobs.batch.parquet import EARLIER, NUMBER, Rows, parquet_inputs, write_parquet
 from rlhf.jobs.batch.run import run_work
 from rlhf.rewards.combined import Rewards
-from rlhf.seeds import file_checksum
-from rlhf.track.folder import json_line, writing
+from rlhf.tracking.folder import json_line, writing
 from rlhf.types import ModelFiles
+from rlhf.utils.console import noise_to, warn
+from rlhf.utils.seeds import file_checksum
 
 Writer = Callable[[Path, Rows], None]
 
@@ -100,7 +100,7 @@ def fill_file_across_ranks(
 
 def _check_finished(output: Path, claim: Claim, has_spool: bool) -> None:
     checksum = file_checksum(output)
-    if claim.is_from_format_2 and not has_spool:  # which kept no checksum
+    if not claim.has_checksums and not has_spool:
         claim.finished_checksum = checksum
     if checksum != claim.finished_checksum:
         raise edited(output, "it is not the file that the job wrote")

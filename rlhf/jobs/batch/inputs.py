@@ -12,18 +12,17 @@ from typing import Any
 from rlhf.config.keys import values_of
 from rlhf.config.schema import HOW_EPISODES_RUN, USUAL_PROMPT_TOKENS, Config
 from rlhf.config.secrets import comparable
-from rlhf.console import counting
 from rlhf.data.columns import Row
-from rlhf.data.folders import chosen_sources
+from rlhf.data.folders import datasets_with_splits
 from rlhf.data.images import ImageReader
 from rlhf.data.prompt_set import batches
 from rlhf.data.prompts import fitted_prompts
 from rlhf.data.unused_columns import name_unused_fields, shape_of
-from rlhf.dist import groups
-from rlhf.dist.ranks import Ranks
-from rlhf.dist.stop import raise_on_all_ranks
-from rlhf.engines.select import check_engine_settings
+from rlhf.distributed import groups
+from rlhf.distributed.ranks import Ranks
+from rlhf.distributed.stop import raise_on_all_ranks
 from rlhf.errors import UserError
+from rlhf.inference.select import check_engine_settings
 from rlhf.jobs.batch.chunks import Item, items_of
 from rlhf.models.files import model_facts, model_identity
 from rlhf.models.load import (
@@ -35,6 +34,7 @@ from rlhf.models.load import (
 )
 from rlhf.models.vision import load_processor, reads_images
 from rlhf.types import Processor, Prompt, Tokenizer
+from rlhf.utils.console import counting
 
 _HOW_IT_RUNS = (
     *("rollout.engine", "rollout.tensor_parallel", "rollout.vllm", "rollout.deepspeed", "rollout.offload"),
@@ -67,7 +67,7 @@ def with_chosen_split(config: Config, preferred: Sequence[str], takes_episodes: 
             "Environments and agents are for training, and for evaluate with task.kind=generate. "
             "This job takes one turn."
         )
-    sources = chosen_sources("data.input", config.data.input, preferred)
+    sources = datasets_with_splits("data.input", config.data.input, preferred)
     return config.model_copy(update={"data": config.data.model_copy(update={"input": sources})})
 
 

@@ -16,14 +16,14 @@ from typing import Any
 import torch.distributed as td
 
 from rlhf.config.schema import ClusterConfig
-from rlhf.console import noise_to, say
-from rlhf.dist import groups
-from rlhf.dist.ranks import Ranks
-from rlhf.dist.ray_cluster import Accounts, ThreadShare, enter_folder, ray_session
+from rlhf.distributed import groups
+from rlhf.distributed.ranks import Ranks
+from rlhf.distributed.ray_cluster import Accounts, ThreadShare, enter_folder, ray_session
 from rlhf.errors import BrokenWeights, SyncError, UserError
 from rlhf.jobs.batch.chunks import Chunk, Work, Worker
 from rlhf.jobs.batch.output import log_path
-from rlhf.launcher import tune_process
+from rlhf.utils.console import log, noise_to
+from rlhf.utils.launcher import tune_process
 
 _RESTARTS = 3  # of a worker that died. Its chunk is done again, and Ray Data passes on only one result.
 
@@ -88,7 +88,7 @@ def on_ray(work: Work, make_worker: Callable[[Ranks], Worker]) -> Generator[Any,
         for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for weights, outcome, said in map(pickle.loads, batch["pickled"].to_pylist()):
                 for line in set(said.splitlines()) - shown:  # every replica says the same as it starts
-                    say(line)
+                    log(line)
                     shown.add(line)
                 if isinstance(outcome, Exception) and not isinstance(outcome, BrokenWeights):
                     raise outcome

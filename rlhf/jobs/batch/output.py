@@ -8,14 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlhf.checkpoint import migrations
 from rlhf.config.schema import Config
-from rlhf.config.secrets import comparable, without_credentials
+from rlhf.config.secrets import comparable
 from rlhf.data.folders import folder_and_split
 from rlhf.errors import UserError
 from rlhf.jobs.batch.chunks import Result
 from rlhf.rewards.combined import Rewards
-from rlhf.rewards.format_2 import upgraded_rewards
-from rlhf.track.folder import FORMAT_VERSION, json_line, lock_file, read_versioned, replace_text, writing
+from rlhf.tracking.folder import FORMAT_VERSION, json_line, lock_file, read_versioned, replace_text, writing
 
 _CHECKSUM_BYTES = 4
 
@@ -41,14 +41,9 @@ class Claim:
             raise UserError(f"output: '{output}' exists, and is not this job's. Remove it, or choose another.")
         self._lock = lock_file(record.with_name(f"{record.name}.lock"), output)
         content = read_versioned(record) if is_used else {"format": FORMAT_VERSION, "job": job}
-        saved = content["job"]
-        self.is_from_format_2 = content["format"] == 2
+        saved = migrations.upgrade_job(content, config, rewards)
+        self.has_checksums = migrations.has_checksums(content["format"])
         self.finished_checksum: str | None = content.get("finished")  # of an output that is written whole, at the end
-        if self.is_from_format_2:
-            saved = comparable(saved, config) | (
-                upgraded_rewards(saved.get("reward", ()), rewards, config) if rewards else {}
-            )
-        saved = without_credentials(saved)
         changed = [key for key in job if saved.get(key, job[key]) != job[key]]
         if changed:
             self.release()

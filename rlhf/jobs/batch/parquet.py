@@ -11,7 +11,7 @@ from rlhf.data.prompt_set import batches
 from rlhf.data.tables import folded
 from rlhf.errors import UserError, first_line
 from rlhf.jobs.batch.chunks import Result
-from rlhf.track.folder import json_line
+from rlhf.tracking.folder import json_line
 
 Rows = Callable[[], Iterable[Result]]
 NUMBER = "rlhf_row_number"  # in the input. A job that leaves rows out gives it to those that it writes.

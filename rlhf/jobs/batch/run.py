@@ -5,14 +5,14 @@ from contextlib import closing, contextmanager, nullcontext
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from rlhf.console import say, terminal, warn
-from rlhf.dist import groups
-from rlhf.dist.driver import driver_fault
-from rlhf.dist.public import public_collectives_span
-from rlhf.dist.ranks import Ranks
+from rlhf.distributed import groups
+from rlhf.distributed.driver import driver_fault
+from rlhf.distributed.public import public_collectives_span
+from rlhf.distributed.ranks import Ranks
 from rlhf.errors import BrokenWeights
 from rlhf.jobs.batch.chunks import Result, Work, Worker
 from rlhf.types import ModelFiles
+from rlhf.utils.console import log, terminal, warn
 
 Done = tuple[ModelFiles | None, list[Result] | BrokenWeights]
 
@@ -82,7 +82,7 @@ def _progress(total: int) -> Iterator[Callable[[int], None]]:
     def advance(count: int) -> None:
         bar.advance(task, count)
         if count and not is_live:
-            say(f"{bar.tasks[0].completed}/{total} rows")
+            log(f"{bar.tasks[0].completed}/{total} rows")
 
     with bar if is_live else nullcontext():
         yield advance

@@ -5,18 +5,18 @@ from typing import Any
 
 import yaml
 
+from rlhf.checkpoint import migrations
 from rlhf.config.load import load_config
 from rlhf.config.schema import Config
-from rlhf.console import say
 from rlhf.data.columns import column
 from rlhf.errors import UserError, one_line
 from rlhf.jobs.batch.chunks import items_of
-from rlhf.track.folder import RunFolder, checkpoints
+from rlhf.tracking.folder import RunFolder, checkpoints
+from rlhf.utils.console import log
 
 # The chat template and the processor's settings are not here, since they are saved with the model.
 _COLUMN_KEYS = ("prompt_key", "answer_key")
 _DATA_KEYS = (*_COLUMN_KEYS, "chat", "chat_template_kwargs", "max_prompt_tokens", "overlong", "images")
-_OLD_PROMPT_LIMIT = 1024  # the default up to format 4. Nobody chose it, so no row is left out for it.
 
 
 def with_data_settings_of_run(config: Config) -> Config:
@@ -24,10 +24,8 @@ def with_data_settings_of_run(config: Config) -> Config:
     run = _run_of(config.model.adapter or config.model.path)
     if run is None:
         return config
-    saved = _data_section(run / "config.yaml")
+    saved = migrations.upgrade_data_settings(_data_section(run / "config.yaml"), RunFolder(run).description()["format"])
     taken = {key: saved[key] for key in _DATA_KEYS if key in saved and key not in config.data.model_fields_set}
-    if taken.get("max_prompt_tokens") == _OLD_PROMPT_LIMIT and RunFolder(run).description()["format"] <= 4:
-        del taken["max_prompt_tokens"]
     first = next(iter(items_of(config)), None)
     for key in _COLUMN_KEYS:  # another data set may call its columns otherwise
         if taken.get(key) and (first is None or column(first.row, taken[key]) is None):
@@ -35,7 +33,7 @@ def with_data_settings_of_run(config: Config) -> Config:
     of_run = load_config({"data": taken | {"input": config.data.input}})
     changed = {key: value for key in taken if (value := getattr(of_run.data, key)) != getattr(config.data, key)}
     if changed:
-        say(f"Reading the data as the run in {run} did: {', '.join(f'data.{key}' for key in changed)}")
+        log(f"Reading the data as the run in {run} did: {', '.join(f'data.{key}' for key in changed)}")
     config.variables.update(of_run.variables)
     return config.model_copy(update={"data": config.data.model_copy(update=changed)})
 

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 
 from rlhf.config.schema import Config
-from rlhf.console import warn
-from rlhf.dist.stop import StopRequest
-from rlhf.dist.threads import one_thread_on_gpu
-from rlhf.engines.requests import sampling_of
-from rlhf.engines.text import sample_of
-from rlhf.episodes.runner import NEARLY_ALL, Episodes
+from rlhf.distributed.stop import StopRequest
+from rlhf.distributed.threads import one_thread_on_gpu
+from rlhf.envs.episodes import NEARLY_ALL, Episodes
 from rlhf.errors import UserError
+from rlhf.inference.requests import sampling_of
+from rlhf.inference.text import sample_of
 from rlhf.jobs.batch.served import ServedModel
-from rlhf.rollout.collect import RolloutSettings, first_groups_across_replica, group_in_slot
-from rlhf.rollout.driver import EpisodeDriver
-from rlhf.seeds import derive_seed
-from rlhf.track.warnings import NO_CALLS
+from rlhf.rollout.in_flight import sample_groups_across_replica
+from rlhf.rollout.sampling import RolloutSettings
+from rlhf.tracking.warnings import NO_CALLS
 from rlhf.types import Group, Prompt, Request, Tokenizer
+from rlhf.utils.console import warn
+from rlhf.utils.seeds import derive_seed
 
 _FEWEST_TO_JUDGE = 8  # episodes. A job's last chunk may have fewer.
 
@@ -55,16 +55,13 @@ def play_groups(
     """As `sample_groups`, with an episode for each sample."""
     count = config.rollout.samples
     settings = RolloutSettings(count, sampling_of(config.rollout, model.eos_ids), False, episodes, StopRequest())
-    driver = EpisodeDriver(model, episodes)
-    for row, prompt in prompts.items():
-        for number in range(count):
-            driver.start((row, number), prompt, settings.request(prompt, derive_seed(config.seed, row, number)))
     with one_thread_on_gpu():
-        played = first_groups_across_replica(model, driver, len(prompts), settings, on_finished=lambda *_: None)
-    failures = [sample.failure for samples in played.values() for sample in samples if sample.failure]
-    total = len(prompts) * count
+        played = sample_groups_across_replica(model, prompts, settings, config.seed)
+    samples = [sample for group in played.values() for sample in group.samples]
+    failures = [sample.failure for sample in samples if sample.failure]
+    total = len(samples)
     if total >= _FEWEST_TO_JUDGE and len(failures) >= NEARLY_ALL * total:
         raise UserError(f"{len(failures)} of the last {total} episodes have failed, so the job stops. {failures[0]}")
-    if total >= _FEWEST_TO_JUDGE and not any(sample.trajectories for samples in played.values() for sample in samples):
+    if total >= _FEWEST_TO_JUDGE and not any(sample.trajectories for sample in samples):
         raise UserError(f"The last {total} episodes say nothing about the model: {NO_CALLS}")
-    return {row: group_in_slot(prompt, played[row], row, replica=0) for row, prompt in prompts.items()}
+    return played

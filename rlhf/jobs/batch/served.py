@@ -8,17 +8,17 @@ import torch
 from transformers import GenerationConfig
 
 from rlhf.config.schema import Config
-from rlhf.dist.ranks import Ranks
-from rlhf.engines.interface import Engine, EnginePlan, ScoreRequest
-from rlhf.engines.owner import EngineOwner
-from rlhf.engines.requests import run_requests
+from rlhf.data.special_tokens import stop_ids
+from rlhf.distributed.ranks import Ranks
 from rlhf.errors import BrokenWeights, UserError
+from rlhf.inference.interface import Engine, EnginePlan, ScoreRequest
+from rlhf.inference.owner import EngineOwner
+from rlhf.inference.requests import run_requests
 from rlhf.jobs.batch.inputs import Prompter
 from rlhf.models.float32_head import use_float32_head
 from rlhf.models.load import load_model, load_model_config, policy_class, resolve_dtype
 from rlhf.models.lora import load_adapter
 from rlhf.models.vision import attach_processor
-from rlhf.special_tokens import stop_ids
 from rlhf.types import Architecture, Model, ModelFiles, PolicyWeights, Request, Tokenizer, Trajectory
 
 # Checkpoints whose configs differ only in these can share an engine.

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from rlhf.engines.interface import ScoreRequest
-from rlhf.special_tokens import added_ids, with_start
+from rlhf.data.special_tokens import added_ids, with_start
+from rlhf.inference.interface import ScoreRequest
 from rlhf.types import Tokenizer
 
 

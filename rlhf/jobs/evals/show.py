@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from rlhf.config.schema import Config
-from rlhf.console import terminal
 from rlhf.jobs.evals.summary import HEADLINES
-from rlhf.track.wandb_log import start_wandb
+from rlhf.tracking.wandb_log import start_wandb
+from rlhf.utils.console import terminal
 
 Results = Sequence[dict[str, Any]]
 _SHOWN_CATEGORIES, _WIDEST = 30, 1000

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rlhf.pass_at_k import pass_at_k
+from rlhf.utils.pass_at_k import pass_at_k
 
 Detail = dict[str, Any]
 HEADLINES = ("accuracy", "reward", "byte_perplexity", "loss")

@@ -9,8 +9,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rlhf.config.schema import Config
-from rlhf.errors import UserError, some
-from rlhf.track.folder import RunFolder, checkpoints
+from rlhf.errors import UserError, first_few
+from rlhf.tracking.folder import RunFolder, checkpoints
 from rlhf.types import ModelFiles
 
 
@@ -42,7 +42,9 @@ def find_checkpoints(config: Config) -> list[Checkpoint]:
     else:
         steps = [step for step, folder in found.items() if sweep == "all" or fnmatch(folder.name, sweep)]
     if not steps:
-        raise UserError(f"task.sweep: '{sweep}' matches none of {some([folder.name for folder in found.values()])}.")
+        raise UserError(
+            f"task.sweep: '{sweep}' matches none of {first_few([folder.name for folder in found.values()])}."
+        )
     return [Checkpoint(found[step].name, step, _weights(found[step], str(found[step]))) for step in steps]
 
 

@@ -13,8 +13,8 @@ from rlhf.data.columns import Row, column, first_column, parse_row, raw_rows
 from rlhf.data.documents import COLOSSAL
 from rlhf.data.prompts import fitted_prompts, refuse_images, shortened, text_of
 from rlhf.data.text import check_characters
-from rlhf.engines.interface import ScoreRequest
 from rlhf.errors import UserError
+from rlhf.inference.interface import ScoreRequest
 from rlhf.jobs.batch.chunks import Item, Result
 from rlhf.jobs.batch.inputs import Prompter
 from rlhf.jobs.evals.likelihood import continuation, loss_over, spaced, windows

@@ -1,0 +1,1 @@
+"""The training methods: one file for each, with its maths beside it."""

@@ -1,0 +1,178 @@
+"""Samples with their advantages. This is the one place where advantages are made."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlhf.algorithms import advantages, losses
+from rlhf.algorithms.advantages import GroupAdvantage
+from rlhf.config.schema import Config
+from rlhf.distributed.ranks import Ranks
+from rlhf.distributed.stop import raise_on_all_ranks
+from rlhf.types import Group, Metrics, Sample
+
+
+class OldPolicy(NamedTuple):
+    """The trainer's view of some actions before the step's first update. Each tensor has the shape (actions,)."""
+
+    logprobs: Tensor
+    sampler_log_ratio: Tensor  # the trainer's log-probabilities less the engine's, which sampled the actions
+
+
+class ModelScores(NamedTuple):
+    """What the models say of one sample before the step's first update. Each tensor has the shape (actions,)."""
+
+    old: OldPolicy | None = None  # None in a step of one update, whose own forward pass gives it
+    reference_logprobs: Tensor | None = None  # None without a KL term
+    values: Tensor | None = None  # None without a critic
+
+
+@dataclass(frozen=True)
+class Experience:
+    """One sample, ready to train on."""
+
+    sample: Sample
+    scores: ModelScores
+    advantages: Tensor  # (actions,)
+    returns: Tensor | None = None  # (actions,): the critic's targets
+    is_skipped: bool = False  # it has no gradient, so it is not run. It still counts in the loss's denominator.
+
+    def part(self, actions: slice) -> "Experience":
+        """With the tensors cut to some of the actions. A micro-batch may hold only some of an episode's forks."""
+
+        def cut(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor[actions]
+
+        old, reference_logprobs, values = self.scores
+        old = None if old is None else OldPolicy(*(field[actions] for field in old))
+        scores = ModelScores(old, cut(reference_logprobs), cut(values))
+        return replace(self, scores=scores, advantages=self.advantages[actions], returns=cut(self.returns))
+
+
+def action_spans(sample: Sample) -> list[slice]:
+    """Where each trajectory's actions lie among the sample's."""
+    ends = accumulate((trajectory.action_count for trajectory in sample.trajectories), initial=0)
+    return [slice(start, end) for start, end in pairwise(ends)]
+
+
+def _placed_rewards(sample: Sample) -> Tensor:
+    """The reward at each action, in float64, without what is earned at the end."""
+    rewards = [0.0] * sample.action_count
+    for action, reward in sample.placed_rewards if sample.reward is not None else ():
+        rewards[action] += reward
+    return torch.tensor(rewards, dtype=torch.float64)
+
+
+def _are_all_equal(by_rank: Sequence[Sequence[object]]) -> bool:
+    """Whether there are several items, all equal. A lone sample has only the critic to be compared with."""
+    items = [item for of_rank in by_rank for item in of_rank]
+    return len(items) > 1 and all(item == items[0] for item in items)
+
+
+@dataclass(frozen=True)
+class AdvantageEstimator:
+    config: Config
+    group_advantage: GroupAdvantage | None  # None where each token has its own, as in PPO and REINFORCE++
+    ranks: Ranks
+
+    def estimate_across_ranks(
+        self, groups: Sequence[Group], scores: Mapping[int, ModelScores], kl_coef: float, step: int
+    ) -> tuple[list[list[Experience]], Metrics]:
+        """`scores` is by the samples' indices, and may be empty where the rewards alone give the advantages."""
+        if self.group_advantage is None:
+            by_token = [
+                [self._by_token(sample, scores[sample.index], kl_coef, step) for sample in group.samples]
+                for group in groups
+            ]
+            return self._whiten_across_ranks(by_token)
+        with raise_on_all_ranks(self.ranks):  # the user's own function may fail on one rank's rewards
+            by_group = [self._by_group(group, self.group_advantage, scores, kl_coef) for group in groups]
+        return by_group, {}
+
+    def _by_group(
+        self, group: Group, group_advantage: GroupAdvantage, scores: Mapping[int, ModelScores], kl_coef: float
+    ) -> list[Experience]:
+        """GRPO and its kin: a response's reward against the others of its prompt, the same for each of its tokens."""
+        own_scores = [scores.get(sample.index, ModelScores()) for sample in group.samples]
+        rewards: list[float | None] = []
+        for sample, own in zip(group.samples, own_scores, strict=True):
+            reward = self._shaped_reward(sample)
+            rewards.append(None if reward is None else reward - kl_coef * self._kl(sample, own).sum().item())
+        if any(sample.placed_rewards for sample in group.samples):
+            placed = [_placed_rewards(sample) for sample in group.samples]
+            ends = [sorted({action for action, _ in sample.placed_rewards}) for sample in group.samples]
+            by_stage = advantages.by_stage(rewards, placed, ends, group_advantage)
+            return [Experience(*each) for each in zip(group.samples, own_scores, by_stage, strict=True)]
+        return [
+            Experience(sample, own, torch.full((sample.action_count,), advantage))
+            for sample, own, advantage in zip(group.samples, own_scores, group_advantage(rewards), strict=True)
+        ]
+
+    def _by_token(self, sample: Sample, scores: ModelScores, kl_coef: float, step: int) -> Experience:
+        """PPO: GAE over the tokens' rewards. With no critic it gives the discounted returns, as in REINFORCE++.
+
+        Each trajectory of an episode ends in the episode's reward.
+        """
+        algo = self.config.algo
+        kl, reward = self._kl(sample, scores), self._shaped_reward(sample) or 0.0
+        values, lam = (torch.zeros_like(kl), 1.0) if scores.values is None else (scores.values, algo.lam)
+        traces = torch.ones_like(values)
+        if scores.values is not None and scores.old is not None and any(ages := sample.staleness(step)):
+            # The critic is to learn this policy's values, not an older one's.
+            weights = losses.importance_weights(scores.old.sampler_log_ratio, cap=1.0)
+            traces = torch.where(torch.tensor(ages) > 0, weights, 1.0)
+        estimates, returns = torch.empty_like(values), torch.empty_like(values)
+        placed = _placed_rewards(sample).float()
+        for own in action_spans(sample):
+            rewards = advantages.token_rewards(reward - placed[own].sum().item(), kl[own], kl_coef) + placed[own]
+            estimates[own], returns[own] = advantages.gae(rewards, values[own], algo.gamma, lam, traces[own])
+        return Experience(sample, scores, estimates, returns)
+
+    def _whiten_across_ranks(self, groups: list[list[Experience]]) -> tuple[list[list[Experience]], Metrics]:
+        """An unscored sample stays out of the mean and the variance, and gets advantage 0.
+
+        So does every sample if all earned the same, since whitening would blow the critic's errors up into a signal.
+        """
+        scored = [each for group in groups for each in group if each.sample.reward is not None]
+        mean, variance = self.ranks.all_reduce_mean_and_variance([each.advantages for each in scored])
+        has_zero_variance = self.ranks.all_reduce_objects([self._earnings(each) for each in scored], _are_all_equal)
+
+        def whitened(each: Experience) -> Experience:
+            if each.sample.reward is None or has_zero_variance:
+                return replace(each, advantages=torch.zeros_like(each.advantages))
+            return replace(each, advantages=advantages.whitened(each.advantages, mean, variance))
+
+        metrics = {}
+        if self.config.algo.advantage == "gae":  # before whitening, an advantage is the critic's error on a return
+            returns = [each.returns for each in scored if each.returns is not None]
+            _, returns_variance = self.ranks.all_reduce_mean_and_variance(returns)
+            metrics["value/explained_variance"] = 1 - variance / returns_variance if returns_variance else math.nan
+        return [[whitened(each) for each in group] for group in groups], metrics
+
+    def _earnings(self, each: Experience) -> tuple[object, ...]:
+        """What a scored sample has earned, in a form that is equal for two samples if neither did better."""
+        sample = each.sample
+        reward, kl = self._shaped_reward(sample), self._kl(sample, each.scores).sum().item()
+        placed = [(stage, part) for stage, (_, part) in enumerate(sorted(sample.placed_rewards)) if part]
+        delay = sample.action_count if reward and self.config.algo.gamma < 1 else 0  # a later reward is worth less
+        return reward, kl, placed, delay
+
+    def _shaped_reward(self, sample: Sample) -> float | None:
+        """With DAPO's penalty for a response that nears the length limit."""
+        algo = self.config.algo
+        if sample.reward is None or not algo.overlong_share:
+            return sample.reward
+        length, limit = sample.counted_tokens or len(sample.trajectory.response_ids), self.config.rollout.max_tokens
+        return sample.reward + algo.overlong_penalty * advantages.overlong(length, limit, algo.overlong_share)
+
+    def _kl(self, sample: Sample, scores: ModelScores) -> Tensor:
+        """The KL to the reference at each action, where it is a part of the reward, and else zeros."""
+        algo = self.config.algo
+        if algo.kl_in != "reward" or scores.old is None or scores.reference_logprobs is None:
+            return torch.zeros(sample.action_count)
+        return losses.KL_ESTIMATORS[algo.kl_estimator](scores.old.logprobs, scores.reference_logprobs)

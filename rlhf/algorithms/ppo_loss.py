@@ -1,0 +1,204 @@
+"""The loss of PPO (Schulman et al. 2017, equation 9), of which every other preset is a variant."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from rlhf.algorithms import losses
+from rlhf.algorithms.experience import Experience, OldPolicy, action_spans
+from rlhf.config.schema import Config
+from rlhf.distributed.ranks import Ranks
+from rlhf.learner.outputs import Outputs
+from rlhf.learner.packing import sent_to
+from rlhf.types import Metrics, Sample, Target, Trajectory
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The size of a minibatch over all ranks, so that its loss does not depend on how it is split up."""
+
+    samples: float
+    tokens: float
+    unmasked_tokens: float
+
+
+@dataclass(frozen=True)
+class PpoMinibatch:
+    role: Target
+    update: int
+    experience: Sequence[Experience]  # without the samples that are skipped
+    totals: Totals
+    kl_coef: float
+    value_coef: float = 0.0  # of the value head's loss, where the policy has one
+    needs_whole_samples: bool = False  # the loss has a ratio over a whole sample, so no micro-batch may split one
+
+    @cached_property
+    def trajectories(self) -> list[Trajectory]:
+        return [
+            replace(trajectory, joins_previous=True) if number and self.needs_whole_samples else trajectory
+            for each in self.experience
+            for number, trajectory in enumerate(each.sample.trajectories)
+        ]
+
+    @cached_property
+    def _owners(self) -> list[tuple[int, slice]]:
+        """For each trajectory, its sample's place in `experience`, and its actions' place in that sample."""
+        return [(place, span) for place, each in enumerate(self.experience) for span in action_spans(each.sample)]
+
+    def experience_of(self, rows: slice) -> list[Experience]:
+        """Of `trajectories[rows]`, with the forks of one sample joined."""
+        parts = []
+        for place, members in groupby(self._owners[rows], key=lambda owner: owner[0]):
+            spans = [span for _, span in members]
+            parts.append(self.experience[place].part(slice(spans[0].start, spans[-1].stop)))
+        return parts
+
+
+class PpoLoss:
+    """Inside `__call__`, every tensor has the shape (actions,), over the samples of one micro-batch."""
+
+    def __init__(self, config: Config, surrogate: losses.PolicyLoss, engine_applies_temperature: bool) -> None:
+        self._algo, self._max_tokens = config.algo, config.rollout.max_tokens
+        self._has_stale_samples = config.rollout.max_staleness > 0
+        self._surrogate, self._engine_applies_temperature = surrogate, engine_applies_temperature
+        self._clip = losses.Clip(config.algo.clip, config.algo.clip_high or config.algo.clip, config.algo.dual_clip)
+        self._sums: dict[str, float | Tensor] = defaultdict(float)  # left on the device until the step ends
+
+    def __call__(self, minibatch: PpoMinibatch, rows: slice, outputs: Outputs) -> Tensor:
+        experience = minibatch.experience_of(rows)
+        if minibatch.role == "critic":
+            return self._value_loss(experience, outputs, minibatch.totals)
+        old = self._old_policy(experience, minibatch.trajectories[rows], outputs)
+        loss = self._policy_loss(experience, outputs, old, minibatch.totals, minibatch.kl_coef)
+        if minibatch.role == "value_head":  # the policy's loss is only logged
+            loss = 0 * loss
+        if minibatch.value_coef:
+            loss = loss + minibatch.value_coef * self._value_loss(experience, outputs, minibatch.totals)
+        return loss
+
+    @property
+    def needs_whole_samples(self) -> bool:
+        return self._algo.correction == "sequence" or self._surrogate not in (losses.token_clip, losses.cispo)
+
+    def _policy_loss(
+        self, experience: Sequence[Experience], new: Outputs, old: OldPolicy, totals: Totals, kl_coef: float
+    ) -> Tensor:
+        algo = self._algo
+        lengths = [len(each.advantages) for each in experience]
+        advantages = _joined((each.advantages for each in experience), new)
+
+        # The clipped surrogate.
+        loss, is_clipped = self._surrogate(new.logprobs, old.logprobs, advantages, lengths, self._clip)
+
+        # Decoupled PPO (Hilton et al. 2022): the clip is around the old policy, and an importance weight corrects for
+        # the sampler, which rounds differently and may have had older weights.
+        weights: Tensor | float = 1.0
+        if algo.importance_cap:
+            log_ratio = old.sampler_log_ratio
+            if algo.correction == "sequence":
+                log_ratio = losses.sequence_sums(log_ratio, lengths)
+            weights = losses.importance_weights(log_ratio, algo.importance_cap, algo.importance_mask)
+        loss = loss * weights
+
+        # The KL penalty, unless it is in the reward already.
+        if kl_coef and algo.kl_in == "loss":
+            reference_logprobs = _joined((each.scores.reference_logprobs for each in experience), new)
+            kl = losses.KL_ESTIMATORS[algo.kl_estimator](new.logprobs, reference_logprobs)
+            if self._has_stale_samples:  # the estimators assume that the policy drew the token
+                kl = kl * weights
+            loss = loss + kl_coef * kl
+
+        # The reverse KL to a teacher.
+        if algo.distill_coef:
+            loss = loss + algo.distill_coef * new.teacher_kl
+            self._add_up(teacher_kl=new.teacher_kl)
+
+        # The entropy bonus.
+        if algo.entropy_coef:
+            loss = loss - algo.entropy_coef * new.entropy
+
+        # The mean, as algo.aggregation takes it.
+        loss = loss * _for_each_action([self._weight(each.sample, totals) for each in experience], lengths, new)
+        self._add_up(loss=loss, clipped=is_clipped, entropy=new.entropy, kl_old=losses.k3(old.logprobs, new.logprobs))
+        if algo.replay_experts:
+            self._add_up(rerouted=new.rerouted)
+            self._sums["replayed"] += sum(each.sample.trajectory.experts is not None for each in experience)
+        self._sums["tokens_run"] += len(loss)
+        return loss.sum()
+
+    def _value_loss(self, experience: Sequence[Experience], new: Outputs, totals: Totals) -> Tensor:
+        lengths = [len(each.advantages) for each in experience]
+        old_values = _joined((each.scores.values for each in experience), new)
+        returns = _joined((each.returns for each in experience), new)
+        loss = losses.value_loss(new.values, old_values, returns, self._algo.value_clip)
+        weights = [0.0 if each.sample.reward is None else 1 / totals.tokens for each in experience]
+        loss = loss * _for_each_action(weights, lengths, new)
+        self._add_up(value_loss=loss)
+        return loss.sum()
+
+    def is_masked(self, sample: Sample) -> bool:
+        return self._algo.mask_truncated and sample.trajectory.finish == "length"
+
+    def _weight(self, sample: Sample, totals: Totals) -> float:
+        """Of each of the sample's tokens in the mean."""
+        if self.is_masked(sample):
+            return 0.0
+        denominators = {
+            "token": totals.unmasked_tokens,
+            "sequence": totals.samples * sample.action_count,
+            "constant": totals.samples * self._max_tokens,
+        }
+        return 1 / denominators[self._algo.aggregation]
+
+    def as_old_policy(self, trajectories: Sequence[Trajectory], outputs: Outputs) -> OldPolicy:
+        """`outputs` are the policy's on these trajectories, before any update of the step."""
+        as_the_engine_has_them = outputs.logprobs if self._engine_applies_temperature else outputs.raw_logprobs
+        of_engine = torch.tensor([logprob for trajectory in trajectories for logprob in trajectory.logprobs])
+        log_ratio = as_the_engine_has_them.detach() - sent_to(outputs.logprobs.device, of_engine)
+        return OldPolicy(outputs.logprobs.detach(), log_ratio)
+
+    def _old_policy(
+        self, experience: Sequence[Experience], trajectories: Sequence[Trajectory], new: Outputs
+    ) -> OldPolicy:
+        scored = [each.scores.old for each in experience if each.scores.old is not None]
+        if not scored:  # this is the step's only update, so the policy is still the old one
+            return self.as_old_policy(trajectories, new)
+        logprobs, log_ratios = zip(*scored, strict=True)
+        return OldPolicy(_joined(logprobs, new), _joined(log_ratios, new))
+
+    def _add_up(self, **per_action: Tensor) -> None:
+        for name, values in per_action.items():
+            self._sums[name] = self._sums[name] + values.detach().sum().double()
+
+    def all_reduce_metrics(self, updates: int, tokens: float, ranks: Ranks) -> Metrics:
+        """Over the `updates` since the last call, which had `tokens` actions in all, skipped ones included."""
+        sums = ranks.all_reduce_sums({name: float(total) for name, total in self._sums.items()})
+        self._sums.clear()
+        metrics = {}
+        if "loss" in sums:
+            metrics["policy/loss"] = sums["loss"] / updates
+            metrics["policy/clip_fraction"] = sums["clipped"] / tokens
+            metrics["policy/entropy"] = sums["entropy"] / sums["tokens_run"]
+            metrics["kl/old"] = sums["kl_old"] / sums["tokens_run"]
+        if "teacher_kl" in sums:
+            metrics["kl/teacher"] = sums["teacher_kl"] / sums["tokens_run"]
+        if sums.get("replayed"):
+            metrics["sync/experts_differ"] = sums["rerouted"] / sums["tokens_run"]
+        if "value_loss" in sums:
+            metrics["value/loss"] = sums["value_loss"] / updates
+        return metrics
+
+
+def _joined(of_samples: Iterable[Tensor | None], beside: Outputs) -> Tensor:
+    """The samples' tensors end to end, on the outputs' device."""
+    return sent_to(beside.logprobs.device, torch.cat([tensor for tensor in of_samples if tensor is not None]))
+
+
+def _for_each_action(of_samples: Sequence[float], lengths: Sequence[int], beside: Outputs) -> Tensor:
+    repeated = torch.tensor(of_samples, dtype=torch.float32).repeat_interleave(torch.tensor(lengths))
+    return sent_to(beside.logprobs.device, repeated)

@@ -1,0 +1,1 @@
+"""Checkpoints: saving, loading, deciding whether a run may resume, and migrating older formats."""

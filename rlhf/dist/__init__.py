@@ -1,5 +1,0 @@
-"""Collectives that span the tensor-parallel group inside `infer_guard` and the world outside it."""
-
-from rlhf.dist.public import all_reduce, broadcast
-
-__all__ = ["all_reduce", "broadcast"]

@@ -1,0 +1,1 @@
+"""Ranks, collectives and offloading, and stopping all ranks together."""

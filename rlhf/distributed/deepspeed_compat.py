@@ -1,0 +1,170 @@
+"""The only file that touches DeepSpeed's internals. tests/test_compat.py names any that an upgrade has removed.
+
+The functions on tensors also take ones that ZeRO-3 has not sharded, and then do nothing.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.distributed import groups
+from rlhf.utils.torch_compat import forward_hooks_silenced
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
+
+@contextmanager
+def started_deepspeed() -> Iterator[ModuleType]:
+    """Yields the `deepspeed` module, joined to our process group."""
+    import deepspeed
+
+    # On CPU, DeepSpeed would spend 40 s and a C++ compiler on an all-reduce that only its own launcher turns on.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    with groups.launcher_environment():
+        deepspeed.init_distributed()
+        yield deepspeed
+
+
+def keys_of_section(name: str) -> set[str]:
+    """The keys that DeepSpeed knows in one of the sections of its config that it is not asked to check."""
+    from deepspeed.runtime.config import get_pipeline_config
+    from deepspeed.runtime.precision_config import DeepSpeedFP16Config
+    from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
+
+    if model := {"fp16": DeepSpeedFP16Config, "tensor_parallel": TPTrainingConfig}.get(name):
+        return {key for field, info in model.model_fields.items() for key in (field, info.alias) if key}
+    return set(get_pipeline_config({})) if name == "pipeline" else {"type", "params", "legacy_fusion"}
+
+
+def is_sharded(item: Tensor | nn.Module) -> bool:
+    return hasattr(item, "ds_id")
+
+
+def full_numel(tensor: Tensor) -> int:
+    return getattr(tensor, "ds_numel", tensor.numel())
+
+
+def full_shape(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def padded_shard(tensor: Tensor) -> Tensor | None:
+    """The tensor in which ZeRO-3 keeps this rank's part of a parameter."""
+    return getattr(tensor, "ds_tensor", None)
+
+
+def own_shard(tensor: Tensor) -> Tensor:
+    """The part that this rank holds, without the padding. An unsharded tensor is returned whole."""
+    shard = padded_shard(tensor)
+    if shard is None:
+        return tensor.detach()
+    start = groups.rank() * len(shard)
+    return shard.detach()[: max(full_numel(tensor) - start, 0)]
+
+
+@contextmanager
+def gathered(tensors: Iterable[Tensor], write: bool = False) -> Iterator[None]:
+    """Makes sharded tensors whole for the length of the block. With `write`, rank 0's changes to them are kept.
+
+    Every rank must call this with the same tensors.
+    """
+    sharded = list({id(tensor): tensor for tensor in tensors if is_sharded(tensor)}.values())
+    if not sharded:
+        yield
+        return
+    from deepspeed.runtime.zero import GatheredParameters
+
+    with GatheredParameters(sharded, modifier_rank=0 if write else None):
+        yield
+
+
+@contextmanager
+def gathering_each_whole(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """A ZeRO-3 engine that starts in the block gathers each module's weights at its entry, and puts no hook inside it.
+
+    DeepSpeed calls these leaf modules. It would also reduce their gradients from one hook, which fires too early
+    when a module's input needs no gradient, as under LoRA in the first layer. So each parameter keeps its own hook.
+    """
+    if not modules:
+        yield
+        return
+    with started_deepspeed():
+        from deepspeed.runtime.zero import stage3
+        from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
+
+    for module in modules:
+        set_z3_leaf_module(module, True)
+    with patch.object(stage3, "z3_leaf_parameter", lambda parameter: False):
+        yield
+
+
+@contextmanager
+def gathered_model(model: nn.Module) -> Iterator[None]:
+    """Gathers once and silences ZeRO-3's hooks, so that ranks may run different numbers of forward passes."""
+    with ExitStack() as undo:
+        undo.enter_context(gathered(model.parameters()))
+        for module in filter(is_sharded, model.modules()):
+            undo.enter_context(forward_hooks_silenced(module, _is_deepspeed_hook))
+        yield
+
+
+def _is_deepspeed_hook(hook: object) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("deepspeed.")
+
+
+def set_max_grad_norm(engine: "DeepSpeedEngine", norm: float) -> None:
+    """Sets the norm to which ZeRO clips the next gradient. With 0 it does not clip."""
+    engine.optimizer.clip_grad = norm
+
+
+def all_reduce_gradients(engine: "DeepSpeedEngine") -> None:
+    """Averages the gradients over the ranks, under ZeRO stage 0."""
+    engine.buffered_allreduce_fallback()
+
+
+class MasterSlice(NamedTuple):
+    """The part of one parameter that this rank's optimizer updates."""
+
+    name: str
+    start: int  # in the flattened parameter
+    size: int
+    master: Tensor  # what the optimizer updates: the parameter, its float32 copy, or ZeRO's flat partition
+    offset: int  # in `master`
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This slice of `master`, or of the optimizer's state for it."""
+        return tensor.detach().view(-1)[self.offset : self.offset + self.size]
+
+
+def master_slices(
+    engine: "DeepSpeedEngine", optimizer: torch.optim.Optimizer, trained: Iterable[tuple[str, nn.Parameter]]
+) -> Iterator[MasterSlice]:
+    """Where this rank keeps the float32 master weights of each trained parameter, which differs by ZeRO stage."""
+    zero, stage = engine.optimizer, engine.zero_optimization_stage()
+    float32_copies = {  # only stage 0 in bfloat16 has them
+        id(low): high
+        for lows, highs in zip(getattr(zero, "fp16_groups", ()), getattr(zero, "fp32_groups", ()), strict=False)
+        for low, high in zip(lows, highs, strict=True)
+    }
+    for name, parameter in trained:
+        if stage == 0:
+            yield MasterSlice(name, 0, parameter.numel(), float32_copies.get(id(parameter), parameter), 0)
+        elif stage == 3:
+            group, offset, padded_size = zero.grad_position[zero.get_param_id(parameter)]
+            start = groups.rank() * padded_size
+            size = min(padded_size, full_numel(parameter) - start)
+            if size > 0:
+                yield MasterSlice(name, start, size, zero.fp32_partitioned_groups_flat[group], offset)
+        else:
+            mapping = parameter._hp_mapping  # type: ignore[attr-defined]
+            if mapping is None:  # all of this parameter lies in other ranks' partitions
+                continue
+            (master,) = optimizer.param_groups[mapping.param_group_index]["params"]
+            in_parameter, in_master = mapping.lp_fragment_address, mapping.hp_fragment_address
+            yield MasterSlice(name, int(in_parameter.start), int(in_parameter.numel), master, int(in_master.start))

@@ -1,0 +1,124 @@
+"""Which environments, tools or agent a run has."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from rlhf.config.schema import EnvConfig
+from rlhf.data.columns import column
+from rlhf.envs.environment import ToolEnvironment
+from rlhf.errors import UserError, nearest
+from rlhf.sandbox.loading import identity, import_named
+from rlhf.sandbox.local_imports import code_used_by
+from rlhf.types import Columns
+
+ENVIRONMENT_COLUMN = "environment"
+AGENT_ARGUMENTS = ("row", "base_url", "api_key", "model")
+# What runs have recorded for our own class. It must not change with the class's code, or they could not resume.
+_TOOL_ENVIRONMENT_IDENTITY = "ToolEnvironment (code c3845c8e)"
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """It has environments, tools or an agent. Each is a name such as file.py:name, or the object itself."""
+
+    environments: Mapping[str | None, object]  # by their values in ENVIRONMENT_COLUMN; a single one is under None
+    tools: tuple[object, ...] = ()
+    agent: object = None
+
+    @classmethod
+    def of(cls, config: EnvConfig, environment: object = None, agent: object = None) -> Self | None:
+        """What `Trainer` was given takes the place of the config's keys. None if the run has no episodes."""
+        if environment is not None and agent is not None:
+            raise UserError("Trainer takes an environment or an agent, not both.")
+        if environment is None and agent is None:
+            environment, agent = config.path or None, config.agent or None
+        if agent is not None:
+            return cls({}, agent=agent)
+        if environment is not None:
+            return cls(dict(environment) if isinstance(environment, Mapping) else {None: environment})
+        return cls({}, tools=config.tools) if config.tools else None
+
+    @property
+    def parts(self) -> list[object]:
+        return [*self.environments.values(), *self.tools] if self.agent is None else [self.agent]
+
+    @property
+    def needs_a_reward(self) -> bool:
+        """An environment or an agent can give the reward, and the prompt too. Plain tools can give neither."""
+        return bool(self.tools)
+
+    @property
+    def uses(self) -> list[str]:
+        """The local code that it depends on, which a resumed run must find unchanged."""
+        return [code_used_by(part) for part in self.parts]
+
+    @property
+    def shares_no_state_with_this_process(self) -> bool:
+        """Whether it is only named, so that nothing in this process can share its state."""
+        return all(isinstance(part, str) and part.rpartition(":")[0] not in sys.modules for part in self.parts)
+
+    def environment_for(self, place: str, columns: Columns) -> str | None:
+        """The key in `environments` that a row chooses."""
+        if not self.environments or None in self.environments:
+            return None
+        name, names = column(columns, ENVIRONMENT_COLUMN), [str(key) for key in self.environments]
+        by_folded = {key.casefold(): key for key in names}
+        chosen = str(name) if str(name) in names else by_folded.get(str(name).strip().casefold())
+        if name is None or chosen is None:
+            found = "has no value" if name is None else f"is {name!r:.40}"
+            raise UserError(
+                f"{place}: the column '{ENVIRONMENT_COLUMN}' {found}. It must name one of the run's environments, "
+                f"which are {', '.join(names)}.{nearest(str(name), names)}"
+            )
+        return chosen
+
+    def imported(self) -> Self:
+        """With the objects in place of the names."""
+
+        def found(key: str, part: object) -> object:
+            return import_named(key, part) if isinstance(part, str) else part
+
+        environments = {
+            name if name is None else str(name): found("env.path", part) for name, part in self.environments.items()
+        }
+        tools = tuple(found("env.tools", part) for part in self.tools)
+        return replace(self, environments=environments, tools=tools, agent=found("env.agent", self.agent))
+
+    def identity(self) -> str:
+        """Of code that has been imported. A resumed run must find it unchanged."""
+        labels = [f"{name}: " if name else "" for name in self.environments] or [""] * len(self.parts)
+        return ", ".join(label + _identity(part) for label, part in zip(labels, self.parts, strict=True))
+
+
+def _identity(part: object) -> str:
+    if getattr(part, "func", part) is ToolEnvironment:
+        return _TOOL_ENVIRONMENT_IDENTITY
+    if type(part) is ToolEnvironment:
+        return ", ".join(map(identity, part.toolbox.functions.values()))
+    return identity(part)
+
+
+def accepted_by(function: Callable[..., object], offered: Mapping[str, object]) -> dict[str, object]:
+    """Those of the keyword arguments that the function takes."""
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return dict(offered)
+    return {name: value for name, value in offered.items() if name in parameters}
+
+
+def check_agent(agent: object, kwargs: Mapping[str, object]) -> None:
+    if not callable(agent) or isinstance(agent, type):
+        raise UserError("env.agent must be a function. The class of an environment goes in env.path.")
+    if taken := [name for name in AGENT_ARGUMENTS if name in kwargs]:
+        raise UserError(f"env.kwargs.{taken[0]} would replace what the agent is given under that name. Rename it.")
+    offered = dict.fromkeys(AGENT_ARGUMENTS)
+    try:
+        inspect.signature(agent).bind(**accepted_by(agent, offered) | dict(kwargs))
+    except TypeError as error:
+        raise UserError(
+            f"env.agent: the agent cannot be called ({error}). It is offered {', '.join(AGENT_ARGUMENTS)} by keyword, "
+            "and is given env.kwargs."
+        ) from None

@@ -1,0 +1,1 @@
+"""Generation: `infer_guard`, the vLLM and transformers engines, and the verified weight sync."""

@@ -1,1 +1,0 @@
-"""What is optimized: one file for each method, with its pure maths beside it. Private."""

@@ -1,1 +1,0 @@
-"""The memory planner, which works from models' configs alone. Private."""

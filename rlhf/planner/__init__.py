@@ -1,0 +1,1 @@
+"""The memory planner, which works from models' configs alone."""

@@ -1,0 +1,203 @@
+"""The sizes that decide a run's memory, found without loading any weights."""
+
+import copy
+import json
+import math
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from transformers import AutoModel
+
+from rlhf.config.schema import Config, LoraConfig
+from rlhf.inference.cache_shape import CacheShape, cache_shape
+from rlhf.inference.vllm_options import engine_length
+from rlhf.models.classifier import can_be_sharded
+from rlhf.models.classifier_adapter import base_path
+from rlhf.models.experts import expert_weights
+from rlhf.models.load import load_model_config, policy_class
+from rlhf.models.lora import target_layers
+from rlhf.models.vision import tower_parameters
+from rlhf.types import Architecture, Model
+
+_ASSUMED_ADAPTER_RANK = 64  # of an adapter whose config is not on this machine
+_RECURRENCE_CHUNK_TOKENS, _RECURRENCE_COPIES = 64, 30
+_PATCHES_A_TOKEN = 16  # as in Gemma 3 and SmolVLM. Qwen-VL merges 4.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of one model, in elements."""
+
+    parameters: int
+    trained: int  # how many of the parameters are trained
+    largest_tensor: int
+    layers: int
+    width: int
+    layer_activations: int  # what one layer keeps of each token for the backward pass
+    vocabulary: int
+    is_adapter: bool
+    adapted_experts: int  # their weights, which each pass makes anew with the adapter merged in
+    tower: int  # the parameters that only images and sound need
+    tower_activations: int  # what the tower needs for each of an image's tokens: one layer's, or if trained, all
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A run's models and lengths: all that the planner needs, apart from the machine."""
+
+    config: Config
+    dtype: torch.dtype
+    policy: Shape
+    critic: Shape | None
+    reference: Shape | None
+    shardable_reward_parameters: int  # of the reward models that ZeRO-3 shards
+    whole_reward_parameters: int
+    cache: CacheShape
+    engine_length: int  # the context that the engine is started with
+    prompt_tokens: int  # of the longest prompt
+    max_length: int  # of a prompt with its response
+    uses_vllm: bool
+    has_experts: bool
+    has_agent: bool = False
+    images: int = 0  # the most in one prompt
+    teacher: Shape | None = None
+    mean_example_tokens: float | None = None  # for a method that trains on a data set
+
+    @property
+    def learners(self) -> list[Shape]:
+        return [self.policy, self.critic] if self.critic else [self.policy]
+
+    def groups_per_replica(self, ranks: int) -> int:
+        """The most that one engine has in flight. `ranks` counts the training ranks."""
+        rollout = self.config.rollout
+        in_flight = rollout.prompts * (1 + rollout.max_staleness) + rollout.extra_prompts
+        return math.ceil(in_flight / (rollout.dedicated_ranks or ranks)) * rollout.tensor_parallel
+
+    @property
+    def group_tokens(self) -> int:
+        """The most tokens in a packed group, which holds its prompt once. An agent may fill the context by itself."""
+        if self.has_agent:
+            return self.config.rollout.samples * self.max_length
+        return self.prompt_tokens + self.config.rollout.samples * self.config.rollout.max_tokens
+
+
+def workload_of(
+    config: Config,
+    dtype: torch.dtype,
+    prompt_tokens: int,
+    assume_vllm: bool = False,
+    architecture: Architecture | None = None,
+) -> Workload:
+    """`prompt_tokens` is the length of the longest prompt, or of the longest example.
+
+    `assume_vllm` plans for a machine that has vLLM installed. `architecture` is that of a policy given as an object.
+    """
+    if config.trains_on_examples:  # a batch of examples takes what as many groups of one or two samples would
+        sides = 1 if config.algo.name == "sft" else 2
+        keys = {"prompts": config.train.batch_size, "samples": sides, "max_tokens": prompt_tokens, "engine": "hf"}
+        config, prompt_tokens = config.model_copy(update={"rollout": config.rollout.model_copy(update=keys)}), 0
+
+    def skeleton(key: str, path: str, has_lm_head: bool = True) -> Model:
+        trust = config.model.trust_remote_code
+        given, revision = (architecture, config.model.revision) if key == "model.path" else (None, None)
+        saved = copy.deepcopy(given) if given else load_model_config(key, path, trust, revision)
+        auto_class = policy_class(saved, config.model.adapter) if has_lm_head else AutoModel
+        with torch.device("meta"):
+            return auto_class.from_config(saved, trust_remote_code=trust)
+
+    policy = skeleton("model.path", config.model.path, has_lm_head=config.algo.name != "reward_model")
+    lora = _lora_of(config)
+    critic = reference = None
+    if config.critic.path:
+        critic = _shape(
+            skeleton("critic.path", config.critic.path, has_lm_head=False), config.model.lora, config.model.train_vision
+        )
+    if config.reference.path:
+        reference = _shape(skeleton("reference.path", config.reference.path), None)
+    elif config.holds_second_policy:
+        reference = _shape(policy, None)
+    reward_paths = [base_path(source.model) for source in config.reward if source.model]
+    rewards = [skeleton("reward.model", path, has_lm_head=False) for path in reward_paths]
+    engine = config.rollout.engine
+    max_length = prompt_tokens + max(config.rollout.max_tokens, config.eval.max_tokens or 0)
+    return Workload(
+        config=config,
+        dtype=dtype,
+        policy=_shape(policy, lora, config.model.train_vision),
+        critic=critic,
+        reference=reference,
+        teacher=_shape(skeleton("teacher.path", config.teacher.path), None) if config.teacher.path else None,
+        shardable_reward_parameters=sum(each.num_parameters() for each in rewards if can_be_sharded(each.config)),
+        whole_reward_parameters=sum(each.num_parameters() for each in rewards if not can_be_sharded(each.config)),
+        cache=cache_shape(policy.config, dtype),
+        engine_length=engine_length(policy.config, config.rollout, max_length),
+        prompt_tokens=prompt_tokens,
+        max_length=max_length,
+        uses_vllm=engine == "vllm" or (engine == "auto" and (assume_vllm or find_spec("vllm") is not None)),
+        has_experts=bool(expert_weights(policy)),
+        has_agent=bool(config.env.agent),
+    )
+
+
+def _lora_of(config: Config) -> LoraConfig:
+    if not config.model.adapter:
+        return config.model.lora
+    saved = Path(config.model.adapter, "adapter_config.json")
+    adapter_config = json.loads(saved.read_bytes()) if saved.exists() else {}
+    has_experts = bool(adapter_config.get("target_parameters"))
+    return LoraConfig(rank=adapter_config.get("r", _ASSUMED_ADAPTER_RANK), experts=has_experts)
+
+
+def _shape(model: Model, lora: LoraConfig | None, trains_tower: bool = False) -> Shape:
+    """`lora` is None for a frozen model."""
+    parameters, text = model.num_parameters(), model.config.get_text_config()
+    tower = sum(parameter.numel() for parameter in tower_parameters(model).values())
+    experts = list(expert_weights(model).values()) if lora and lora.experts else []
+    if lora is None:
+        trained = 0
+    elif lora.rank:
+        trained = lora.rank * sum(sum(each.weight.shape) for each in target_layers(model, lora, trains_tower).values())
+        trained += lora.rank * sum(len(stacked) * sum(stacked.shape[1:]) for stacked in experts)
+        parameters += trained
+    else:
+        trained = parameters if trains_tower else parameters - tower
+    return Shape(
+        parameters=parameters,
+        trained=trained,
+        largest_tensor=max(parameter.numel() for parameter in model.parameters()),
+        layers=text.num_hidden_layers,
+        width=text.hidden_size,
+        layer_activations=_layer_activations(text),
+        vocabulary=0 if model.get_output_embeddings() is None else text.vocab_size,
+        is_adapter=bool(lora and lora.rank),
+        adapted_experts=sum(stacked.numel() for stacked in experts),
+        tower=tower,
+        tower_activations=_tower_activations(model.config, trains_tower) if tower else 0,
+    )
+
+
+def _layer_activations(text: Architecture) -> int:
+    """The mean over the layers. Two norms and attention keep three copies each; an MLP keeps four of its width."""
+    sizes, width = text.to_dict(), text.hidden_size
+    mlp_width = sizes.get("moe_intermediate_size") or getattr(text, "intermediate_size", None) or 4 * width
+    active = sizes.get("num_experts_per_tok") or sizes.get("top_k_experts")
+    mlp = 4 * mlp_width
+    if active and (sizes.get("enable_moe_block") is not False):
+        shared_width = sizes.get("shared_expert_intermediate_size") or sizes.get("shared_intermediate_size") or 0
+        shared_width += (sizes.get("n_shared_experts") or 0) * mlp_width
+        mlp = (
+            active * (mlp + 2 * width) + 4 * shared_width
+        )  # each chosen expert gets a copy of the token, and gives one
+    cache = cache_shape(text, torch.float32)
+    # A recurrence keeps its state once in each chunk of tokens, and float32 copies of its inputs.
+    recurrence = cache.layer_state_bytes // _RECURRENCE_CHUNK_TOKENS + _RECURRENCE_COPIES * width
+    return 9 * width + mlp + recurrence * min(cache.recurrent_layers, text.num_hidden_layers) // text.num_hidden_layers
+
+
+def _tower_activations(config: Architecture, is_trained: bool) -> int:
+    sizes = config.vision_config.to_dict() if getattr(config, "vision_config", None) else {}
+    width = sizes.get("embed_dim") or sizes.get("hidden_size") or 0
+    layers = (sizes.get("num_hidden_layers") or sizes.get("depth") or 1) if is_trained else 1
+    return _PATCHES_A_TOKEN * layers * (9 * width + 2 * (sizes.get("intermediate_size") or 4 * width))

@@ -1,1 +1,0 @@
-"""What a run reports: files, wandb and the terminal. Private."""

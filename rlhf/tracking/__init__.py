@@ -1,0 +1,1 @@
+"""What a run reports: its folder, wandb, the terminal and the report."""

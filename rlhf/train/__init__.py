@@ -1,0 +1,1 @@
+"""A training run: `Trainer`, building the run, its loop and its step."""
