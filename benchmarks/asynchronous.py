@@ -1,11 +1,12 @@
 """Asynchronous rollouts beside synchronous ones, on the same prompts.
 
-    python benchmarks/asynchronous.py --output runs/asynchronous [heavy environment even dedicated] [key=value ...]
+    python benchmarks/asynchronous.py --output runs/asynchronous [heavy environment even dedicated reward] [key=value]
 
 Each run is a process of its own. One that has finished is reported, and not run again.
 """
 
 import argparse
+import asyncio
 import json
 import math
 import random
@@ -31,8 +32,22 @@ MIXED += ["Write a short paragraph about the food of {}."] * 2 + [STORY]
 
 
 def varied(completion_ids: list[list[int]]) -> list[float]:
-    """Random, so that no group is flat and every sample is trained on."""
+    """Random, so that no group has zero variance and every sample is trained on."""
     return [random.random() for _ in completion_ids]
+
+
+def quick(solution_str: str) -> float:
+    return random.random()
+
+
+def waits(solution_str: str) -> float:
+    time.sleep(1)
+    return random.random()
+
+
+async def awaits(solution_str: str) -> float:
+    await asyncio.sleep(1)
+    return random.random()
 
 
 class Slow(Environment):
@@ -51,6 +66,7 @@ WORKLOADS = {
         "env.max_turns=3 env.turn_tokens=8 data.max_prompt_tokens=128",
     ),
     "even": ([STORY], "rollout.prompts=4 rollout.samples=8 rollout.max_tokens=64 train.steps=6"),
+    "reward": (MIXED, "rollout.prompts=8 rollout.samples=4 rollout.max_tokens=64 train.steps=8"),
     "dedicated": ([STORY], "rollout.prompts=4 rollout.samples=3 rollout.max_tokens=224 train.steps=8"),
 }
 
@@ -59,9 +75,9 @@ def read_lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
 
 
-def train(name: str, staleness: int, output: Path, overrides: list[str]) -> Path:
+def train(name: str, staleness: int, output: Path, overrides: list[str], label: str = "") -> Path:
     asked, settings = WORKLOADS[name]
-    folder, data = output / f"{name}-{staleness}", output / f"{name}.jsonl"
+    folder, data = output / f"{name}-{staleness}{label}", output / f"{name}.jsonl"
     chats = [[*EXAMPLE, {"role": "user", "content": text.format(place)}] for place in PLACES for text in asked]
     data.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
     words = [*COMMON, *settings.split(), f"data.train={data}", f"output={folder}", f"rollout.max_staleness={staleness}"]
@@ -112,6 +128,19 @@ def show_dedicated(folders: dict[int, Path]) -> None:
         )
 
 
+def show_slow_rewards(staleness: int, output: Path, overrides: list[str]) -> None:
+    """Sets rewards that wait a second for each sample beside one that does not. All three runs take the same steps."""
+    seconds = {}
+    for reward in ("quick", "waits", "awaits"):
+        folder = train("reward", staleness, output, [f"reward.fn={HERE}:{reward}", *overrides], f"-{reward}")
+        rows = read_lines(folder / "metrics.jsonl")
+        seconds[reward] = step = mean(rows, "time/step")
+        print(
+            f"RESULT reward that {reward}, staleness {staleness}: a step {step:.2f} s, of which "
+            f"{mean(rows, 'time/reward'):.2f} s waiting for rewards; {1 - seconds['quick'] / step:.1%} lost"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="WORKLOAD or key=value")
@@ -125,6 +154,9 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     for name in names:
         bounds = [0, *map(int, arguments.staleness.split(","))]
+        if name == "reward":
+            show_slow_rewards(bounds[1], arguments.output, overrides)
+            continue
         folders = {bound: train(name, bound, arguments.output, overrides) for bound in bounds}
         if name == "dedicated":
             show_dedicated(folders)

@@ -115,7 +115,7 @@ def ours(job: dict, output: str, reward: Reward) -> dict:
 
     def watched(batch: object) -> list:
         minibatches = prepare(batch)
-        trained = {each.sample.index: each.sample.trajectory for part in minibatches for each in part.experience}
+        trained = {each.sample.index: each.sample.trajectory for part in minibatches for each in part.experiences}
         flops.append(training_flops(trainer, list(trained.values())))
         prompts[:] = [group.prompt.ids for group in batch.groups]
         return minibatches

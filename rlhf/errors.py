@@ -13,7 +13,7 @@ class UserError(ValueError):
     is_raised_on_all_ranks = False  # if not, the other ranks may be waiting in a collective
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
+        super().__init__(*(redacted(argument) if isinstance(argument, str) else argument for argument in args))
 
 
 class BrokenWeights(UserError):
@@ -42,7 +42,7 @@ def nearest(name: str, valid: Iterable[str], least_likeness: float = 0.6) -> str
 
 
 def nearest_path(path: str | Path) -> str:
-    """Like `nearest`, for the first part of `path` that does not exist."""
+    """Offers the closest name, as `nearest` does, for the first part of `path` that does not exist."""
     missing = Path(path)
     while not missing.parent.exists():
         missing = missing.parent
@@ -61,7 +61,7 @@ def first_few(names: Sequence[str], most: int = 4) -> str:
 
 
 def text_of(error: BaseException) -> str:
-    """Of an error from the user's code, which may hold something that cannot be written, such as 2**20000."""
+    """Returns the message of an error from the user's code, which may hold what cannot be written, such as 2**20000."""
     try:
         return str(error)
     except Exception:

@@ -62,7 +62,7 @@ class Prompt:
     tools: list[dict[str, Any]] | None = None  # the row's own, for the chat template
     images: Images | None = None
     template_kwargs: Columns | None = None  # the row's own
-    origin: str | None = None  # in a mixture, the name of the source of data.train that it is from
+    origin: str | None = None  # in a mixture, the name of the data set in data.train that it is from
     index: int = 0  # among the prompts of its set
 
 
@@ -145,7 +145,7 @@ class Trajectory:
         )
 
     def first_tokens(self, count: int, finish: Finish) -> Trajectory:
-        """With the response cut after `count` tokens, which must all be actions."""
+        """Returns the trajectory with the response cut after `count` tokens, which must all be actions."""
         return replace(
             self,
             response_ids=self.response_ids[:count],
@@ -161,7 +161,7 @@ class Trajectory:
         return replace(self, response_ids=self.response_ids + ids, action_mask=self.action_mask + [False] * len(ids))
 
     def staleness(self, step: int) -> list[int]:
-        """For each action, by how many steps its weights are older than those that `step` trains."""
+        """Returns, for each action, by how many steps its weights are older than those that `step` trains."""
         return [step - 1 - version for version in self.versions if version is not None]
 
 
@@ -190,9 +190,9 @@ class Sample:
     text: str = ""
     raw_text: str = ""  # with the special tokens
     turns: Messages = field(default_factory=list)  # of an episode in an environment
-    rewards: Mapping[str, float | None] = field(default_factory=dict)  # by the name of the reward source
-    extras: Mapping[str, object] = field(default_factory=dict)  # what the reward sources report beside their scores
-    failed: tuple[str, ...] = ()  # the reward sources that failed on this sample, which leaves it unscored
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # by the name of the reward
+    extras: Mapping[str, object] = field(default_factory=dict)  # what the rewards report beside their scores
+    failed: tuple[str, ...] = ()  # the rewards that failed on this sample, which leaves it unscored
     reward: float | None = None  # the weighted sum, or None for an unscored sample
     replica: int = 0  # the number of the engine that sampled it
     forks: tuple[Trajectory, ...] = ()  # an agent's other trajectories. No action is in two of them.
@@ -209,15 +209,15 @@ class Sample:
 
     @property
     def trajectories(self) -> list[Trajectory]:
-        """Those to train on. An episode that failed, or whose agent made no call, has none."""
-        return [each for each in (*self.forks, self.trajectory) if each.response_ids]
+        """The trajectories to train on. An episode that failed, or whose agent made no call, has none."""
+        return [trajectory for trajectory in (*self.forks, self.trajectory) if trajectory.response_ids]
 
     @property
     def action_count(self) -> int:
-        return sum(each.action_count for each in self.trajectories)
+        return sum(trajectory.action_count for trajectory in self.trajectories)
 
     def staleness(self, step: int) -> list[int]:
-        return [age for each in self.trajectories for age in each.staleness(step)]
+        return [age for trajectory in self.trajectories for age in trajectory.staleness(step)]
 
     @property
     def final_text(self) -> str:
@@ -249,7 +249,10 @@ def has_zero_variance(rewards: Sequence[float | None]) -> bool:
 
 
 def is_zero_variance_group(samples: Sequence[Sample]) -> bool:
-    """Like `has_zero_variance`, but equal totals still teach something if they are earned at different turns or tokens."""
+    """Tells whether a group teaches nothing.
+
+    Equal totals still teach if they are earned at different turns or tokens.
+    """
     scored = [sample for sample in samples if sample.reward is not None]
     placed = {
         tuple((stage, reward) for stage, (_, reward) in enumerate(sorted(sample.placed_rewards)) if reward)
@@ -260,12 +263,12 @@ def is_zero_variance_group(samples: Sequence[Sample]) -> bool:
 
 @dataclass(frozen=True)
 class Batch:
-    """This rank's share of the scored groups, or the examples, of one step."""
+    """A batch: this rank's share of the scored groups, or the examples, of one step."""
 
     step: int
     groups: list[Group]
     max_logprob_gap: float = 0.0  # how far the sampler's log-probabilities may lie from the trainer's, on average
-    metrics: Metrics = field(default_factory=dict)  # what only the source knows, the same on every rank
+    metrics: Metrics = field(default_factory=dict)  # what only the rollout worker knows, the same on every rank
 
 
 @dataclass(frozen=True)

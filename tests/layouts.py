@@ -51,7 +51,7 @@ for words in json.loads(Path(sys.argv[1]).read_text()):
 
         def prepare(batch, original=trainer.run.algorithm.prepare, seen=seen, size=trainer.config.rollout.samples):
             minibatches = original(batch)
-            trained = {each.sample.index: each.sample.trajectory for part in minibatches for each in part.experience}
+            trained = {each.sample.index: each.sample.trajectory for part in minibatches for each in part.experiences}
             groups = {}
             for index, trajectory in trained.items():
                 slot = index // size

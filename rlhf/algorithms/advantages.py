@@ -14,7 +14,7 @@ GroupAdvantage = Callable[[Sequence[float | None]], list[float]]
 
 
 def over_scored(rewards: Sequence[float | None], estimate: Callable[[list[float]], list[float]]) -> list[float]:
-    """A flat group gives exactly 0. An unscored sample gets 0 and stays out of the baseline."""
+    """A zero-variance group gives exactly 0. An unscored sample gets 0 and stays out of the baseline."""
     if has_zero_variance(rewards):
         return [0.0] * len(rewards)
     values = iter(estimate([reward for reward in rewards if reward is not None]))
@@ -63,9 +63,9 @@ def by_stage(
             if stage <= len(ends[number]):  # what follows its last stage keeps this advantage
                 advantages[number][ends[number][stage - 1] + 1 if stage else 0 :] = advantage
             if stage < len(ends[number]) and (remaining := to_earn[number]) is not None:
-                # Rounding must not make a flat group look as if it differed.
+                # Rounding must not make a zero-variance group look as if it differed.
                 to_earn[number] = round(remaining - placed[number][ends[number][stage]].item(), 9)
-    return [each.float() for each in advantages]
+    return [advantage.float() for advantage in advantages]
 
 
 def overlong(tokens: int, max_tokens: int, share: float) -> float:

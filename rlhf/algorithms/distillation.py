@@ -17,6 +17,6 @@ def with_teacher_across_ranks(samples: Sequence[Sample], teacher: ModelRunner) -
     states = iter(teacher.hidden_states(trajectories_of(samples)))
     taught = []
     for sample in samples:
-        own = [replace(each, teacher_states=next(states)) for each in sample.trajectories]
+        own = [replace(trajectory, teacher_states=next(states)) for trajectory in sample.trajectories]
         taught.append(replace(sample, forks=tuple(own[:-1]), trajectory=own[-1]) if own else sample)
     return taught

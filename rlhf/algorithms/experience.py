@@ -43,7 +43,7 @@ class Experience:
     is_skipped: bool = False  # it has no gradient, so it is not run. It still counts in the loss's denominator.
 
     def part(self, actions: slice) -> "Experience":
-        """With the tensors cut to some of the actions. A micro-batch may hold only some of an episode's forks."""
+        """Returns the experience of some of the actions. A micro-batch may hold only some of an episode's forks."""
 
         def cut(tensor: Tensor | None) -> Tensor | None:
             return None if tensor is None else tensor[actions]
@@ -55,7 +55,7 @@ class Experience:
 
 
 def action_spans(sample: Sample) -> list[slice]:
-    """Where each trajectory's actions lie among the sample's."""
+    """Returns where each trajectory's actions lie among the sample's."""
     ends = accumulate((trajectory.action_count for trajectory in sample.trajectories), initial=0)
     return [slice(start, end) for start, end in pairwise(ends)]
 
@@ -107,7 +107,7 @@ class AdvantageEstimator:
             placed = [_placed_rewards(sample) for sample in group.samples]
             ends = [sorted({action for action, _ in sample.placed_rewards}) for sample in group.samples]
             by_stage = advantages.by_stage(rewards, placed, ends, group_advantage)
-            return [Experience(*each) for each in zip(group.samples, own_scores, by_stage, strict=True)]
+            return [Experience(*fields) for fields in zip(group.samples, own_scores, by_stage, strict=True)]
         return [
             Experience(sample, own, torch.full((sample.action_count,), advantage))
             for sample, own, advantage in zip(group.samples, own_scores, group_advantage(rewards), strict=True)
@@ -138,32 +138,34 @@ class AdvantageEstimator:
 
         So does every sample if all earned the same, since whitening would blow the critic's errors up into a signal.
         """
-        scored = [each for group in groups for each in group if each.sample.reward is not None]
-        mean, variance = self.ranks.all_reduce_mean_and_variance([each.advantages for each in scored])
-        has_zero_variance = self.ranks.all_reduce_objects([self._earnings(each) for each in scored], _are_all_equal)
+        scored = [experience for group in groups for experience in group if experience.sample.reward is not None]
+        mean, variance = self.ranks.all_reduce_mean_and_variance([experience.advantages for experience in scored])
+        has_zero_variance = self.ranks.all_reduce_objects(
+            [self._earnings(experience) for experience in scored], _are_all_equal
+        )
 
-        def whitened(each: Experience) -> Experience:
-            if each.sample.reward is None or has_zero_variance:
-                return replace(each, advantages=torch.zeros_like(each.advantages))
-            return replace(each, advantages=advantages.whitened(each.advantages, mean, variance))
+        def whitened(experience: Experience) -> Experience:
+            if experience.sample.reward is None or has_zero_variance:
+                return replace(experience, advantages=torch.zeros_like(experience.advantages))
+            return replace(experience, advantages=advantages.whitened(experience.advantages, mean, variance))
 
         metrics = {}
         if self.config.algo.advantage == "gae":  # before whitening, an advantage is the critic's error on a return
-            returns = [each.returns for each in scored if each.returns is not None]
+            returns = [experience.returns for experience in scored if experience.returns is not None]
             _, returns_variance = self.ranks.all_reduce_mean_and_variance(returns)
             metrics["value/explained_variance"] = 1 - variance / returns_variance if returns_variance else math.nan
-        return [[whitened(each) for each in group] for group in groups], metrics
+        return [[whitened(experience) for experience in group] for group in groups], metrics
 
-    def _earnings(self, each: Experience) -> tuple[object, ...]:
+    def _earnings(self, experience: Experience) -> tuple[object, ...]:
         """What a scored sample has earned, in a form that is equal for two samples if neither did better."""
-        sample = each.sample
-        reward, kl = self._shaped_reward(sample), self._kl(sample, each.scores).sum().item()
+        sample = experience.sample
+        reward, kl = self._shaped_reward(sample), self._kl(sample, experience.scores).sum().item()
         placed = [(stage, part) for stage, (_, part) in enumerate(sorted(sample.placed_rewards)) if part]
         delay = sample.action_count if reward and self.config.algo.gamma < 1 else 0  # a later reward is worth less
         return reward, kl, placed, delay
 
     def _shaped_reward(self, sample: Sample) -> float | None:
-        """With DAPO's penalty for a response that nears the length limit."""
+        """Returns the reward with DAPO's penalty for a response that nears the length limit."""
         algo = self.config.algo
         if sample.reward is None or not algo.overlong_share:
             return sample.reward

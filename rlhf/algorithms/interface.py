@@ -11,7 +11,7 @@ from rlhf.types import Batch, Metrics, Target, Trajectory
 
 
 class Minibatch(Protocol):
-    """This rank's share of one update. It is frozen, and an objective adds whatever its loss needs."""
+    """A minibatch: this rank's share of one update. It is frozen, and an algorithm adds whatever its loss needs."""
 
     @property
     def role(self) -> Target:
@@ -34,7 +34,10 @@ class StepReport(NamedTuple):
 
 
 class Algorithm(Protocol[M]):
-    """All training ranks call each method together, but for `loss`, which must not communicate."""
+    """A training method, which turns a batch into minibatches and gives their loss.
+
+    All training ranks call each method together, but for `loss`, which must not communicate.
+    """
 
     def prepare(self, batch: Batch) -> Sequence[M]:
         """Works out all that the loss needs, before any weight moves. Returns the step's updates, in order."""

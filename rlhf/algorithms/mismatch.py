@@ -1,4 +1,4 @@
-"""The check, before every update, that the samples came from the weights that are about to be trained."""
+"""The train-inference mismatch: a check before each update that the samples came from the weights being trained."""
 
 import math
 from collections import defaultdict
@@ -36,7 +36,7 @@ def check_mismatch_across_ranks(
         "sync/importance_max": ranks.all_reduce_objects(weights.max().item() if len(weights) else 0.0, max),
         "sync/importance_capped": sums["capped"] / sums["tokens"],
     }
-    if config.rollout.max_staleness and batch.step > 1:  # a stale token's gap is no fault, so the source uses a probe
+    if config.rollout.max_staleness and batch.step > 1:  # off-policy tokens must differ, so a probe is used
         return metrics
 
     # Each replica by itself, since one mean over all of them would dilute a stale one's gap.
@@ -53,7 +53,7 @@ def check_mismatch_across_ranks(
 
 
 def _largest_mismatch(by_rank: list[dict[int, list[float]]]) -> tuple[float, int]:
-    """From each rank's summed gaps and tokens, by replica: the largest mean, and its replica."""
+    """Returns the largest mean mismatch and its replica, from each rank's summed mismatch and tokens by replica."""
     gaps = []
     for replica in {replica for part in by_rank for replica in part}:
         total, tokens = map(sum, zip(*(part[replica] for part in by_rank if replica in part), strict=True))

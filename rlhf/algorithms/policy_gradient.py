@@ -25,7 +25,7 @@ from rlhf.learner.runner import ModelRunner
 from rlhf.rollout.records import broadcast_summary, gather_records
 from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_zero_variance_group
 
-MIN_MISMATCH_SAMPLES = 4  # each rank runs at least this many samples, even with zero advantage, to measure the gap
+MIN_MISMATCH_SAMPLES = 4  # each rank runs at least this many samples, even with no advantage, to measure it
 # Adam ignores the scale of a detached head's loss. A small one keeps it from setting off the policy's clipping.
 DETACHED_VALUE_COEF = 1e-3
 _LARGE_REWARD = 1e3  # beyond it, that scale shrinks in proportion, or clipping would leave the policy no gradient
@@ -58,7 +58,10 @@ class PolicyGradient:
         teacher: ModelRunner | None,
         ranks: Ranks,
     ) -> None:
-        """With `algo.advantage=gae` and no `critic`, the values come from a head on the policy."""
+        """Sets up the algorithm that the config describes.
+
+        With `algo.advantage=gae` and no `critic`, the values come from a head on the policy.
+        """
         algo = config.algo
         self._config, self._ranks = config, ranks
         self._policy, self._critic, self._reference = policy, critic, reference
@@ -84,9 +87,9 @@ class PolicyGradient:
         else:
             # The advantages come first here, so that a sample which has none is neither scored nor balanced.
             estimated = self._with_advantages(batch.groups, scores={})
-            skipped = self._without_gradient([each for _, group in estimated for each in group])
+            skipped = self._without_gradient([experience for _, group in estimated for experience in group])
             marked = [
-                (prompt, [replace(each, is_skipped=each.sample.index in skipped) for each in group])
+                (prompt, [replace(experience, is_skipped=experience.sample.index in skipped) for experience in group])
                 for prompt, group in estimated
             ]
             balanced = step.minibatches.balance_across_ranks(marked, batch.groups, skipped, self._ranks)
@@ -103,13 +106,15 @@ class PolicyGradient:
 
     def check_before_update(self, minibatch: PpoMinibatch, outputs: Outputs) -> None:
         if not self._scores_old_policy:  # or else `prepare` has made this check
-            samples = [each.sample for each in minibatch.experience]
+            samples = [experience.sample for experience in minibatch.experiences]
             self._check_old_policy_across_ranks(samples, outputs.split(samples))
 
     def finish_step(self) -> StepReport:
         step, config = self._step, self._config
-        groups = [Group(prompt, [each.sample for each in group]) for prompt, group in step.groups]
-        notes = {each.sample.index: self._notes_on(each) for _, group in step.groups for each in group}
+        groups = [Group(prompt, [experience.sample for experience in group]) for prompt, group in step.groups]
+        notes = {
+            experience.sample.index: self._notes_on(experience) for _, group in step.groups for experience in group
+        }
         records = gather_records(groups, self._ranks, notes)
         metrics = broadcast_summary(records, self._ranks) | step.batch.metrics | step.metrics
         if config.rollout.samples > 1:
@@ -137,7 +142,7 @@ class PolicyGradient:
     # Scores and advantages
 
     def _score_across_ranks(self, samples: Sequence[Sample]) -> dict[int, ModelScores]:
-        """By the samples' indices."""
+        """Returns the old policy's, the reference's and the critic's outputs, by the samples' indices."""
         temperature = self._config.rollout.temperature
         reference_logprobs: Sequence[Tensor | None] = [None] * len(samples)
         values: Sequence[Tensor | None] = [None] * len(samples)
@@ -167,72 +172,89 @@ class PolicyGradient:
     def _with_advantages(
         self, groups: Sequence[Group], scores: Mapping[int, ModelScores]
     ) -> list[tuple[Prompt, list[Experience]]]:
-        experience, metrics = self._estimator.estimate_across_ranks(
+        experiences, metrics = self._estimator.estimate_across_ranks(
             groups, scores, self._kl_coef, self._step.batch.step
         )
         self._step.metrics |= metrics
-        return [(group.prompt, own) for group, own in zip(groups, experience, strict=True)]
+        return [(group.prompt, own) for group, own in zip(groups, experiences, strict=True)]
 
     def _with_scores(self, groups: list[tuple[Prompt, list[Experience]]]) -> list[tuple[Prompt, list[Experience]]]:
-        scores = self._score_across_ranks([each.sample for _, group in groups for each in group if not each.is_skipped])
+        scores = self._score_across_ranks(
+            [experience.sample for _, group in groups for experience in group if not experience.is_skipped]
+        )
         return [
-            (prompt, [replace(each, scores=scores.get(each.sample.index, each.scores)) for each in group])
+            (
+                prompt,
+                [
+                    replace(experience, scores=scores.get(experience.sample.index, experience.scores))
+                    for experience in group
+                ],
+            )
             for prompt, group in groups
         ]
 
     def _with_teacher(
         self, groups: list[tuple[Prompt, list[Experience]]], teacher: ModelRunner
     ) -> list[tuple[Prompt, list[Experience]]]:
-        taught = iter(with_teacher_across_ranks([each.sample for _, group in groups for each in group], teacher))
-        return [(prompt, [replace(each, sample=next(taught)) for each in group]) for prompt, group in groups]
+        taught = iter(
+            with_teacher_across_ranks([experience.sample for _, group in groups for experience in group], teacher)
+        )
+        return [
+            (prompt, [replace(experience, sample=next(taught)) for experience in group]) for prompt, group in groups
+        ]
 
-    def _without_gradient(self, experience: Sequence[Experience]) -> set[int]:
+    def _without_gradient(self, experiences: Sequence[Experience]) -> set[int]:
         """The indices of the samples that need not run. It is asked on the rank that sampled them."""
         # These terms give every sample a gradient.
         if self._reference or self._teacher or self._config.algo.entropy_coef:
             return set()
-        experience = [each for each in experience if each.sample.trajectories]
+        experiences = [experience for experience in experiences if experience.sample.trajectories]
         idle = [
-            each.sample.index
-            for each in experience
-            if each.sample.index >= MIN_MISMATCH_SAMPLES
-            and (self._loss.is_masked(each.sample) or not each.advantages.any())
+            experience.sample.index
+            for experience in experiences
+            if experience.sample.index >= MIN_MISMATCH_SAMPLES
+            and (self._loss.is_masked(experience.sample) or not experience.advantages.any())
         ]
-        kept_for_the_check = max(MIN_MISMATCH_SAMPLES - (len(experience) - len(idle)), 0)
+        kept_for_the_check = max(MIN_MISMATCH_SAMPLES - (len(experiences) - len(idle)), 0)
         return set(idle[kept_for_the_check:])
 
-    def _notes_on(self, each: Experience) -> dict[str, float]:
-        """For the sample's record."""
-        if not each.sample.trajectories:
+    def _notes_on(self, experience: Experience) -> dict[str, float]:
+        """Returns the advantage, the staleness and the KL, for the sample's record."""
+        if not experience.sample.trajectories:
             return {}
-        notes = {"advantage": each.advantages.mean().item()}
+        notes = {"advantage": experience.advantages.mean().item()}
         if self._config.rollout.max_staleness:
-            notes["staleness"] = max(each.sample.staleness(self._step.batch.step))
-        if each.scores.reference_logprobs is not None:
-            notes["kl"] = (self._step.old[each.sample.index].logprobs - each.scores.reference_logprobs).sum().item()
+            notes["staleness"] = max(experience.sample.staleness(self._step.batch.step))
+        if experience.scores.reference_logprobs is not None:
+            notes["kl"] = (
+                (self._step.old[experience.sample.index].logprobs - experience.scores.reference_logprobs).sum().item()
+            )
         return notes
 
     # Minibatches
 
     def _minibatches_across_ranks(self) -> Iterator[PpoMinibatch]:
         config, step = self._config, self._step
-        own = {each.sample.index: each for _, group in step.groups for each in group}
+        own = {experience.sample.index: experience for _, group in step.groups for experience in group}
         is_warming_up = step.batch.step <= config.critic.warmup
         value_coef = self._all_reduce_value_coef(own.values()) if self._has_value_head else 0.0
         update = (step.batch.step - 1) * config.train.updates_per_step
         for epoch in range(config.train.epochs):
             for indices in step.minibatches.sample_indices(epoch):
-                experience = [own[index] for index in indices if index in own]
-                totals = self._all_reduce_totals([each.sample for each in experience])
+                experiences = [own[index] for index in indices if index in own]
+                totals = self._all_reduce_totals([experience.sample for experience in experiences])
                 step.tokens += totals.tokens
-                trained = [each for each in experience if not each.is_skipped]
+                trained = [experience for experience in experiences if not experience.is_skipped]
                 minibatch = PpoMinibatch(
                     "policy", update, trained, totals, self._kl_coef, needs_whole_samples=self._loss.needs_whole_samples
                 )
                 # An update without a gradient would still move the weights, by momentum and weight decay.
                 trains_policy = not is_warming_up and self._ranks.all_reduce_any(any(map(self._has_signal, trained)))
                 trains_critic = config.algo.advantage == "gae" and self._ranks.all_reduce_any(
-                    any(each.sample.reward is not None and each.sample.trajectories for each in trained)
+                    any(
+                        experience.sample.reward is not None and experience.sample.trajectories
+                        for experience in trained
+                    )
                 )
                 if trains_policy:
                     yield replace(minibatch, value_coef=value_coef)
@@ -242,42 +264,46 @@ class PolicyGradient:
                     yield replace(minibatch, role="critic")
                 update += 1
 
-    def _has_signal(self, each: Experience) -> bool:
+    def _has_signal(self, experience: Experience) -> bool:
         """Whether the policy's loss has a gradient on this sample."""
         algo = self._config.algo
-        if not each.sample.trajectories or self._loss.is_masked(each.sample):
+        if not experience.sample.trajectories or self._loss.is_masked(experience.sample):
             return False
         is_regularized = algo.entropy_coef or (self._kl_coef and algo.kl_in == "loss")
-        return bool(self._teacher or each.advantages.any() or (is_regularized and each.sample.reward is not None))
+        return bool(
+            self._teacher or experience.advantages.any() or (is_regularized and experience.sample.reward is not None)
+        )
 
     def _measure_without_update_across_ranks(self) -> None:
         """A step that leaves the policy as it is still checks the engine, and logs the policy's metrics."""
-        experience = [each for _, group in self._step.groups for each in group]
-        totals = self._all_reduce_totals([each.sample for each in experience])
-        minibatch = PpoMinibatch("policy", 0, [each for each in experience if not each.is_skipped], totals, 0.0)
+        experiences = [experience for _, group in self._step.groups for experience in group]
+        totals = self._all_reduce_totals([experience.sample for experience in experiences])
+        minibatch = PpoMinibatch(
+            "policy", 0, [experience for experience in experiences if not experience.is_skipped], totals, 0.0
+        )
         outputs = Outputs.joined(self._policy.forward(minibatch.trajectories, self._config.rollout.temperature))
         self.check_before_update(minibatch, outputs)
         if minibatch.trajectories:
             self._loss(minibatch, slice(None), outputs)
 
-    def _all_reduce_value_coef(self, experience: Collection[Experience]) -> float:
+    def _all_reduce_value_coef(self, experiences: Collection[Experience]) -> float:
         """The weight of the value head's loss."""
         if not self._config.critic.detach:
             return self._config.algo.value_coef
-        largest = max((abs(each.sample.reward or 0) for each in experience), default=0)
+        largest = max((abs(experience.sample.reward or 0) for experience in experiences), default=0)
         return DETACHED_VALUE_COEF / max(self._ranks.all_reduce_objects(largest, max) / _LARGE_REWARD, 1)
 
     def _all_reduce_totals(self, samples: Sequence[Sample]) -> Totals:
         own = {
             "samples": len(samples),
             "tokens": sum(sample.action_count for sample in samples),
-            "unmasked_tokens": sum(each.action_count for each in samples if not self._loss.is_masked(each)),
+            "unmasked_tokens": sum(sample.action_count for sample in samples if not self._loss.is_masked(sample)),
         }
         return Totals(**self._ranks.all_reduce_sums(own))
 
 
 def _all_reduce_zero_variance_share(groups: Sequence[Group], ranks: Ranks) -> float:
     """Among the groups that have rewards to compare."""
-    compared = [group.samples for group in groups if sum(each.reward is not None for each in group.samples) > 1]
+    compared = [group.samples for group in groups if sum(sample.reward is not None for sample in group.samples) > 1]
     sums = ranks.all_reduce_sums({"zero_variance": sum(map(is_zero_variance_group, compared)), "groups": len(compared)})
     return sums["zero_variance"] / sums["groups"] if sums["groups"] else math.nan

@@ -31,7 +31,7 @@ class Totals:
 class PpoMinibatch:
     role: Target
     update: int
-    experience: Sequence[Experience]  # without the samples that are skipped
+    experiences: Sequence[Experience]  # without the samples that are skipped
     totals: Totals
     kl_coef: float
     value_coef: float = 0.0  # of the value head's loss, where the policy has one
@@ -41,26 +41,30 @@ class PpoMinibatch:
     def trajectories(self) -> list[Trajectory]:
         return [
             replace(trajectory, joins_previous=True) if number and self.needs_whole_samples else trajectory
-            for each in self.experience
-            for number, trajectory in enumerate(each.sample.trajectories)
+            for experience in self.experiences
+            for number, trajectory in enumerate(experience.sample.trajectories)
         ]
 
     @cached_property
     def _owners(self) -> list[tuple[int, slice]]:
-        """For each trajectory, its sample's place in `experience`, and its actions' place in that sample."""
-        return [(place, span) for place, each in enumerate(self.experience) for span in action_spans(each.sample)]
+        """Lists, for each trajectory, its sample's place in `experiences`, and its actions' place in that sample."""
+        return [
+            (place, span)
+            for place, experience in enumerate(self.experiences)
+            for span in action_spans(experience.sample)
+        ]
 
     def experience_of(self, rows: slice) -> list[Experience]:
-        """Of `trajectories[rows]`, with the forks of one sample joined."""
+        """Returns the experience of `trajectories[rows]`, with the forks of one sample joined."""
         parts = []
         for place, members in groupby(self._owners[rows], key=lambda owner: owner[0]):
             spans = [span for _, span in members]
-            parts.append(self.experience[place].part(slice(spans[0].start, spans[-1].stop)))
+            parts.append(self.experiences[place].part(slice(spans[0].start, spans[-1].stop)))
         return parts
 
 
 class PpoLoss:
-    """Inside `__call__`, every tensor has the shape (actions,), over the samples of one micro-batch."""
+    """The loss of one micro-batch. Inside `__call__`, every tensor has the shape (actions,)."""
 
     def __init__(self, config: Config, surrogate: losses.PolicyLoss, engine_applies_temperature: bool) -> None:
         self._algo, self._max_tokens = config.algo, config.rollout.max_tokens
@@ -70,15 +74,15 @@ class PpoLoss:
         self._sums: dict[str, float | Tensor] = defaultdict(float)  # left on the device until the step ends
 
     def __call__(self, minibatch: PpoMinibatch, rows: slice, outputs: Outputs) -> Tensor:
-        experience = minibatch.experience_of(rows)
+        experiences = minibatch.experience_of(rows)
         if minibatch.role == "critic":
-            return self._value_loss(experience, outputs, minibatch.totals)
-        old = self._old_policy(experience, minibatch.trajectories[rows], outputs)
-        loss = self._policy_loss(experience, outputs, old, minibatch.totals, minibatch.kl_coef)
+            return self._value_loss(experiences, outputs, minibatch.totals)
+        old = self._old_policy(experiences, minibatch.trajectories[rows], outputs)
+        loss = self._policy_loss(experiences, outputs, old, minibatch.totals, minibatch.kl_coef)
         if minibatch.role == "value_head":  # the policy's loss is only logged
             loss = 0 * loss
         if minibatch.value_coef:
-            loss = loss + minibatch.value_coef * self._value_loss(experience, outputs, minibatch.totals)
+            loss = loss + minibatch.value_coef * self._value_loss(experiences, outputs, minibatch.totals)
         return loss
 
     @property
@@ -86,11 +90,11 @@ class PpoLoss:
         return self._algo.correction == "sequence" or self._surrogate not in (losses.token_clip, losses.cispo)
 
     def _policy_loss(
-        self, experience: Sequence[Experience], new: Outputs, old: OldPolicy, totals: Totals, kl_coef: float
+        self, experiences: Sequence[Experience], new: Outputs, old: OldPolicy, totals: Totals, kl_coef: float
     ) -> Tensor:
         algo = self._algo
-        lengths = [len(each.advantages) for each in experience]
-        advantages = _joined((each.advantages for each in experience), new)
+        lengths = [len(experience.advantages) for experience in experiences]
+        advantages = _joined((experience.advantages for experience in experiences), new)
 
         # The clipped surrogate.
         loss, is_clipped = self._surrogate(new.logprobs, old.logprobs, advantages, lengths, self._clip)
@@ -107,7 +111,7 @@ class PpoLoss:
 
         # The KL penalty, unless it is in the reward already.
         if kl_coef and algo.kl_in == "loss":
-            reference_logprobs = _joined((each.scores.reference_logprobs for each in experience), new)
+            reference_logprobs = _joined((experience.scores.reference_logprobs for experience in experiences), new)
             kl = losses.KL_ESTIMATORS[algo.kl_estimator](new.logprobs, reference_logprobs)
             if self._has_stale_samples:  # the estimators assume that the policy drew the token
                 kl = kl * weights
@@ -123,20 +127,24 @@ class PpoLoss:
             loss = loss - algo.entropy_coef * new.entropy
 
         # The mean, as algo.aggregation takes it.
-        loss = loss * _for_each_action([self._weight(each.sample, totals) for each in experience], lengths, new)
+        loss = loss * _for_each_action(
+            [self._weight(experience.sample, totals) for experience in experiences], lengths, new
+        )
         self._add_up(loss=loss, clipped=is_clipped, entropy=new.entropy, kl_old=losses.k3(old.logprobs, new.logprobs))
         if algo.replay_experts:
             self._add_up(rerouted=new.rerouted)
-            self._sums["replayed"] += sum(each.sample.trajectory.experts is not None for each in experience)
+            self._sums["replayed"] += sum(
+                experience.sample.trajectory.experts is not None for experience in experiences
+            )
         self._sums["tokens_run"] += len(loss)
         return loss.sum()
 
-    def _value_loss(self, experience: Sequence[Experience], new: Outputs, totals: Totals) -> Tensor:
-        lengths = [len(each.advantages) for each in experience]
-        old_values = _joined((each.scores.values for each in experience), new)
-        returns = _joined((each.returns for each in experience), new)
+    def _value_loss(self, experiences: Sequence[Experience], new: Outputs, totals: Totals) -> Tensor:
+        lengths = [len(experience.advantages) for experience in experiences]
+        old_values = _joined((experience.scores.values for experience in experiences), new)
+        returns = _joined((experience.returns for experience in experiences), new)
         loss = losses.value_loss(new.values, old_values, returns, self._algo.value_clip)
-        weights = [0.0 if each.sample.reward is None else 1 / totals.tokens for each in experience]
+        weights = [0.0 if experience.sample.reward is None else 1 / totals.tokens for experience in experiences]
         loss = loss * _for_each_action(weights, lengths, new)
         self._add_up(value_loss=loss)
         return loss.sum()
@@ -145,7 +153,7 @@ class PpoLoss:
         return self._algo.mask_truncated and sample.trajectory.finish == "length"
 
     def _weight(self, sample: Sample, totals: Totals) -> float:
-        """Of each of the sample's tokens in the mean."""
+        """Returns the weight of each of the sample's tokens in the mean."""
         if self.is_masked(sample):
             return 0.0
         denominators = {
@@ -163,9 +171,9 @@ class PpoLoss:
         return OldPolicy(outputs.logprobs.detach(), log_ratio)
 
     def _old_policy(
-        self, experience: Sequence[Experience], trajectories: Sequence[Trajectory], new: Outputs
+        self, experiences: Sequence[Experience], trajectories: Sequence[Trajectory], new: Outputs
     ) -> OldPolicy:
-        scored = [each.scores.old for each in experience if each.scores.old is not None]
+        scored = [experience.scores.old for experience in experiences if experience.scores.old is not None]
         if not scored:  # this is the step's only update, so the policy is still the old one
             return self.as_old_policy(trajectories, new)
         logprobs, log_ratios = zip(*scored, strict=True)
@@ -176,7 +184,9 @@ class PpoLoss:
             self._sums[name] = self._sums[name] + values.detach().sum().double()
 
     def all_reduce_metrics(self, updates: int, tokens: float, ranks: Ranks) -> Metrics:
-        """Over the `updates` since the last call, which had `tokens` actions in all, skipped ones included."""
+        """Returns the metrics over the `updates` since the last call, which had `tokens` actions in all, skipped ones
+        included.
+        """
         sums = ranks.all_reduce_sums({name: float(total) for name, total in self._sums.items()})
         self._sums.clear()
         metrics = {}

@@ -14,14 +14,18 @@ class Sft(Supervised):
 
     def loss(self, minibatch: Examples, rows: slice, outputs: Outputs) -> Tensor:
         logprobs, trajectories = outputs.logprobs, minibatch.trajectories[rows]
-        if any(each.loss_weights for each in trajectories):
-            weights = [weight for each in trajectories for weight in each.loss_weights or [1.0] * each.action_count]
+        if any(trajectory.loss_weights for trajectory in trajectories):
+            weights = [
+                weight
+                for trajectory in trajectories
+                for weight in trajectory.loss_weights or [1.0] * trajectory.action_count
+            ]
             logprobs = logprobs * logprobs.new_tensor(weights)
         return -logprobs.sum() / minibatch.total
 
     def figures(self, examples: Examples, outputs: Outputs) -> dict[str, Tensor]:
         of_examples = outputs.split([group.samples[0] for group in examples.groups])
         return {
-            "loss": torch.stack([-each.logprobs.mean() for each in of_examples]),
-            "entropy": torch.stack([each.entropy.mean() for each in of_examples]),
+            "loss": torch.stack([-example.logprobs.mean() for example in of_examples]),
+            "entropy": torch.stack([example.entropy.mean() for example in of_examples]),
         }

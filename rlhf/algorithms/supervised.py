@@ -18,7 +18,7 @@ _LOGGED_HELD_OUT = 256  # examples of a set
 
 @dataclass(frozen=True)
 class Examples:
-    """This rank's share of a batch."""
+    """A minibatch of examples or pairs, which is this rank's share of a batch."""
 
     groups: Sequence[Group]
     update: int = 0
@@ -30,13 +30,13 @@ class Examples:
     def trajectories(self) -> list[Trajectory]:
         """The two sides of a pair must be in one micro-batch, since its loss needs both."""
         return [
-            replace(each, joins_previous=True) if number and len(group.samples) > 1 else each
+            replace(trajectory, joins_previous=True) if number and len(group.samples) > 1 else trajectory
             for group in self.groups
-            for number, each in enumerate(trajectories_of(group.samples))
+            for number, trajectory in enumerate(trajectories_of(group.samples))
         ]
 
     def groups_in(self, rows: slice) -> list[Group]:
-        """Those of `trajectories[rows]`."""
+        """Returns the groups of `trajectories[rows]`."""
         owners = [number for number, group in enumerate(self.groups) for _ in trajectories_of(group.samples)]
         return [self.groups[number] for number in dict.fromkeys(owners[rows])]
 
@@ -57,11 +57,11 @@ class Supervised(ABC):
         """Each has the shape (examples,). One is "loss"."""
 
     def weight_of(self, group: Group) -> int:
-        """Of an example, in the mean of the loss."""
+        """Returns an example's weight in the mean of the loss."""
         return 1
 
     def scored_across_ranks(self, examples: Examples) -> Examples:
-        """With what the loss needs from a frozen model."""
+        """Returns the examples with what the loss needs from a frozen model."""
         return examples
 
     def prepare(self, batch: Batch) -> list[Examples]:
@@ -86,7 +86,8 @@ class Supervised(ABC):
             new = self._gather_records(examples, Outputs.joined(policy.forward(examples.trajectories, 1.0)))
             is_logged = len(records) < _LOGGED_HELD_OUT
             records += [
-                each if is_logged else {key: each.get(key) for key in ("weight", "figures", "source")} for each in new
+                record if is_logged else {key: record.get(key) for key in ("weight", "figures", "source")}
+                for record in new
             ]
         return self._ranks.broadcast_object(_means(records)), _logged(records[:_LOGGED_HELD_OUT])
 
@@ -94,7 +95,7 @@ class Supervised(ABC):
         return {}
 
     def load_state(self, state: dict[str, float]) -> None:  # noqa: B027
-        """It has none."""
+        """Does nothing, since these methods keep no state."""
 
     def _gather_records(self, examples: Examples, outputs: Outputs) -> list[Record]:
         figures = (
@@ -112,7 +113,7 @@ class Supervised(ABC):
                 "images": [file.source for file in prompt.images.files] if prompt.images else None,
             }
             record |= {key: value for key, value in optional.items() if value is not None}
-            record |= {"tokens": sum(each.action_count for each in group.samples), "weight": self.weight_of(group)}
+            record |= {"tokens": sum(sample.action_count for sample in group.samples), "weight": self.weight_of(group)}
             numbered.append(
                 (first.index, record | {"figures": {name: values[number] for name, values in figures.items()}})
             )
@@ -122,16 +123,18 @@ class Supervised(ABC):
 
 def _means(records: Sequence[Record]) -> Metrics:
     def mean(own: Sequence[Record], name: str) -> float:
-        return sum(each["weight"] * each["figures"][name] for each in own) / sum(each["weight"] for each in own)
+        return sum(record["weight"] * record["figures"][name] for record in own) / sum(
+            record["weight"] for record in own
+        )
 
     means = {name: mean(records, name) for name in records[0]["figures"]} if records else {}
     for source in dict.fromkeys(filter(None, (record.get("source") for record in records))):
-        means[f"loss/source/{source}"] = mean([each for each in records if each.get("source") == source], "loss")
+        means[f"loss/source/{source}"] = mean([record for record in records if record.get("source") == source], "loss")
     return means
 
 
 def _logged(records: Sequence[Record]) -> list[Record]:
     return [
-        {key: value for key, value in each.items() if key not in ("weight", "figures")} | each["figures"]
-        for each in records
+        {key: value for key, value in record.items() if key not in ("weight", "figures")} | record["figures"]
+        for record in records
     ]

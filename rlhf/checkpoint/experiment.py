@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from rlhf.checkpoint import migrations
-from rlhf.config.keys import leaf_keys, values_of
-from rlhf.config.schema import HOW_EPISODES_RUN, Config
+from rlhf.config.keys import leaf_keys, mark_of, values_of
+from rlhf.config.marks import UNCHANGED
+from rlhf.config.schema import Config
 from rlhf.config.secrets import comparable
 from rlhf.models.files import model_facts, model_identity
 from rlhf.sandbox.loading import identity, import_named
@@ -18,32 +19,6 @@ from rlhf.train.arguments import GivenModel
 from rlhf.train.rl_task import RLTask
 from rlhf.train.supervised_task import SupervisedTask
 
-# The keys that may change when a run resumes. A name that ends in a dot stands for a whole section.
-_FREE = (
-    # Its length, saving and logging.
-    *("output", "resume", "train.steps", "data.epochs", "train.max_minutes", "checkpoint.", "eval.", "wandb."),
-    # Its layout, and what changes only the rounding.
-    *("ray.", "cluster.", "model.dtype", "model.float32_head", "model.trust_remote_code"),
-    *HOW_EPISODES_RUN,
-    *("train.zero_stage", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.offload_optimizer"),
-    *("train.deepspeed", "train.compile"),
-    "rollout.dedicated_ranks",
-    *("rollout.engine", "rollout.tensor_parallel", "rollout.offload", "rollout.max_logprob_gap", "rollout.vllm"),
-    # Paths, whose contents are compared instead, so that files may move.
-    *(
-        "data.train",
-        "data.eval",
-        "data.chat_template",
-        "data.fetch_images",
-        "data.ignore",
-        "model.revision",
-        "env.tools",
-        "env.agent",
-        "data.chooser",
-    ),
-    # The keys of the batch jobs.
-    *("data.input", "data.keep", "rollout.deepspeed", "generate.", "score.", "task."),
-)
 _ORDER = (
     "data.train",
     "data.weights",
@@ -64,10 +39,10 @@ class Experiment:
         """Finding them reads all the models' files, so only the first rank asks."""
         config, task, given = self._config, self._task, self._given
         values = values_of(config)
-        facts = {key: value for key, value in values.items() if not key.startswith(_FREE)}
+        facts = {key: value for key, value in values.items() if mark_of(key, UNCHANGED) == UNCHANGED}
         facts |= {key: model_identity(values[key]) for key in _MODELS if values[key]}
         paths = {key: values[key] for key in _MODELS if not (key == "model.path" and given.model is not None)}
-        paths |= {f"reward.model {number}": each.model for number, each in enumerate(config.reward, start=1)}
+        paths |= {f"reward.model {number}": reward.model for number, reward in enumerate(config.reward, start=1)}
         for key, path in paths.items():
             facts |= model_facts(key, path, config.model.revision_of(path)) if path else {}
         facts["the tokenizer's end token"] = task.tokenizer.eos_token
@@ -100,7 +75,7 @@ class Experiment:
         return self._phrases(self._changed(saved))
 
     def differences_of_base(self, saved: Mapping[str, object]) -> list[str]:
-        """Those of `differences` that are about the model which model.path names."""
+        """Returns the `differences` that are about the model which model.path names."""
         changed = self._changed(saved) if saved else {}
         return self._phrases({key: value for key, value in changed.items() if re.search("model.(path|revision)", key)})
 

@@ -209,7 +209,7 @@ def _data_under_old_limits(
     }
     sources = {
         "data.train": config.data.train,
-        "data.eval": [each for own in eval_datasets(config).values() for each in own],
+        "data.eval": [dataset for own in eval_datasets(config).values() for dataset in own],
     }
     same = {}
     for key, identity in under_old_limits.items():
@@ -220,14 +220,16 @@ def _data_under_old_limits(
 
 
 def _identity(rows: PromptSet | ExampleSet, config: Config) -> str:
-    """Without the rows that the old limit dropped."""
+    """Returns the data's identity without the rows that the old limit dropped."""
     if isinstance(rows, PromptSet):
         kept = [digested_prompt(prompt) for prompt in rows if len(prompt.ids) <= _PROMPT_TOKENS]
         return f"{len(kept)} prompts ({digest(kept)})"
     limit = _EXAMPLE_TOKENS + (config.algo.name == "reward_model")  # a reward model's action is no token
     examples = (rows[index] for index in range(len(rows)))
     kept = [
-        content_of(each).encode() for each in examples if length_of([one.trajectories for one in each.samples]) <= limit
+        content_of(example).encode()
+        for example in examples
+        if length_of([one.trajectories for one in example.samples]) <= limit
     ]
     return f"{len(kept)} examples ({digest(kept)})"
 
@@ -245,5 +247,5 @@ def _are_untouched(key: str, sources: Sequence[str], folder: RunFolder) -> bool:
 
 def _flat(value: object) -> list[object]:
     if isinstance(value, dict | list):
-        return [each for inner in (value.values() if isinstance(value, dict) else value) for each in _flat(inner)]
+        return [leaf for inner in (value.values() if isinstance(value, dict) else value) for leaf in _flat(inner)]
     return [] if value is None else [value]

@@ -19,7 +19,7 @@ from rlhf.utils.console import log, warn
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """Where a run writes, and the checkpoint that it goes on from, if any."""
+    """The folder that a run writes to, and the checkpoint that it goes on from, if any."""
 
     output: Path
     checkpoint: Path | None
@@ -128,7 +128,7 @@ def _start(folder: RunFolder, config: Config, experiment: Experiment) -> ResumeP
             "Raise train.steps to go on from it."
         )
     for path, damage in damaged.items():
-        aside = next(each for each in numbered(f"{path}.damaged") if not each.exists())
+        aside = next(name for name in numbered(f"{path}.damaged") if not name.exists())
         with writing(path):
             path.rename(aside)
         warn(f"'{path}' is damaged: {damage}. It is now '{aside.name}', and the run goes on from step {step}.")

@@ -56,7 +56,7 @@ def write_rollouts(checkpoint: Path, rollouts: SavedRollouts, facts: Mapping[str
             trajectory, forks = (so_far.trajectory, so_far.forks) if isinstance(so_far, Sample) else (so_far, ())
             trajectories += [trajectory, *forks]
             for name, values in columns.items():
-                values += [value for each in (trajectory, *forks) for value in getattr(each, name)]
+                values += [value for part in (trajectory, *forks) for value in getattr(part, name)]
             entry = {"number": number, **_described(trajectory), "sample": _sample_fields(so_far)}
             entries.append(entry | {"forks": [_described(fork) for fork in forks]})
         groups.append({"ticket": group_id, "version": version, "samples": entries})
@@ -67,14 +67,21 @@ def write_rollouts(checkpoint: Path, rollouts: SavedRollouts, facts: Mapping[str
         "groups": groups,
     }
     tensors = {name: torch.tensor(values, dtype=_COLUMNS[name]) for name, values in columns.items()}
-    tensors["experts"] = _end_to_end([each.experts for each in trajectories if each.experts is not None], "int16")
-    tensors["kept_tokens"] = _end_to_end([kept for each in trajectories for kept in each.sampling_masks], "int32")
+    tensors["experts"] = _end_to_end(
+        [trajectory.experts for trajectory in trajectories if trajectory.experts is not None], "int16"
+    )
+    tensors["kept_tokens"] = _end_to_end(
+        [kept for trajectory in trajectories for kept in trajectory.sampling_masks], "int32"
+    )
     tensors["index"] = torch.frombuffer(bytearray(json.dumps(index, default=str).encode()), dtype=torch.uint8)
     save_file(tensors, checkpoint / _FILE)
 
 
 def read_rollouts(checkpoint: Path | None, steps_done: int, facts: Mapping[str, object]) -> SavedRollouts:
-    """Where there are none to go on with, the run takes up the data after the prompts of `steps_done` steps."""
+    """Reads a checkpoint's rollouts in flight.
+
+    Where there are none to go on with, the run takes up the data after the prompts of `steps_done` steps.
+    """
     none_in_flight = SavedRollouts(steps_done, {}, {})
     if checkpoint is None or not (checkpoint / _FILE).exists():
         return none_in_flight

@@ -121,7 +121,7 @@ def read_progress(path: Path) -> Progress:
     if not path.is_dir():
         raise UserError(f"resume: '{path}' is not auto, never or a checkpoint's folder.{nearest_path(path)}")
     if not is_resumable(path):
-        inner = [each for each in checkpoints(path).values() if is_resumable(each)]
+        inner = [checkpoint for checkpoint in checkpoints(path).values() if is_resumable(checkpoint)]
         hint = f"Did you mean '{inner[-1]}'?" if inner else "To start from its weights alone, give it as model.path."
         raise UserError(f"resume: '{path}' has no resume state. {hint}")
     return Progress(**{key: value for key, value in read_versioned(path / _STATE).items() if key != "format"})
@@ -139,7 +139,7 @@ def load_learners_on_all_ranks(path: Path, progress: Progress, learners: Mapping
 
 
 def prune(folder: RunFolder, config: CheckpointConfig) -> None:
-    """On rank 0, and only after a save has succeeded."""
+    """Thins out the older checkpoints, and points `best` at the best. Rank 0 calls it after a save has succeeded."""
     saved, best = checkpoints(folder.path), folder.best_step()
     for step in set(list(saved)[: -config.keep]) - {best}:
         discard(saved[step] if config.older == "delete" else saved[step] / "resume")

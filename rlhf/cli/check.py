@@ -1,4 +1,4 @@
-"""`rlhf check`: tests the switch between training and generation on this hardware, with a random model, offline."""
+"""`rlhf check`: tests training, generation and `infer_guard` on this hardware, with a random model, offline."""
 
 import gc
 import os
@@ -179,7 +179,10 @@ class _Checks:
         yield freed > 0.9 * weights, text
 
     def _device_bytes_outside_torch(self) -> int:
-        """Only a change in this figure means anything, since torch counts vLLM's pages even while they are unmapped."""
+        """Returns the device memory that torch does not hold.
+
+        Only a change in this figure means anything, since torch counts vLLM's pages even while they are unmapped.
+        """
         if not self._on_gpu:
             return 0
         torch.cuda.empty_cache()

@@ -62,7 +62,7 @@ def leave_closed_pipe() -> NoReturn:
 
 
 def join_ranks(cluster: ClusterConfig) -> None:
-    """With several ranks, forms the process group, and the ring through which ranks learn of each other's failures."""
+    """Forms the process group, and the monitor through which ranks learn of each other's failures."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         from rlhf.distributed import failure_monitor, groups
 
@@ -77,7 +77,7 @@ def join_ranks(cluster: ClusterConfig) -> None:
 
 
 def _failure_monitor() -> "FailureMonitor | None":
-    """The ring that `join_ranks` formed, if any. Its module is not imported here, since that would import torch."""
+    """The monitor that `join_ranks` formed, if any. Its module is not imported here, since that would import torch."""
     failure_monitor = sys.modules.get("rlhf.distributed.failure_monitor")
     return failure_monitor.FailureMonitor.current if failure_monitor else None
 

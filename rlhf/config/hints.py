@@ -194,7 +194,10 @@ def hint(unknown_key: str, keys: Collection[str], method: str) -> str:
 
 
 def _in_another_section(name: str, keys: Collection[str]) -> str:
-    """Only a distinctive name means the same in any section. `path` and `mode` do not."""
+    """Finds a key of this name in another section.
+
+    Only a distinctive name means the same in any section. `path` and `mode` do not.
+    """
     found = [key for key in keys if key == name or _is_misspelling(name, key.rpartition(".")[2])]
     is_distinctive = "_" in name or len(name) >= _SHORTEST_DISTINCTIVE or name in keys
     return _did_you_mean(found) if found and is_distinctive else _NO_HINT

@@ -6,12 +6,13 @@ import textwrap
 from collections.abc import Iterator
 from functools import reduce
 from operator import getitem
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic.fields import FieldInfo
 
 from rlhf.config.schema import Config, Section
 
+Mark = TypeVar("Mark")
 _MAX_HELP_WIDTH = 100
 _HELP_INDENT = " " * 6
 
@@ -26,6 +27,17 @@ def leaf_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Fi
         else:
             keys[prefix + name] = info
     return keys
+
+
+def mark_of(key: str, default: Mark) -> Mark:
+    """Returns the mark of `default`'s kind that a key has, or else that its section has, or else `default`."""
+    section: type[Section] | None = Config
+    found = default
+    for name in key.split("."):
+        if section and (info := section.model_fields.get(name)):
+            found = next((mark for mark in info.metadata if isinstance(mark, type(default))), found)
+            section = _section_in(info.annotation)
+    return found
 
 
 def _section_in(annotation: object) -> type[Section] | None:

@@ -1,4 +1,4 @@
-"""From YAML files and key=value words to a validated config."""
+"""Loading a validated config from YAML files and key=value words."""
 
 import copy
 import os
@@ -53,14 +53,16 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
     if not config.data.input:  # a batch job may be given the config of any run
         named = [key for key in leaf_keys() if _value_at(values, key) is not None]
         is_a_runs_config = len(named) > len(leaf_keys()) / 2  # which lists every key, used or not
-        refuse_unused_keys(config, [_parse_override(each)[0] for each in overrides] if is_a_runs_config else named)
+        refuse_unused_keys(
+            config, [_parse_override(override)[0] for override in overrides] if is_a_runs_config else named
+        )
     config.given.update(f"train.{key}" for key in values.get("train") or ())
     config.variables.update(variables)
     return config
 
 
 def _value_at(values: object, dotted_key: str) -> object:
-    """None where the key is not given."""
+    """Returns a key's value, or None if it is not given."""
     for part in dotted_key.split("."):
         values = values.get(part) if isinstance(values, dict) else None
     return values
@@ -149,7 +151,7 @@ def _is_literal_text(key: str, text: str) -> bool:
         return False
     if text in ("null", "") or text.startswith(('"', "'")):
         return False
-    takes_collections = any(get_origin(each) in (tuple, dict) for each in types)
+    takes_collections = any(get_origin(candidate) in (tuple, dict) for candidate in types)
     return not (takes_collections and text.startswith(("[", "{")))
 
 

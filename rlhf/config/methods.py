@@ -2,30 +2,12 @@
 
 from collections.abc import Collection
 
-from rlhf.config.keys import leaf_keys, values_of
-from rlhf.config.presets import ON_EXAMPLES, PRESETS
+from rlhf.config.keys import leaf_keys, mark_of, values_of
+from rlhf.config.marks import ALL_METHODS
+from rlhf.config.presets import PRESETS
 from rlhf.config.schema import Config
 from rlhf.errors import UserError
 
-# A name that ends in a dot stands for a whole section.
-_FOR_EXAMPLES = ("train.batch_size", "data.max_tokens", "data.epochs")
-_FOR_SAMPLES = (
-    *("rollout.", "reward.", "env.", "critic.", "teacher.", "algo.", "reference.", "train.epochs", "train.minibatches"),
-    *(
-        "data.max_prompt_tokens",
-        "data.chooser",
-        "eval.samples",
-        "eval.temperature",
-        "eval.max_tokens",
-        "eval.pass_reward",
-    ),
-)
-_FOR_DPO = ("algo.beta", "algo.loss", "reference.path")
-_FOR_ADVANTAGES = (
-    *("critic.", "algo.advantage", "algo.loss", "algo.clip", "algo.dual_clip", "algo.refills", "algo.overlong"),
-    *("algo.gamma", "algo.lam", "algo.value_", "algo.kl_", "reference.", "algo.correction", "env.turn_rewards"),
-)
-_NOT_FOR_REWARD_MODELS = ("model.float32_head", "model.train_vision", "model.processor_kwargs", "data.fetch_images")
 # Keys that mean much the same. Someone who sets one that the method does not use is pointed to the one that it does.
 _ALIKE = (
     ("train.batch_size", "rollout.prompts"),
@@ -36,23 +18,14 @@ _INSTEAD = {"train.epochs": "data.epochs", "data.epochs": "train.steps"}
 
 
 def uses(method: str, key: str) -> bool:
-    if key == "algo.name":
-        return True
-    if key in _FOR_DPO and method == "dpo":
-        return True
-    if method == "reward_model" and key in _NOT_FOR_REWARD_MODELS:
-        return False
-    if method in ON_EXAMPLES:
-        return not key.startswith(_FOR_SAMPLES)
-    if method == "distill" and key.startswith(_FOR_ADVANTAGES):
-        return False
-    return key not in (*_FOR_EXAMPLES, "algo.beta")
+    kind = method if method in ALL_METHODS.methods else "rl"
+    return kind in mark_of(key, ALL_METHODS).methods
 
 
 def counterpart(method: str, key: str) -> str | None:
     """The key itself if the method uses it, or else the one that serves in its place, if any."""
     candidates = [key, *(other for alike in _ALIKE if key in alike for other in alike), _INSTEAD.get(key, key)]
-    return next((each for each in candidates if uses(method, each)), None)
+    return next((candidate for candidate in candidates if uses(method, candidate)), None)
 
 
 def refuse_unused_keys(config: Config, typed: Collection[str] = ()) -> None:

@@ -2,6 +2,7 @@
 
 A key's docstring is shown by `rlhf --help` and in docs/configuration.md, so it must make sense with nothing around it.
 A validator's message ends without a full stop, which `load.py` adds.
+The marks of `marks.py` say which methods use a key, and whether it may change on a resume.
 """
 
 import os
@@ -12,15 +13,24 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic_core import PydanticCustomError
 
+from rlhf.config.marks import (
+    ALL_METHODS,
+    BY_CONTENT,
+    DPO,
+    LANGUAGE_MODELS,
+    MAY_CHANGE,
+    RL,
+    RL_AND_DPO,
+    SAMPLING,
+    SUPERVISED,
+)
 from rlhf.config.presets import ON_EXAMPLES, WITHOUT_GROUPS
 from rlhf.utils.redact import HIDDEN
 
 # Mappings whose keys are the user's own.
 FREE_FORM = ("kwargs", "chat_template_kwargs", "processor_kwargs", "vllm", "deepspeed")
 MAY_HOLD_SECRETS = (*FREE_FORM, "url", "address")
-# How episodes are run, and not what they are. A run or a job may go on with other values.
 USUAL_PROMPT_TOKENS = 1024  # what is planned for where the prompts cannot be read beforehand
-HOW_EPISODES_RUN = ("env.timeout", "env.on_error", "env.retries", "env.max_concurrent", "env.isolate")
 _FLOAT32_MAX = 3.4e38
 
 
@@ -91,27 +101,27 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     path: str = ""
     """Hub id or folder of the policy model. For the evaluate command, it may also be a training run's folder."""
-    revision: str | None = None
+    revision: Annotated[str | None, BY_CONTENT] = None
     """Branch, tag or commit of model.path on the hub, for the model and its tokenizer. The default is the main
     branch."""
     tokenizer: str | None = None
     """Hub id or folder of the policy's tokenizer. The default is the tokenizer saved with model.adapter, or else with
     model.path."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, MAY_CHANGE] = False
     """Allow the policy, critic, reference and reward models to run the code that comes with them."""
-    dtype: Literal["auto", "bfloat16", "float32", "float16"] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float32", "float16"], MAY_CHANGE] = "auto"
     """Precision of the models: bfloat16, float32, or float16, which is for batch jobs only. With auto, it is bfloat16
     where the hardware supports that, and float32 elsewhere."""
-    float32_head: bool = False
+    float32_head: Annotated[bool, LANGUAGE_MODELS, MAY_CHANGE] = False
     """Compute a 16-bit model's logits in float32, in both the trainer and the generation engine."""
     adapter: str | None = None
     """A saved LoRA adapter to put on the model, as a PEFT folder or as a .pt or .safetensors file. In training, only
     this adapter is trained."""
     lora: LoraConfig = LoraConfig()
-    train_vision: bool = False
+    train_vision: Annotated[bool, LANGUAGE_MODELS] = False
     """Train a vision-language model's vision tower and projector too, or with LoRA give them adapters. By default they
     are frozen."""
-    processor_kwargs: dict[str, object] = {}
+    processor_kwargs: Annotated[dict[str, object], LANGUAGE_MODELS] = {}
     """Settings for the processor of a vision-language model, such as do_image_splitting. They are saved with the
     trained model."""
 
@@ -162,14 +172,14 @@ class TeacherConfig(Section):
 
 
 class DataConfig(Section):
-    train: Strings = ()
+    train: Annotated[Strings, BY_CONTENT] = ()
     """Training prompts or examples, as a file, a folder or a hub id, or a list of them. The evaluate command takes its
     few-shot examples from here."""
-    input: Strings = ()
+    input: Annotated[Strings, MAY_CHANGE] = ()
     """Input rows for the generate, score and evaluate commands, as a file, a folder or a hub id, or a list of them."""
-    keep: Strings | None = None
+    keep: Annotated[Strings | None, MAY_CHANGE] = None
     """Input columns that the generate and score commands copy to their output. By default, all are copied."""
-    eval: Strings | dict[str, Strings] | None = None
+    eval: Annotated[Strings | dict[str, Strings] | None, BY_CONTENT] = None
     """Held-out rows that are evaluated during training, as a file, a folder or a hub id, or a list of them. A
     mapping from names to such values gives several sets."""
     prompt_key: str | None = None
@@ -177,29 +187,29 @@ class DataConfig(Section):
     answer_key: str | None = None
     """Column that holds the gold answer for the built-in graders, or the completion for sft. By default, common names
     such as answer are tried."""
-    ignore: Strings = ()
+    ignore: Annotated[Strings, BY_CONTENT] = ()
     """Columns, and fields of messages, that are neither read nor named as unused. A reward still gets such a column."""
     chat: bool = False
     """Wrap each plain-text prompt as a user message, so that the chat template is applied to it."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, BY_CONTENT] = None
     """A Jinja chat template, or the path of a file that holds one. The default is the tokenizer's template."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], BY_CONTENT] = {}
     """Extra variables to pass to the chat template. A row's own take their place."""
-    max_prompt_tokens: AtLeastOne | None = None
+    max_prompt_tokens: Annotated[AtLeastOne | None, SAMPLING] = None
     """Maximum length of a prompt, in tokens. By default, and at most, it is what the model's context holds beside the
     response."""
-    max_tokens: Annotated[Integer, Field(ge=4)] | None = None
+    max_tokens: Annotated[Annotated[Integer, Field(ge=4)] | None, SUPERVISED] = None
     """Maximum length of a whole example for sft, reward-model and dpo, in tokens. By default, and at most, it is the
     model's context."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What to do with a prompt that is longer than data.max_prompt_tokens: drop leaves it out, truncate keeps its end,
     and error stops the job. The same applies to an example that is longer than data.max_tokens."""
-    epochs: Positive | None = None
+    epochs: Annotated[Positive | None, SUPERVISED, MAY_CHANGE] = None
     """Passes over the data for sft, reward-model and dpo, in place of train.steps."""
     weights: tuple[Positive, ...] | None = None
-    """A number for each source of data.train, in proportion to which rows are drawn from it. By default, every row is
+    """A number for each data set of data.train, in proportion to which rows are drawn from it. By default, every row is
     drawn equally often."""
-    chooser: str | None = None
+    chooser: Annotated[str | None, SAMPLING, BY_CONTENT] = None
     """A class of your own that chooses each step's prompts from past rewards, as file.py:name or
     package.module:name."""
     shuffle: bool = True
@@ -207,7 +217,7 @@ class DataConfig(Section):
     images: bool = True
     """Give the rows' images to a model that reads images. With false, a column named image or images is like any other
     column."""
-    fetch_images: bool = False
+    fetch_images: Annotated[bool, LANGUAGE_MODELS, BY_CONTENT] = False
     """Download the images that rows give as http or https addresses. By default, such a row is an error."""
 
 
@@ -227,9 +237,9 @@ class RewardConfig(Section):
     label: str | None = None
     """The label whose probability is the reward, for a reward model that has several labels."""
     weight: Number = 1.0
-    """Weight of this reward source. When reward is a list of sources, a sample's reward is their weighted sum."""
+    """Weight of this reward. When reward is a list, a sample's reward is their weighted sum."""
     name: str | None = None
-    """Name of this reward source in the metrics. The default is the name of the function or the model."""
+    """Name of this reward in the metrics. The default is the name of the function or the model."""
     convention: Literal["auto", "trl", "verl", "verl_batch", "openrlhf"] = "auto"
     """Calling convention of the reward function: trl, verl, verl_batch or openrlhf. With auto, it is inferred from the
     function's signature."""
@@ -315,18 +325,18 @@ class SamplingConfig(Section):
 
 
 class EngineConfig(Section):
-    engine: EngineName = "auto"
+    engine: Annotated[EngineName, MAY_CHANGE] = "auto"
     """The generation engine: vllm, hf (transformers), or deepspeed, which is for batch jobs only. With auto, it is vllm
     where vLLM can run the model, and hf elsewhere."""
-    tensor_parallel: AtLeastOne = 1
+    tensor_parallel: Annotated[AtLeastOne, MAY_CHANGE] = 1
     """Ranks that share one copy of the model in vLLM, by tensor parallelism."""
-    offload: Auto | bool = "auto"
+    offload: Annotated[Auto | bool, MAY_CHANGE] = "auto"
     """Move the training state to host memory while the engine generates: true, false or auto. With auto, whatever fits
     stays on the device."""
-    max_logprob_gap: Auto | Positive = "auto"
+    max_logprob_gap: Annotated[Auto | Positive, MAY_CHANGE] = "auto"
     """Largest mean difference between the engine's and the trainer's log-probabilities before the run stops. With auto,
     it is 0.005 in float32, 0.15 in 16 bits (0.4 for GPT-2), and 0.5 for a quantized engine."""
-    vllm: dict[str, Any] = {}
+    vllm: Annotated[dict[str, Any], MAY_CHANGE] = {}
     """Extra keyword arguments to pass to vllm.LLM."""
 
 
@@ -340,12 +350,12 @@ class RolloutConfig(SamplingConfig, EngineConfig):
     """Prompts started in each step on top of rollout.prompts, so that the slowest need not be waited for. Only the
     first rollout.prompts to finish are kept, which favours short responses."""
     max_staleness: Annotated[Count, Field(le=64)] = 0
-    """How many steps old the weights that sampled a token may be when it is trained on, up to 64. Above 0, unfinished
-    responses pause for an update and go on after it. With 0, each step samples from the current weights alone."""
-    dedicated_ranks: Count = 0
+    """How many steps old the weights that sampled a token may be when it is trained on, up to 64. Above 0, training
+    is off-policy: unfinished responses pause for an update and go on after it. With 0, training is on-policy."""
+    dedicated_ranks: Annotated[Count, MAY_CHANGE] = 0
     """Number of ranks that only generate, while the others only train. They are the highest-numbered ranks. With 0,
     every rank does both in turn."""
-    deepspeed: dict[str, Any] = {}
+    deepspeed: Annotated[dict[str, Any], MAY_CHANGE] = {}
     """Extra keyword arguments to pass to deepspeed.init_inference, for rollout.engine=deepspeed."""
 
 
@@ -353,12 +363,12 @@ class EnvConfig(Section):
     path: str | dict[str, str] | None = None
     """An Environment class that answers the policy between its turns, or a class as TRL's environment_factory takes it,
     as file.py:name or package.module:name. Given a mapping of these, each row's environment column chooses."""
-    agent: str | None = None
+    agent: Annotated[str | None, BY_CONTENT] = None
     """An agent of your own, which calls the policy through an OpenAI-compatible endpoint, as file.py:name or
     package.module:name. It takes the place of env.path."""
     kwargs: dict[str, Any] = {}
     """Keyword arguments to pass to the constructor of the environment, or to the agent."""
-    tools: Strings = ()
+    tools: Annotated[Strings, BY_CONTENT] = ()
     """Functions that the policy may call as tools, each as file.py:name or package.module:name. They take the place of
     env.path."""
     max_turns: AtLeastOne = 4
@@ -367,20 +377,20 @@ class EnvConfig(Section):
     turn_tokens: AtLeastOne | None = None
     """Maximum length of one turn of the policy, in tokens. By default, a turn may use all that is left of
     rollout.max_tokens."""
-    timeout: Positive = 60.0
+    timeout: Annotated[Positive, MAY_CHANGE] = 60.0
     """Seconds allowed for one call of a tool or of an environment's method, and for an agent between two of its calls
     to the policy."""
-    on_error: Literal["stop", "skip", "retry"] = "stop"
+    on_error: Annotated[Literal["stop", "skip", "retry"], MAY_CHANGE] = "stop"
     """What to do when an environment or an agent raises or times out: stop the run, skip the episode and leave it
     unscored, or retry it and then skip it."""
-    retries: AtLeastOne = 2
+    retries: Annotated[AtLeastOne, MAY_CHANGE] = 2
     """How many more times a failed episode is started when env.on_error is retry."""
-    max_concurrent: AtLeastOne | None = None
+    max_concurrent: Annotated[AtLeastOne | None, MAY_CHANGE] = None
     """Maximum number of episodes that run at once on each replica of the engine. By default there is no limit."""
-    isolate: bool | Auto = "auto"
+    isolate: Annotated[bool | Auto, MAY_CHANGE] = "auto"
     """Whether environments, tools and agents run in a worker process, which is replaced if it freezes. With auto they
     do, unless the program has imported them itself."""
-    turn_rewards: bool = False
+    turn_rewards: Annotated[bool, RL] = False
     """Credit the reward of each of an environment's steps to the turn that earned it. By default, the rewards are
     summed and given to the whole episode."""
     tool_syntax: Literal["auto", "json"] = "auto"
@@ -393,33 +403,36 @@ class EnvConfig(Section):
 
 
 class AlgoConfig(Section):
-    name: Literal[
-        "ppo",
-        "grpo",
-        "dr_grpo",
-        "dapo",
-        "rloo",
-        "reinforce_pp",
-        "gspo",
-        "cispo",
-        "distill",
-        "sft",
-        "reward_model",
-        "dpo",
+    name: Annotated[
+        Literal[
+            "ppo",
+            "grpo",
+            "dr_grpo",
+            "dapo",
+            "rloo",
+            "reinforce_pp",
+            "gspo",
+            "cispo",
+            "distill",
+            "sft",
+            "reward_model",
+            "dpo",
+        ],
+        ALL_METHODS,
     ] = "ppo"
     """The method, which sets the defaults of the other algo keys: ppo, grpo, dr_grpo, dapo, rloo, reinforce_pp, gspo,
     cispo, distill, sft, reward_model or dpo."""
     advantage: str = "gae"
     """The advantage estimator: gae (PPO, with a critic), returns (REINFORCE++), group (GRPO), centered (Dr. GRPO),
     leave_one_out (RLOO), or your own function as file.py:name."""
-    loss: str = "clip"
+    loss: Annotated[str, RL_AND_DPO] = "clip"
     """The policy loss: clip (PPO's clipped surrogate), sequence_clip (the same, with one ratio for a whole response),
     gspo, cispo, or your own function as file.py:name. For dpo it is sigmoid, the default there, or ipo."""
-    beta: Positive = 0.1
+    beta: Annotated[Positive, DPO] = 0.1
     """DPO's beta. The higher it is, the closer the policy stays to the reference model."""
-    distill_coef: NonNegative = 0.0
+    distill_coef: Annotated[NonNegative, SAMPLING] = 0.0
     """Weight in the loss of the reverse KL to teacher.path, beside the reward. For distill, the default is 1."""
-    aggregation: Literal["token", "sequence", "constant"] = "token"
+    aggregation: Annotated[Literal["token", "sequence", "constant"], SAMPLING] = "token"
     """How the tokens' losses are averaged: token takes the mean over all tokens, sequence takes the mean of each
     sample's mean, and constant divides their sum by samples x rollout.max_tokens."""
     kl_coef: NonNegative = 0.0
@@ -442,21 +455,21 @@ class AlgoConfig(Section):
     dual_clip: Annotated[Number, Field(gt=1)] | None = 3.0
     """Upper bound on the probability ratio where the advantage is negative, as in dual-clip PPO. With null, there is no
     such bound."""
-    importance_cap: Annotated[Number, Field(ge=1)] | None = 2.0
+    importance_cap: Annotated[Annotated[Number, Field(ge=1)] | None, SAMPLING] = 2.0
     """Cap on the importance weights that correct for the difference between the trainer's and the engine's
     probabilities. With null, no correction is made."""
-    importance_mask: bool = False
+    importance_mask: Annotated[bool, SAMPLING] = False
     """Give weight 0 to a token whose importance weight is over algo.importance_cap, in place of capping the weight."""
     correction: Literal["token", "sequence"] = "token"
     """Whether the importance weights that correct for the engine's probabilities are computed for each token (token) or
     for each whole response (sequence)."""
-    replay_experts: bool | Literal["auto"] = "auto"
+    replay_experts: Annotated[bool | Literal["auto"], SAMPLING] = "auto"
     """Train a mixture of experts with the experts that the sampler chose for each token, and not with those that the
     trainer would choose. auto does so wherever the engine can record them, and true insists."""
-    replay_mask: bool | Literal["auto"] = "auto"
+    replay_mask: Annotated[bool | Literal["auto"], SAMPLING] = "auto"
     """Train on the set of tokens that rollout.top_p or rollout.top_k left the sampler to draw from. auto does so
     whenever one of them is set. With false, the gradient of such sampling is biased."""
-    entropy_coef: Number = 0.0
+    entropy_coef: Annotated[Number, SAMPLING] = 0.0
     """Weight of the entropy bonus in the loss."""
     refills: Count = 0
     """Rounds of DAPO's dynamic sampling allowed in each step. Each round replaces the prompts whose responses all got
@@ -467,7 +480,7 @@ class AlgoConfig(Section):
     overlong_penalty: NonNegative = 1.0
     """Amount subtracted from the reward of a response that reaches rollout.max_tokens, when algo.overlong_share is
     above 0."""
-    mask_truncated: bool = False
+    mask_truncated: Annotated[bool, SAMPLING] = False
     """Leave responses that were cut off at the length limit out of the loss."""
     gamma: Share = 1.0
     """Discount factor from one token to the next, for algo.advantage=gae and algo.advantage=returns."""
@@ -481,12 +494,12 @@ class AlgoConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: AtLeastOne = 100
+    steps: Annotated[AtLeastOne, MAY_CHANGE] = 100
     """Steps to train for. In RL, each step samples one batch of responses, and makes train.epochs x
     train.minibatches updates on it. In sft, reward-model and dpo, each step is one update."""
-    batch_size: AtLeastOne = 32
+    batch_size: Annotated[AtLeastOne, SUPERVISED] = 32
     """Examples or pairs in each step of sft, reward-model and dpo, summed over all ranks."""
-    max_minutes: Positive | None = None
+    max_minutes: Annotated[Positive | None, MAY_CHANGE] = None
     """Minutes after which the run saves a checkpoint and stops. Running the same command again resumes it."""
     lr: NonNegative = 1e-6
     """Peak learning rate of the policy. The default is 2e-5 for sft, and 1e-5 for reward-model and distill. With
@@ -504,25 +517,25 @@ class TrainConfig(Section):
     """Decay rates of the optimizer's first and second moments."""
     max_grad_norm: NonNegative = 1.0
     """Norm to which the gradient is clipped. With 0, it is not clipped."""
-    epochs: AtLeastOne = 1
+    epochs: Annotated[AtLeastOne, SAMPLING] = 1
     """Passes over each step's samples."""
-    minibatches: AtLeastOne = 1
+    minibatches: Annotated[AtLeastOne, SAMPLING] = 1
     """Minibatches into which each step's samples are split. Each gives one optimizer update in each epoch."""
-    zero_stage: Literal["auto", 0, 1, 2, 3] = "auto"
+    zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], MAY_CHANGE] = "auto"
     """DeepSpeed's ZeRO stage: 0, 1, 2 or 3. With auto, the memory planner chooses it."""
-    micro_batch_tokens: Auto | AtLeastOne = "auto"
+    micro_batch_tokens: Annotated[Auto | AtLeastOne, MAY_CHANGE] = "auto"
     """Tokens in one forward pass on one rank, which changes memory use and speed but not the gradient. With auto, the
     memory planner chooses the number."""
-    gradient_checkpointing: Auto | bool = "auto"
+    gradient_checkpointing: Annotated[Auto | bool, MAY_CHANGE] = "auto"
     """Save memory by computing activations again in the backward pass: true, false or auto. With auto, the memory
     planner decides."""
-    offload_optimizer: Auto | bool = "auto"
+    offload_optimizer: Annotated[Auto | bool, MAY_CHANGE] = "auto"
     """Keep the optimizer's state in host memory, and run its updates there: true, false or auto. With auto, the memory
     planner decides."""
-    compile: Auto | bool = "auto"
+    compile: Annotated[Auto | bool, MAY_CHANGE] = "auto"
     """Run the training pass through torch.compile: true, false or auto. With auto, it is compiled if the run is long
     enough to repay the time that compiling takes."""
-    deepspeed: dict[str, Any] | str = {}
+    deepspeed: Annotated[dict[str, Any] | str, MAY_CHANGE] = {}
     """A DeepSpeed config, or the path of its JSON file, to merge over the config that rlhf builds."""
 
     @property
@@ -558,7 +571,7 @@ class ClusterConfig(Section):
 
 
 class EvalConfig(Section):
-    every: Count = 0
+    every: Annotated[Count, ALL_METHODS] = 0
     """Steps between evaluations on data.eval, or 0 for no periodic ones. The held-out prompts are always evaluated
     before and after training."""
     samples: AtLeastOne = 1
@@ -621,32 +634,32 @@ class WandbConfig(Section):
 
 
 class Config(Section):
-    output: str | None = None
+    output: Annotated[str | None, MAY_CHANGE] = None
     """Where the results go: a folder for training and for the evaluate command, or a file for generate and score. In
     training, the default is runs/ALGO or runs/ALGO-N, where ALGO is algo.name."""
-    resume: Annotated[str, BeforeValidator(_resume_word)] = "auto"
+    resume: Annotated[str, BeforeValidator(_resume_word), MAY_CHANGE] = "auto"
     """How training treats an earlier run in the output folder. With auto, it resumes from the latest checkpoint. With
     never, an earlier run is an error. The path of a checkpoint starts a new run from that checkpoint."""
     seed: Count = 0
     """Seed of the order of the prompts, of sampling, and of newly initialized weights."""
     model: ModelConfig = ModelConfig()
-    critic: CriticConfig = CriticConfig()
-    reference: ReferenceConfig = ReferenceConfig()
-    teacher: TeacherConfig = TeacherConfig()
+    critic: Annotated[CriticConfig, RL] = CriticConfig()
+    reference: Annotated[ReferenceConfig, RL_AND_DPO] = ReferenceConfig()
+    teacher: Annotated[TeacherConfig, SAMPLING] = TeacherConfig()
     data: DataConfig = DataConfig()
-    reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_reward_list)] = ()
-    rollout: RolloutConfig = RolloutConfig()
-    env: EnvConfig = EnvConfig()
-    algo: AlgoConfig = AlgoConfig()
+    reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_reward_list), SAMPLING] = ()
+    rollout: Annotated[RolloutConfig, SAMPLING] = RolloutConfig()
+    env: Annotated[EnvConfig, SAMPLING] = EnvConfig()
+    algo: Annotated[AlgoConfig, RL] = AlgoConfig()
     train: TrainConfig = TrainConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    eval: EvalConfig = EvalConfig()
-    generate: GenerateConfig = GenerateConfig()
-    score: ScoreConfig = ScoreConfig()
-    task: TaskConfig = TaskConfig()
-    wandb: WandbConfig = WandbConfig()
-    ray: RayConfig = RayConfig()
-    cluster: ClusterConfig = ClusterConfig()
+    checkpoint: Annotated[CheckpointConfig, MAY_CHANGE] = CheckpointConfig()
+    eval: Annotated[EvalConfig, SAMPLING, MAY_CHANGE] = EvalConfig()
+    generate: Annotated[GenerateConfig, MAY_CHANGE] = GenerateConfig()
+    score: Annotated[ScoreConfig, MAY_CHANGE] = ScoreConfig()
+    task: Annotated[TaskConfig, MAY_CHANGE] = TaskConfig()
+    wandb: Annotated[WandbConfig, MAY_CHANGE] = WandbConfig()
+    ray: Annotated[RayConfig, MAY_CHANGE] = RayConfig()
+    cluster: Annotated[ClusterConfig, MAY_CHANGE] = ClusterConfig()
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
     _given: set[str] = PrivateAttr(default_factory=set)
 
@@ -671,7 +684,7 @@ class Config(Section):
 
     @property
     def needs_reference(self) -> bool:
-        """This is not a public interface."""
+        """Whether the method needs a reference model. This is not a public interface."""
         return bool(self.algo.kl_coef) or self.algo.name == "dpo"
 
     @property

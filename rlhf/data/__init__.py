@@ -1,1 +1,1 @@
-"""From files to tokenized prompts."""
+"""Reading data: from files to tokenized prompts and examples."""

@@ -49,15 +49,15 @@ def as_chat(content: str | Messages, role: str = "user") -> Messages:
 def is_messages(content: object) -> TypeGuard[Messages]:
     """Whether `content` is a list of {role, content}. A message may lack content only where it calls a tool."""
     return isinstance(content, list) and all(
-        isinstance(each, dict) and "role" in each and (isinstance(each.get("content"), str | list) or _calls_in(each))
-        for each in content
+        isinstance(part, dict) and "role" in part and (isinstance(part.get("content"), str | list) or _calls_in(part))
+        for part in content
     )
 
 
 def is_sharegpt(content: object) -> TypeGuard[Messages]:
     """Whether `content` is a list of ShareGPT's turns, which have `from` and `value` for `role` and `content`."""
     return isinstance(content, list) and all(
-        isinstance(each, dict) and "from" in each and "value" in each for each in content
+        isinstance(part, dict) and "from" in part and "value" in part for part in content
     )
 
 
@@ -80,7 +80,7 @@ def turns_in(fields: Fields, cell: Any) -> Any:
     if not isinstance(cell, str):
         return turns if is_messages(turns) or is_sharegpt(turns) else cell
     speakers = (
-        [each.get("role", each.get("from")) for each in turns if isinstance(each, dict)]
+        [turn.get("role", turn.get("from")) for turn in turns if isinstance(turn, dict)]
         if isinstance(turns, list)
         else []
     )
@@ -177,11 +177,11 @@ def _text_of_part(fields: Fields, part: object, images: list[object]) -> str:
 def images_in(cell: object) -> list[object]:
     if isinstance(cell, str) and cell.startswith("["):
         cell = literal(cell)
-    return [each for each in (cell if isinstance(cell, list) else [cell]) if is_filled(each)]
+    return [item for item in (cell if isinstance(cell, list) else [cell]) if is_filled(item)]
 
 
 def without_images(messages: Messages) -> Messages:
-    return [{key: value for key, value in each.items() if key != "images"} for each in messages]
+    return [{key: value for key, value in message.items() if key != "images"} for message in messages]
 
 
 def with_weight(fields: Fields, message: Columns) -> Columns:

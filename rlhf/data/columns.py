@@ -72,7 +72,7 @@ class Row(NamedTuple):
 
     @property
     def messages(self) -> Messages:
-        """Those of the prompt and of all the replies. A row of plain text has none."""
+        """The messages of the prompt and of all the replies. A row of plain text has none."""
         return [message for part in (self.content, *self.replies) if isinstance(part, list) for message in part]
 
 
@@ -156,7 +156,10 @@ def has_prompt(content: Content) -> bool:
 def _prompt_and_answer(
     fields: Fields, columns: Columns, config: DataConfig, needs_answer: bool, needs_prompt: bool
 ) -> tuple[str | None, Content, Any]:
-    """For the methods that sample. Takes a column named prompt out of `columns`, where a reward finds the others."""
+    """Reads a row for the methods that sample.
+
+    Takes a column named prompt out of `columns`, where a reward finds the others.
+    """
     key, reply = None, None
     if COLOSSAL in fields.row and not config.prompt_key:
         prompt: Content = "\n\n".join(str(cell) for name in ("instruction", "input") if (cell := fields.take(name)))
@@ -178,9 +181,9 @@ def _prompt_and_answer(
                 reply = prompt.pop()["content"] or None
             elif has_sides:
                 prompt = overlap.parted_chats(
-                    fields, prompt, [chats.as_chat(each, "assistant") for each in _sides(fields)]
+                    fields, prompt, [chats.as_chat(side, "assistant") for side in _sides(fields)]
                 )[0]
-    has_words = any(is_filled(each["content"]) for each in chats.as_chat(prompt))
+    has_words = any(is_filled(message["content"]) for message in chats.as_chat(prompt))
     if not (
         has_words or (prompt and isinstance(prompt, list) and (not needs_prompt or fields.find(*chats.IMAGE_COLUMNS)))
     ):
@@ -192,7 +195,7 @@ def _prompt_and_answer(
 
 
 def _completion(fields: Fields, config: DataConfig) -> tuple[Content, list[Content]]:
-    """For sft: a whole chat, a prompt with its completion, or a whole text."""
+    """Reads a row for sft: a whole chat, a prompt with its completion, or a whole text."""
     prompt_key, answer_key = (folded(key or "") for key in (config.prompt_key, config.answer_key))
     wanted = (answer_key,) if answer_key else _COMPLETION_COLUMNS
     key, chat_key = fields.find(*wanted), fields.find(*((prompt_key,) if prompt_key else _CHAT_COLUMNS))
@@ -280,7 +283,10 @@ def _reply(fields: Fields, key: str) -> Content:
 
 
 def _prompt_of_replies(fields: Fields, config: DataConfig, replies: list[Content]) -> Content:
-    """Of several prompt columns, those that a chat in the row repeats do not count."""
+    """Finds the prompt of a row that has replies.
+
+    Of several prompt columns, those that a chat in the row repeats do not count.
+    """
     if not config.prompt_key and len(_candidates(fields, "prompt_key")) > 1:
         if isinstance(replies[0], list) and replies[0][0]["role"] != "assistant":
             _take_repeats(fields, replies[0])
@@ -343,7 +349,7 @@ def _as_chats(fields: Fields, prompt: Content, replies: list[Content]) -> list[M
     """The prompt and the replies as messages, after the row's system column, with each reply's turns weighed."""
     messages, chats_of_replies = (
         chats.as_chat(prompt) if prompt else [],
-        [chats.as_chat(each, "assistant") for each in replies],
+        [chats.as_chat(message, "assistant") for message in replies],
     )
     if replies:
         messages, chats_of_replies = overlap.parted_chats(fields, messages, chats_of_replies)
@@ -355,7 +361,7 @@ def _as_chats(fields: Fields, prompt: Content, replies: list[Content]) -> list[M
         if system.strip() in opening[0]["content"]:
             del fields.left[key]
     return [messages] + [
-        [chats.with_weight(fields, each) if each["role"] == "assistant" else each for each in reply]
+        [chats.with_weight(fields, message) if message["role"] == "assistant" else message for message in reply]
         for reply in chats_of_replies
     ]
 

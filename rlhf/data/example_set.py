@@ -68,7 +68,7 @@ class ExampleSet:
         return replace(group, prompt=replace(group.prompt, origin=origin, index=index))
 
     def figures(self) -> "ExampleSet":
-        """For the other ranks."""
+        """Returns the set's sizes without its examples, for the other ranks."""
         return replace(self, shapes={}, hashes=array("q"), ends=array("Q"), file=None)
 
     def append(self, group: Group, row: Row) -> None:
@@ -82,11 +82,11 @@ class ExampleSet:
         self.ends.append(self.file.tell())
         self.dataset_sizes[row.origin] += 1
         self.forms.add("text" if isinstance(row.content, str) else "chat")
-        for each in trajectories_of(group.samples):
-            ids = each.prompt_ids + each.response_ids
+        for trajectory in trajectories_of(group.samples):
+            ids = trajectory.prompt_ids + trajectory.response_ids
             self.longest, self.tokens = max(self.longest, len(ids)), self.tokens + len(ids)
             self.highest_token = max(self.highest_token, (max(ids), row.place), key=lambda pair: pair[0])
-            self.most_images = max(self.most_images, len(each.images.files) if each.images else 0)
+            self.most_images = max(self.most_images, len(trajectory.images.files) if trajectory.images else 0)
 
 
 class _Encoded(NamedTuple):
@@ -152,7 +152,7 @@ def _encoded(config: Config, encoder: ExampleEncoder, tokenizer: Tokenizer, limi
     try:
         replies = encoder.for_reward_model(row) if is_reward_model else encoder.for_language_model(row)
         if all(replies) and length_of(replies) - is_reward_model > limit:  # a reward model's action is no token
-            if overlong != "truncate" or any(each.images for reply in replies for each in reply):
+            if overlong != "truncate" or any(trajectory.images for reply in replies for trajectory in reply):
                 raise TooLong
             cut = truncated_for_reward_model if is_reward_model else truncated
             replies, fate = cut(replies, limit, tokenizer.bos_token_id), _TRUNCATED
@@ -192,15 +192,22 @@ def _shown(content: str | Messages) -> str:
         return content
     if len(content) == 1 and content[0]["content"]:
         return content[0]["content"]
-    return "\n".join(f"{each['role']}: {each['content'] or each.get('tool_calls') or ''}" for each in content)
+    return "\n".join(f"{item['role']}: {item['content'] or item.get('tool_calls') or ''}" for item in content)
 
 
 def content_of(example: Group) -> str:
     """What an example adds to its set's identity, which a resumed run must find unchanged."""
     content = [example.prompt.columns["margin"]]
-    for each in trajectories_of(example.samples):
-        content.append((each.prompt_ids, each.response_ids, bytes(each.action_mask), each.images and each.images.files))
-        content += each.loss_weights
+    for trajectory in trajectories_of(example.samples):
+        content.append(
+            (
+                trajectory.prompt_ids,
+                trajectory.response_ids,
+                bytes(trajectory.action_mask),
+                trajectory.images and trajectory.images.files,
+            )
+        )
+        content += trajectory.loss_weights
     return repr(content)
 
 

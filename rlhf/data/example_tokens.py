@@ -58,12 +58,18 @@ class ExampleEncoder:
         else:
             replies = [self._turns(row, row.content, chats.as_chat(reply)) for reply in row.replies]
         return [
-            [each if set(each.loss_weights) - {1} else replace(each, loss_weights=[]) for each in reply]
+            [
+                trajectory if set(trajectory.loss_weights) - {1} else replace(trajectory, loss_weights=[])
+                for trajectory in reply
+            ]
             for reply in replies
         ]
 
     def for_reward_model(self, row: Row) -> list[list[Trajectory]]:
-        """Its one action stands after the text's last token, where the score is read."""
+        """Tokenizes a pair for a reward model.
+
+        Its one action stands after the text's last token, where the score is read.
+        """
         refuse_images(row)
         texts, variables = [], template_variables(row, self._config.chat_template_kwargs)
         for reply in row.replies:
@@ -224,29 +230,36 @@ def _ids(trajectory: Trajectory) -> list[int]:
 
 
 def length_of(replies: Sequence[Sequence[Trajectory]]) -> int:
-    return max(len(each.prompt_ids) + len(each.response_ids) for reply in replies for each in reply)
+    return max(len(trajectory.prompt_ids) + len(trajectory.response_ids) for reply in replies for trajectory in reply)
 
 
 def truncated(replies: list[list[Trajectory]], limit: int, bos: int | None) -> list[list[Trajectory]]:
     """The prompt loses its start, down to half of the limit. If that is not enough, the replies lose their ends."""
-    prompt_length = min(len(each.prompt_ids) for reply in replies for each in reply)
+    prompt_length = min(len(trajectory.prompt_ids) for reply in replies for trajectory in reply)
     dropped = min(length_of(replies) - limit, max(prompt_length - limit // 2, 0))
 
-    def cut(each: Trajectory) -> Trajectory:
-        kept = each.prompt_ids[:1] if each.prompt_ids[0] == bos else []
-        prompt = kept + each.prompt_ids[len(kept) + dropped :]
+    def cut(trajectory: Trajectory) -> Trajectory:
+        kept = trajectory.prompt_ids[:1] if trajectory.prompt_ids[0] == bos else []
+        prompt = kept + trajectory.prompt_ids[len(kept) + dropped :]
         room = max(limit - len(prompt), 0)
-        mask = each.action_mask[:room]
-        weights = each.loss_weights[: sum(mask)]
+        mask = trajectory.action_mask[:room]
+        weights = trajectory.loss_weights[: sum(mask)]
         return replace(
-            each, prompt_ids=prompt, response_ids=each.response_ids[:room], action_mask=mask, loss_weights=weights
+            trajectory,
+            prompt_ids=prompt,
+            response_ids=trajectory.response_ids[:room],
+            action_mask=mask,
+            loss_weights=weights,
         )
 
-    return [[each for each in map(cut, reply) if each.action_count] for reply in replies]
+    return [[trajectory for trajectory in map(cut, reply) if trajectory.action_count] for reply in replies]
 
 
 def truncated_for_reward_model(replies: list[list[Trajectory]], limit: int, bos: int | None) -> list[list[Trajectory]]:
-    return [[replace(each, prompt_ids=reward_text.end_of(each.prompt_ids, limit, bos))] for (each,) in replies]
+    return [
+        [replace(trajectories, prompt_ids=reward_text.end_of(trajectories.prompt_ids, limit, bos))]
+        for (trajectories,) in replies
+    ]
 
 
 def _shared_length(rows: list[list[int]]) -> int:

@@ -25,7 +25,7 @@ _FETCH_SECONDS = 60
 
 
 class ImageReader:
-    """It exists only for a model that reads images."""
+    """Checks a row's images, and turns them into tokens. A run has one only if its model reads images."""
 
     def __init__(self, load_processor: Callable[[], Processor], config: DataConfig, store: Path | None = None) -> None:
         """Images that have no file of their own are written to the folder `store`. Without one they stay in memory."""
@@ -63,7 +63,9 @@ class ImageReader:
             file, tokens = self._read(row.place, cell)
             files.append(file)
             text += tokens + piece
-        ids, marked = (tokenizer.encode(each, add_special_tokens=False, verbose=False) for each in (text, marked_text))
+        ids, marked = (
+            tokenizer.encode(version, add_special_tokens=False, verbose=False) for version in (text, marked_text)
+        )
         same_end = len(os.path.commonprefix([ids[::-1], marked[::-1]]))  # noqa: RUF071  (these are ids, not paths)
         return text, ids, Images(tuple(files), len(ids) - same_end, tuple(marked[: len(marked) - same_end]))
 

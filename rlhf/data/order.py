@@ -23,7 +23,7 @@ def indices_within_epoch(size: int, step: int, count: int, seed: int | None) -> 
 
 
 def mixed_indices(sizes: Sequence[int], weights: Sequence[float], step: int, count: int, seed: int | None) -> list[int]:
-    """For sources that lie end to end. At every point each has had its share of the draws, to about one row.
+    """Returns a step's rows from data sets that lie end to end. Each always has its share of the rows, to about one.
 
     A source's draw k comes at the time (k + 1/2) / share, and the draws are taken in the order of time. Each source
     makes passes of its own.
@@ -34,7 +34,7 @@ def mixed_indices(sizes: Sequence[int], weights: Sequence[float], step: int, cou
     drawn = [math.floor(earlier * share + Fraction(1, 2)) for share in shares]
     chosen = []
     for position in range(sum(drawn), first + count):
-        source = min(range(len(sizes)), key=lambda each: (drawn[each] + Fraction(1, 2)) / shares[each])
+        source = min(range(len(sizes)), key=lambda entry: (drawn[entry] + Fraction(1, 2)) / shares[entry])
         if position >= first:
             own_seed = None if seed is None else seed + source
             chosen.append(sum(sizes[:source]) + _index_at(drawn[source], sizes[source], own_seed))

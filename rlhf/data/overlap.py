@@ -96,4 +96,4 @@ def _holds(message: Columns, other: Columns) -> bool:
 
 
 def is_within(content: Content, chat: Messages) -> bool:
-    return all(any(_holds(message, each) for message in chat) for each in as_chat(content))
+    return all(any(_holds(message, wanted) for message in chat) for wanted in as_chat(content))

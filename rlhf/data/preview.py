@@ -22,17 +22,21 @@ def previews(rows: ExampleSet | PromptSet, tokenizer: Tokenizer, is_scored: bool
         example, lines = rows[index], []
         labels = ("chosen:   ", "rejected: ") if len(example.samples) == 2 else ("",)
         for label, sample in zip(labels, example.samples, strict=True):
-            for each in sample.trajectories[:_ROWS]:
+            for trajectory in sample.trajectories[:_ROWS]:
                 lines.append(
                     label
-                    + (f"{_text(tokenizer, each.prompt_ids)}«the score»" if is_scored else marked(tokenizer, each))
+                    + (
+                        f"{_text(tokenizer, trajectory.prompt_ids)}«the score»"
+                        if is_scored
+                        else marked(tokenizer, trajectory)
+                    )
                 )
         found.append({"row": example.prompt.row, "text": "\n".join(lines)})
     return found
 
 
 def marked(tokenizer: Tokenizer, trajectory: Trajectory) -> str:
-    """Its text on one line, with the trained tokens in «»."""
+    """Returns a trajectory's text on one line, with the trained tokens in «»."""
     is_trained = [False] * len(trajectory.prompt_ids) + trajectory.action_mask
     tokens = zip(trajectory.prompt_ids + trajectory.response_ids, is_trained, strict=True)
     stretches, before = [], list[int]()

@@ -1,4 +1,4 @@
-"""All the prompts of a data set, read once and kept compactly."""
+"""PromptSet: all the prompts of a data set, read once and kept compactly."""
 
 import hashlib
 import itertools
@@ -101,7 +101,7 @@ class PromptSet(Sequence[Prompt]):
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
         position = range(len(self))[index]  # which resolves negative indices and slices, and checks the bounds
         if isinstance(position, range):
-            return [self[each] for each in position]
+            return [self[number] for number in position]
         prompt = Prompt(*pickle.loads(self._buffer[self._ends[position] : self._ends[position + 1]]))
         return replace(prompt, origin=origin_of(position, self.dataset_sizes, self.dataset_names), index=position)
 

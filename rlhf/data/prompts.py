@@ -74,13 +74,13 @@ def render_whole(
 
 
 def refuse_dropped_calls(tokenizer: Tokenizer, messages: Messages, place: str, variables: Mapping[str, object]) -> None:
-    if any("tool_calls" in each for each in messages) and not shows(tokenizer, messages, "tool_calls", variables):
+    if any("tool_calls" in message for message in messages) and not shows(tokenizer, messages, "tool_calls", variables):
         raise UserError(f"{place}: the chat template drops the assistant's tool calls. Set data.chat_template.")
 
 
 def shows(tokenizer: Tokenizer, messages: Messages, field: str, variables: Mapping[str, object]) -> bool:
     """Whether a field of the messages makes a difference to the template."""
-    without = [{key: value for key, value in each.items() if key != field} for each in messages]
+    without = [{key: value for key, value in message.items() if key != field} for message in messages]
     with suppress(UserError):
         return render_turns(tokenizer, messages, variables, False) != render_turns(tokenizer, without, variables, False)
     return True
@@ -93,7 +93,7 @@ def render_turns(
     prompts_for_a_turn: bool,
     place: str = "",
 ) -> str:
-    """As the template writes them. Unlike in a prompt, a final assistant message is a finished turn."""
+    """Renders a chat as the template writes it. Unlike in a prompt, a final assistant message is a finished turn."""
     the = f"{place}: the" if place else "The"
     if not tokenizer.chat_template:
         raise UserError(f"{the} text is a chat, but the tokenizer has no template. Set data.chat_template.")
@@ -121,10 +121,10 @@ def _as_template_takes(tokenizer: Tokenizer, messages: Messages) -> Messages:
     if not _takes_only_parts[template]:
         return messages
     return [
-        each | {"content": [{"type": "text", "text": each["content"]}]}
-        if isinstance(each.get("content"), str)
-        else each
-        for each in messages
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        if isinstance(message.get("content"), str)
+        else message
+        for message in messages
     ]
 
 
@@ -161,7 +161,7 @@ def _texts_of(rows: Sequence[Row], tokenizer: Tokenizer, config: DataConfig) -> 
     """
     chats: dict[int, Messages] = {}
     for index, row in enumerate(rows):
-        is_ordinary = not (row.tools or row.template_kwargs or any("tool_calls" in each for each in row.messages))
+        is_ordinary = not (row.tools or row.template_kwargs or any("tool_calls" in message for message in row.messages))
         if is_ordinary and isinstance(row.content, list) and row.content[-1]["role"] != "assistant":
             chats[index] = row.content
     texts: dict[int, str] = {}
@@ -215,7 +215,10 @@ def fitted_prompts(
 
 
 def refuse_images(row: Row) -> None:
-    """Where no image can reach the model. A column that the prompt does not refer to gets only a warning."""
+    """Refuses a row's images where none can reach the model.
+
+    A column that the prompt does not refer to gets a warning.
+    """
     if row.images and (placeholder := _IMAGE_PLACEHOLDER.search(str((row.content, row.replies)))):
         raise UserError(
             f"{row.place}: the prompt refers to {placeholder[0]}, but only text can reach the model. Images need a "

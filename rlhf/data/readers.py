@@ -78,7 +78,10 @@ def _read_hub(source: str, hub: re.Match[str]) -> Rows:
 
 
 def dataset_rows(name: str, dataset: "Dataset") -> Rows:
-    """Its images stay the bytes or paths that it stores, so that they are not decoded here and encoded again."""
+    """Yields the rows of a `Dataset`.
+
+    Its images stay the bytes or paths that it stores, so that they are not decoded here and encoded again.
+    """
     if "Image(" not in repr(dataset.features) or dataset.format["type"] is not None:
         return _numbered(name, dataset)
     tables = dataset.with_format("arrow").iter(batch_size=64)

@@ -32,7 +32,9 @@ def joined(prompt: Messages, reply: Messages) -> Messages:
 
 
 def reward_ids(tokenizer: Tokenizer, encoded: list[int], is_chat: bool) -> list[int]:
-    """From the text's own tokens. A plain text gets the start and end tokens, which a chat has from its template.
+    """Returns what a reward model reads.
+
+    A plain text gets the start and end tokens, which a chat has from its template.
 
     transformers scores the last token that is not padding, so any at the end is left out.
     """

@@ -37,7 +37,7 @@ def _end_of_turn(tokenizer: Tokenizer) -> list[int]:
 
 
 def also_end_at(model: Model, ids: Collection[int]) -> None:
-    """In its generation config, which is saved with it."""
+    """Adds end tokens to a model's generation config, which is saved with it."""
     listed = model.generation_config.eos_token_id
     ends = {listed} if isinstance(listed, int) else set(listed or ())
     if not ends.issuperset(ids):

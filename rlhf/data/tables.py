@@ -96,7 +96,9 @@ def _find_delimiter_and_header(path: Path, known_names: Collection[str]) -> tupl
 
 
 def _cells(path: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str], list[str]]]:
-    """For each row that is not empty, its first line, and its cells without and with the spaces after delimiters."""
+    """Yields, for each row that is not empty, its first line, and its cells without and with the spaces after
+    delimiters.
+    """
     lines, again = itertools.tee(text_lines(path, newline=""))
     reader = csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True)  # or ` "a,b"` is two cells
     line = 1

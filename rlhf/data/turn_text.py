@@ -35,7 +35,7 @@ def turn_text(place: str, messages: Messages, context: str, whole: str, render: 
         if mark:
             written = _after_opening(turn["content"], context) + ending
             whole = context + written
-    return TurnText(whole, any(each not in written for each in (in_content, *_reasoning_of(turn))))
+    return TurnText(whole, any(piece not in written for piece in (in_content, *_reasoning_of(turn))))
 
 
 def _with_history_of(place: str, context: str, messages: Messages, render: Render) -> str:

@@ -75,7 +75,7 @@ def _unused(row: Row, tokenizer: Tokenizer, config: DataConfig, reads_images: bo
 
 
 def _message_fields(row: Row) -> tuple[str, ...]:
-    return tuple(sorted({key for each in row.messages if len(each) > 2 for key in each} - {"role", "content"}))
+    return tuple(sorted({key for message in row.messages if len(message) > 2 for key in message} - {"role", "content"}))
 
 
 def _is_an_image(cell: object) -> bool:

@@ -35,7 +35,7 @@ def rebalance_across_ranks(items: Sequence[T], costs: Sequence[int], rounds: Seq
 
 
 def _destinations(by_rank: list[list[tuple[int, int]]]) -> list[list[int]]:
-    """From the cost and the round of each item on each rank, the rank that is to have it."""
+    """Returns, from the cost and the round of each item on each rank, the rank that is to have it."""
     costs, rounds = zip(*(pair for pairs in by_rank for pair in pairs), strict=True)
     destinations = iter(balanced_ranks(costs, len(by_rank), rounds))
     return [[next(destinations) for _ in pairs] for pairs in by_rank]

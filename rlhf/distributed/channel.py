@@ -60,7 +60,7 @@ class Channel:
             self._objects.send([payload], peer, 0).wait()
 
     def receive(self, seconds: float) -> list[object]:
-        """All that has arrived. If nothing has, this waits up to `seconds` for the next message."""
+        """Returns all that has arrived. If nothing has, this waits up to `seconds` for the next message."""
         messages = []
         with suppress(queue.Empty):
             messages.append(self._inbox.get(timeout=seconds))

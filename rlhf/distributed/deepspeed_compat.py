@@ -138,14 +138,14 @@ class MasterSlice(NamedTuple):
     offset: int  # in `master`
 
     def of(self, tensor: Tensor) -> Tensor:
-        """This slice of `master`, or of the optimizer's state for it."""
+        """Returns this slice of `master`, or of the optimizer's state for it."""
         return tensor.detach().view(-1)[self.offset : self.offset + self.size]
 
 
 def master_slices(
     engine: "DeepSpeedEngine", optimizer: torch.optim.Optimizer, trained: Iterable[tuple[str, nn.Parameter]]
 ) -> Iterator[MasterSlice]:
-    """Where this rank keeps the float32 master weights of each trained parameter, which differs by ZeRO stage."""
+    """Yields where this rank keeps the float32 master weights of each parameter, which differs by ZeRO stage."""
     zero, stage = engine.optimizer, engine.zero_optimization_stage()
     float32_copies = {  # only stage 0 in bfloat16 has them
         id(low): high

@@ -10,7 +10,7 @@ _MIN_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 def driver_version() -> str | None:
-    """None on a machine with no NVIDIA driver."""
+    """Returns the NVIDIA driver's version, or None on a machine that has none."""
     if not _DRIVER_FILE.exists():
         return None
     found = re.search(r"NVRM.*?\s(\d+\.\d+(?:\.\d+)?)\s", _DRIVER_FILE.read_text())

@@ -37,7 +37,10 @@ _SEND_TIMEOUT, _FOR_EVER = timedelta(seconds=10), timedelta(days=365)
 
 
 class FailureMonitor:
-    """This rank's links to the rank before it and the rank after it. Each link carries one message."""
+    """Watches the rank before this one in a ring, and tells the rank after it of a failure.
+
+    Each link carries one message.
+    """
 
     current: "FailureMonitor | None" = None  # the one that a command has started
 
@@ -102,7 +105,7 @@ class FailureMonitor:
 
 
 class ScriptFailureMonitor(FailureMonitor):
-    """The ring of a user's own script. It ends the process only while a `Trainer` is at work, and so needs its peers.
+    """The monitor of a user's own script. It ends the process only while a `Trainer` is at work, and needs its peers.
 
     At other times the script may go on alone, for instance to upload its model after the other ranks have exited.
     """
@@ -118,14 +121,14 @@ class ScriptFailureMonitor(FailureMonitor):
 
     @classmethod
     def start_on_all_ranks(cls, cluster: ClusterConfig) -> None:
-        """Starts this process's ring, unless it has one or is the only rank."""
+        """Starts this process's monitor, unless it has one or is the only rank."""
         if cls._started is None and FailureMonitor.current is None and groups.world_size() > 1:
             cls._started = cls(groups.initialize(cluster), cluster.peer_timeout)
 
     @classmethod
     @contextmanager
     def watching(cls) -> Iterator[None]:
-        """Within the block, or the function that this decorates, the loss of another rank ends this process."""
+        """Marks a block, or a function that it decorates, in which the loss of another rank ends this process."""
         cls._needs_peers.set()
         try:
             yield
@@ -140,7 +143,7 @@ class ScriptFailureMonitor(FailureMonitor):
                 self.abort(cause)
 
     def _hang_up(self) -> None:
-        """At exit, tells the next rank how this one ended, and gets the listener out of gloo, where it would crash."""
+        """Tells the next rank at exit how this one ended, and gets the listener out of gloo, where it would crash."""
         self._has_hung_up, error = True, getattr(sys, "last_value", None)
         self.tell(redacted(f"rlhf: error: rank {groups.job_rank()} failed: {error!r}") if error else "")
         with suppress(RuntimeError):  # a wait that times out closes the group's connections
@@ -150,7 +153,10 @@ class ScriptFailureMonitor(FailureMonitor):
 
 @contextmanager
 def waiting_with(error: BaseException | str | None, seconds: float = _OTHER_RANKS_SECONDS) -> Iterator[None]:
-    """For a block that waits for the other ranks. If this rank has an `error`, the job ends with it after `seconds`."""
+    """Marks a block that waits for the other ranks.
+
+    If this rank has an `error`, the job ends with it after `seconds`.
+    """
     if error is None or FailureMonitor.current is None:
         yield
         return

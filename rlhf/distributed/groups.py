@@ -1,4 +1,4 @@
-"""This process's place in the job, and making the sets of ranks that the other parts are given."""
+"""Process groups: this process's place in the job, and the sets of ranks that the other parts are given."""
 
 import atexit
 import os
@@ -76,7 +76,10 @@ def initialize(cluster: ClusterConfig | None = None, store: td.Store | None = No
 
 
 def world() -> Ranks:
-    """All the ranks of the job, or with dedicated ranks, of this side. Before `initialize`, this process alone."""
+    """Returns the job's ranks, or with dedicated ranks, those of this role.
+
+    Before `initialize`, it is this process alone.
+    """
     if not td.is_initialized():
         return ALONE
     return Ranks(rank(), world_size(), message_group=_world_messages.get(td.group.WORLD))
@@ -137,7 +140,10 @@ def check_tensor_parallel(size: int, rank_count: int) -> None:
 
 
 def split_into_replicas(ranks: Ranks, size: int) -> Ranks:
-    """This rank's replica: `size` consecutive ranks that share an engine, as in vLLM. All of `ranks` must call this."""
+    """Returns this rank's replica: `size` consecutive ranks that share an engine, as in vLLM.
+
+    All of `ranks` must call this.
+    """
     check_tensor_parallel(size, ranks.size)
     if size == ranks.size:
         return ranks

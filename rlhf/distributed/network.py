@@ -62,4 +62,8 @@ def connections_kept_alive(seconds: float) -> Iterator[None]:
 
 
 def _connections() -> set[int]:
-    return {each.fd for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_ESTABLISHED}
+    return {
+        connection.fd
+        for connection in psutil.Process().net_connections("tcp")
+        if connection.status == psutil.CONN_ESTABLISHED
+    }

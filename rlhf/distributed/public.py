@@ -25,7 +25,7 @@ def broadcast(tensor: Tensor, src: int = 0) -> Tensor:
 
 @contextmanager
 def public_collectives_span(ranks: Ranks) -> Iterator[None]:
-    """In the block, `all_reduce` and `broadcast` run over `ranks`."""
+    """Makes `all_reduce` and `broadcast` run over `ranks` for the length of the block."""
     outer = _spanned.get()
     _spanned.set(ranks)
     try:

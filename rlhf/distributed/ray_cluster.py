@@ -75,7 +75,7 @@ class ThreadShare:
         self._workers, self._asked_for = workers, os.environ.get("OMP_NUM_THREADS")
 
     def apply(self) -> None:
-        """In a worker, shares the cores among the workers that its node can hold, unless the user set a count."""
+        """Shares a node's cores among the workers that it can hold, unless the user set a count. A worker calls it."""
         import ray
         import torch
 
@@ -87,7 +87,7 @@ class ThreadShare:
 
 
 def enter_folder(folder: str) -> None:
-    """So that a worker reads relative paths as the command did."""
+    """Enters the command's working folder, so that a worker reads relative paths as the command did."""
     if not os.path.isdir(folder):
         raise UserError(f"A Ray worker cannot see '{folder}'. Run the command in a folder that all nodes share.")
     os.chdir(folder)

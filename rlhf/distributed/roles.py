@@ -1,7 +1,7 @@
 """Splitting a job into ranks that only train and ranks that only generate.
 
-DeepSpeed and vLLM both take torch's default process group for their world. So each side gets a default group of its
-own, and the two sides talk through a `Channel`, whose groups torch does not know of.
+DeepSpeed and vLLM both take torch's default process group for their world. So each role gets a default group of its
+own, and the two talk through a `Channel`, whose groups torch does not know of.
 """
 
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def check_split(ranks: int, dedicated_ranks: int) -> None:
 
 
 def assign_roles_on_all_ranks(dedicated_ranks: int, cluster: ClusterConfig) -> tuple[Ranks, Roles | None]:
-    """The ranks of this rank's side. With no dedicated ranks, those are the whole job, and there are no sides."""
+    """Returns the ranks that have this rank's role. With no dedicated ranks, those are the whole job, with no roles."""
     if _split:
         if dedicated_ranks != len(_split[0].generating):
             raise _cannot_split_again(dedicated_ranks)

@@ -15,7 +15,7 @@ TIME_LIMIT = -1  # a reason to stop, beside the signals' numbers
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that a broad `except` in the user's reward cannot swallow it."""
+    """A request to stop has been met. It is no `Exception`, so that a broad `except` in a reward cannot swallow it."""
 
     def __init__(self, reason: int) -> None:
         super().__init__(reason)
@@ -45,7 +45,7 @@ class StopRequest:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For work with no collectives and no effect on the weights, which a signal may cut anywhere."""
+        """Marks work with no collectives and no effect on the weights, which a signal may cut anywhere."""
         self._is_interruptible = True
         try:
             if self.reason:
@@ -75,7 +75,7 @@ class StopRequest:
 
 @contextmanager
 def raise_on_all_ranks(ranks: Ranks) -> Iterator[None]:
-    """If a user's mistake or a stop ends the block on one rank, it is raised on all, which can then still save."""
+    """Raises on all ranks a user's mistake or a stop that ends the block on one, so that they can still save."""
     own: BaseException | None = None
     try:
         yield

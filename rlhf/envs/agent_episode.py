@@ -103,7 +103,7 @@ class AgentEpisode:
             reward=reward,
             forks=tuple(forks),
             last_turn=self._last_text,
-            counted_tokens=sum(each.action_count for each in (*forks, last)),
+            counted_tokens=sum(trajectory.action_count for trajectory in (*forks, last)),
             tool_uses=None if self._uses is None else tuple(self._uses),
         )
 
@@ -168,7 +168,7 @@ class AgentEpisode:
         )
 
     async def _sample_choice(self, asked: ChatRequest, ids: list[int]) -> Trajectory | None:
-        """None if the episode has no tokens left."""
+        """Samples one choice of a call, or returns None if the episode has no tokens left."""
         seed, self._choices_asked = derive_seed(self._request.seed, self._choices_asked), self._choices_asked + 1
         limits = asked.max_completion_tokens, asked.max_tokens, self._config.turn_tokens, self._max_length - len(ids)
         fair_share = max(self._budget.left // (asked.n or 1), 1)  # or the first choice could leave the others nothing

@@ -55,13 +55,13 @@ class History:
         for earlier in reversed(self._trajectories):
             ids = earlier.prompt_ids + earlier.response_ids
             if reply.prompt_ids[: len(ids)] == ids:
-                self._trajectories = [each for each in self._trajectories if each is not earlier]
+                self._trajectories = [other for other in self._trajectories if other is not earlier]
                 reply = earlier.with_observation(reply.prompt_ids[len(ids) :]).followed_by(reply)
                 break
         self._trajectories.append(reply)
 
     def trajectories(self, tree: int) -> list[Trajectory]:
-        return [replace(each, tree=tree) for each in self._trajectories]
+        return [replace(earlier, tree=tree) for earlier in self._trajectories]
 
 
 def prompt_text(chat: ChatFormat, request: ChatRequest) -> str:
@@ -76,27 +76,30 @@ def prompt_text(chat: ChatFormat, request: ChatRequest) -> str:
 
 
 def _for_the_template(chat: ChatFormat, messages: Sequence[Message]) -> Messages:
-    """Their `tool_calls` are still pairs of a `ToolCall` and its id."""
+    """Returns the messages as a chat template takes them.
+
+    Their `tool_calls` are still pairs of a `ToolCall` and its id.
+    """
     calls: dict[str, tuple[ToolCall, str]] = {}  # by the agent's ids, which are random and so must not reach the text
     converted, count, is_opening = [], 0, True
     for message in messages:
-        each: Columns = {"role": "system" if message.role == "developer" else message.role, "content": message.text}
+        as_dict: Columns = {"role": "system" if message.role == "developer" else message.role, "content": message.text}
         for given in message.tool_calls or ():
             name, arguments = chat.control.escaped([given.function.name, given.function.arguments or {}])
             calls[given.id] = ToolCall(name, arguments), call_id(count)
-            each.setdefault("tool_calls", []).append(calls[given.id])
+            as_dict.setdefault("tool_calls", []).append(calls[given.id])
             count += 1
         if message.role == "tool":
             of_no_known_call = ToolCall(message.name or "", {}), call_id(count)
             call, own_id = calls.get(message.tool_call_id or "", of_no_known_call)
-            each |= {"name": unescaped(call.name), "tool_call_id": own_id}
+            as_dict |= {"name": unescaped(call.name), "tool_call_id": own_id}
         if reasoning := message.reasoning_content or message.reasoning:
-            each["reasoning_content"] = reasoning
+            as_dict["reasoning_content"] = reasoning
             if not (message.text and message.tool_calls):  # gpt-oss has its own name, and refuses all three together
-                each["thinking"] = reasoning
+                as_dict["thinking"] = reasoning
         # The opening messages and the policy's own may use the tags of a reply. Any other is likely a tool's text.
         is_opening &= message.role not in ("assistant", "tool")
-        converted.append(chat.control.escaped(each, is_opening or message.role == "assistant"))
+        converted.append(chat.control.escaped(as_dict, is_opening or message.role == "assistant"))
     return converted
 
 
@@ -104,15 +107,15 @@ def _with_calls(chat: ChatFormat, messages: Messages, for_the_template: bool) ->
     """Each call is left for the template to write, or else is written into the content in JSON."""
     converted = []
     for message in messages:
-        each = dict(message)
-        pairs = each.pop("tool_calls", ())
+        as_dict = dict(message)
+        pairs = as_dict.pop("tool_calls", ())
         if pairs and for_the_template:
-            each["tool_calls"] = [chat.syntax.in_a_message(call, own_id) for call, own_id in pairs]
+            as_dict["tool_calls"] = [chat.syntax.in_a_message(call, own_id) for call, own_id in pairs]
         else:
             for call, _ in pairs:
                 written = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
-                each["content"] += f"<tool_call>{written}</tool_call>"
-        converted.append(each)
+                as_dict["content"] += f"<tool_call>{written}</tool_call>"
+        converted.append(as_dict)
     return converted
 
 

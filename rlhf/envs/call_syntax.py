@@ -62,7 +62,9 @@ def call_id(number: int) -> str:
 
 
 def json_syntax(tokenizer: Tokenizer) -> CallSyntax:
-    """For any template: the tools are described in words, and are called in JSON between <tool_call> tags."""
+    """Returns the syntax that suits any template: tools are described in words, and called in JSON between <tool_call>
+    tags.
+    """
     return CallSyntax(ReplyReader(None, [tag for tag in REASONING_TAGS if tag in str(tokenizer.chat_template)]))
 
 

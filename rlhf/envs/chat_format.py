@@ -33,7 +33,7 @@ class ChatFormat:
         self.template_kwargs, self._uses_own_syntax = dict(template_kwargs), uses_own_syntax
 
     def with_variables(self, variables: Mapping[str, object] | None) -> "ChatFormat":
-        """For a row that sets some of the template's variables itself."""
+        """Returns the format for a row that sets some of the template's variables itself."""
         if not variables:
             return self
         own = copy.copy(self)
@@ -88,7 +88,10 @@ class ChatFormat:
         return self.control.escaped("".join(unescaped(message["content"]) for message in messages))
 
     def _text_after_calls(self, place: str, results: Messages, messages: Messages, eos_ids: Sequence[int]) -> str:
-        """Here the stand-in has to call the tools, since templates write a result from the call that it answers."""
+        """Returns the text that follows a turn of tool calls.
+
+        Here the stand-in has to call the tools, since templates write a result from the call that it answers.
+        """
         calls = [
             self.syntax.in_a_message(
                 ToolCall(result.get("name", UNKNOWN_TOOL), {"text": _PLACEHOLDER}), call_id(number)

@@ -39,12 +39,12 @@ class ControlTokens:
         return pattern.sub(rf"\g<0>{_MARK}", value.replace(_MARK, "\ufffd"))
 
     def ids(self, text: str) -> list[int]:
-        """Of a text that starts a prompt."""
+        """Returns the ids of a text that starts a prompt."""
         first, _, rest = text.partition(_MARK)
         return self._encode(first) + self.following_ids(rest)
 
     def following_ids(self, text: str) -> list[int]:
-        """Of a text that follows other tokens."""
+        """Returns the ids of a text that follows other tokens."""
         return [token for piece in text.split(_MARK) if piece for token in self._without_leading_space(piece)]
 
     def _without_leading_space(self, text: str) -> list[int]:

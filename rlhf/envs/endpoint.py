@@ -34,7 +34,7 @@ Complete = Callable[[ChatRequest], Awaitable[Completion]]
 
 
 def prepare_process_for_agents() -> None:
-    """Before a worker starts, since it inherits both settings."""
+    """Sets up the environment variables that agents' clients need. A worker inherits them, so this comes first."""
     if getproxies_environment():  # or a client would send its calls, and its key, to the proxy
         exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
         if exempt != "*" and HOST not in exempt.split(","):

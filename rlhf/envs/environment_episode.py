@@ -60,7 +60,7 @@ class EnvironmentEpisode:
         return Trajectory(ids, [], [], [], "length", tree=tree_of(prompt))
 
     def check_template(self) -> None:
-        """After `open`. Raises what a second turn would."""
+        """Raises, after `open`, what the chat template would raise at a second turn."""
         if self._is_chat and self._config.max_turns > 1:
             try:
                 self._chat.text_between_turns(self._prompt.row, as_chat("?"), (), follows_calls=False)
@@ -117,7 +117,7 @@ class EnvironmentEpisode:
         )
 
     def _first_prompt(self, opened: Opened) -> tuple[list[int], bool]:
-        """Its ids, and whether it is a chat."""
+        """Returns the first prompt's ids, and whether it is a chat."""
         prompt, chat = self._prompt, self._chat
         content = prompt.content if opened.prompt is None else opened.prompt
         if not has_prompt(content):
@@ -137,7 +137,7 @@ class EnvironmentEpisode:
             return ids, False
         messages = with_text_added(plain_messages(prompt.row, as_chat(content)), added_text)
         if opened.prompt is not None or added_text:
-            self._own_prompt = [each | {"content": unescaped(each["content"])} for each in messages]
+            self._own_prompt = [message | {"content": unescaped(message["content"])} for message in messages]
         return chat.control.ids(chat.prompt_text(prompt.row, messages, opened.tools)), True
 
     def _read(self, action: Trajectory, text: str) -> tuple[Columns, list[ToolCall]]:
@@ -178,7 +178,9 @@ class EnvironmentEpisode:
         return chat.control.following_ids(text.removeprefix(chat.end_token(action)))
 
     def _visible_text(self, trajectory: Trajectory, eos_ids: tuple[int, ...]) -> str:
-        """Without the tokens that end the policy's turns, and those that the template frames observations with."""
+        """Returns the episode's text without the tokens that end the policy's turns, and those that the template frames
+        observations with.
+        """
         ids = []
         for token, is_action in zip(trajectory.response_ids, trajectory.action_mask, strict=True):
             hidden = eos_ids if is_action else self._chat.control.special_ids

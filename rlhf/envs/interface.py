@@ -22,7 +22,7 @@ def tree_of(prompt: Prompt) -> int:
 
 
 def row_of(prompt: Prompt) -> Columns:
-    """For our environments and for agents. Each column is also under its name in lower case."""
+    """Returns the row that an environment or an agent is given. Each column is also under its name in lower case."""
     in_lower_case = {folded(name): value for name, value in prompt.columns.items()}
     content = {"prompt": prompt.content} if has_prompt(prompt.content) else {}
     return in_lower_case | prompt.columns | content | {"answer": prompt.answer}

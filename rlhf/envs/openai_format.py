@@ -59,7 +59,10 @@ class Message(BaseModel):
         return "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
 
     def as_a_turn(self, chat: "Sequence[Message]") -> Columns:
-        """For the rewards and the logs. A tool's result gets the name of the call in `chat` that it answers."""
+        """Returns the message as rewards and logs have it.
+
+        A tool's result gets the name of the call in `chat` that it answers.
+        """
         turn = {"role": self.role, "content": self.text}
         if self.role != "tool":
             return turn
@@ -116,7 +119,7 @@ def parse_request(body: bytes) -> ChatRequest:
     try:
         return ChatRequest.model_validate_json(body)
     except ValidationError as error:
-        deepest = max(error.errors(), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+        deepest = max(error.errors(), key=lambda item: (len(item["loc"]), not item["type"].endswith("_type")))
         names = [str(part) for part in deepest["loc"] if _is_a_field(part)]
         param = ".".join(names) or None
         raise RequestError(f"{param or 'The request'}: {deepest['msg']}.", param=param) from None

@@ -26,7 +26,7 @@ class Reply(NamedTuple):
     calls: list[ToolCall]
 
     def as_message(self) -> Columns:
-        """As TRL gives it to a reward."""
+        """Returns the reply as TRL gives it to a reward."""
         message: Columns = {"role": "assistant", "content": self.content}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -60,7 +60,7 @@ class ReplyReader:
         return Reply(reasoning, content, [ToolCall("", {}, f"the call is malformed: {fault}")] if fault else [])
 
     def own_calls(self, text: str, end_token: str, tools: Sequence[Any]) -> list[ToolCall]:
-        """Only those that the response template finds."""
+        """Returns only the calls that the response template finds."""
         return _calls_of(self._parsed(text, end_token, tools)[0])
 
     def _split_reasoning(self, prompt: str, text: str, is_cut_off: bool) -> tuple[str, str]:

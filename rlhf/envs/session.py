@@ -150,7 +150,7 @@ class Session:
         return Answer(Step(messages, done=not messages), uses)
 
     async def reward(self) -> dict[str, float | None]:
-        """That of TRL's `get_reward`, under the name of the class."""
+        """Returns the reward of TRL's `get_reward`, under the name of the class."""
         if not hasattr(self._environment, "get_reward"):
             return {}
         returned = await self._run(self._environment.get_reward)
@@ -191,7 +191,7 @@ class Session:
     # An agent
 
     async def run_agent(self, offered: Mapping[str, object]) -> tuple[float | None, dict[str, object]]:
-        """Its reward and its metrics."""
+        """Runs the agent, and returns its reward and its metrics."""
         agent: Any = self._sessions.code.agent
         arguments = accepted_by(agent, offered) | dict(self._setup.kwargs)
         returned = await self.caller.call(partial(agent, **arguments), self._agents_limit)

@@ -22,7 +22,7 @@ _TOOL_ENVIRONMENT_IDENTITY = "ToolEnvironment (code c3845c8e)"
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """It has environments, tools or an agent. Each is a name such as file.py:name, or the object itself."""
+    """A run's environments, tools or agent. Each is a name such as file.py:name, or the object itself."""
 
     environments: Mapping[str | None, object]  # by their values in ENVIRONMENT_COLUMN; a single one is under None
     tools: tuple[object, ...] = ()
@@ -76,7 +76,7 @@ class EnvSpec:
         return chosen
 
     def imported(self) -> Self:
-        """With the objects in place of the names."""
+        """Returns the spec with the objects in place of the names."""
 
         def found(key: str, part: object) -> object:
             return import_named(key, part) if isinstance(part, str) else part
@@ -88,7 +88,7 @@ class EnvSpec:
         return replace(self, environments=environments, tools=tools, agent=found("env.agent", self.agent))
 
     def identity(self) -> str:
-        """Of code that has been imported. A resumed run must find it unchanged."""
+        """Returns the identity of code that has been imported. A resumed run must find it unchanged."""
         labels = [f"{name}: " if name else "" for name in self.environments] or [""] * len(self.parts)
         return ", ".join(label + _identity(part) for label, part in zip(labels, self.parts, strict=True))
 
@@ -102,9 +102,9 @@ def _identity(part: object) -> str:
 
 
 def accepted_by(function: Callable[..., object], offered: Mapping[str, object]) -> dict[str, object]:
-    """Those of the keyword arguments that the function takes."""
+    """Returns those of the keyword arguments that the function takes."""
     parameters = inspect.signature(function).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return dict(offered)
     return {name: value for name, value in offered.items() if name in parameters}
 

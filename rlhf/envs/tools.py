@@ -74,7 +74,7 @@ current_turn = ContextVar[Turn | None]("current_turn", default=None)
 
 
 def calls_in_json(text: str) -> list[ToolCall]:
-    """Those written as JSON between <tool_call> tags, or as JSON and nothing else."""
+    """Reads the calls that are written as JSON between <tool_call> tags, or as JSON and nothing else."""
     text = _CALL_TOKEN.sub("", text)
     calls = []
     for written in _TAGGED_CALL.findall(text) or ([text] if BARE_CALL.match(text) else []):
@@ -101,7 +101,7 @@ def _is_deeper_than(levels: int, value: object) -> bool:
     if not isinstance(value, dict | list):
         return False
     inner = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper_than(levels - 1, each) for each in inner)
+    return levels == 0 or any(_is_deeper_than(levels - 1, item) for item in inner)
 
 
 def schema_of(function: Callable[..., object], key: str) -> Columns:
@@ -133,7 +133,7 @@ def schema_name(schema: object) -> str | None:
 
 
 def uses_of(calls: Sequence[ToolCall], schemas: Sequence[object]) -> list[ToolUse]:
-    """For calls that the user's own code runs, so that only a malformed one is known to have failed."""
+    """Records calls that the user's own code runs, of which only a malformed one is known to have failed."""
     names = {schema_name(schema) for schema in schemas}
     return [ToolUse(call.name, False) if call.name in names else ToolUse(UNKNOWN_TOOL, True) for call in calls]
 
@@ -194,5 +194,5 @@ def tool_message(call: ToolCall, text: str) -> Columns:
 
 
 def writable(text: str) -> str:
-    """Within the limit, and with no lone surrogate, which neither a tokenizer nor a file takes."""
+    """Returns the text within the limit, and with no lone surrogate, which neither a tokenizer nor a file takes."""
     return text[:MAX_RESULT_CHARS].encode(errors="replace").decode()

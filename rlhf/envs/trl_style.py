@@ -14,10 +14,14 @@ def applies_to(environment: object, row: Columns) -> bool:
     if not hasattr(environment, "step"):
         return True
     parameters = inspect.signature(environment.reset).parameters.values()  # type: ignore[attr-defined]
-    positional = [each.name for each in parameters if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
+    positional = [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind not in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
+    ]
     if not positional:
         return True
-    takes_any_column = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    takes_any_column = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     return takes_any_column and (positional[0] in row or hasattr(environment, "get_reward"))
 
 

@@ -31,13 +31,15 @@ class CacheShape:
 
     @property
     def page_bytes(self) -> int:
-        """Of one layer, in a model that has recurrent state. It is an upper bound."""
+        """The size of one layer's page, in a model that has recurrent state. It is an upper bound."""
         rounding = _PAGE_ROUNDING_TOKENS * self.layer_bytes_per_token
         return math.ceil(self.layer_state_bytes / rounding) * rounding
 
     @property
     def bytes_per_sequence(self) -> int:
-        """Its recurrent state, and the unused part of its last pages, which are as large as a state."""
+        """The size of a sequence's recurrent state, and of the unused part of its last pages, which are as large as a
+        state.
+        """
         return (_STATES_A_SEQUENCE * self.recurrent_layers + self.attention_layers) * self.page_bytes
 
     def most_sequences(self, cache_bytes: float) -> int:
@@ -62,8 +64,10 @@ def cache_shape(model_config: Architecture, dtype: torch.dtype) -> CacheShape:
     heads = sizes.get("num_key_value_heads") or query_heads
     own_sizes = [sizes | layer for layer in (sizes.get("per_layer_config") or {}).values()]  # Gemma 4's layers differ
     width = max(
-        2 * (each.get("num_key_value_heads") or heads) * (each.get("head_dim") or text.hidden_size // query_heads)
-        for each in (sizes, *own_sizes)
+        2
+        * (layer_sizes.get("num_key_value_heads") or heads)
+        * (layer_sizes.get("head_dim") or text.hidden_size // query_heads)
+        for layer_sizes in (sizes, *own_sizes)
     )
     if sizes.get("kv_lora_rank"):  # latent attention keeps one compressed vector for all heads
         heads, width = 1, sizes["kv_lora_rank"] + sizes["qk_rope_head_dim"]
@@ -73,7 +77,9 @@ def cache_shape(model_config: Architecture, dtype: torch.dtype) -> CacheShape:
 
 
 def _state_bytes(sizes: dict[str, int]) -> int:
-    """Of one recurrent layer, in float32: the recurrence's matrix, and the last inputs of the convolution before it."""
+    """Returns the size of one recurrent layer, in float32: the recurrence's matrix, and the last inputs of the
+    convolution before it.
+    """
 
     def size(*names: str, otherwise: int) -> int:
         return next((sizes[name] for name in names if isinstance(sizes.get(name), int)), otherwise)

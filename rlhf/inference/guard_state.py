@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class GuardState:
-    """It is stored on the model, so that engines and host buffers live as long as the model does."""
+    """The engines and host buffers of a model.
+
+    It is stored on the model, so that they live as long as the model does.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

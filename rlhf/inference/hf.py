@@ -72,7 +72,10 @@ class HfEngine:
         self.max_logprob_gap = mismatch_limit(self._config, model)
 
     def load(self, weights: PolicyWeights, offload_model: Offload = nullcontext) -> None:
-        """This engine runs on the model's tensors, so there is nothing to send or verify, and nothing is offloaded."""
+        """Takes the weights.
+
+        This engine runs on the model's tensors, so there is nothing to send, verify or offload.
+        """
         self._version = weights.version
         self._use_model(weights.model)  # this frees the previous checkpoint before the new one moves to the device
         if weights.files:

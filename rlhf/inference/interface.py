@@ -65,7 +65,7 @@ class Engine(Protocol):
         """Drop every request that has not ended."""
 
     def score(self, texts: Sequence[ScoreRequest]) -> list[list[float]]:
-        """For each text, the log-probabilities of its tokens from `start` on, at temperature 1.
+        """Returns, for each text, the log-probabilities of its tokens from `start` on, at temperature 1.
 
         No request may be running.
         """

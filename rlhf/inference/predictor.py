@@ -1,4 +1,4 @@
-"""Predictor: the switch from training to generation and back."""
+"""Predictor: what `infer_guard` yields. It moves a model from training to generation and back."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -141,7 +141,7 @@ class Predictor:
         self._owner.plan = replace(self._owner.plan, memory=None, may_stay_awake=False)  # they were for the old one
 
     def enable_for(self, training: TrainingState, offload_model: bool | None) -> None:
-        """The switch itself. `disable` undoes each step, in the reverse order."""
+        """Offloads the training state, and loads the weights into the engine. `disable` undoes each step."""
         if self.is_available:
             return
         guard_state = GuardState.of(training.model)

@@ -1,4 +1,4 @@
-"""From a trajectory's token ids to the text that rewards and outputs have."""
+"""Decoding a trajectory's token ids into the text that rewards and outputs have."""
 
 from collections.abc import Sequence
 

@@ -67,7 +67,7 @@ class VllmEngine:
         ranks: Ranks,
         replica: Ranks,
     ) -> None:
-        """All of `ranks` start their engines together, and those of `replica` share this one.
+        """Starts the engine. All of `ranks` start theirs together, and those of `replica` share this one.
 
         `make_room` frees the device for the whole engine, which has to wake in order to close.
         """
@@ -189,7 +189,10 @@ class VllmEngine:
             self._loaded_version = _LoadedVersion(weights.version, weights.edits)
 
     def _load_next_version(self, model: Model, offload_model: Offload, is_new: bool) -> None:
-        """Only the optimizer has touched the model. The training step compares log-probabilities, so no probe does."""
+        """Loads weights that only the optimizer has changed.
+
+        The training step compares log-probabilities, so no probe does.
+        """
         self._wake_weights()
         if is_new or not self.holds_weights:
             self.sync.push(model, base_is_current=True)

@@ -1,4 +1,4 @@
-"""Our use of vLLM's internals. tests/test_compat.py names any that an upgrade has removed.
+"""The code that touches vLLM's internals. tests/test_compat.py names any that an upgrade has removed.
 
 Its parts are: what vLLM can run, its life beside a trainer, its running requests, and its weights.
 """
@@ -98,7 +98,7 @@ def architecture(model: Model) -> str:
 
 
 def start_llm_on_all_ranks(arguments: dict[str, object], ranks: Ranks) -> "LLM":
-    """If the start fails, whatever was built by then is shut down."""
+    """Starts vLLM. If the start fails, whatever was built by then is shut down."""
     vllm = import_vllm()
     from vllm.v1.engine.core_client import InprocClient
     from vllm.v1.executor.abstract import Executor
@@ -224,7 +224,10 @@ def destroy_parallel_groups() -> None:
 
 
 def has_work_in_flight(llm: "LLM") -> bool:
-    """On a GPU vLLM schedules a token ahead, so a batch may be in flight even after the last request has ended."""
+    """Tells whether vLLM still has a batch to finish.
+
+    On a GPU vLLM schedules a token ahead, so a batch may be in flight even after the last request has ended.
+    """
     core = llm.llm_engine.engine_core.engine_core
     return bool(core.scheduler.has_requests() or core.batch_queue)
 
@@ -244,7 +247,8 @@ class Sampled(NamedTuple):
 
 
 def tokens_so_far(llm: "LLM") -> Iterator[tuple[str, Sampled, int]]:
-    """For each running request that has sampled: its id, its tokens, and the number of cached tokens that it found.
+    """Yields, for each running request that has sampled: its id, its tokens, and the number of cached tokens that it
+    found.
 
     vLLM gives no output for an aborted request, and streaming every token out would slow each step.
     """
@@ -273,10 +277,12 @@ def model_of(llm: "LLM") -> VllmModule:
 
 
 def renamer(model: VllmModule) -> Callable[[str], str | None]:
-    """From a checkpoint's name for a tensor to vLLM's, or to None if vLLM has no use for the tensor."""
+    """Returns a function from a checkpoint's name for a tensor to vLLM's, or to None if vLLM has no use for it."""
     mapper = getattr(model, "hf_to_vllm_mapper", None)
     # vLLM builds no tower for a kind of input that it will not be given.
-    missing = tuple(f"{name}." for name, each in model.named_modules() if type(each).__name__ == "StageMissingLayer")
+    missing = tuple(
+        f"{name}." for name, submodule in model.named_modules() if type(submodule).__name__ == "StageMissingLayer"
+    )
 
     def renamed(name: str) -> str | None:
         mapped = next(iter(mapper.apply_list([name])), None) if mapper else name
@@ -337,7 +343,10 @@ def load_adapter(llm: "LLM", adapter_id: int, rank: int, weights: NamedTensors) 
 
 
 def _expert_by_expert(tensors: NamedTensors) -> NamedTensors:
-    """In a reload, vLLM's gpt-oss takes experts only one at a time and under its own names. It drops a whole stack."""
+    """Splits stacked experts for a reload.
+
+    In a reload, vLLM's gpt-oss takes experts only one at a time and under its own names. It drops a whole stack.
+    """
     own_names = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
     own_names |= {"gate_up_proj_bias": "w13_bias", "down_proj_bias": "w2_bias"}
     for name, tensor in tensors:

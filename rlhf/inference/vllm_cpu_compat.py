@@ -32,7 +32,10 @@ def without_needless_compiling(llm: "LLM") -> AbstractContextManager[object]:
 
 
 def cannot_attend_within_images(llm: "LLM") -> bool:
-    """In Gemma an image's tokens see its later tokens. vLLM's attention on a CPU leaves that out, and says nothing."""
+    """Tells whether vLLM would get a model's images wrong.
+
+    In Gemma an image's tokens see its later tokens. vLLM's attention on a CPU leaves that out, and says nothing.
+    """
     return groups.device().type == "cpu" and llm.llm_engine.model_config.is_mm_prefix_lm
 
 

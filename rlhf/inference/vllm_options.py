@@ -73,7 +73,10 @@ def check_user_options(options: Mapping[str, object]) -> None:
 def vllm_arguments(
     model: Model, config: EngineConfig, plan: EnginePlan, offloads: bool, ranks: Ranks
 ) -> dict[str, object]:
-    """For `vllm.LLM`. `offloads` says whether the trainer's model leaves the device while the engine generates."""
+    """Returns the arguments for `vllm.LLM`.
+
+    `offloads` says whether the trainer's model leaves the device while the engine generates.
+    """
     inner = base_model(model)
     arguments = device_arguments(inner.config, inner.dtype, config, plan, offloads, ranks) | {
         "dtype": str(inner.dtype).removeprefix("torch."),
@@ -109,7 +112,10 @@ def vllm_arguments(
 
 
 def with_user_options(arguments: Mapping[str, object], options: Mapping[str, object]) -> dict[str, object]:
-    """Where both give a mapping, such as hf_overrides, the user's entries join ours."""
+    """Adds rollout.vllm to our arguments.
+
+    Where both give a mapping, such as hf_overrides, the user's entries join ours.
+    """
     merged = dict(arguments)
     for name, value in options.items():
         ours = merged.get(name)

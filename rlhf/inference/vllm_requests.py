@@ -1,4 +1,4 @@
-"""Our requests as vLLM's sampling parameters, and vLLM's outputs as our trajectories."""
+"""Translating requests into vLLM's sampling parameters, and vLLM's outputs into trajectories."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -59,7 +59,7 @@ class WeightSync:
 
         def is_wanted(name: str) -> bool:
             # A tied head is sent wherever vLLM has one: on CPU it is a packed copy, which would otherwise go stale.
-            is_tied = any(name.endswith(each) for each in tied)
+            is_tied = any(name.endswith(tied_name) for tied_name in tied)
             return self._renamed(name) in self._base.fingerprint if is_tied else self._renamed(name) is not None
 
         tensors = in_checkpoint_layout(model, gather_weights(weights, overrides))
@@ -82,7 +82,7 @@ class WeightSync:
         """Records the checksum of each tensor in `sent` as it passes."""
         for name, tensor in tensors:
             as_loaded = tensor.to(self._engine.dtype) if tensor.is_floating_point() else tensor
-            is_transposed = any(each.endswith(name) for each in inputs_first)  # GPT-2's files lack a prefix
+            is_transposed = any(tensor.endswith(name) for tensor in inputs_first)  # GPT-2's files lack a prefix
             sent[name] = visible_checksum(as_loaded, is_transposed)
             yield name, tensor
 
@@ -118,13 +118,15 @@ class _Ledger:
         for name, checksum in sent.items():
             destinations = self._destinations_of(name, after, sent)
             must_change = exact and checksum != self._sent.get(name, 0)
-            missed_a_change = must_change and all(after[each] == before[each] for each in destinations)
-            is_wrongly_zero = checksum != 0 and not any(any(after[each]) for each in destinations)
+            missed_a_change = must_change and all(
+                after[destination] == before[destination] for destination in destinations
+            )
+            is_wrongly_zero = checksum != 0 and not any(any(after[destination]) for destination in destinations)
             if missed_a_change or is_wrongly_zero:
                 stale.append(name)
         if stale:
             raise SyncError(
-                f"vLLM holds stale weights: the fingerprint of its tensors shows that {first_few(stale)} did not arrive."
+                f"vLLM holds stale weights: their fingerprint shows that {first_few(stale)} did not arrive."
             )
         self._sent, self.fingerprint = sent, after
 

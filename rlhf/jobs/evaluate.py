@@ -106,7 +106,7 @@ def _tests_of_lines(config: Config) -> Iterator[Callable[[Result], bool]]:
 
 
 def _prompter(config: Config, sweep: Sequence[Checkpoint]) -> Prompter:
-    """From the first checkpoint that has a config. Its tokenizer may be beside it, or its base's."""
+    """Makes the prompter of the first checkpoint that has a config. Its tokenizer may be beside it, or its base's."""
     base = sweep[0].weights
     for checkpoint in sweep:
         with suppress(UserError):
@@ -124,7 +124,7 @@ def _prompter(config: Config, sweep: Sequence[Checkpoint]) -> Prompter:
 
 class _EvaluateWorker:
     def __init__(self, config: Config, prompter: Prompter, swaps: bool, replica: Ranks | None = None) -> None:
-        """With no `replica` it only checks rows, and loads no model."""
+        """Makes the worker. With no `replica` it only checks rows, and loads no model."""
         self._config, self._prompter, self._replica = config, prompter, replica or ALONE
         self._grades = config.task.kind == "generate"
         self.rewards = Rewards(config.reward if self._grades else (), (), config.model.trust_remote_code)
@@ -155,7 +155,7 @@ class _EvaluateWorker:
         if question:
             answered = len(question.prompt.ids) + (question.greedy_tokens or 0) if question.prompt else 0
             self._prompter.longest = max(
-                self._prompter.longest, answered, *(len(each.ids) + 1 for each in question.scored)
+                self._prompter.longest, answered, *(len(text.ids) + 1 for text in question.scored)
             )
         if self.episodes:
             self.episodes.code.environment_for(item.place, item.row)
@@ -232,7 +232,7 @@ class _EvaluateWorker:
 
 
 def _earlier_results(path: Path) -> list[Result]:
-    """Of checkpoints that this sweep may not cover."""
+    """Reads the results of checkpoints that this sweep may not cover."""
     try:
         results = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()] if path.exists() else []
         return [{"checkpoint": result["checkpoint"], "step": result["step"]} | result for result in results]

@@ -63,7 +63,7 @@ class _GenerateWorker:
         self._model = ServedModel(config, prompter, swaps=False, replica=replica)
 
     def close(self) -> None:
-        """It has started nothing but its engine."""
+        """Does nothing, since the worker has started nothing but its engine."""
 
     def __call__(self, chunk: Chunk) -> list[Result]:
         config = self._config
@@ -92,7 +92,7 @@ def _added(samples: list[Sample], config: Config) -> Result:
 
 
 def parsed(text: str, language: str) -> Any:
-    """None for what does not parse, or could not be written as JSON."""
+    """Parses a response. Returns None for one that does not parse, or could not be written as JSON."""
     text = (fenced[1] if (fenced := _FENCE.fullmatch(text.strip())) else text).strip()
     if language == "python" and len(text) > _MAX_LITERAL_CHARS:
         return None

@@ -76,7 +76,7 @@ def score(config: Config) -> None:
 
 class _ScoreWorker:
     def __init__(self, config: Config, replica: Ranks | None = None) -> None:
-        """With no `replica` it only checks rows, and loads no reward model."""
+        """Makes the worker. With no `replica` it only checks rows, and loads no reward model."""
         self._config, self._replica = config, replica or ALONE
         self.rewards = Rewards(config.reward, (), config.model.trust_remote_code)
         has_tokenizer = config.model.path or config.model.tokenizer
@@ -155,7 +155,7 @@ def _responses(item: Item) -> list[str]:
         wanted = "responses, response, output, or chosen and rejected"
         raise UserError(f"{item.place}: the row has no {wanted}, among {', '.join(item.row)}.")
     listed = given if isinstance(given, list) else [given]
-    texts: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in listed]
+    texts: list[Any] = [response.get("text") if isinstance(response, dict) else response for response in listed]
     if not all(isinstance(text, str) for text in texts):
         raise UserError(f"{item.place}: a response is a string, and these are {given!r:.60}.")
     if isinstance(given, str) and column(item.row, "responses") is not None:

@@ -126,7 +126,9 @@ def _from_scores(
     cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """With Gemma 2's `cap` on the scores, or with gpt-oss's `sinks`: for each head, a score that has no value."""
+    """Computes attention with Gemma 2's `cap` on the scores, or with gpt-oss's `sinks`: for each head, a score that has
+    no value.
+    """
     key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
     scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
     if cap:

@@ -14,7 +14,7 @@ BLOCK_TOKENS = 128
 
 
 class FlashAttention(torch.autograd.Function):
-    """For float32. Takes (1, heads, tokens, width), and gives (1, tokens, heads, width).
+    """Attention by segment for float32. It takes (1, heads, tokens, width), and gives (1, tokens, heads, width).
 
     Each segment attends to itself, then all of a segment's descendants to it, and the parts are mixed by their
     log-sum-exps (`lse`). Given the mixed output and log-sum-exp, the kernel's backward pass is exact for each part.
@@ -79,14 +79,14 @@ def _runs_of_equal_length(segments: Segments) -> Iterator[tuple[slice, int]]:
 
 
 def _descendants_and_prefixes(segments: Segments) -> Iterator[tuple[slice, slice]]:
-    """For each shared segment, such as a prompt, the span of all of its descendants, and its own span."""
+    """Returns, for each shared segment, such as a prompt, the span of all of its descendants, and its own span."""
     for span, end in zip(spans_of(segments), subtree_ends(segments), strict=True):
         if end > span.stop:
             yield slice(span.stop, end), span
 
 
 class BlockAttention(torch.autograd.Function):
-    """As `FlashAttention`, but for bfloat16, in which the flash kernel's backward pass is slow.
+    """Attention by segment for bfloat16, in which the flash kernel's backward pass is slow.
 
     Inside, the query is (key heads, tokens, query heads for each key head, width), so that the query heads which share
     a key head make one product.

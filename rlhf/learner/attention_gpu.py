@@ -118,12 +118,12 @@ def block_mask(segments: Segments, window: int | None, is_two_way: bool, device:
     starts = torch.arange(0, len(first), BLOCK_TOKENS)[:, None]
     stops = starts + BLOCK_TOKENS
     firsts, ends, places, expiries = (
-        each.view(-1, BLOCK_TOKENS).aminmax(dim=1) for each in (first, end, positions, expiry)
+        tensor.view(-1, BLOCK_TOKENS).aminmax(dim=1) for tensor in (first, end, positions, expiry)
     )
     sees_some = (firsts.min < stops) & (starts < ends.max) & (places.min[:, None] < expiries.max)
     sees_all = (firsts.max <= starts) & (stops <= ends.min) & (places.max[:, None] < expiries.min)
 
-    first, end, positions, expiry = (sent_to(device, each.int()) for each in (first, end, positions, expiry))
+    first, end, positions, expiry = (sent_to(device, tensor.int()) for tensor in (first, end, positions, expiry))
 
     def sees(_row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (first[key] <= query) & (query < end[key]) & (positions[query] < expiry[key])
@@ -133,7 +133,7 @@ def block_mask(segments: Segments, window: int | None, is_two_way: bool, device:
 
 
 def _queries_that_see_each_key(segments: Segments, is_two_way: bool) -> tuple[Tensor, Tensor]:
-    """For each token of the padded row, the first query that sees it and the first that no longer does.
+    """Returns, for each token of the padded row, the first query that sees it and the first that no longer does.
 
     Those between are the rest of its segment and the segment's descendants. A token of padding sees only itself.
     """
@@ -156,6 +156,6 @@ def _positions(segments: Segments, padded_length: int) -> Tensor:
 
 
 def _listed(blocks: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each row of a boolean matrix, the number of its true columns, and all its columns with those first."""
+    """Returns, for each row of a boolean matrix, its count of true columns, and its columns with those first."""
     counts, columns = blocks.sum(-1), blocks.argsort(dim=-1, descending=True, stable=True)
     return sent_to(device, counts.int()[None, None]), sent_to(device, columns.int()[None, None])

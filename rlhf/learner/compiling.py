@@ -1,4 +1,4 @@
-"""Turning torch.compile on for a network, if it works on this machine and gives what the plain pass gives."""
+"""Turning torch.compile on for a model, if it works on this machine and gives what the plain pass gives."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -60,7 +60,10 @@ def _compare(policy_model: PolicyModel, trial: Callable[[], list[Tensor]], with_
 
 @torch.no_grad()
 def _trial_pack(policy_model: PolicyModel, max_length: int) -> Pack:
-    """Where the run replays experts, so does this pack, or the first step would compile again."""
+    """Makes the pack to compile on.
+
+    Where the run replays experts, so does this pack, or the first step would compile again.
+    """
     pack = policy_model.pack(trial_trajectories(base_model(policy_model.model).config, max_length), groups.device())
     if not policy_model.replay.experts:
         return pack

@@ -1,4 +1,4 @@
-"""From hidden states to log-probabilities and values."""
+"""The heads, which turn hidden states into log-probabilities and values."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -47,7 +47,9 @@ def full_statistics(
     teacher_kl = torch.zeros_like(raw)
     if teacher_logits is not None:
         size = min(logits.shape[1], teacher_logits.shape[1])  # heads are padded beyond the tokenizer, each in its way
-        own, teachers = ((each[:, :size].float() / temperature).log_softmax(-1) for each in (logits, teacher_logits))
+        own, teachers = (
+            (tensor[:, :size].float() / temperature).log_softmax(-1) for tensor in (logits, teacher_logits)
+        )
         teacher_kl = (own.exp() * (own - teachers)).sum(-1)
     if penalty:
         logits = logits.float()
@@ -160,12 +162,12 @@ class _Chunked(torch.autograd.Function):
         grad_weight = grad_bias = None
         for rows in chunks:
             logits = last_logits if rows == chunks[-1] else product(hidden[rows], weight, bias)
-            per_row = [None if each is None else each[rows] for each in (targets, entropy, grad, grad_entropy)]
+            per_row = [None if tensor is None else tensor[rows] for tensor in (targets, entropy, grad, grad_entropy)]
             if _runs_compiled(compiled, logits):
                 logits = compiled_function(_gradient)(logits, softmax, *_copies(per_row))
             else:
                 for block in _blocks(logits):  # each block of logits is overwritten by its gradient
-                    in_block: list[Any] = [None if each is None else each[block] for each in per_row]
+                    in_block: list[Any] = [None if tensor is None else tensor[block] for tensor in per_row]
                     logits[block] = _gradient(logits[block], softmax, *in_block)
             grad_logits = logits.to(weight.dtype)
             grad_hidden[rows] = grad_logits @ weight
@@ -248,8 +250,8 @@ def _runs_compiled(compiled: bool, logits: Tensor) -> bool:
 
 
 def _copies(tensors: list[Tensor | None]) -> list[Tensor | None]:
-    """For a compiled function, which would be compiled again for each offset of a view."""
-    return [None if each is None else each.clone() for each in tensors]
+    """Copies tensors for a compiled function, which would be compiled again for each offset of a view."""
+    return [None if tensor is None else tensor.clone() for tensor in tensors]
 
 
 class ValueHead(nn.Module):

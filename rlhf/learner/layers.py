@@ -19,7 +19,7 @@ from rlhf.types import Model
 from rlhf.utils.torch_compat import compiler_settings
 
 T = TypeVar("T")
-# A function is compiled for each network and kind of layer, with and without gradients, and with the adapter off.
+# A function is compiled for each model and kind of layer, with and without gradients, and with the adapter off.
 _MAX_COMPILED_VARIANTS = 64
 
 

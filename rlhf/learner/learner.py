@@ -120,7 +120,7 @@ class Learner(ModelRunner):
         return Outputs.joined(parts)
 
     def optim_step(self, settings: OptimizerSettings) -> float:
-        """Applies the gradient and clears it. Returns its norm before clipping. If that is not finite, nothing moves."""
+        """Applies the gradient and clears it. Returns its unclipped norm. If that is not finite, it is skipped."""
         if not self._has_gradient:
             raise UserError("optim_step has no gradient to apply. Call forward_backward first, on every rank.")
         self._has_gradient = False

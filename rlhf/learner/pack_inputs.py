@@ -32,9 +32,9 @@ def with_images(pack: Pack, model: Model, two_way_modules: Collection[object]) -
 
 def _spans_of(token: int, run: Run) -> list[slice]:
     spans, place = [], run.place
-    for each, repeats in groupby(run.trajectory.prompt_ids):
+    for same_tokens, repeats in groupby(run.trajectory.prompt_ids):
         length = len(list(repeats))
-        if each == token:
+        if same_tokens == token:
             spans.append(slice(place, place + length))
         place += length
     return spans
@@ -64,11 +64,11 @@ def _positions(pack: Pack, model: Model, prompts: Sequence[Run], inputs: dict[st
 def with_recordings(pack: Pack, trajectories: Sequence[Trajectory], replays_experts: bool, penalty: float) -> Pack:
     """A filler has no recordings, and no action that would need any."""
     device = pack.input_ids.device
-    if kept := [torch.from_numpy(ids) for each in trajectories for ids in each.sampling_masks]:
+    if kept := [torch.from_numpy(ids) for trajectory in trajectories for ids in trajectory.sampling_masks]:
         pack = replace(pack, sampling_masks=kept)
-    if penalty != 1 and (seen := [ids for each in trajectories for ids in _seen_before_actions(each)]):
+    if penalty != 1 and (seen := [ids for trajectory in trajectories for ids in _seen_before_actions(trajectory)]):
         pack = replace(pack, penalty=Penalty(penalty, seen))
-    if states := [each.teacher_states for each in trajectories if each.teacher_states is not None]:
+    if states := [trajectory.teacher_states for trajectory in trajectories if trajectory.teacher_states is not None]:
         pack = replace(pack, teacher_states=sent_to(device, torch.cat(states)))
     routed = [(run, run.trajectory.experts) for run in pack.runs if run.trajectory.experts is not None]
     if replays_experts and routed:
@@ -81,7 +81,7 @@ def with_recordings(pack: Pack, trajectories: Sequence[Trajectory], replays_expe
 
 
 def _seen_before_actions(trajectory: Trajectory) -> list[Tensor]:
-    """For each action, the distinct tokens before it. All are views of one tensor."""
+    """Returns, for each action, the distinct tokens before it. All are views of one tensor."""
     ids = numpy.array(trajectory.prompt_ids + trajectory.response_ids)
     first_places = numpy.sort(numpy.unique(ids, return_index=True)[1])
     actions = len(trajectory.prompt_ids) + numpy.flatnonzero(trajectory.action_mask)

@@ -68,7 +68,7 @@ def key_counts(segments: Segments) -> list[int]:
 
 
 def subtree_ends(segments: Segments) -> list[int]:
-    """For each segment, where its last descendant ends in the row, or where it does itself if it has none."""
+    """Returns, for each segment, where its last descendant ends in the row, or where it does itself if it has none."""
     ends = [span.stop for span in spans_of(segments)]
     for index in reversed(range(len(ends))):
         if (prefix := segments[index].prefix) is not None:
@@ -139,7 +139,7 @@ def _rows(trajectories: Sequence[Trajectory]) -> list[_Row]:
     for _, members in groupby(trajectories, key=_tree_of):
         tree = list(members)
         shared = [0, *(_common_length(one, other) for one, other in pairwise(map(_sharable, tree)))]
-        rows += [_Row(each, len(_inputs(each)), count) for each, count in zip(tree, shared, strict=True)]
+        rows += [_Row(member, len(_inputs(member)), count) for member, count in zip(tree, shared, strict=True)]
     return rows
 
 
@@ -223,7 +223,10 @@ class _Node(NamedTuple):
 
 
 def _prefix_tree(inputs: list[list[int]], sharable: list[list[int]]) -> list[_Node]:
-    """Its nodes, in depth-first order. `sharable` has, for each input, the start of it that others may share."""
+    """Returns a prefix tree's nodes, depth first.
+
+    `sharable` has, for each input, the start of it that others may share.
+    """
 
     def children(members: Sequence[int], start: int, parent: int | None) -> list[_Node]:
         branches: dict[object, list[int]] = {}
@@ -273,7 +276,7 @@ def padded_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
         places = range(index * width + len(trajectory.prompt_ids) - 1, index * width + len(row))
         sources += _of_actions(trajectory, places)
     ids = [row + [0] * (width - len(row)) for row in rows]
-    runs = [Run(each, 0, len(rows[index]), index * width) for index, each in enumerate(trajectories)]
+    runs = [Run(trajectory, 0, len(rows[index]), index * width) for index, trajectory in enumerate(trajectories)]
     return _pack(trajectories, ids, [list(range(width))] * len(rows), None, sources, runs, device)
 
 
@@ -289,7 +292,7 @@ def _pack(
     def tensor(values: Sequence[object]) -> Tensor:
         return sent_to(device, torch.tensor(values, dtype=torch.long))
 
-    targets = [token for each in trajectories for token in _of_actions(each, each.response_ids)]
+    targets = [token for trajectory in trajectories for token in _of_actions(trajectory, trajectory.response_ids)]
     return Pack(tensor(ids), tensor(positions), segments, tensor(sources), tensor(targets), runs)
 
 

@@ -108,7 +108,7 @@ def _scan(
         for key, of_segments in pieces.items():  # padding follows the real tokens, so it cannot reach them
             given[key] = nn.utils.rnn.pad_sequence([of_segments[index] for index in batch], batch_first=True)
         prefixes = [prefix for index in batch if (prefix := row_segments[index].prefix) is not None]
-        given[signature.takes_state] = torch.stack([last_states[each] for each in prefixes]) if prefixes else None
+        given[signature.takes_state] = torch.stack([last_states[prefix] for prefix in prefixes]) if prefixes else None
         named = {key: value for key, value in given.items() if isinstance(key, str)}
         output, state = scan(*(given[position] for position in range(len(args))), **named)
         for index, own_output, own_state in zip(batch, output, state, strict=True):

@@ -97,12 +97,15 @@ def _with_an_image(model: Model, ids: list[int]) -> list[Trajectory]:
     if processor is None:
         return []
     prompt = made_up_prompt(processor)
-    return [replace(prompt, response_ids=each, action_mask=[True] * len(each)) for each in (ids, ids[::-1])]
+    return [replace(prompt, response_ids=response, action_mask=[True] * len(response)) for response in (ids, ids[::-1])]
 
 
 @contextmanager
 def _noting_two_way_attention(policy_model: PolicyModel) -> Iterator[None]:
-    """In some of Gemma's layers an image's tokens see its later tokens. Only the layer's mask says so."""
+    """Notes the layers in which attention looks ahead.
+
+    In some of Gemma's layers an image's tokens see its later tokens. Only the layer's mask says so.
+    """
     found: set[object] = set()
 
     def note(layer: nn.Module, _args: object, options: dict[str, object]) -> None:

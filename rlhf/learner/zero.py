@@ -186,7 +186,7 @@ class _Watched(dict[str, Any]):
     """A config that notes which keys are asked for. DeepSpeed has no list of its keys, and ignores most wrong ones."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__({key: _Watched(each) if isinstance(each, dict) else each for key, each in config.items()})
+        super().__init__({key: _Watched(value) if isinstance(value, dict) else value for key, value in config.items()})
         self.asked: set[str] = set()
 
     def __contains__(self, key: object) -> bool:
@@ -246,7 +246,7 @@ def destroy_deepspeed(engine: "DeepSpeedEngine") -> None:
 
 @contextmanager
 def loading_sharded(config: dict[str, Any]) -> Iterator[None]:
-    """In the block, under ZeRO-3, `from_pretrained` makes each module as shards and fills it from the mapped files."""
+    """Makes `from_pretrained` build each module as shards under ZeRO-3, and fill it from the mapped files."""
     if config["zero_optimization"]["stage"] < 3:
         yield
         return

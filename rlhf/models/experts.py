@@ -71,7 +71,9 @@ class Routing:
         return torch.stack([self._own_choices.get(number, dense) for number in range(self._layer_count)], dim=1)
 
     def share_rerouted(self) -> Tensor:
-        """For each token, the share of the routers that would have chosen another set of experts than was forced."""
+        """Returns, for each token, the share of the routers that would have chosen another set of experts than was
+        forced.
+        """
         assert self._forced is not None
         differs = []
         for number, own in self._own_choices.items():

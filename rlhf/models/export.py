@@ -36,7 +36,7 @@ def export_across_ranks(model: Model, tokenizer: Tokenizer, folder: Path) -> Non
     if is_adapter:
         tensors = exported_tensors(model)
         first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
-        weights = [Weight(name, [each]) for name, each in tensors.items() if first_names[id(each)] == name]
+        weights = [Weight(name, [tensor]) for name, tensor in tensors.items() if first_names[id(tensor)] == name]
     else:
         weights = [weight for weight in model_weights(model, merge=True) if not weight.tied]
     stream = gather_weights(weights)
@@ -64,7 +64,7 @@ def _write_adapter(model: PeftModel, stream: NamedTensors, folder: Path) -> None
     tensors = exported_tensors(model)
     by_id = {id(tensors[name]): copy for name, copy in copies.items()}
     options = {"save_embedding_layers": True} if brings_embeddings(model) else {}
-    model.save_pretrained(folder, state_dict={name: by_id[id(each)] for name, each in tensors.items()}, **options)
+    model.save_pretrained(folder, state_dict={name: by_id[id(tensor)] for name, tensor in tensors.items()}, **options)
 
 
 def _write_model(model: Model, stream: NamedTensors, folder: Path) -> None:
@@ -104,7 +104,7 @@ def _host_copy(tensor: Tensor) -> Tensor:
 
 
 def exported_tensors(model: Model) -> dict[str, Tensor]:
-    """All of a plain model's tensors. Of a PEFT model, those that are trained, and any embeddings that it brought."""
+    """Returns all of a plain model's tensors, or a PEFT model's trained ones and any embeddings that it brought."""
     tensors = model.state_dict(keep_vars=True)
     if not isinstance(model, PeftModel) or is_classifier(model):
         return tensors

@@ -48,7 +48,7 @@ def model_facts(key: str, path: str, revision: str | None = None) -> dict[str, o
         )
         facts[f"the checksum of the config.json of {key}"] = digest([settings.encode()])
         generation = _json_in(folder / "generation_config.json") if Path(path).is_dir() else {}
-        facts[f"the list of end tokens of {key}"] = [each.get("eos_token_id") for each in (config, generation)]
+        facts[f"the list of end tokens of {key}"] = [settings.get("eos_token_id") for settings in (config, generation)]
     return facts
 
 
@@ -77,7 +77,7 @@ def _tensors_in(file: Path) -> dict[str, tuple[list[int], Callable[[], Tensor]]]
 
 
 def _folder_of(path: str, revision: str | None) -> Path | None:
-    """For a hub model, its snapshot in the cache, which is named after its commit."""
+    """Returns a model's folder. For a hub model that is its snapshot in the cache, which is named after its commit."""
     with suppress(OSError, ValueError, TypeError):
         return Path(cached_file(path, "config.json", revision=revision, local_files_only=True)).parent
     return None

@@ -42,7 +42,10 @@ def check_loaded_across_ranks(model: Model, key: str, path: str, ranks: Ranks) -
 
 
 def check_files(key: str, path: str, revision: str | None = None) -> None:
-    """For a model that an engine has read by itself. Scalars are left out: some are limits, and may be infinite."""
+    """Checks the files of a model that an engine has read by itself.
+
+    Scalars are left out, since a limit may be infinite.
+    """
     folder = Path(str(cached_file(path, "config.json", revision=revision))).parent
     for file in sorted(folder.glob("model*.safetensors")):
         with safe_open(file, "pt") as saved:

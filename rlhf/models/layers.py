@@ -26,7 +26,7 @@ def language_model(model: Model) -> nn.Module:
 
 
 def layers_in(module: nn.Module) -> list[nn.Module]:
-    return [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
+    return [submodule for submodule in module.modules() if isinstance(submodule, GradientCheckpointingLayer)]
 
 
 def decoder_layers(model: Model) -> list[nn.Module]:

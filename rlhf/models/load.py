@@ -183,7 +183,7 @@ def load_model(
         except RuntimeError as error:  # a damaged .bin, or tensors of other shapes
             raise UserError(f"{key}: cannot load '{path}': {first_line(error)}") from None
     text_config = saved.get_text_config()
-    is_tied = any(getattr(each, "tie_word_embeddings", False) for each in (saved, text_config))
+    is_tied = any(getattr(candidate, "tie_word_embeddings", False) for candidate in (saved, text_config))
     # transformers finds this out only where it can compare the tensors, which it cannot once they are sharded.
     if is_tied and "config" not in options and model.get_output_embeddings() and stores_its_own_head(path, revision):
         del model
@@ -210,7 +210,9 @@ def load_model(
 
 
 def to_device(model: Model) -> Model:
-    """Also copies weights that are still mapped from a file. Those cannot be offloaded, and change if the file does."""
+    """Moves a model to the device, and copies weights that are mapped from a file, which could not be offloaded and
+    would change with it.
+    """
     for parameter in model.to(device()).parameters():
         if not parameter.untyped_storage().resizable():
             parameter.data = parameter.data.clone()

@@ -111,7 +111,7 @@ def _load_raw(model: Model, path: str, alpha: float | None, trainable: bool) -> 
 def load_adapter(
     model: Model, path: str, trainable: bool, alpha: float | None = None, sharded_over: Ranks = ALONE
 ) -> peft.PeftModel:
-    """From a PEFT folder, or from a file of tensors, which needs `alpha`."""
+    """Loads an adapter from a PEFT folder, or from a file of tensors, which needs `alpha`."""
     check_adapter(path, alpha)
     model = _load_raw(model, path, alpha, trainable) if Path(path).is_file() else _load_folder(model, path, trainable)
     check_loaded_across_ranks(model, "model.adapter", path, sharded_over)
@@ -214,7 +214,9 @@ def _check_targets(model: nn.Module, targets: list[str]) -> None:
 
 def _has_tied_head(model: Model) -> bool:
     """A multimodal model says so either in its own config or in its language model's."""
-    return any(getattr(each, "tie_word_embeddings", False) for each in (model.config, model.config.get_text_config()))
+    return any(
+        getattr(config, "tie_word_embeddings", False) for config in (model.config, model.config.get_text_config())
+    )
 
 
 def _refuse_tied_targets(model: Model) -> None:

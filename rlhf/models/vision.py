@@ -77,7 +77,7 @@ def save_processor(model: Model, folder: Path) -> None:
 
 
 def tower_parameters(model: Model) -> dict[str, nn.Parameter]:
-    """All but those of the language model and its head: the vision tower, its projector, and any tower for sound."""
+    """Returns the parameters outside the language model: the vision tower, its projector, and any tower for sound."""
     inner = base_model(model)
     parts = (language_model(model), inner.get_output_embeddings(), getattr(inner, "score", None))
     of_language = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
@@ -113,7 +113,7 @@ def image_inputs(model: Model, ids: Tensor, files: Sequence[ImageFile]) -> dict[
 
 
 def own_positions(model: Model, ids: Tensor, mask: Tensor, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor] | None:
-    """For a model that gives an image's tokens positions in three dimensions, as Qwen-VL does. None for any other.
+    """Returns the positions of a model that gives an image's tokens three dimensions, as Qwen-VL does, and else None.
 
     These are the positions, (3, rows, tokens), and for each row what to add to the index of any later token, (rows, 1).
     """

@@ -48,7 +48,7 @@ def gather_weights(weights: Sequence[Weight], overrides: Mapping[int, Tensor] | 
 
 
 def in_checkpoint_layout(model: Model, tensors: NamedTensors) -> NamedTensors:
-    """As the model's published files have them, which is what vLLM reads. It holds one layer at a time.
+    """Yields the tensors as the model's published files have them, which vLLM reads. It holds one layer at a time.
 
     In memory, transformers renames some tensors, and stacks the experts that a file has one by one.
     """
@@ -69,7 +69,10 @@ def _buckets(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
 
 
 def model_weights(model: Model, merge: bool) -> list[Weight]:
-    """In module order, named as if there were no adapter. With `merge`, the active adapters are added in."""
+    """Lists the weights in module order, named as if there were no adapter.
+
+    With `merge`, the active adapters are added in.
+    """
     weights, seen = [], set()
 
     def visit(module: nn.Module, prefix: str) -> None:

@@ -1,4 +1,4 @@
-"""Settling the `auto` keys: the fastest layout that is expected to fit."""
+"""Settling the `auto` keys: the fastest memory plan that is expected to fit."""
 
 import itertools
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _MIN_TOKENS_BESIDE_ENGINE = 4096  # the smallest micro-batch that is worth it to
 
 @dataclass(frozen=True)
 class Plan:
-    """A layout, with the memory that each phase is expected to need under it."""
+    """A memory plan, with the memory that each phase is expected to need under it."""
 
     memory: MemoryPlan
     machine: Machine
@@ -59,7 +59,7 @@ def machine_across_ranks(ranks: Ranks) -> Machine:
 def make_plan(work: Workload, machine: Machine, earlier: MemoryPlan | None = None) -> Plan:
     """The fastest plan that fits, or the smallest if none does.
 
-    A resumed run keeps its `earlier` layout where that still fits, so that it rounds as before.
+    A resumed run keeps its `earlier` plan where that still fits, so that it rounds as before.
     """
     plans = [_plan_generation(work, memory, machine) for memory in _training_plans(work, machine)]
     if work.uses_vllm and machine.kind == "cuda" and not work.config.rollout.dedicated_ranks:
@@ -71,12 +71,12 @@ def make_plan(work: Workload, machine: Machine, earlier: MemoryPlan | None = Non
 
 
 def _trains_alike(memory: MemoryPlan, other: MemoryPlan) -> bool:
-    """Whether two layouts differ only in what they do while generating."""
+    """Whether two memory plans differ only in what they do while generating."""
     return replace(other, offloaded=memory.offloaded, cache_bytes=memory.cache_bytes) == memory
 
 
 def _plans_with_engine_awake(work: Workload, plans: list[Plan]) -> Iterator[Plan]:
-    """The switch is quickest if vLLM never sleeps. That is worth smaller micro-batches, but no other slowdown."""
+    """`infer_guard` is quickest if vLLM never sleeps. That is worth smaller micro-batches, but no other slowdown."""
     fastest = plans[0].memory
     for plan in plans:
         memory, tokens = plan.memory, plan.memory.micro_batch_tokens
@@ -87,7 +87,7 @@ def _plans_with_engine_awake(work: Workload, plans: list[Plan]) -> Iterator[Plan
 
 
 def _training_plans(work: Workload, machine: Machine) -> Iterator[MemoryPlan]:
-    """Every layout that the user's settings allow, the fastest first."""
+    """Every memory plan that the user's settings allow, the fastest first."""
     train = work.config.train
     users_zero = user_config(train, work.dtype).get("zero_optimization", {})
 
@@ -111,7 +111,7 @@ def _training_plans(work: Workload, machine: Machine) -> Iterator[MemoryPlan]:
     for offload, stage, recompute, tokens in itertools.product(offloads, stages, recomputes, budgets):
         if stage > 0 or not offload:
             yield MemoryPlan(stage, tokens, recompute, offload)
-        elif offloads == [True] and stages == [0]:  # stage 0 cannot offload, and there is no other layout to offer
+        elif offloads == [True] and stages == [0]:  # stage 0 cannot offload, and there is no other plan to offer
             yield MemoryPlan(stage, tokens, recompute, offload_optimizer=False)
 
 

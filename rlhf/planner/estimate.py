@@ -70,7 +70,7 @@ def estimate(
         "optimizer": 0 if memory.offload_optimizer and on_gpu else optimizer,
     }
     reward_bytes = (work.shardable_reward_parameters / shards + work.whole_reward_parameters) * itemsize
-    if work.config.algo.refills:  # dynamic sampling scores between its draws, so the reward models cannot be offloaded
+    if work.config.algo.refills:  # dynamic sampling scores between its rounds, so the reward models cannot be offloaded
         resident["reward models"] = reward_bytes
     else:
         resident["other models"] += reward_bytes
@@ -121,14 +121,19 @@ def estimate(
 
 
 def generating_ranks_keep_base(config: Config, memory: MemoryPlan) -> bool:
-    """With the base model at hand, only an adapter need be sent. But ZeRO-3 is for models too large to keep."""
+    """Tells whether the generating ranks keep the base, so that only an adapter is sent.
+
+    ZeRO-3 is for models too large for that.
+    """
     return bool(config.model.lora.rank or config.model.adapter) and memory.zero_stage < 3
 
 
 def _phases_of_two_sides(
     work: Workload, memory: MemoryPlan, machine: Machine, device_parts: dict[str, Parts], host_optimizer: float
 ) -> dict[str, Phase]:
-    """With dedicated ranks, the generate phase is that of a generating rank, and the others are a training rank's."""
+    """Returns the phases of a run with dedicated ranks: generate on a generating rank, and the others on a training
+    rank.
+    """
     itemsize, policy = work.dtype.itemsize, work.policy
     generating = {"cache": memory.cache_bytes, "activations": _generation_activation_bytes(work, machine)}
     host_parts: dict[str, Parts] = {name: {"optimizer": host_optimizer} for name in device_parts}

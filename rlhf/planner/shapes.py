@@ -129,8 +129,8 @@ def workload_of(
         critic=critic,
         reference=reference,
         teacher=_shape(skeleton("teacher.path", config.teacher.path), None) if config.teacher.path else None,
-        shardable_reward_parameters=sum(each.num_parameters() for each in rewards if can_be_sharded(each.config)),
-        whole_reward_parameters=sum(each.num_parameters() for each in rewards if not can_be_sharded(each.config)),
+        shardable_reward_parameters=sum(reward.num_parameters() for reward in rewards if can_be_sharded(reward.config)),
+        whole_reward_parameters=sum(reward.num_parameters() for reward in rewards if not can_be_sharded(reward.config)),
         cache=cache_shape(policy.config, dtype),
         engine_length=engine_length(policy.config, config.rollout, max_length),
         prompt_tokens=prompt_tokens,
@@ -158,7 +158,9 @@ def _shape(model: Model, lora: LoraConfig | None, trains_tower: bool = False) ->
     if lora is None:
         trained = 0
     elif lora.rank:
-        trained = lora.rank * sum(sum(each.weight.shape) for each in target_layers(model, lora, trains_tower).values())
+        trained = lora.rank * sum(
+            sum(layer.weight.shape) for layer in target_layers(model, lora, trains_tower).values()
+        )
         trained += lora.rank * sum(len(stacked) * sum(stacked.shape[1:]) for stacked in experts)
         parameters += trained
     else:

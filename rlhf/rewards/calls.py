@@ -60,7 +60,9 @@ def resolve(function: str | Function) -> Function:
 def describe(function: Function) -> FunctionInfo:
     parameters = inspect.signature(function).parameters.values()
     kinds = {parameter.kind for parameter in parameters}
-    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    named = [
+        parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
     return FunctionInfo(
         name=name_of(function),
         identity=identity(function),

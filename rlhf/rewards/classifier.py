@@ -124,7 +124,7 @@ class ClassifierReward(Reward):
         return [self._encode(_prompt_of(sample, prompt), sample.text) for prompt, sample in batch.pairs]
 
     def scores_across_ranks(self, batch: RewardBatch) -> list[Score]:
-        """For a sharded model, whose passes must start on all ranks or on none."""
+        """Scores a batch with a sharded model, whose passes must start on all ranks or on none."""
         with raise_on_all_ranks(self._sharded_over):
             encoded = self._encode_batch(batch)
         with raise_on_all_ranks(self._sharded_over):

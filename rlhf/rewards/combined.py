@@ -21,12 +21,12 @@ from rlhf.rewards.server import ServerReward
 from rlhf.types import Group, Prompt, Sample, Trajectory
 from rlhf.utils.console import warn
 
-# The run's metrics under reward/ have these names, so no source may take one.
+# The run's metrics under reward/ have these names, so no term may take one.
 _RESERVED_NAMES = ("mean", "std", "min", "max", "unscored", "flat_groups", "source", "environment")
 
 
 class Rewards:
-    """All the reward sources of a run.
+    """The terms of a run's reward, which scores groups by their weighted sum.
 
     If `functions` are given, they take the place of the configs' `fn`, `model` and `url`. The other keys still apply.
     """
@@ -60,7 +60,7 @@ class Rewards:
         self.terms[name] = reward, config
 
     def identity(self) -> dict[str, list[object]]:
-        """What a resumed run or job must find unchanged, with an entry for each source in each list.
+        """What a resumed run or job must find unchanged, with an entry for each term in each list.
 
         It may hold secrets, so pass it through `comparable` before it is saved.
         """
@@ -78,7 +78,7 @@ class Rewards:
 
     @property
     def reads_any_column(self) -> bool:
-        """Whether a source is handed a row's other columns, as the user's own functions and servers are."""
+        """Whether a term is handed a row's other columns, as the user's own functions and servers are."""
         return not all(isinstance(reward, GraderReward | ClassifierReward) for reward, _ in self.terms.values())
 
     @property
@@ -91,14 +91,14 @@ class Rewards:
         return "yes" if "yes" in wanted else "perhaps" if "perhaps" in wanted else "no"
 
     def choose_default(self, rows: Sequence[Row]) -> None:
-        """If no reward was given, and every row has an answer and names its data set, use reward.fn=auto."""
+        """Chooses reward.fn=auto if no reward was given, and every row has an answer and names its data set."""
         if not self.terms and rows and all(row.source and row.answer is not None for row in rows):
             config = self.configs[0] if self.configs else RewardConfig()
             config = config.model_copy(update={"fn": "auto"})
             self._add(GraderReward(config), config)
 
     def check(self, rows: Sequence[Row], required: bool = True) -> None:
-        """Show the sources at least one row of each shape, before scoring. With `required`, a source must exist."""
+        """Shows the terms at least one row of each shape, before scoring. With `required`, a term must exist."""
         self.choose_default(rows)
         if not self.terms and required:
             raise UserError("There is no reward. Set reward.fn, reward.model or reward.url.")
@@ -119,7 +119,7 @@ class Rewards:
         state: object,
         environment: object = None,
     ) -> None:
-        """Try each source on a made-up group of `samples` responses, so that a mistake shows before a model loads."""
+        """Tries each term on a made-up group of `samples` responses, so that a mistake shows before a model loads."""
         text = "The answer is 1." if prompt.answer is None else str(prompt.answer)
         check_characters(prompt.row, "the answer", text)
         ids = encode(text) or [0]
@@ -177,14 +177,14 @@ class Rewards:
     def _with_scores(self, sample: Sample, scores: Mapping[str, Score], place: str) -> Sample:
         """The sample with the weighted sum of `scores` as its reward.
 
-        As in TRL, a source that gives None is left out of the sum. If all do, or any fails, the sample is unscored.
+        As in TRL, a term that gives None is left out of the sum. If all do, or any fails, the sample is unscored.
         """
         reward = sample.reward  # the environment's reward, if there is one
         for name, (_, config) in self.terms.items():
             if (value := scores[name].value) is not None:
                 reward = (reward or 0.0) + config.weight * value
         failed = tuple(name for name, score in scores.items() if score.failure)
-        if failed:  # the sum of the other sources would count the failure as a 0
+        if failed:  # the sum of the other terms would count the failure as a 0
             reward = None
         check_size("The weighted sum of the rewards", reward or 0.0, place)
         rewards = {**sample.rewards, **{name: score.value for name, score in scores.items()}}

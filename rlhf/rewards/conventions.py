@@ -151,7 +151,7 @@ def _trl_completion(prompt: Prompt, sample: Sample) -> str | Messages:
 
 
 def _accepted_arguments(function: FunctionInfo, offered: dict[str, object]) -> dict[str, object]:
-    """Those of the `offered` keyword arguments that the function takes."""
+    """Returns those of the `offered` keyword arguments that the function takes."""
     for name in function.required:
         if name == "environments" and name not in offered:
             advice = "Set env.path." if "completions" in offered else "Only a function of completions gets them."

@@ -36,7 +36,9 @@ def with_environments_loaded(arguments: dict[str, object]) -> dict[str, object]:
     given = arguments.get("environments")
     if not isinstance(given, list):
         return arguments
-    loaded = [each.load() if isinstance(each, FinishedEnvironment) else each for each in given]
+    loaded = [
+        environment.load() if isinstance(environment, FinishedEnvironment) else environment for environment in given
+    ]
     return arguments | {"environments": loaded}
 
 

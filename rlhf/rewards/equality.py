@@ -132,7 +132,7 @@ def _are_equal_with_units(expected: str, given: str) -> bool:
 
 
 def _gold_number(span: str) -> numbers.Quantity | None:
-    """In a gold answer, the variable of `x = 5` matters."""
+    """Reads a gold answer as a number. In a gold answer, the variable of `x = 5` matters."""
     return None if "=" in span else _plain_number(span)
 
 

@@ -137,7 +137,7 @@ def _values_differ(expected: Basic, given: Basic) -> bool:
         return isinstance(expected, Rel) and isinstance(given, Rel) and _relations_differ(expected, given)
     if len(first) != len(second):
         return False
-    if all(isinstance(each, Tuple | Interval | MatrixBase) for each in (expected, given)):  # these have an order
+    if all(isinstance(side, Tuple | Interval | MatrixBase) for side in (expected, given)):  # these have an order
         return any(map(_values_differ, first, second))
     return any(all(_values_differ(member, other) for other in second) for member in first)
 
@@ -173,7 +173,7 @@ def _numbers_differ(expected: Expr, given: Expr) -> bool:
     """Exact values must be the same. A decimal may be rounded, by little in proportion to its size."""
     from sympy import Float, UnevaluatedExpr
 
-    if any(each.is_Symbol or each.has(UnevaluatedExpr) for each in (expected, given)):  # a word, or a percentage
+    if any(side.is_Symbol or side.has(UnevaluatedExpr) for side in (expected, given)):  # a word, or a percentage
         return False
     if _has_a_series(expected) or _has_a_series(given):
         return False

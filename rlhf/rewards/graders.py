@@ -35,7 +35,7 @@ def gsm8k(response: str, answer: object) -> float:
 
 
 def gsm8k_strict(response: str, answer: object) -> float:
-    """As `gsm8k`, and the number must also stand after `####`."""
+    """Grades as `gsm8k`, and the number must also stand after `####`."""
     text = graded_part(response)
     after_hashes = next((marked for marked in marked_answers(text) if marked.marker == "####"), None)
     is_marked = after_hashes is not None and _score(_final_number(text, after_hashes), answer)
@@ -43,7 +43,7 @@ def gsm8k_strict(response: str, answer: object) -> float:
 
 
 def last_number(response: str, answer: object) -> float:
-    """As `gsm8k`, but a number after the marked span takes its place, unless it is part of a check or a sum."""
+    """Grades as `gsm8k`, but a number after the marked span takes its place, unless it is part of a check or a sum."""
     text = graded_part(response)
     marked = next(marked_answers(text), None)
     later = _final_number(text, None) if marked and not is_only_checked(text[marked.end :]) else None
@@ -72,7 +72,7 @@ def math(response: str, answer: object) -> float:
 
 
 def math_dapo(response: str, answer: object) -> float:
-    """As `math`, on the last `Answer:` line alone, since that is what DAPO's prompts ask for."""
+    """Grades as `math`, on the last `Answer:` line alone, since that is what DAPO's prompts ask for."""
     line = last_answer_line(graded_part(response))
     return math(f"<answer>{line}</answer>", answer) if line else 0.0
 

@@ -1,6 +1,6 @@
 """Turning what a reward function or server returned into a score for each sample.
 
-`name` is the reward source's name, and `places` has the file and line of each sample's row, for messages.
+`name` is the reward's name, and `places` has the file and line of each sample's row, for messages.
 """
 
 import math
@@ -18,10 +18,10 @@ PARTS = ("token_rewards", "turn_rewards")
 
 
 class Score(NamedTuple):
-    """What one source makes of one sample."""
+    """What one reward makes of one sample."""
 
-    value: float | None  # None if the source abstains, or has failed
-    extras: Mapping[str, object] = {}  # what the source reports beside the value
+    value: float | None  # None if the reward abstains, or has failed
+    extras: Mapping[str, object] = {}  # what the reward reports beside the value
     failure: str | None = None  # the rest of a sentence that begins "The reward ..."
     parts: Mapping[str, Sequence[float]] = {}  # by the names in PARTS. They are counted in `value`.
     metrics: Mapping[str, float] = {}  # logged by name
@@ -129,7 +129,7 @@ def _score_in_parts(name: str, returned: dict[str, object], parts: dict[str, lis
     """Any "score" is earned at the end, on top of the parts."""
     for key, numbers in parts.items():
         if not isinstance(numbers, list) or not all(
-            isinstance(each, float) and math.isfinite(each) for each in numbers
+            isinstance(number, float) and math.isfinite(number) for number in numbers
         ):
             raise UserError(
                 f"Reward '{name}' returned {key} of {_quoted(numbers)} for {place}, not a list of finite numbers."

@@ -36,7 +36,7 @@ class Chooser:
         indices = chosen.tolist() if hasattr(chosen, "tolist") else chosen
         is_list = isinstance(indices, Sequence) and len(indices) == count
         if not is_list or not all(
-            isinstance(each, numbers.Integral) and 0 <= int(each) < self._size for each in indices
+            isinstance(index, numbers.Integral) and 0 <= int(index) < self._size for index in indices
         ):
             raise UserError(
                 f"data.chooser: choose must return {count} numbers of rows, from 0 to {self._size - 1}, "
@@ -92,5 +92,5 @@ class _Rows(Sequence[Columns]):
 
     def __getitem__(self, index: int | slice) -> Columns | list[Columns]:
         if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
+            return [self[number] for number in range(len(self))[index]]
         return {"prompt": self._prompts[index].content, **self._prompts[index].columns}

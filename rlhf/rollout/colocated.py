@@ -1,7 +1,7 @@
 """ColocatedWorker: the rollout worker whose ranks both train and generate, in turn.
 
 Each round starts some groups, enters `infer_guard` with the published weights, and generates until the scheduler can
-fill the step. Each group is handed to the rewards as it ends. With rollout.max_staleness above 0, the unfinished samples
+fill the step. Each group is handed to the rewards as it ends. With rollout.max_staleness above 0, unfinished samples
 then pause for the update. Every decision follows from counts of tokens, and the engine starts each step empty. So
 without an environment, a resumed run ends on the same bits as an unbroken one.
 """
@@ -167,7 +167,7 @@ class ColocatedWorker:
             engine.abort()
 
     def _poll_across_ranks(self, step: int, count: int, ended: EndedGroups) -> tuple[list[GroupId] | None, bool]:
-        """Submits each group to the scorer as it ends. Returns the scheduler's choice, and whether all replicas idle."""
+        """Submits each group to the scorer as it ends. Returns the scheduler's choice, and whether all are idle."""
         done, schedule = [], self._scheduler.schedule
         with raise_on_all_ranks(self._ranks):
             for group_id, group in ended:

@@ -1,4 +1,4 @@
-"""ExampleLoader: the batches of sft, reward-model and dpo. The first rank reads a step's examples and deals them out."""
+"""ExampleLoader: the batches of sft, reward-model and dpo. The first rank reads them and deals them out."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ class ExampleLoader:
         return Batch(step, self._dealt_across_ranks(self._train, indices), metrics={"train/epoch": epoch})
 
     def batches_across_ranks(self, examples: ExampleSet) -> Iterator[list[Group]]:
-        """This rank's share of a held-out set, a part at a time."""
+        """Yields this rank's share of a held-out set, a part at a time."""
         count = _HELD_OUT_BATCH * self._ranks.size
         for start in range(0, len(examples), count):
             yield self._dealt_across_ranks(examples, range(start, min(start + count, len(examples))))
@@ -70,7 +70,10 @@ class ExampleLoader:
 
 
 def _at_index(group: Group, group_index: int) -> Group:
-    """All examples without images make one tree, so that a system prompt which they share runs once."""
+    """Numbers an example's samples for its place in the step.
+
+    All examples without images make one tree, so that a system prompt which they share runs once.
+    """
 
     def in_tree(trajectory: Trajectory) -> Trajectory:
         return trajectory if trajectory.images else replace(trajectory, tree=0)

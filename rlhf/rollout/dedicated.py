@@ -158,7 +158,7 @@ class DedicatedWorker:
     def _receive_held_out_across_ranks(self) -> dict[str, list[Group]]:
         deliveries = self._replicas.replies_across_ranks(messages.HeldOutGroups, on_every_rank=True)
         received = {
-            name: [group for each in deliveries for group in each.groups[name]] for name in deliveries[0].groups
+            name: [group for delivery in deliveries for group in delivery.groups[name]] for name in deliveries[0].groups
         }
         return {name: sorted(groups, key=lambda group: group.samples[0].index) for name, groups in received.items()}
 

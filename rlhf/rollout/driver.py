@@ -51,11 +51,11 @@ class EpisodeDriver:
 
     @property
     def is_idle(self) -> bool:
-        """After `step_episodes_across_replica`, whether nothing can happen until an environment answers."""
+        """Whether nothing can happen until an environment answers. Ask after `step_episodes_across_replica`."""
         return not self._requests
 
     def start(self, key: EpisodeKey, prompt: Prompt, request: Request, sampled: Trajectory | None = None) -> None:
-        """With `sampled`, a single turn goes on from those tokens."""
+        """Starts an episode. With `sampled`, a single turn goes on from those tokens."""
         if self._episode_ranks.rank == 0:
             self._runner.start(key, prompt, request)
         if sampled:
@@ -89,7 +89,7 @@ class EpisodeDriver:
         return [key.episode for key in finished]
 
     def wait_for_an_environment(self) -> None:
-        """Only for a moment, so that the caller can still look for a reason to stop."""
+        """Waits only for a moment, so that the caller can still look for a reason to stop."""
         if self._episode_ranks.rank == 0:
             self._runner.wait_for_events(_IDLE_SECONDS)
 

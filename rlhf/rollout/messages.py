@@ -61,7 +61,7 @@ class InStep:
 
 @dataclass(frozen=True)
 class SendProgress:
-    """For a checkpoint."""
+    """Asks for the groups in flight, for a checkpoint."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _OURS = ("reward/", "eval/", "env/", "kl/", "time/", "sync/", "rollout/", "train
 def gather_records(
     groups: Sequence[Group], ranks: Ranks, notes: Mapping[int, Mapping[str, float]] | None = None
 ) -> list[Record]:
-    """On rank 0, which logs them, one for each sample of any rank, in the step's order. The others get none.
+    """Returns a record for each sample of any rank, in the step's order. Only rank 0, which logs them, gets any.
 
     `notes` adds fields, by the samples' indices.
     """
@@ -91,7 +91,9 @@ def _summarize(records: Sequence[Record]) -> Metrics:
 
 
 def _tool_metrics(offered: Sequence[Record]) -> Metrics:
-    """Over the episodes in which tools were offered: for all tools together, and for each that was called."""
+    """Returns the metrics of all tools together, and of each that was called, over the episodes that were offered
+    tools.
+    """
     calls = [call for record in offered for call in record["tool_calls"]]
     by_prefix = {"tools": calls} if offered else {}
     for call in calls:

@@ -24,7 +24,7 @@ class Replicas:
         self._has_ended = False
 
     def order(self, replica: int, order: object) -> None:
-        """Only the first rank sends."""
+        """Sends an order to a replica, from the first rank alone."""
         if self._ranks.rank == 0:
             self.channel.send(self.channel.leaders[replica], order)
 
@@ -44,12 +44,15 @@ class Replicas:
         """Waits for one from each replica. They come to the first rank alone, unless `on_every_rank` is set."""
         expected = self.count if on_every_rank or self._ranks.rank == 0 else 0
         self.wait_across_ranks(
-            lambda: sum(isinstance(each, kind) for each in self._unread) >= expected, even_if_stopped
+            lambda: sum(isinstance(message, kind) for message in self._unread) >= expected, even_if_stopped
         )
         return self.read(kind)
 
     def wait_across_ranks(self, is_over: Callable[[], bool], even_if_stopped: bool = False) -> None:
-        """Until `is_over` holds on every rank. A replica's failure, or a request to stop, is raised on all of them."""
+        """Waits until `is_over` holds on every rank.
+
+        A replica's failure, or a request to stop, is raised on all of them.
+        """
         seconds, deadline = 0.0, time.monotonic() + self.channel.timeout_seconds
         while True:
             arrived = self.channel.receive(seconds)

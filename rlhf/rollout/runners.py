@@ -58,7 +58,7 @@ class SingleTurnRunner:
         return events
 
     def wait_for_events(self, seconds: float) -> None:
-        """All news comes from the engine."""
+        """Returns at once, since every event comes from the engine."""
 
     def cancel(self) -> None:
         """Nothing runs but the engine."""

@@ -71,7 +71,7 @@ class RolloutSchedule:
             self._admitted_steps = max(self._admitted_steps, group_id.step)
 
     def restart_staleness(self, group_ids: Iterable[GroupId], version: int) -> None:
-        """These groups have no token yet, and the engines now hold `version`, from which their staleness will count."""
+        """Counts the staleness of groups that have no token yet from `version`, which the engines now hold."""
         self._versions.update(dict.fromkeys(group_ids, version))
 
     def mark_done(self, group_ids: Iterable[GroupId]) -> None:
@@ -98,7 +98,7 @@ class RolloutSchedule:
             self._done.discard(group_id)
 
     def saved(self) -> SavedRollouts:
-        """Without the groups' progress, which the replicas hold."""
+        """Returns the schedule for a checkpoint, without the groups' progress, which the replicas hold."""
         return SavedRollouts(self._admitted_steps, dict(self._versions), {})
 
 

@@ -58,7 +58,7 @@ class GroupScorer:
         return [self._groups[group_id] for group_id in group_ids if group_id in self._groups]
 
     def take_across_ranks(self, group_indices: Mapping[GroupId, int], step: int, round_number: int) -> list[Group]:
-        """Waits for the rewards of those groups that this rank holds, and returns them, each at its index in the step."""
+        """Waits for the rewards of those groups that this rank holds, and returns each at its index in the step."""
         with self._lock:
             own = [group_id for group_id in group_indices if group_id in self._groups]
             started: dict[str, PendingScores] = {}
@@ -72,7 +72,7 @@ class GroupScorer:
     def score_across_ranks(
         self, groups: Sequence[Group], steps_done: int, seed: int, started: Mapping[str, PendingScores] | None = None
     ) -> list[Group]:
-        """Returns the groups with their rewards. A sharded reward model goes first, since no rank may leave its passes."""
+        """Returns the groups with their rewards. A sharded model goes first, since no rank may leave its passes."""
         started = {**(started or {}), **self._rewards.run_sharded_models_across_ranks(groups)}
         with raise_on_all_ranks(self._ranks), self._stop.interruptible(), all_threads():
             scored = self._rewards.score(groups, self._trainer_state(steps_done), seed, started)

@@ -1,4 +1,4 @@
-"""How old a step's tokens are. Step s trains the weights of version s - 1, whose tokens are 0 steps old."""
+"""Staleness: how far off-policy a step's tokens are. Step s trains version s - 1, whose tokens are 0 steps old."""
 
 from dataclasses import replace
 

@@ -40,7 +40,7 @@ class ColocatedProbe:
             self._engine_logprobs, self._limit = engine_logprobs(engine, self._texts), engine.max_logprob_gap
 
     def check_across_ranks(self, version: int) -> None:
-        """Raises `SyncError` if any engine disagrees with the trainer. A step that made no sync has nothing to check."""
+        """Raises `SyncError` if any engine disagrees with the trainer. A step with no sync has nothing to check."""
         texts, self._texts = self._texts, []
         if texts:
             own = trainer_logprobs_across_ranks(self._policy, texts, self._temperature)
@@ -55,14 +55,14 @@ def choose_across_ranks(
 ) -> list[Trajectory]:
     """Samples of the first rank that has any, and `fixed` too if those have too few actions."""
     probe = ranks.all_reduce_first(_first_actions(groups, max_length)) or []
-    return probe if sum(each.action_count for each in probe) >= _MIN_ACTIONS else probe + fixed
+    return probe if sum(text.action_count for text in probe) >= _MIN_ACTIONS else probe + fixed
 
 
 def _first_actions(groups: Sequence[Group], max_length: int | None) -> list[Trajectory]:
-    """Of the samples that have the shortest prompts."""
+    """Returns the first actions of the samples that have the shortest prompts."""
     trajectories = trajectories_of(sample for group in groups for sample in group.samples)
     probe, actions, tokens = [], 0, 0
-    for trajectory in sorted(trajectories, key=lambda each: len(each.prompt_ids)):
+    for trajectory in sorted(trajectories, key=lambda trajectory: len(trajectory.prompt_ids)):
         if actions >= _WANTED_ACTIONS or tokens >= (_USUAL_TOKENS if actions >= _MIN_ACTIONS else _MAX_TOKENS):
             break
         length = min([*trajectory.action_mask, False].index(False), _WANTED_ACTIONS)  # of its first turn
@@ -85,12 +85,15 @@ def _scored_text(prompt_ids: list[int], scored_ids: list[int], images: Images | 
 
 
 def engine_logprobs(engine: Engine, probe: Sequence[Trajectory]) -> list[float]:
-    texts = [ScoreRequest(each.prompt_ids + each.response_ids, len(each.prompt_ids), each.images) for each in probe]
+    texts = [ScoreRequest(text.prompt_ids + text.response_ids, len(text.prompt_ids), text.images) for text in probe]
     return [logprob for of_text in engine.score(texts) for logprob in of_text]
 
 
 def trainer_logprobs_across_ranks(policy: Scorer, probe: Sequence[Trajectory], temperature: float) -> list[float]:
-    """At temperature 1, like the engine's. The pass is given the run's own temperature, for which it was compiled."""
+    """Scores the probe at temperature 1, as the engine does.
+
+    The pass is given the run's own, for which it was compiled.
+    """
     return torch.cat([outputs.raw_logprobs for outputs in policy.forward(probe, temperature)]).tolist()
 
 

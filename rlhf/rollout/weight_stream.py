@@ -16,7 +16,10 @@ from rlhf.types import Model
 
 
 def tensors_as_held(model: Model, frozen_too: bool) -> list[Weight]:
-    """For ranks that keep a model like the trainer's. Tied tensors go once, under their first name."""
+    """Lists the tensors for ranks that keep a model like the trainer's.
+
+    Tied tensors go once, under their first name.
+    """
     first: dict[int, Weight] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if frozen_too or tensor.requires_grad:
@@ -25,7 +28,7 @@ def tensors_as_held(model: Model, frozen_too: bool) -> list[Weight]:
 
 
 def merged_tensors(model: Model) -> list[Weight]:
-    """For ranks that keep no weights, and so cannot merge an adapter themselves."""
+    """Lists the tensors for ranks that keep no weights, and so cannot merge an adapter themselves."""
     return [weight for weight in model_weights(model, merge=True) if not weight.tied]
 
 
@@ -43,7 +46,7 @@ def check_shapes(tensors: Sequence[Weight], expected: Mapping[str, tuple[int, ..
 
 
 def send_weights_across_ranks(tensors: Sequence[Weight], channel: Channel) -> None:
-    """All training ranks gather the tensors, a bucket at a time, and the first broadcasts them."""
+    """Gathers the tensors on all training ranks, a bucket at a time, and broadcasts them from the first."""
     checksums = []
     for _, whole in gather_weights(tensors):
         if channel.roles.rank == 0:

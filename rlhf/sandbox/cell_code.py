@@ -20,7 +20,7 @@ def cell_code_used_by(definition: object) -> str:
     for function in functions:  # the list grows as it is read
         parts.append(_code_of(function))
         for name, value in _named_by(function):
-            functions += [each for each in _cell_functions(value) if each not in functions]
+            functions += [other for other in _cell_functions(value) if other not in functions]
             parts.append(_plain_value(name, value))
     if functions and inspect.isclass(definition):
         parts += [_plain_value(name, value) for name, value in vars(definition).items() if not name.startswith("__")]
@@ -29,12 +29,16 @@ def cell_code_used_by(definition: object) -> str:
 
 def _cell_functions(value: object) -> list[FunctionType]:
     """The function itself, or a class's methods, if they were defined in a cell."""
-    members = [each for base in value.__mro__ for each in vars(base).values()] if inspect.isclass(value) else [value]
-    functions = [each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in members]
+    members = (
+        [member for base in value.__mro__ for member in vars(base).values()] if inspect.isclass(value) else [value]
+    )
+    functions = [member.__func__ if isinstance(member, staticmethod | classmethod) else member for member in members]
     return [
-        each
-        for each in functions
-        if inspect.isfunction(each) and each.__module__ == "__main__" and not Path(each.__code__.co_filename).is_file()
+        function
+        for function in functions
+        if inspect.isfunction(function)
+        and function.__module__ == "__main__"
+        and not Path(function.__code__.co_filename).is_file()
     ]
 
 
@@ -42,7 +46,10 @@ def _code_of(function: FunctionType) -> str:
     if function.__name__ != "<lambda>":  # whose line may hold the run's settings too
         with suppress(OSError, SyntaxError):  # Python's prompt keeps no source
             return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
-    return " ".join(f"{each.opname} {_plain_value('', each.argval)}" for each in _instructions(function.__code__))
+    return " ".join(
+        f"{instruction.opname} {_plain_value('', instruction.argval)}"
+        for instruction in _instructions(function.__code__)
+    )
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -54,9 +61,13 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 def _named_by(function: FunctionType) -> Iterator[tuple[str, object]]:
     """A variable that the function assigns to is its state, and not one of its settings."""
     instructions = list(_instructions(function.__code__))
-    assigned = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    assigned = {
+        instruction.argval for instruction in instructions if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF")
+    }
     named = {
-        each.argval: function.__globals__.get(each.argval) for each in instructions if each.opname == "LOAD_GLOBAL"
+        instruction.argval: function.__globals__.get(instruction.argval)
+        for instruction in instructions
+        if instruction.opname == "LOAD_GLOBAL"
     }
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet

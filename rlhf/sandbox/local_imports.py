@@ -119,7 +119,7 @@ def _names_bound_by(statement: ast.stmt) -> list[str]:
         return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
     if isinstance(statement, ast.Assign | ast.AnnAssign):
         targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        return [each.id for each in targets if isinstance(each, ast.Name) and not names_a_credential(each.id)]
+        return [target.id for target in targets if isinstance(target, ast.Name) and not names_a_credential(target.id)]
     return []
 
 

@@ -57,7 +57,7 @@ async def unless_late(awaitable: Awaitable[T], is_late: Callable[[], bool], poll
 
 
 class _ThreadForEachCall(ThreadPoolExecutor):
-    """For `asyncio.to_thread`, in place of the usual pool."""
+    """An executor with a thread for each call, which `asyncio.to_thread` gets in place of the usual pool."""
 
     def submit(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> Future[T]:
         outcome, _ = start_in_a_thread(partial(function, *args, **kwargs))

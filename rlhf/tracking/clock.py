@@ -1,4 +1,4 @@
-"""Where a step's time and memory go."""
+"""Measuring where a step's time and memory go."""
 
 import resource
 import sys

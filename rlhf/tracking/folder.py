@@ -227,7 +227,7 @@ def json_line(record: Mapping[str, object]) -> str:
 
 
 def _as_text(value: object) -> str:
-    """For the values that JSON has no type for."""
+    """Writes as text a value that JSON has no type for."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.isoformat() if hasattr(value, "isoformat") else str(value)

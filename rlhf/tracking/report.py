@@ -70,7 +70,7 @@ class _Run:
 
     @property
     def tools(self) -> dict[str, tuple[float, float]]:
-        """For each tool, its calls an episode over the whole run, and the share of them that failed."""
+        """Returns, for each tool, its calls an episode over the whole run, and the share of them that failed."""
         found = {}
         for key in sorted({key for row in self.steps for key in row if re.fullmatch("tools/.+/calls_mean", key)}):
             prefix = key.removesuffix("/calls_mean")

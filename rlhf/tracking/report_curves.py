@@ -52,7 +52,7 @@ class Logs(NamedTuple):
 
 
 def main_charts(runs: Sequence[Logs]) -> dict[str, str]:
-    """By their titles, as SVG images in base64."""
+    """Returns the main charts by their titles, as SVG images in base64."""
     has_stale_tokens = any(row.get("rollout/staleness_max") for run in runs for row in run.steps)
     keys = [key for key in _CURVES if has_stale_tokens or key != "rollout/staleness_mean"]
     has_values = (key for key in keys if any(row.get(key) is not None for run in runs for row in run.steps))
@@ -60,7 +60,9 @@ def main_charts(runs: Sequence[Logs]) -> dict[str, str]:
 
 
 def charts_of_parts(runs: Sequence[Logs]) -> tuple[dict[str, str], int]:
-    """For each data source, each reward, pass@K and the user's own metrics; and how many more there would be."""
+    """Returns charts for each data source, each reward, pass@K and the user's own metrics; and how many more there
+    would be.
+    """
     keys = dict.fromkeys(key for run in runs for row in (*run.steps, *run.evaluations) for key in row)
     titles = {key: title for key in keys if (title := _title_of(key))}
     shown = sorted(titles, key=lambda key: (key.count("/") > 1 and "/source/" not in key, titles[key]))[:MOST_PARTS]

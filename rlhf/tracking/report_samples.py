@@ -47,9 +47,9 @@ class Answer:
 
     @property
     def turns(self) -> list[_Turn]:
-        """Of an episode. The log is a file that the user may have edited."""
+        """Returns an episode's turns. The log is a file that the user may have edited."""
         logged = dict(self.sample).get("turns")
-        return [_turn_of(each) for each in logged if isinstance(each, dict)] if isinstance(logged, list) else []
+        return [_turn_of(turn) for turn in logged if isinstance(turn, dict)] if isinstance(logged, list) else []
 
     @property
     def pictures(self) -> list[str]:
@@ -103,12 +103,12 @@ def shown(content: str | Messages) -> str:
 
 
 def best_and_worst(folder: RunFolder, rows: Sequence[Metrics]) -> dict[int, list[tuple[Answer, Answer]]]:
-    """For a few steps, the last first: pairs of one of the best and one of the worst samples, by reward or by loss."""
+    """Pairs some of the best and the worst samples, by reward or by loss, for a few steps with the last first."""
     found = {}
     for step in _spread([int(row["step"]) for row in rows], _RANKED_STEPS):
         answers = [Answer(step, sample) for sample in folder.read_samples(f"rollouts/step-{step}.jsonl")]
         ranked = [answer for answer in answers if answer.figures]
-        ranked.sort(key=lambda each: -each.figures["reward"] if "reward" in each.figures else each.figures["loss"])
+        ranked.sort(key=lambda entry: -entry.figures["reward"] if "reward" in entry.figures else entry.figures["loss"])
         count = min(_EXTREMES, len(ranked) // 2)
         if count:
             found[step] = list(zip(ranked[:count], ranked[::-1][:count], strict=True))
@@ -127,7 +127,7 @@ def listed(folder: RunFolder, rows: Sequence[Metrics], text: str | None) -> tupl
     for step in chosen:
         samples = folder.read_samples(f"rollouts/step-{step}.jsonl")
         if text:
-            samples = [each for each in samples if text.casefold() in _words_of(each).casefold()]
+            samples = [entry for entry in samples if text.casefold() in _words_of(entry).casefold()]
         room = MOST_LISTED - len(found) if text else MOST_LISTED // len(chosen)
         found += [Answer(step, sample) for sample in _spread(samples, room)[::-1]]
         is_all &= len(samples) <= room

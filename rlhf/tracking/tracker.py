@@ -159,7 +159,7 @@ class Tracker:
                 log(f"held-out {title} {when}: {metrics[key]:.3f}")
 
     def add_metrics(self, step: int, metrics: Mapping[str, float], to_evaluation: bool) -> None:
-        """Those that a callback has logged, after the step or its evaluation was."""
+        """Adds the metrics that a callback has logged, after the step or its evaluation was."""
         if not self._is_main or not metrics:
             return
         logs = {"metrics.jsonl": self._history, "evals/metrics.jsonl": self._evaluations if to_evaluation else []}

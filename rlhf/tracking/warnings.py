@@ -69,7 +69,7 @@ def has_no_calls(rows: Sequence[Metrics]) -> bool:
 
 
 def why_nothing_was_learned(rows: Sequence[Metrics], config: Config) -> tuple[str, bool] | None:
-    """If no step updated the policy, the cause, and whether a run as short as this may have met it by chance."""
+    """Returns the cause if no step updated the policy, and whether a run as short as this may have met it by chance."""
     if any(row.get("policy/updates", 1) for row in rows):  # earlier releases did not log it
         return None
     if any(row.get("policy/skipped_updates") for row in rows):
@@ -120,7 +120,7 @@ def suggestions(rows: Sequence[Metrics], settings: Mapping[str, str], has_expert
 
 
 def who_waits(rows: Sequence[Metrics]) -> str | None:
-    """In an asynchronous run or one with dedicated ranks, which side waits and what to change."""
+    """Says which side waits and what to change, in an asynchronous run or one with dedicated ranks."""
     rows = [row for row in rows if row.get("time/wait") is not None]
     rows = rows[3:] or rows[1:] or rows  # both sides wait in the first steps, while the run fills up
     if not rows:

@@ -56,7 +56,7 @@ class GivenModel:
         """What a resumed run must find unchanged."""
         facts = {}
         if self.model is not None:  # as float32, since a trainer may have cast the model since it was loaded
-            sums = (str(checksum(each.detach().float())).encode() for each in self.model.state_dict().values())
+            sums = (str(checksum(tensor.detach().float())).encode() for tensor in self.model.state_dict().values())
             facts["model.path"] = f"given weights ({digest(sums)})"
         if self.peft_config:
             settings = {
@@ -121,12 +121,12 @@ def _keys_of_model(model: Any, config: Config, has_peft_config: bool) -> dict[st
         )
     if getattr(inner.config, "quantization_config", None):
         raise UserError("The model is quantized, and cannot be trained. Use the unquantized checkpoint.")
-    if any(is_sharded(each) or each.is_meta for each in model.parameters()):
+    if any(is_sharded(parameter) or parameter.is_meta for parameter in model.parameters()):
         raise UserError("The model's weights are not all in this process. Load it again, with no device_map or ZeRO-3.")
     if isinstance(model, peft.PeftModel):
         if has_peft_config or config.model.adapter:
             raise UserError("The model has an adapter already, so give no peft_config and no model.adapter.")
-        if not any(each.requires_grad for each in model.parameters()):
+        if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UserError("The model's adapter is frozen. Load it with is_trainable=True.")
     elif hasattr(model, "peft_config"):
         raise UserError("The model has LoRA layers from an earlier adapter. Load it again, or give that PEFT model.")
@@ -137,7 +137,7 @@ def _keys_of_model(model: Any, config: Config, has_peft_config: bool) -> dict[st
 
 
 def _keys_of_adapter(lora: Any, config: Config) -> LoraConfig:
-    """They tell the planner its size."""
+    """Returns the model.lora keys that describe an adapter, from which the planner knows its size."""
     if not isinstance(lora, peft.LoraConfig):
         raise UserError(f"peft_config must be peft's LoraConfig, not a {type(lora).__name__}.")
     if config.model.adapter:

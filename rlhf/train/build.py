@@ -236,7 +236,7 @@ def _show_rows(
 
 
 def _note_ends(model: Model, tokenizer: Tokenizer, ends: Collection[int]) -> None:
-    """So that the saved model stops where it was trained to."""
+    """Adds a template's end tokens to the model's, so that the saved model stops where it was trained to."""
     listed = listed_ends(model, tokenizer)
     if new_ends := set(ends) - set(listed):
         log(f"The model will also stop at {tokenizer.decode(sorted(new_ends))}, which ends a reply.")
@@ -244,7 +244,7 @@ def _note_ends(model: Model, tokenizer: Tokenizer, ends: Collection[int]) -> Non
 
 
 def _note_how_it_reads(model: Model, task: SupervisedTask) -> None:
-    """In its config, for reward.model and for transformers, which finds the last token by the padding."""
+    """Notes in a reward model's config how it reads a text. transformers needs the padding to find the last token."""
     architecture, tokenizer = base_model(model).config, task.tokenizer
     setattr(architecture, reward_text.CONFIG_KEY, task.reward_input._asdict())
     tokenizer.pad_token_id = architecture.get_text_config().pad_token_id = reward_text.padding_id(tokenizer)

@@ -21,7 +21,11 @@ class Outcome(NamedTuple):
 
 class Callbacks:
     def __init__(self, callbacks: Sequence[object]) -> None:
-        if odd := [each for each in callbacks if not (hasattr(each, "on_step") or hasattr(each, "on_evaluation"))]:
+        if odd := [
+            callback
+            for callback in callbacks
+            if not (hasattr(callback, "on_step") or hasattr(callback, "on_evaluation"))
+        ]:
             raise UserError(f"A callback needs a method on_step or on_evaluation, and {odd[0]!r:.60} has neither.")
         self._callbacks = list(callbacks)
         self._logged: Metrics | None = None  # set while they are being called

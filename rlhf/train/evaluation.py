@@ -51,8 +51,8 @@ def evaluate_examples_across_ranks(
 ) -> Results:
     return _of_all_sets(
         {
-            name: algorithm.evaluate_across_ranks(loader.batches_across_ranks(each), policy)
-            for name, each in sets.items()
+            name: algorithm.evaluate_across_ranks(loader.batches_across_ranks(examples), policy)
+            for name, examples in sets.items()
         }
     )
 
@@ -83,7 +83,8 @@ def _pass_rates(records: Sequence[Record], config: Config) -> Metrics:
         right = sum(reward >= (1 if least is None else least) for reward in scored)
         by_prompt.append(pass_at_k(count, len(scored), right))
     return {
-        f"pass@{k}": mean(rates.get(k) for rates in by_prompt) for k in sorted({k for each in by_prompt for k in each})
+        f"pass@{k}": mean(rates.get(k) for rates in by_prompt)
+        for k in sorted({k for rates in by_prompt for k in rates})
     }
 
 

@@ -49,7 +49,7 @@ class TrainingLoop:
         self._note_state()
 
     def run_until_stopped(self) -> None:
-        """Runs the steps. A signal, the time limit and a mistake that all ranks know of each save the last whole step."""
+        """Runs the steps. A signal, the time limit or a mistake that all ranks know of saves the last whole step."""
         run = self._run
         self._publish_edited_weights()  # the user may have changed them since the run was built
         if run.step < self._config.train.steps:

@@ -206,7 +206,7 @@ def load_reward_model(reward: ClassifierReward, settings: LearnerSettings) -> No
 def _frozen_reference(
     config: Config, given: GivenModel, settings: LearnerSettings, processor: Processor | None
 ) -> Model | None:
-    """None where there is no reference, or the policy's own base serves."""
+    """Loads the reference model. Returns None where there is none, or the policy's own base serves."""
     if config.reference.path:
         return _load_frozen("reference.path", config.reference.path, config, settings, processor)
     if not config.holds_second_policy:
@@ -262,7 +262,7 @@ def _load(auto_class: type, key: str, path: str, config: Config, settings: Learn
 
 
 def _cast(model: Model, dtype: torch.dtype) -> Model:
-    """Its buffers, such as rotary frequencies, keep their precision."""
+    """Casts a model's parameters in place. Its buffers, such as rotary frequencies, keep their precision."""
     for parameter in model.parameters():
         parameter.data, parameter.grad = parameter.data.to(dtype), None
     model.config.dtype = dtype

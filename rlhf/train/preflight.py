@@ -50,7 +50,7 @@ def eval_key(name: str) -> str:
 
 
 def datasets_by_key(config: Config) -> dict[str, tuple[str, ...]]:
-    """Of the training set and of each held-out set, with a split named for each folder."""
+    """Returns the data sets of data.train and of each held-out set, with a split named for each folder."""
     wanted = {"data.train": datasets_with_splits("data.train", config.data.train, [TRAIN])}
     for name, sources in eval_datasets(config).items():
         wanted[eval_key(name)] = datasets_with_splits(eval_key(name), sources, [VALIDATION, TEST])
@@ -80,7 +80,7 @@ def image_reader(config: Config, policy: Architecture, given: GivenModel) -> Ima
 
 
 def checked_processor(config: Config, reader: ImageReader | None, most_images: int) -> Processor | None:
-    """None for a run without images."""
+    """Returns the processor, once every model is known to read images, or None for a run without images."""
     if reader is None or not most_images:
         for key in ("train_vision", "processor_kwargs"):
             if getattr(config.model, key):
@@ -114,7 +114,10 @@ def check_models(config: Config, policy: Architecture, tokenizer: Tokenizer) -> 
 
 
 def _check_not_a_classifier(key: str, architecture: Architecture) -> None:
-    """With tied embeddings, a reward model loads as a language model without complaint."""
+    """Refuses or warns of a reward model in a language model's place.
+
+    With tied embeddings, a reward model loads as a language model without complaint.
+    """
     if is_saved_classifier(architecture):
         message = f"{key} is a reward model or classifier, which was not trained to predict text."
         if key == "teacher.path":

@@ -158,7 +158,7 @@ def _prompt_limit(config: Config, new_tokens: int, context: int | None) -> int:
 def _try_rewards(
     config: Config, rewards: Rewards, sets: dict[str, PromptSet], tokenizer: Tokenizer, episodes: Episodes | None
 ) -> None:
-    """On the first prompt, and on one prompt of each other shape."""
+    """Tries the rewards on the first prompt, and on one prompt of each other shape."""
     train = sets["data.train"]
     examples = {shape: prompt for prompts in reversed(sets.values()) for shape, prompt in prompts.examples.items()}
     others = [prompt for prompt in examples.values() if prompt.row != train[0].row]
@@ -177,7 +177,7 @@ def _read_prompts(
     code: EnvSpec | None,
     reader: ImageReader | None,
 ) -> dict[str, PromptSet]:
-    """By their keys in the config. The graders check each row's answer as it is read."""
+    """Reads the prompt sets, by their keys in the config. The graders check each row's answer as it is read."""
     sets, needs_answers, needs_reward = {}, rewards.needs_answers, _needs_reward(config, code)
     needs_prompts = code is None or code.needs_a_reward  # what can give the reward can also make the prompt
 

@@ -13,7 +13,7 @@ from rlhf.types import Metrics
 
 
 def train_step(step: int, rollout: BatchLoader, algorithm: Algorithm[M], updater: Updater) -> StepReport:
-    """Samples and scores a batch, trains on it, and publishes the new weights. All training ranks call this together."""
+    """Samples and scores a batch, trains on it, and publishes the new weights. All training ranks call this."""
     clock, updates = Clock(), []
     batch = rollout.next_batch(step, clock)
     with clock.phase("train"):

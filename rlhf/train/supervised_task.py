@@ -56,15 +56,15 @@ def load_supervised_task_across_ranks(config: Config, given: GivenModel, ranks: 
             end_ids = _end_ids(config, given, architecture, tokenizer)
             for key, sources in datasets_by_key(config).items():
                 sets[key] = build_examples(sources, key, config, tokenizer, limit, end_ids, reader)
-            shapes = [row for each in sets.values() for row in each.shapes.values()]
+            shapes = [row for examples in sets.values() for row in examples.shapes.values()]
             name_unused_fields(shapes, tokenizer, config.data, reader is not None, hands_on_columns=False)
             check_mixture(config, sets["data.train"].dataset_sizes)
-            check_tokens(max(each.highest_token for each in sets.values()), config, architecture)
+            check_tokens(max(examples.highest_token for examples in sets.values()), config, architecture)
             _warn_of_overlap(sets)
-    figures = ranks.broadcast_object({key: each.figures() for key, each in sets.items()})
+    figures = ranks.broadcast_object({key: examples.figures() for key, examples in sets.items()})
     sets = sets or figures
 
-    train, most_images = sets["data.train"], max(each.most_images for each in sets.values())
+    train, most_images = sets["data.train"], max(examples.most_images for examples in sets.values())
     if "text" in train.forms and tokenizer.chat_template:
         rows = "Some rows are plain text, to which" if "chat" in train.forms else "The rows are plain text, so"
         log(f"{rows} the chat template is not applied. For prompts, data.chat=true applies it.")
@@ -73,7 +73,7 @@ def load_supervised_task_across_ranks(config: Config, given: GivenModel, ranks: 
         tokenizer,
         train,
         {name: sets[eval_key(name)] for name in eval_datasets(config)},
-        max(each.longest for each in sets.values()),
+        max(examples.longest for examples in sets.values()),
         checked_processor(config, reader, most_images),
         most_images,
         RewardInput(form, config.data.chat_template_kwargs),  # type: ignore[arg-type]
@@ -87,7 +87,7 @@ def _end_ids(config: Config, given: GivenModel, architecture: Architecture, toke
 
 
 def _warn_of_overlap(sets: dict[str, ExampleSet]) -> None:
-    held_out = [each for key, examples in sets.items() if key != "data.train" for each in examples.hashes]
+    held_out = [digest for key, examples in sets.items() if key != "data.train" for digest in examples.hashes]
     in_both = set(held_out).intersection(sets["data.train"].hashes)
-    if leaked := sum(each in in_both for each in held_out):
+    if leaked := sum(digest in in_both for digest in held_out):
         warn(f"{leaked} of the {len(held_out)} examples of data.eval are in data.train too.")

@@ -129,7 +129,7 @@ class Trainer(HasTrainingState):
         return self.fit()
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        """From a callback: adds these numbers to the step's metrics, in the run's folder and in wandb."""
+        """Adds a callback's numbers to the step's metrics, in the run's folder and in wandb."""
         self._callbacks.log(metrics)
 
     def close(self) -> None:

@@ -36,7 +36,7 @@ def log(message: str, every_rank: bool = False) -> None:
 
 @contextmanager
 def speaking(speaks: bool) -> Iterator[None]:
-    """In the block, whether this rank prints in place of rank 0, for work that rank 0 has no part in."""
+    """Sets whether this rank prints in place of rank 0, for a block of work that rank 0 has no part in."""
     token = _speaks.set(speaks)
     try:
         yield

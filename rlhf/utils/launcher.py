@@ -25,7 +25,10 @@ except psutil.TimeoutExpired:
 
 
 def die_with_launcher() -> None:
-    """Without this, the ranks would outlive a `kill -9` of torchrun, and hold the GPUs and the run's folder."""
+    """Has this rank die with torchrun.
+
+    It would otherwise outlive a `kill -9`, and hold its GPU and the run's folder.
+    """
     if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent(os.getppid())
 

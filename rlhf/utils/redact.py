@@ -122,7 +122,7 @@ def _assigns_a_credential(match: re.Match[str], value: str) -> bool:
 
 
 def remember(secrets: Iterable[str]) -> None:
-    """From now on, messages, logged samples and every library's logger hide these secrets."""
+    """Hides these secrets from now on, in messages, logged samples and every library's logger."""
     _redact_log_records()
     _known_secrets.update(secrets)
 

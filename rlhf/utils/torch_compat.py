@@ -46,14 +46,16 @@ def request_amx() -> None:
 
 def own_saved_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The parameters and buffers that a module saves, without those of its children."""
-    buffers = {name: each for name, each in module._buffers.items() if name not in module._non_persistent_buffers_set}
+    buffers = {
+        name: buffer for name, buffer in module._buffers.items() if name not in module._non_persistent_buffers_set
+    }
     tensors = dict(module._parameters.items()) | buffers
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 @contextmanager
 def forward_hooks_silenced(module: nn.Module, is_silenced: Callable[[object], bool]) -> Iterator[None]:
-    """Within the block, the module's forward hooks and pre-hooks that `is_silenced` picks do nothing."""
+    """Silences the module's forward hooks and pre-hooks that `is_silenced` picks, for the length of the block."""
     with ExitStack() as undo:
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             for key, hook in hooks.items():

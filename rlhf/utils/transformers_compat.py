@@ -46,7 +46,10 @@ def as_in_checkpoint(model: Model, tensors: dict[str, Tensor]) -> dict[str, Tens
 
 @contextmanager
 def loading_shards_by_layer() -> Iterator[None]:
-    """Under ZeRO-3, transformers would stack the experts of all layers in host memory before it shards any."""
+    """Makes transformers shard a model a layer at a time.
+
+    Under ZeRO-3, transformers would stack the experts of all layers in host memory before it shards any.
+    """
     from transformers import modeling_utils
 
     load = modeling_utils._load_state_dict_into_zero3_model

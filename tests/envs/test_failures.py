@@ -17,6 +17,7 @@ import tiny
 import torch
 from comparing import assert_same_gradient
 from scripted import episodes_of, json_call, played, start
+from shortcuts import wide
 from watching import record_batches, record_gradients
 
 from rlhf import Environment, Step, ToolEnvironment, UserError
@@ -284,3 +285,16 @@ def test_an_endless_loop_is_ended_even_after_the_run():
     assert LATE in played(TOKENIZER, ["a</s>"], *QUICK, environment=Spins).failure
     threads[0].join(20)
     assert not threads[0].is_alive()
+
+
+@pytest.mark.parametrize(("how", "fault"), [wide("freezes", LATE), ("crashes", "ended its process, with status 7")])
+def test_episodes_that_were_running_when_their_worker_was_lost_are_played_again(tmp_path, how, fault):
+    (tmp_path / "slow.py").write_text(
+        "import time, hanging\n"
+        "class Slow(hanging.Plain):\n"
+        "    def step(self, action):\n"
+        "        time.sleep(0.1 if self.row['how'] else 0.3)\n"
+        "        return super().step(action)\n"
+    )
+    episodes = episodes_of(TOKENIZER, *QUICK, f"env.path={tmp_path}/slow.py:Slow")
+    assert fault in beside_an_innocent(episodes, itertools.repeat("a</s>"), how=how).failure

@@ -82,7 +82,7 @@ def test_a_float32_head_brings_engine_and_trainer_closer(make_trainer, tmp_path,
         trainer = make_trainer(*settings, f"model.path={tmp_path}/shifted", "train.steps=1", "train.lr=0")
         minibatches = record_results(trainer.run.algorithm, "prepare")
         trainer.fit()
-        experience = minibatches[0][0].experience
+        experience = minibatches[0][0].experiences
         expected = torch.cat([tiny.plain_logprobs(exact, each.sample.trajectory) for each in experience])
         of_engine = torch.tensor([logprob for each in experience for logprob in each.sample.trajectory.logprobs])
         of_trainer = torch.cat([each.scores.old.logprobs for each in experience])

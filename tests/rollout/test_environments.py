@@ -9,10 +9,10 @@ import tiny
 import torch
 from comparing import assert_same_gradient
 from processes import ROOT
-from scripted import played
+from scripted import json_call, played
 from watching import record_batches, record_gradients
 
-from rlhf import Environment, Step, ToolEnvironment, UserError
+from rlhf import Action, Environment, Step, Tool, ToolEnvironment, UserError
 
 ADD = "env.tools=test_environments:add"
 TURNS = ("data.chat=true", "data.max_prompt_tokens=40", "rollout.max_tokens=70", "env.turn_tokens=5", "env.max_turns=3")
@@ -159,3 +159,31 @@ def test_rewards_and_environments_get_the_prompts_column_by_its_own_name(make_tr
     rows = tiny.write_lines(tmp_path / "asked.jsonl", [{"Question": "Why?"}])
     make_trainer(f"data.train={rows}", "data.chat=true", reward=reward, environment=Reads)
     assert seen == ["Why?"] * 6
+
+
+SEARCH = {"name": "search", "description": "Searches.", "parameters": {"type": "object", "properties": {}}}
+
+
+def test_an_action_is_its_text_and_has_its_tool_calls():
+    class Reads(Environment):
+        tools = ({"type": "function", "function": SEARCH},)
+
+        def step(self, action):
+            seen.append(action)
+            return Step(done=True)
+
+    seen, call = [], json_call("search", '{"for": "tea"}')
+    played(tiny.tokenizer(), [call], environment=Reads)
+    (action,) = seen
+    assert isinstance(action, Action) and action == action.text == call.removesuffix("</s>")
+    assert [(each.name, each.arguments) for each in action.tool_calls] == [("search", {"for": "tea"})]
+
+
+def test_a_tool_is_a_schema_and_a_call():
+    environment = ToolEnvironment([Tool(SEARCH, lambda **arguments: sorted(arguments)), add])
+    sample = played(tiny.tokenizer(), [json_call("search", '{"for": "tea"}'), "Done</s>"], environment=environment)
+    assert sample.turns[1]["content"] == '["for"]' and "Searches." in tiny.tokenizer().decode(
+        sample.trajectory.prompt_ids
+    )
+    with pytest.raises(UserError, match="needs a schema with a name"):
+        ToolEnvironment([Tool({}, print)])

@@ -103,7 +103,7 @@ def test_a_tokens_reward_is_earned_at_that_token(make_trainer):
     )
     prepared = record_results(trainer.run.algorithm, "prepare")
     trainer.fit()
-    for each in prepared[0][0].experience:
+    for each in prepared[0][0].experiences:
         rewards = [2.0 * (token % 3) for token in each.sample.trajectory.response_ids]
         rewards[-1] += len(rewards) / 5
         returns = [sum(0.5**later * reward for later, reward in enumerate(rewards[at:])) for at in range(len(rewards))]
@@ -132,7 +132,7 @@ def test_in_a_group_a_turn_gets_no_credit_for_earlier_turns(make_trainer):
     trainer = make_trainer(*settings, environment=TwoTurns, reward=lambda completions: [1.0] * len(completions))
     prepared = record_results(trainer.run.algorithm, "prepare")
     trainer.fit()
-    for _, members in itertools.groupby(prepared[0][0].experience, key=lambda each: each.sample.index // 4):
+    for _, members in itertools.groupby(prepared[0][0].experiences, key=lambda each: each.sample.index // 4):
         group = list(members)
         earned = [[reward for _, reward in each.sample.placed_rewards] for each in group]
         for each, (first, second) in zip(group, earned, strict=True):
@@ -141,7 +141,7 @@ def test_in_a_group_a_turn_gets_no_credit_for_earlier_turns(make_trainer):
             expected = [first + second - statistics.fmean(map(sum, earned))] * length
             expected += [second - statistics.fmean(own[1] for own in earned)] * (each.sample.action_count - length)
             assert each.advantages.tolist() == pytest.approx(expected)
-    assert any(each.advantages[0] != each.advantages[-1] for each in prepared[0][0].experience)
+    assert any(each.advantages[0] != each.advantages[-1] for each in prepared[0][0].experiences)
 
 
 def test_a_reward_function_gives_a_reward_to_the_last_token_of_each_turn(make_trainer):
@@ -154,7 +154,7 @@ def test_a_reward_function_gives_a_reward_to_the_last_token_of_each_turn(make_tr
     trainer = giving(10, 200)
     prepared = record_results(trainer.run.algorithm, "prepare")
     trainer.fit()
-    for each in prepared[0][0].experience:
+    for each in prepared[0][0].experiences:
         first = each.sample.trajectory.action_mask.index(False)
         assert each.sample.placed_rewards == [(first - 1, 10), (each.sample.action_count - 1, 200)]
         assert (each.returns[first - 1] - each.returns[first]).item() == pytest.approx(10)

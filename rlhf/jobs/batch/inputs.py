@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from rlhf.config.keys import values_of
-from rlhf.config.schema import HOW_EPISODES_RUN, USUAL_PROMPT_TOKENS, Config
+from rlhf.config.keys import leaf_keys, mark_of, values_of
+from rlhf.config.marks import MAY_CHANGE, UNCHANGED
+from rlhf.config.schema import USUAL_PROMPT_TOKENS, Config
 from rlhf.config.secrets import comparable
 from rlhf.data.columns import Row
 from rlhf.data.folders import datasets_with_splits
@@ -42,7 +43,7 @@ _HOW_IT_RUNS = (
     *("data.input", "data.eval", "data.fetch_images", "data.max_tokens", "model.revision"),
     "data.max_prompt_tokens",  # it has another name in the identity, since earlier versions saved another default
     *("env.path", "env.tools", "env.agent"),  # their code is compared instead
-    *HOW_EPISODES_RUN,
+    *(key for key in leaf_keys() if key.startswith("env.") and mark_of(key, UNCHANGED) == MAY_CHANGE),
 )
 
 
@@ -72,7 +73,7 @@ def with_chosen_split(config: Config, preferred: Sequence[str], takes_episodes: 
 
 
 def ranks_of_job(config: Config) -> Ranks:
-    """Those of torchrun. A job on Ray is run by this process alone, which starts its own workers."""
+    """Returns torchrun's ranks. A job on Ray is run by this process alone, which starts its own workers."""
     return groups.initialize(config.cluster) if groups.world_size() > 1 and not config.ray.workers else groups.world()
 
 
@@ -143,7 +144,7 @@ class Prompter:
             config.data.max_prompt_tokens,
             (context_length(model), config.rollout.vllm.get("max_model_len")),
         )
-        context = min((each for each in contexts if isinstance(each, int) and each > 0), default=None)
+        context = min((length for length in contexts if isinstance(length, int) and length > 0), default=None)
         self.max_length = length_limit(asked and asked + new_tokens, context)
         # A perplexity reads a long text in windows of this length.
         self.window = min(self.max_length, (asked or USUAL_PROMPT_TOKENS) + new_tokens)
@@ -162,7 +163,7 @@ class Prompter:
         self.max_length = min(self.max_length, max(2 * longest if self._has_episodes else longest, self.window))
 
     def prompt(self, row: Row, limit: int | None = None) -> Prompt | None:
-        """None for one that `data.overlong` drops."""
+        """Returns a row's prompt, or None for one that `data.overlong` drops."""
         return self.prompts([row], limit)[0]
 
     def prompts(self, rows: Sequence[Row], limit: int | None = None) -> list[Prompt | None]:

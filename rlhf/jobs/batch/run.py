@@ -18,7 +18,10 @@ Done = tuple[ModelFiles | None, list[Result] | BrokenWeights]
 
 
 def run_work(work: Work, make_worker: Callable[[Ranks], Worker], rows: int) -> Iterator[Done]:
-    """In input order, on rank 0. A model that proves broken gives its error once, and nothing more."""
+    """Yields the results in input order, on rank 0.
+
+    A model that proves broken gives its error once, and nothing more.
+    """
     if not work.remaining:
         return
     if work.config.ray.workers:

@@ -36,7 +36,7 @@ def warn_of_cut_off(cut_off: int, responses: int, config: Config) -> None:
 def sample_groups(
     model: ServedModel, tokenizer: Tokenizer, prompts: Mapping[int, Prompt], config: Config
 ) -> dict[int, Group]:
-    """By the rows' numbers."""
+    """Samples a group for each prompt, and returns them by the rows' numbers."""
     sampling, count = sampling_of(config.rollout, model.eos_ids), config.rollout.samples
     keys = [(row, n) for row in prompts for n in range(count)]
     requests = [
@@ -52,7 +52,7 @@ def sample_groups(
 def play_groups(
     model: ServedModel, episodes: Episodes, prompts: Mapping[int, Prompt], config: Config
 ) -> dict[int, Group]:
-    """As `sample_groups`, with an episode for each sample."""
+    """Plays an episode for each sample, and returns the groups by the rows' numbers."""
     count = config.rollout.samples
     settings = RolloutSettings(count, sampling_of(config.rollout, model.eos_ids), False, episodes, StopRequest())
     with one_thread_on_gpu():

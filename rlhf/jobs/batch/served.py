@@ -30,7 +30,7 @@ class ServedModel:
     """The ranks of a replica call each method together."""
 
     def __init__(self, config: Config, prompter: Prompter, swaps: bool, replica: Ranks) -> None:
-        """With `swaps`, other checkpoints will follow the first."""
+        """Prepares the engine. With `swaps`, other checkpoints will follow the first."""
         self._config, self._prompter, self._tokenizer = config, prompter, prompter.tokenizer
         self._swaps, self._replica = swaps, replica
         self._dtype = resolve_dtype(config.model.dtype)
@@ -87,7 +87,9 @@ class ServedModel:
         return self._with_head(model)
 
     def _read(self, files: ModelFiles, saved: Architecture) -> Model:
-        """On the host, and mapped from its files where they have this dtype, so that ranks share the pages."""
+        """Reads a model on the host, and mapped from its files where they have this dtype, so that ranks share the
+        pages.
+        """
         settings = self._config.model
         try:
             model = load_model(

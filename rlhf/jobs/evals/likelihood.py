@@ -16,7 +16,7 @@ def continuation(tokenizer: Tokenizer, context: str, text: str, is_templated: bo
     """
     added = [] if is_templated else added_ids(tokenizer)[0]
     texts = context if is_templated else context.rstrip(), context + text
-    alone, whole = (with_start(tokenizer.encode(each, add_special_tokens=False), added) for each in texts)
+    alone, whole = (with_start(tokenizer.encode(text, add_special_tokens=False), added) for text in texts)
     shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(alone, whole, strict=False)))
     start = min(shared, len(whole) - 1)
     return ScoreRequest(whole, start) if start else ScoreRequest([start_token(tokenizer), *whole], 1)

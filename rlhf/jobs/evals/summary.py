@@ -1,4 +1,4 @@
-"""From the rows' details to means with standard errors, in one pass."""
+"""Summarizing the rows' details as means with standard errors, in one pass."""
 
 import math
 import statistics

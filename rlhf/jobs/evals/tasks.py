@@ -39,7 +39,7 @@ class Tasks:
             raise UserError(f"task.shots is {task.shots}, and there are too few rows to take the examples from.")
 
     def question(self, item: Item) -> Question | None:
-        """None for a row that `data.overlong` drops."""
+        """Returns a row's question, or None for a row that `data.overlong` drops."""
         if COLOSSAL in item.row:
             return self._colossal(item)
         kind = self._config.task.kind
@@ -56,7 +56,7 @@ class Tasks:
         if (
             self._shots
             and self._prompter.reader
-            and any(each.images for each in (row, *(shot for shot, _ in self._shots)))
+            and any(asked.images for asked in (row, *(shot for shot, _ in self._shots)))
         ):
             raise UserError(f"{row.place}: task.shots does not apply to rows with images. Set task.shots=0.")
         versions = self._with_shots(row)
@@ -81,7 +81,10 @@ class Tasks:
         return row, _targets(row)[0] if kind == "loss" else str(row.answer)
 
     def _with_shots(self, row: Row) -> list[Row]:
-        """With all the examples first, then with one fewer each time. A row is never its own example."""
+        """Yields the prompt with all the examples first, then with one fewer each time.
+
+        A row is never its own example.
+        """
         shots = [shot for shot in self._shots if shot[0].content != row.content][: self._config.task.shots]
         if any(type(shot.content) is not type(row.content) for shot, _ in shots):
             raise UserError(f"{row.place}: the prompt and its examples must be all strings or all chats.")
@@ -106,14 +109,14 @@ class Tasks:
                 continuation(self._tokenizer, context, spaced(context, a, is_chat or not adds_space), is_chat)
                 for a in answers
             ]
-            if (excess := max(len(each.ids) for each in scored) - limit) <= 0:
+            if (excess := max(len(text.ids) for text in scored) - limit) <= 0:
                 return scored
         if self._config.data.overlong == "error":
             raise UserError(
                 f"{row.place}: with its answer the prompt is {excess} tokens over the limit (data.max_prompt_tokens)."
             )
-        can_cut = self._config.data.overlong == "truncate" and all(each.start > excess for each in scored)
-        return [ScoreRequest(each.ids[excess:], each.start - excess) for each in scored] if can_cut else []
+        can_cut = self._config.data.overlong == "truncate" and all(text.start > excess for text in scored)
+        return [ScoreRequest(text.ids[excess:], text.start - excess) for text in scored] if can_cut else []
 
     def _after_images(self, row: Row, answers: Sequence[str], limit: int) -> list[ScoreRequest]:
         longest = max(len(self._tokenizer.encode(answer, add_special_tokens=False)) for answer in answers)
@@ -121,7 +124,7 @@ class Tasks:
         if prompt is None:
             return []
         scored = (continuation(self._tokenizer, prompt.text, answer, is_templated=True) for answer in answers)
-        return [each._replace(images=prompt.images) for each in scored]
+        return [text._replace(images=prompt.images) for text in scored]
 
     def _perplexity(self, text: str) -> Question:
         def finish(logprobs: list[list[float]], _: Any) -> Result:
