@@ -6,6 +6,7 @@ To cover a new feature, add a line to JOBS.
 import json
 import math
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -61,6 +62,14 @@ def resumed(folder: Path) -> str:
     return trained(folder, STEPS + 1)
 
 
+def reward_rose(folder: Path) -> str:
+    printed = (folder / "output.log").read_text(errors="replace")
+    first, last = map(float, re.findall(r"(?m)^reward (\S+) (\S+)$", printed)[-1])
+    if last <= first:
+        raise JobFailed(f"Its reward went from {first} to {last}.")
+    return f"the reward rose from {first} to {last}"
+
+
 def generated_alike(folder: Path) -> str:
     expected, actual = (read_lines(folder / name) for name in ("hf.jsonl", "out.jsonl"))
     if not expected or expected != actual:
@@ -78,7 +87,7 @@ def scored_and_evaluated(folder: Path) -> str:
 
 @dataclass(frozen=True)
 class Job:
-    """Commands of `rlhf` that run one after the other in the job's folder, and the check of what they leave there."""
+    """Commands of `rlhf`, or scripts, that run one after the other in the job's folder, and the check of what they leave there."""
 
     commands: Sequence[str]
     ranks: int = 1
@@ -108,6 +117,7 @@ JOBS = {  # the slowest first
     ),
     "hybrid": Job([f"grpo {RL} model.path={{inputs}}/qwen3_5 model.dtype=bfloat16"], on_a_gpu="train.compile=true"),
     "kernel-injection": generates("rollout.engine=deepspeed", "rollout.deepspeed.replace_with_kernel_inject=true"),
+    "from-scratch": Job(["{root}/examples/grpo_from_scratch.py {inputs}/qwen3"], check=reward_rose),
     "sinks": Job([f"grpo {RL} model.path={{inputs}}/gpt_oss"]),
     "resume": Job([f"ppo {RL}", f"ppo {RL} train.steps={STEPS + 1}"], check=resumed),
     "reward-model": Job(
@@ -167,7 +177,7 @@ class JobRun:
                 while not self._has_ended():
                     yield
             self.finding, self.has_passed = self._judged(), True
-        except (JobFailed, OSError, KeyError, ValueError) as fault:
+        except (JobFailed, OSError, LookupError, ValueError) as fault:
             self.finding = str(fault) if isinstance(fault, JobFailed) else f"Its results could not be read: {fault!r}"
         finally:
             self.seconds = time.monotonic() - start
@@ -180,7 +190,9 @@ class JobRun:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
         program = ["-m", "rlhf"]
-        if self.job.needs_v2_runner:
+        if words[0].endswith(".py"):
+            program = []
+        elif self.job.needs_v2_runner:
             program = [ROOT / "tests/v2_runner.py", ROOT / f"launch/{words.pop(0)}.py"]
         self.processes = []
         for rank in range(self.job.ranks):

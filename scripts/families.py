@@ -1,4 +1,4 @@
-"""Writes the table of model families in docs/models.md from the results of tests/models/test_families.py.
+"""Writes the table of model families in docs/scaling.md from the results of tests/models/test_families.py.
 
 `make families` runs both. A cell that failed or did not run has no result, and the table is then left as it is.
 """
@@ -33,7 +33,7 @@ def row_of(name: str, results: dict[tuple[str, ...], dict]) -> str:
 
 def main(path: str) -> None:
     results = {tuple(each["cell"]): each for each in map(json.loads, Path(path).read_text().splitlines())}
-    table, page = HEADER + "".join(row_of(name, results) for name in families.FAMILIES), ROOT / "docs/models.md"
+    table, page = HEADER + "".join(row_of(name, results) for name in families.FAMILIES), ROOT / "docs/scaling.md"
     page.write_text(re.sub(r"^\| Family \|.*\n(\|.*\n)+", table, page.read_text(), flags=re.MULTILINE))
 
 

@@ -5,9 +5,11 @@ import itertools
 import json
 import os
 import shutil
+import sys
 import threading
 import time
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import supervised
@@ -196,6 +198,17 @@ def in_copy_of(tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
 
     return enter
+
+
+@pytest.fixture
+def clone(tmp_path, model_folder):
+    """A folder like a checkout, where the README's model is a tiny one under the same name."""
+    for name in ("launch", "configs", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    shutil.copytree(model_folder(max_position_embeddings=2048), tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/activate").write_text(f'PATH="{Path(sys.executable).parent}:$PATH"')
+    return tmp_path
 
 
 @pytest.fixture

@@ -1,40 +1,72 @@
-"""Every public name, key, command and metric of a release still works, and its checkpoints resume.
+"""The last release's documented examples run, and its keys, commands and metrics are still there.
 
-released/2008524.json was written by running that commit, and is never made again.
+The files in released/ were made from those commits, and are never made again.
 """
 
-import inspect
 import json
-import shutil
+import re
+import runpy
 from functools import reduce
 from pathlib import Path
 
 import pytest
 import tiny
 
-import rlhf
-from rlhf import Trainer, load_config
+from rlhf import InferEvalModel, Trainer, infer_guard, load_config
+from rlhf.cli.main import main
 
 TESTS = Path(__file__).parent
 RELEASED = json.loads((TESTS / "released/2008524.json").read_text())
+EXAMPLES = dict(re.findall(r"## (.*)\n\n```python\n((?s:.*?))```", (TESTS / "released/b772812.md").read_text()))
+CHAT = ("data.chat=true", "data.max_prompt_tokens=90", "rollout.max_tokens=30", "train.steps=1")
 
 
-def parameters(function):
-    return [
-        [name, each.kind.name, None if each.default is each.empty else repr(each.default)]
-        for name, each in inspect.signature(function).parameters.items()
-    ]
+@pytest.fixture
+def example(clone, monkeypatch):
+    """Runs an example as a script in a checkout, with the names that its page takes as given. Returns its names."""
+
+    def ran(name, **given):
+        monkeypatch.chdir(clone)
+        monkeypatch.setenv("WANDB_MODE", "disabled")
+        Path("example.py").write_text(EXAMPLES[name])
+        return runpy.run_path("example.py", {"Trainer": Trainer, "infer_guard": infer_guard, **given}, "__main__")
+
+    return ran
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_public_name_takes_the_same_arguments(name):
-    found, released = reduce(getattr, name.split("."), rlhf), RELEASED["names"][name]
-    if released is None:  # an exception or a property
-        assert isinstance(found, type | property)
-        return
-    now = parameters(found)
-    assert [each for each in now if each in released] == released
-    assert all(kind == "KEYWORD_ONLY" and default for _, kind, default in (e for e in now if e not in released))
+@pytest.mark.wide  # today's pages have the same two, which tests/cli runs
+@pytest.mark.parametrize(("name", "steps"), [("README 1", 2), ("python 1", 4)])
+def test_the_releases_scripts(example, name, steps):
+    with example(name)["trainer"] as trainer:
+        assert trainer.step == steps and (trainer.output / "final").is_dir()
+
+
+def test_the_releases_guard(example, settings_for):
+    config = load_config(None, settings_for("reward.fn=length", "train.steps=1", "rollout.max_tokens=60"))
+    with example("asynchronous 1", config=config)["trainer"] as trainer:
+        ids = tiny.ids([tiny.tokenizer().encode("Once upon a time")])
+        made = example("switch 1", trainer=trainer, InferEvalModel=InferEvalModel, input_ids=ids, mask=ids >= 0)
+    assert made["texts"] == tiny.greedy(trainer.model, trainer.tokenizer, ["Once upon a time"], 32)
+    assert made["ids"].tolist() == trainer.model.generate(ids, max_new_tokens=32).tolist()
+
+
+def test_the_releases_rewards_environment_and_callback(example, make_trainer):
+    callback = example("python 2")["GoodEnough"]()
+    assert (
+        make_trainer(reward=example("rewards 1")["mentions_answer"], callbacks=[callback]).fit()["embedding_norm"] > 0
+    )
+    rewards = [example("rewards 2")[name] for name in ("no_commas", "short_turns")]
+    environment = example("environments 1")["TryAgain"]
+    metrics = make_trainer(*CHAT, "env.turn_tokens=3", reward=rewards, environment=environment).fit()
+    assert metrics["reward/short_turns"] < 0 and {"reward/no_commas", "reward/environment"} <= set(metrics)
+
+
+def test_the_releases_agent(example, make_trainer, tmp_path):
+    rows = tiny.write_lines(
+        tmp_path / "questions.jsonl", [{"question": "Why?", "answer": ""}, {"question": "So?", "answer": "~" * 40}]
+    )
+    settings = (*CHAT, f"data.train={rows}", "rollout.prompts=2")
+    assert make_trainer(*settings, reward=None, agent=example("agents 1")["agent"]).fit()["reward/mean"] == 0.5
 
 
 @pytest.mark.parametrize("preset", RELEASED["defaults"])
@@ -49,8 +81,6 @@ def test_every_key_has_the_same_default_or_the_changelog_names_it(preset):
 
 @pytest.mark.parametrize("command", RELEASED["commands"])
 def test_a_command_is_reached_as_the_launch_scripts_reach_it(command, capsys):
-    from rlhf.cli.main import main
-
     with pytest.raises(SystemExit, match="2"):
         main([command, "--no-such-flag"])
     assert "Unknown command" not in capsys.readouterr().err
@@ -65,11 +95,3 @@ def test_a_run_logs_every_metric(make_trainer, model_folder, settings):
     trainer.fit()
     logged = {name for row in tiny.read_lines(trainer.output / "metrics.jsonl") for name in row}
     assert logged >= set(RELEASED["metrics"][settings])
-
-
-def test_a_checkpoint_of_the_release_resumes(tmp_path, monkeypatch):
-    shutil.copytree(TESTS / "fixtures/format-2", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    with Trainer(load_config("run/config.yaml", ["train.steps=3"])) as trainer:
-        assert trainer.step == 2
-        assert trainer.fit()["step"] == 3

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# SFT, preference pairs, a reward model, PPO and DPO, on two cores. docs/methods.md explains each line.
+# SFT, preference pairs, a reward model, PPO and DPO, on two cores. benchmarks/README.md has its results.
 # Run it again, and it goes on where it stopped.
 set -euo pipefail
 HERE=$(dirname "$0")

@@ -5,10 +5,8 @@ import json
 import os
 import re
 import runpy
-import shutil
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -19,17 +17,6 @@ from processes import ROOT, run
 
 def readme_blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-
-
-@pytest.fixture
-def clone(tmp_path, model_folder):
-    """A folder like a checkout, where the README's model is a tiny one under the same name."""
-    for name in ("launch", "configs", "examples"):
-        (tmp_path / name).symlink_to(ROOT / name)
-    shutil.copytree(model_folder(max_position_embeddings=2048), tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
-    (tmp_path / ".venv/bin").mkdir(parents=True)
-    (tmp_path / ".venv/bin/activate").write_text(f'PATH="{Path(sys.executable).parent}:$PATH"')
-    return tmp_path
 
 
 def test_the_readmes_commands(clone):
@@ -62,6 +49,31 @@ def test_the_manuals_python_with_objects(clone, monkeypatch, capsys):
     assert float(capsys.readouterr().out.splitlines()[-1]) < before
 
 
+def test_the_manuals_learner(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[2])
+    runpy.run_path("mine.py", {"model": tiny.model(), "tokenizer": tiny.tokenizer()})["predictor"].close()
+    saved = transformers.AutoModelForCausalLM.from_pretrained("runs/mine").to(tiny.DEVICE)
+    assert 0 < (saved.lm_head.weight - tiny.model().lm_head.weight).abs().max() < 2e-5
+
+
+@pytest.mark.wide
+def test_the_quick_start(clone):
+    """A random model answers no sum, so an entropy bonus gives it something to learn."""
+    page = (ROOT / "docs/quickstart.md").read_text()
+    blocks = {
+        language: re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL) for language in ("sh", "yaml", "python")
+    }
+    config = blocks["yaml"][0].replace("steps: 12", "steps: 2").replace("name: grpo", "name: grpo, entropy_coef: 0.1")
+    (clone / "sums.yaml").write_text(config + "wandb: {mode: disabled}\n")
+    (clone / "sums.py").write_text(blocks["python"][0])
+    command = ["bash", "-ec", "\n".join(["source .venv/bin/activate", *blocks["sh"], "python sums.py"])]
+    variables = os.environ | {"WANDB_MODE": "disabled"}
+    ran = subprocess.run(command, cwd=clone, env=variables, capture_output=True, text=True, check=False)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert (clone / "runs/sums-eval/results.jsonl").exists() and (clone / "runs/sums-python/final").is_dir()
+
+
 @pytest.mark.wide
 @pytest.mark.cpu_only
 def test_the_worked_pipeline(clone, model_folder):
@@ -85,7 +97,7 @@ def test_the_page_of_keys_is_current():
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", ROOT / "benchmarks/README.md", *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)

@@ -1,4 +1,4 @@
-"""The matrix of model families. `make families` runs all of it, and docs/models.md has its table."""
+"""The matrix of model families. `make families` runs all of it, and docs/scaling.md has its table."""
 
 import copy
 import functools
