@@ -87,7 +87,7 @@ def scored_and_evaluated(folder: Path) -> str:
 
 @dataclass(frozen=True)
 class Job:
-    """Commands of `rlhf`, or scripts, that run one after the other in the job's folder, and the check of what they leave there."""
+    """Commands of `rlhf`, or scripts, that run in turn in the job's folder, and the check of what they leave."""
 
     commands: Sequence[str]
     ranks: int = 1

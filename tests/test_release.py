@@ -41,8 +41,9 @@ def test_the_releases_scripts(example, name, steps):
         assert trainer.step == steps and (trainer.output / "final").is_dir()
 
 
-def test_the_releases_guard(example, settings_for):
-    config = load_config(None, settings_for("reward.fn=length", "train.steps=1", "rollout.max_tokens=60"))
+def test_the_releases_guard(example, settings_for, model_folder):
+    model = f"model.path={model_folder(max_position_embeddings=2048)}"
+    config = load_config(None, settings_for(model, "reward.fn=length", "train.steps=1", "rollout.max_tokens=60"))
     with example("asynchronous 1", config=config)["trainer"] as trainer:
         ids = tiny.ids([tiny.tokenizer().encode("Once upon a time")])
         made = example("switch 1", trainer=trainer, InferEvalModel=InferEvalModel, input_ids=ids, mask=ids >= 0)

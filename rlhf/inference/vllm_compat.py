@@ -21,7 +21,7 @@ from torch import Tensor
 from rlhf.distributed import groups
 from rlhf.distributed.ranks import Ranks
 from rlhf.distributed.rng import preserved_rng
-from rlhf.inference.vllm_cpu_compat import VllmModule, private_shared_memory, repack_experts
+from rlhf.inference.vllm_cpu_compat import VllmModule, private_shared_memory, repack
 from rlhf.models.checksum import checksum
 from rlhf.models.layers import base_model
 from rlhf.models.weights import NamedTensors
@@ -316,7 +316,7 @@ def reload_weights(llm: "LLM", weights: NamedTensors, is_quantized: bool) -> Rec
     finally:
         del model.load_weights
     if groups.device().type == "cpu":
-        repack_experts(model)
+        repack(model)
     return receipt
 
 

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +62,7 @@ def tune_for_cpu(llm: "LLM") -> None:
         llm.llm_engine.engine_core.engine_core.scheduler.return_sampling_mask = True  # where the sampler gives any
     _use_single_adapter_products(model)
     _mend_rotary_embeddings(model)
+    _mend_convolution()
     if llm.llm_engine.model_config.enforce_eager:
         _use_fused_norms(model)
 
@@ -124,6 +125,19 @@ def _mend_rotary_embeddings(model: VllmModule) -> None:
             module.forward = partial(rotate, module)
 
 
+@cache
+def _mend_convolution() -> None:
+    """On a CPU with bfloat16 instructions, Qwen3.5's kernel refuses the strides of a batch of one token."""
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    original = gdn_attention._causal_conv1d_fwd_cpu
+
+    def convolve(*, x: Tensor, **others: object) -> Tensor:
+        return original(x=x.T.flatten().view(x.T.shape).T, **others)
+
+    gdn_attention._causal_conv1d_fwd_cpu = convolve
+
+
 def _use_fused_norms(model: VllmModule) -> None:
     """Uncompiled, vLLM runs RMSNorm one operation at a time, though it has a fused kernel."""
     from vllm.model_executor.layers.layernorm import RMSNorm
@@ -142,11 +156,13 @@ def _fused_norm(
     return hidden, residual
 
 
-def repack_experts(model: VllmModule) -> None:
-    """vLLM puts the experts in its kernel's layout at the start, but not after a reload."""
+def repack(model: VllmModule) -> None:
+    """Renews the copies of weights that vLLM makes for its kernels at the start, but not after a reload."""
     for layer in model.modules():
         if hasattr(layer, "w13_weight"):
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+        if hasattr(layer, "conv_weights") and hasattr(layer.conv1d, "_cpu_unpacked_conv_weight"):  # Mamba's
+            layer.conv_weights.copy_(layer.conv1d._cpu_unpacked_conv_weight)
 
 
 def _use_single_adapter_products(model: VllmModule) -> None:

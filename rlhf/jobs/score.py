@@ -41,21 +41,22 @@ _IS_CHAT = "rlhf_is_chat"  # only on the way to _write_selected
 
 
 def score(config: Config) -> None:
-    output, scorer, has_tried = output_path(config, ".json"), _ScoreWorker(config), False
+    output, scorer = output_path(config, ".json"), _ScoreWorker(config)
+    needs_trial = not config.ray.workers  # a worker's machine may have what a reward needs, and this one lacks
     if not config.ray.workers:
         check_engine_settings(config.rollout)
 
     config, added = with_chosen_split(config, [TRAIN]), set[str]()
 
     def check(items: list[Item]) -> None:
-        nonlocal has_tried
+        nonlocal needs_trial
         for item in items:
             group = scorer.group(item)
             kept_columns(item.place, item.row, config.data.keep)
             added.update(_added_names(item, config))
-            if group.samples and not has_tried:
+            if group.samples and needs_trial:
                 scorer.rewards.try_on(group.prompt, len(group.samples), scorer.encode, None)
-                has_tried = True
+                needs_trial = False
 
     ranks = ranks_of_job(config)
     found = scan_input_across_ranks(config, check, ranks)

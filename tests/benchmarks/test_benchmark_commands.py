@@ -2,6 +2,7 @@
 
 import json
 import re
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -69,7 +70,8 @@ def test_kept_measurements_serve_only_the_same_prompts(bench):
 
 def make_gpu(*words, status=0, minutes=8):
     command = ["make", "gpu", f"PYTHON={sys.executable}", *words]
-    ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60 * minutes)
+    variables = {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}  # a ZeRO-3 test sets it
+    ran = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=60 * minutes)
     assert (ran.returncode != 0) == bool(status), ran.stdout + ran.stderr
     return ran.stdout + ran.stderr
 

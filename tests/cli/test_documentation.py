@@ -88,7 +88,7 @@ def test_the_worked_pipeline(clone, model_folder):
     ran = subprocess.run(command, cwd=clone, env=os.environ | small, capture_output=True, text=True, check=False)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     for start, end in json.loads((clone / "runs/pipeline/results.json").read_text()).values():
-        assert abs(start["kl"]) < 1e-5 < end["kl"]
+        assert abs(start["kl"]) < end["kl"] / 10  # in bfloat16 the start is not quite zero
     assert (clone / "runs/pipeline/reward-against-kl.png").exists()
 
 

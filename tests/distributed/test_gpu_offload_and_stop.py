@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 
 def test_looking_for_a_stop_between_tokens_reads_no_tensor(make_trainer):
-    stop = make_trainer().stop
+    stop = make_trainer().run.stop
     with stop.listening(), no_waiting():
         assert stop.check_across_ranks(ALONE) is None
         with pytest.raises(AssertionError if not tiny.ON_GPU else (AssertionError, RuntimeError)):
@@ -40,7 +40,7 @@ def live_bytes():
         if type(t) in (torch.Tensor, torch.nn.Parameter)
         and t.dtype != torch.uint8
         and t.is_cpu
-        and t.memory == torch.strided
+        and t.layout == torch.strided
     )
     return sum({s.data_ptr(): s.nbytes() for s in storages}.values())
 

@@ -136,10 +136,10 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
 def test_four_ranks_as_two_replicas(settings_for, make_trainer, tmp_path):
     settings = (*COMMON, "rollout.engine=vllm", "algo.name=grpo")
     layout = ("train.zero_stage=3", "rollout.tensor_parallel=2", "rollout.offload=true", f"output={tmp_path}/four")
-    loads = [settings_for(*COMMON, f"rollout.prompts={n}", f"output={tmp_path}/{n}-prompts") for n in (4, 32)]
+    loads = [settings_for(*COMMON, f"rollout.samples={n}", f"output={tmp_path}/{n}-samples") for n in (4, 32)]
     run_layouts(4, [settings_for(*settings, *layout), *loads], tmp_path)
     # Only rank 0, which logs them, hears of the others' samples.
-    few, many = ([rank["bytes in fit"] for rank in seen_in(tmp_path / f"{n}-prompts")] for n in (4, 32))
+    few, many = ([rank["bytes in fit"] for rank in seen_in(tmp_path / f"{n}-samples")] for n in (4, 32))
     assert many[0] > few[0] + 20_000 and max(many[1:]) < 1.1 * min(few[1:])
     alone = make_trainer(*settings, *ALONE)
     alone.fit()

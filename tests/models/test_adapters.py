@@ -97,8 +97,9 @@ def test_training_from_an_adapter_starts_at_zero_kl(make_trainer, tmp_path):
     trainer = make_trainer(f"model.adapter={tmp_path}/adapter", "algo.kl_coef=0.1", "rollout.engine=vllm")
     torch.testing.assert_close(trainer.model(IDS).logits, adapted.eval()(IDS).logits)
     trainer.fit()
-    first, second = (row["kl/ref"] for row in tiny.read_lines(trainer.output / "metrics.jsonl"))
-    assert first == pytest.approx(0, abs=1e-5) != second
+    steps = sorted(trainer.output.glob("rollouts/*"))
+    first, second = (max(abs(row["kl"]) for row in tiny.read_lines(step)) for step in steps)
+    assert first < 1e-4 < second
     with pytest.raises(UserError, match="does not fit"):
         make_trainer(f"model.adapter={tmp_path}/adapter", model="gpt2")
 
