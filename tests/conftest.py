@@ -1,10 +1,12 @@
 import functools
 import gc
 import http.server
+import importlib.machinery
 import itertools
 import json
 import os
 import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -41,6 +43,38 @@ def pytest_xdist_auto_num_workers():
     return 0 if tiny.ON_GPU else 2  # the engines of two processes would compete for the GPU's memory
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip each test that starts a process or vLLM")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick(request):
+    """With --quick, a test is skipped at the moment that it would start a process or import vLLM."""
+
+    class NoVllm:
+        def find_spec(self, name, *_):
+            if name == "vllm":
+                return importlib.machinery.ModuleSpec(name, self)
+
+        def create_module(self, spec):
+            pytest.skip("it needs vLLM")
+
+        def exec_module(self, module):
+            pass
+
+    def start(process, command, *args, original=subprocess.Popen.__init__, **options):
+        process._child_created = False  # noqa: SLF001
+        if command[0] in (sys.executable, "bash", "make") or "chromium" in str(command[0]):
+            pytest.skip("it starts a process")
+        original(process, command, *args, **options)  # a library may ask a compiler for its version
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--quick"):
+            patch.setattr(sys, "meta_path", [NoVllm(), *sys.meta_path])
+            patch.setattr(subprocess.Popen, "__init__", start)
+        yield request.config.getoption("--quick")
+
+
 def pytest_runtest_setup(item):
     if not tiny.ON_GPU:
         return
@@ -66,9 +100,9 @@ def small_eager_engines():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def imported_for_good():
+def imported_for_good(quick):
     """Each engine's start and close collects garbage, which is quick once the libraries' objects are out of its way."""
-    if find_spec("vllm"):
+    if not quick and find_spec("vllm"):
         import_vllm().LLM  # noqa: B018
     import deepspeed  # noqa: F401
 

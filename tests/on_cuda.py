@@ -66,6 +66,7 @@ SAMPLINGS = [
 
 
 def become_an_h100():
+    os.environ.pop("VLLM_USE_V2_MODEL_RUNNER", None)  # the test's process has set it for a CPU
     groups.device = lambda: torch.device("cuda", 0)
     torch.cuda.mem_get_info = lambda *_: (60e9, 80e9)
     torch.cuda.device_count = lambda: 2

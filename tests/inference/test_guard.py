@@ -129,7 +129,9 @@ def test_sleep_wake_and_offload_come_in_order(make_trainer, monkeypatch, lora):
         record(owner, name)
     assert trainer.fit()["sync/logprob_gap"] < 1e-4
     each_step = [("wake_up", ["weights"], "here"), ("send_weights", "here"), ("wake_up", ["kv_cache"], "away")]
-    assert [call for call, _ in itertools.groupby(calls)] == 2 * [*each_step, ("submit", "away"), ("sleep", 2, "away")]
+    adapter_probe = [*each_step, ("sleep", 2, "away")] if lora else []
+    steps = 2 * [*each_step, ("submit", "away"), ("sleep", 2, "away")]
+    assert [call for call, _ in itertools.groupby(calls)] == adapter_probe + steps
 
 
 def test_only_the_training_loop_skips_a_sync(make_trainer, monkeypatch):
