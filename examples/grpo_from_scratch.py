@@ -4,6 +4,7 @@
     torchrun --nproc-per-node 2 examples/grpo_from_scratch.py HuggingFaceTB/SmolLM2-135M-Instruct
 
 The model learns to answer sums with the number alone. The last line printed is `reward FIRST LAST`.
+docs/python.md describes the learner and the guard.
 """
 
 import random
@@ -14,10 +15,10 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rlhf import Learner, OptimizerSettings, dist, infer_guard
+from rlhf import Learner, OptimizerSettings, Trajectory, infer_guard
 
 STEPS, PROMPTS, GROUP_SIZE, MAX_TOKENS = 20, 8, 8, 8
-CLIP = 0.2
+TEMPERATURE, CLIP = 1.0, 0.2
 
 
 def make_problems(step: int) -> list[tuple[str, str]]:
@@ -41,7 +42,7 @@ def group_advantages(rewards: list[float]) -> list[float]:
     return (centered / (groups.std(dim=1, keepdim=True) + 1e-6)).flatten().tolist()
 
 
-def clipped_loss(trajectories: list, advantages: list[float], token_count: float):
+def clipped_loss(trajectories: list[Trajectory], advantages: list[float], token_count: float):
     """Returns the loss for the learner, which calls it on each micro-batch and adds up the results."""
 
     def loss(rows: slice, outputs) -> torch.Tensor:
@@ -51,6 +52,7 @@ def clipped_loss(trajectories: list, advantages: list[float], token_count: float
             sampled_logprobs += trajectory.logprobs
             token_advantages += [advantage] * len(trajectory.logprobs)
         advantage = outputs.logprobs.new_tensor(token_advantages)
+        # With one update for each batch, the ratio is near 1. The clip matters once you make several.
         ratio = (outputs.logprobs - outputs.logprobs.new_tensor(sampled_logprobs)).exp()
         surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
         return -surrogate.sum() / token_count
@@ -61,12 +63,14 @@ def clipped_loss(trajectories: list, advantages: list[float], token_count: float
 def main(path: str) -> None:
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
     model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
-    learner = Learner.from_model(model, AutoTokenizer.from_pretrained(path))
-    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    learner = Learner.from_model(model, AutoTokenizer.from_pretrained(path), temperature=TEMPERATURE)
+    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()  # the learner started the group
     adam = OptimizerSettings(lr=0.03 / model.config.get_text_config().hidden_size)  # a wider model needs a lower rate
 
     def sum_over_ranks(number: float) -> float:
-        return dist.all_reduce(torch.tensor(float(number), device=model.device)).item()
+        total = torch.tensor(float(number), device=model.device)
+        torch.distributed.all_reduce(total)
+        return total.item()
 
     mean_rewards = []
     for step in range(1, STEPS + 1):
@@ -76,7 +80,9 @@ def main(path: str) -> None:
         # 1. Sample. The guard sends the learner's weights to the engine, and checks that they have arrived.
         with infer_guard(learner) as predictor:
             prompts = [prompt for prompt, _ in problems]
-            samples = predictor.sample(prompts, max_tokens=MAX_TOKENS, seed=step * ranks + rank)
+            samples = predictor.sample(
+                prompts, max_tokens=MAX_TOKENS, temperature=TEMPERATURE, seed=step * ranks + rank
+            )
 
         # 2. Reward.
         rewards = [reward_of(sample.text, answer) for sample, (_, answer) in zip(samples, problems, strict=True)]
@@ -95,7 +101,7 @@ def main(path: str) -> None:
             seconds = time.perf_counter() - started
             print(f"step {step}: reward {mean_rewards[-1]:.3f}, gradient norm {grad_norm:.2f}, {seconds:.2f} s")
 
-    predictor.close()
+    predictor.close()  # the engine lives on between guards
     torch.distributed.destroy_process_group()
     if rank == 0:
         print(f"reward {mean_rewards[0]:.3f} {mean_rewards[-1]:.3f}")

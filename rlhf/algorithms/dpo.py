@@ -10,13 +10,13 @@ from torch.nn.functional import logsigmoid
 from rlhf.algorithms.supervised import Examples, Supervised
 from rlhf.config.schema import AlgoConfig
 from rlhf.distributed.ranks import Ranks
-from rlhf.learner.outputs import Outputs, Scorer
+from rlhf.learner.outputs import LogprobModel, Outputs
 from rlhf.learner.packing import sent_to
 from rlhf.types import Group
 
 
 class Dpo(Supervised):
-    def __init__(self, algo: AlgoConfig, reference: Scorer, ranks: Ranks) -> None:
+    def __init__(self, algo: AlgoConfig, reference: LogprobModel, ranks: Ranks) -> None:
         super().__init__(ranks)
         self._beta, self._is_ipo, self._reference = algo.beta, algo.loss == "ipo", reference
 

@@ -20,7 +20,7 @@ from rlhf.algorithms.mismatch import check_mismatch_across_ranks
 from rlhf.algorithms.ppo_loss import PpoLoss, PpoMinibatch, Totals
 from rlhf.config.schema import Config
 from rlhf.distributed.ranks import Ranks
-from rlhf.learner.outputs import Outputs, Scorer, forward_samples
+from rlhf.learner.outputs import LogprobModel, Outputs, forward_samples
 from rlhf.learner.runner import ModelRunner
 from rlhf.rollout.records import broadcast_summary, gather_records
 from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_zero_variance_group
@@ -52,9 +52,9 @@ class PolicyGradient:
         group_advantage: GroupAdvantage | None,
         surrogate: PolicyLoss,
         engine_applies_temperature: bool,
-        policy: Scorer,
-        critic: Scorer | None,
-        reference: Scorer | None,
+        policy: LogprobModel,
+        critic: LogprobModel | None,
+        reference: LogprobModel | None,
         teacher: ModelRunner | None,
         ranks: Ranks,
     ) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlhf.algorithms.interface import StepReport
 from rlhf.distributed.ranks import Ranks
-from rlhf.learner.outputs import Outputs, Scorer
+from rlhf.learner.outputs import LogprobModel, Outputs
 from rlhf.rollout.records import Record
 from rlhf.types import Batch, Group, Metrics, Role, Trajectory, trajectories_of
 
@@ -79,7 +79,9 @@ class Supervised(ABC):
             {f"train/{name}": value for name, value in means.items()} | self._source_metrics, _logged(self._records)
         )
 
-    def evaluate_across_ranks(self, batches: Iterable[list[Group]], policy: Scorer) -> tuple[Metrics, list[Record]]:
+    def evaluate_across_ranks(
+        self, batches: Iterable[list[Group]], policy: LogprobModel
+    ) -> tuple[Metrics, list[Record]]:
         records: list[Record] = []
         for groups in batches:
             examples = self.scored_across_ranks(Examples(groups))

@@ -21,7 +21,7 @@ from rlhf.distributed.stop import raise_on_all_ranks
 from rlhf.errors import UserError, first_line, nearest_path
 from rlhf.learner.learner import Learner
 from rlhf.learner.optimizers import OPTIMIZERS
-from rlhf.learner.state import load_state, save_state, updates_done
+from rlhf.learner.state import load_state, save_state
 from rlhf.models.export import discard, export_across_ranks, exported_tensors, flush, try_saving, write_on_all_ranks
 from rlhf.rollout.scheduler import SavedRollouts
 from rlhf.tracking.folder import FORMAT_VERSION, RunFolder, checkpoints, read_versioned
@@ -68,7 +68,7 @@ def save_checkpoint_on_all_ranks(
         step=state.step,
         algorithm=dict(state.algorithm),
         rng=ranks.gather(state.rng),
-        updates={role: ranks.all_reduce_objects(updates_done(learner), max) for role, learner in learners.items()},
+        updates={role: learner.updates for role, learner in learners.items()},
         layout=asdict(policy.settings.memory),
         wandb_id=state.wandb_id,
         experiment=run.get("experiment", {}),

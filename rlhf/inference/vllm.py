@@ -171,17 +171,19 @@ class VllmEngine:
         return WeightSync(self, self._replica)
 
     def load(self, weights: PolicyWeights, offload_model: Offload = nullcontext) -> None:
+        """Gives vLLM these weights, and wakes it. `offload_model` is entered before the KV cache takes its memory."""
         has_quantized_part = self.is_quantized or self._has_quantized_cache
         self.max_logprob_gap = probe.mismatch_limit(self._config, weights.model, self.dtype, has_quantized_part)
         previous = self._loaded_version
         self._loaded_version = None  # until this load has succeeded
-        if weights.files:
+        if weights.files:  # a batch job
             self._load_saved(weights.model, weights.files)
-        elif weights.overrides is not None:
+        elif weights.overrides is not None:  # `Predictor.set_state_dict`
             self.sync.push(weights.model, overrides=weights.overrides)
         elif weights.version is not None and previous is not None and previous.edits == weights.edits:
+            # A training step: only the optimizer has changed the weights since the last load.
             self._load_next_version(weights.model, offload_model, is_new=weights.version != previous.version)
-        else:
+        else:  # the first load, or one after the user may have changed anything
             if not self._has_probed_adapter:
                 self._probe_adapter(weights.model, offload_model)
             self._load_and_probe(weights.model, offload_model, self.max_logprob_gap)

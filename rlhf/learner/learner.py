@@ -44,6 +44,7 @@ class Learner(ModelRunner):
 
     def __init__(self, policy_model: PolicyModel, tokenizer: Tokenizer, role: str, settings: LearnerSettings) -> None:
         self.model, self.tokenizer = policy_model.model, tokenizer
+        self.updates = 0  # the optimizer's steps, without those that were skipped
         self.edits = 0  # how often the weights were changed other than by `optim_step`
         self._has_gradient = False
         modules = [module for module in (policy_model.model, policy_model.value_head) if module is not None]
@@ -125,10 +126,13 @@ class Learner(ModelRunner):
             raise UserError("optim_step has no gradient to apply. Call forward_backward first, on every rank.")
         self._has_gradient = False
         rates = (settings.lr, settings.lr if settings.value_head_lr is None else settings.value_head_lr)
-        for group, lr in zip(self.optimizer.param_groups, rates, strict=False):
+        for group, lr in zip(self.optimizer.param_groups, rates, strict=False):  # the model's, then any value head's
             group.update(lr=lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
         step = self._step_with_zero if self.zero_stage else self._step_without_zero
-        return step(settings.max_grad_norm)
+        grad_norm = step(settings.max_grad_norm)
+        if math.isfinite(grad_norm):
+            self.updates += 1
+        return grad_norm
 
     def weights(self, version: int | None = None) -> PolicyWeights:
         """Returns the live model, for an engine to load. An engine that holds this `version` need not load it again."""

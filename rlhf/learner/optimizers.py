@@ -1,8 +1,8 @@
 """The table of optimizers, and the settings of one update.
 
 A new optimizer is an entry in `OPTIMIZERS`, and its name in `train.optimizer` in config/schema.py. The learner, the
-checkpoints and the memory planner all read the table. ZeRO hands an optimizer flat slices of the weights, so it must
-update each weight by itself, and keep state of the weights' own shape.
+checkpoints and the memory planner all read the table. ZeRO hands an optimizer flat slices of the weights, so it must be
+elementwise, as Adam, SGD and Lion are. It keeps the two parameter groups that it is given: the model, and a value head.
 """
 
 from collections.abc import Callable

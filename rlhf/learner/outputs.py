@@ -35,13 +35,13 @@ class Outputs(NamedTuple):
 Loss = Callable[[slice, Outputs], Tensor]
 
 
-class Scorer(Protocol):
+class LogprobModel(Protocol):
     """A model that can be run without gradients. All training ranks call `forward` together."""
 
     def forward(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
         """Returns the outputs for each trajectory, in host memory."""
 
 
-def forward_samples(scorer: Scorer, samples: Sequence[Sample], temperature: float) -> list[Outputs]:
+def forward_samples(model: LogprobModel, samples: Sequence[Sample], temperature: float) -> list[Outputs]:
     """Returns the outputs for each sample, over all of its trajectories. All training ranks call this together."""
-    return Outputs.joined(scorer.forward(trajectories_of(samples), temperature)).split(samples)
+    return Outputs.joined(model.forward(trajectories_of(samples), temperature)).split(samples)

@@ -28,10 +28,6 @@ _CHUNK = 1 << 22  # elements, which bounds the temporary tensors
 _GOLDEN_RATIO = 2654435761  # 0.618... as a fraction of 2**32. Its multiples spread evenly.
 
 
-def updates_done(learner: "Learner") -> int:
-    return max((int(state["step"]) for state in learner.torch_optimizer.state.values() if "step" in state), default=0)
-
-
 @torch.no_grad()
 def spread_masters(learner: "Learner", seed: int) -> None:
     """Move each float32 master weight to a random place among the values that round to its bfloat16 weight.
@@ -67,7 +63,7 @@ def save_state(learner: "Learner", folder: Path) -> None:
     if learner.zero_stage == 0 and groups.rank() > 0:  # every rank holds the same
         return
     parts = list(_own_parts(learner))
-    updates = updates_done(learner)
+    updates = learner.updates
     for kind in ("weights", *_state_names(learner)) if updates else ("weights",):
         tensors = {}
         for part in parts:
@@ -88,7 +84,7 @@ def saved_updates(folder: Path, role: str) -> int:
 @torch.no_grad()
 def load_state(learner: "Learner", folder: Path, updates: int, older_name: Callable[[str], str] = str) -> None:
     """Reads the files of `save_state`. A parameter that is not in them is looked for under its `older_name`."""
-    parts = list(_own_parts(learner))
+    parts, learner.updates = list(_own_parts(learner)), updates
     with _Saved(folder, learner.role, "weights", older_name) as saved:
         for name, parameter in learner.trained_parameters():
             whole = saved.read(name, 0, full_numel(parameter), is_whole=True)

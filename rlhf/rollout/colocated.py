@@ -20,7 +20,7 @@ from rlhf.errors import UserError
 from rlhf.inference.guard import infer_guard
 from rlhf.inference.predictor import Predictor
 from rlhf.inference.training_state import TrainingState
-from rlhf.learner.outputs import Scorer
+from rlhf.learner.outputs import LogprobModel
 from rlhf.rollout.dynamic_sampling import sample_rounds_across_ranks
 from rlhf.rollout.in_flight import EndedGroups, InFlight, sample_held_out_across_ranks
 from rlhf.rollout.prompt_sampler import PromptSampler
@@ -47,7 +47,7 @@ class ColocatedWorker:
         scorer: GroupScorer,
         training: TrainingState,
         predictor: Predictor,
-        policy: Scorer,
+        policy: LogprobModel,
         saved: SavedRollouts,
         ranks: Ranks,
     ) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rlhf.distributed.ranks import Ranks
 from rlhf.distributed.rng import preserved_rng
 from rlhf.distributed.stop import raise_on_all_ranks
-from rlhf.learner.outputs import Scorer
+from rlhf.learner.outputs import LogprobModel
 from rlhf.models.weights import lora_layers
 from rlhf.rollout import messages, sync_probe
 from rlhf.rollout.dynamic_sampling import sample_rounds_across_ranks
@@ -43,7 +43,7 @@ class DedicatedWorker:
         held_out: Mapping[str, Sequence[Prompt]],
         scorer: GroupScorer,
         replicas: Replicas,
-        policy: Scorer,
+        policy: LogprobModel,
         weights: PolicyWeights,
         tokenizer: Tokenizer,
         saved: SavedRollouts,

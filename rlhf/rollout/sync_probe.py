@@ -13,7 +13,7 @@ from rlhf.distributed.ranks import Ranks
 from rlhf.inference.interface import Engine, ScoreRequest
 from rlhf.inference.predictor import Predictor
 from rlhf.inference.probe import check_mismatch, probe_ids
-from rlhf.learner.outputs import Scorer
+from rlhf.learner.outputs import LogprobModel
 from rlhf.types import Group, Images, Model, Tokenizer, Trajectory, trajectories_of
 
 _WANTED_ACTIONS = 64
@@ -24,7 +24,9 @@ _USUAL_TOKENS, _MAX_TOKENS = 256, 2048  # with the prompts. A probe grows past t
 class ColocatedProbe:
     """The check on ranks that both generate and train. The engine scores inside the guard, and the trainer after it."""
 
-    def __init__(self, predictor: Predictor, policy: Scorer, temperature: float, gap: float, ranks: Ranks) -> None:
+    def __init__(
+        self, predictor: Predictor, policy: LogprobModel, temperature: float, gap: float, ranks: Ranks
+    ) -> None:
         self._predictor, self._policy, self._temperature, self._ranks = predictor, policy, temperature, ranks
         self.gap = gap  # at the latest sync
         self._texts: list[Trajectory] = []  # from a step's sync until its check
@@ -89,7 +91,7 @@ def engine_logprobs(engine: Engine, probe: Sequence[Trajectory]) -> list[float]:
     return [logprob for of_text in engine.score(texts) for logprob in of_text]
 
 
-def trainer_logprobs_across_ranks(policy: Scorer, probe: Sequence[Trajectory], temperature: float) -> list[float]:
+def trainer_logprobs_across_ranks(policy: LogprobModel, probe: Sequence[Trajectory], temperature: float) -> list[float]:
     """Scores the probe at temperature 1, as the engine does.
 
     The pass is given the run's own, for which it was compiled.

@@ -8,7 +8,7 @@ from rlhf.algorithms.supervised import Supervised
 from rlhf.config.schema import Config
 from rlhf.data.example_set import ExampleSet
 from rlhf.distributed.ranks import Ranks
-from rlhf.learner.outputs import Scorer, forward_samples
+from rlhf.learner.outputs import LogprobModel, forward_samples
 from rlhf.learner.runner import ModelRunner
 from rlhf.rollout.dataset import ExampleLoader
 from rlhf.rollout.interface import RolloutWorker
@@ -47,7 +47,7 @@ def evaluate_samples_across_ranks(
 
 
 def evaluate_examples_across_ranks(
-    sets: Mapping[str, ExampleSet], loader: ExampleLoader, algorithm: Supervised, policy: Scorer, steps_done: int
+    sets: Mapping[str, ExampleSet], loader: ExampleLoader, algorithm: Supervised, policy: LogprobModel, steps_done: int
 ) -> Results:
     return _of_all_sets(
         {
@@ -94,7 +94,7 @@ def _draws_from_the_policy(sampling: Sampling) -> bool:
 
 
 def _kl_of_each_sample(
-    samples: Sequence[Sample], policy: Scorer, reference: Scorer, temperature: float
+    samples: Sequence[Sample], policy: LogprobModel, reference: LogprobModel, temperature: float
 ) -> dict[int, dict[str, float]]:
     policy_outputs = forward_samples(policy, samples, temperature)
     reference_outputs = forward_samples(reference, samples, temperature)
@@ -105,7 +105,7 @@ def _kl_of_each_sample(
 
 
 def _all_reduce_teacher_kl(
-    samples: Sequence[Sample], policy: Scorer, teacher: ModelRunner, temperature: float, ranks: Ranks
+    samples: Sequence[Sample], policy: LogprobModel, teacher: ModelRunner, temperature: float, ranks: Ranks
 ) -> float:
     total = 0.0
     for start in range(0, ranks.all_reduce_objects(len(samples), max), _TAUGHT_AT_ONCE):

@@ -19,7 +19,7 @@ from rlhf.inference.training_state import TrainingState
 from rlhf.learner.adapter_reference import AdapterAsLoaded, AdapterOff
 from rlhf.learner.heads import ChunkedHead, ValueHead
 from rlhf.learner.learner import Learner
-from rlhf.learner.outputs import Scorer
+from rlhf.learner.outputs import LogprobModel
 from rlhf.learner.policy_model import PolicyModel, Replay
 from rlhf.learner.runner import LearnerSettings, ModelRunner
 from rlhf.learner.zero import destroy_deepspeed, loading_sharded, start_deepspeed
@@ -41,7 +41,7 @@ from rlhf.types import Model, Processor, Role, Tokenizer
 class Models:
     policy: Learner  # or the reward model that is trained
     critic: Learner | None  # None for GRPO, and for a value head on the policy
-    reference: Scorer | None  # for a KL term, and for DPO
+    reference: LogprobModel | None  # for a KL term, and for DPO
     teacher: ModelRunner | None
 
     @property
@@ -174,7 +174,7 @@ def build_models(
     if config.critic.path:
         critic = Learner(_load_critic(config, config.critic.path, settings, processor), tokenizer, "critic", settings)
 
-    reference: Scorer | None = None
+    reference: LogprobModel | None = None
     if frozen is not None:  # it chooses its own experts
         reference = ModelRunner(PolicyModel(frozen, replay=replay._replace(experts=False)), "reference", settings)
     elif config.needs_reference:

@@ -1,8 +1,8 @@
 """The speed benchmark's options and kept results, and `make gpu`."""
 
 import json
-import re
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from functools import partial
 
 import peft
 import pytest
@@ -13,9 +14,11 @@ from shortcuts import wide
 
 from rlhf import Learner, OptimizerSettings, UserError, infer_guard
 from rlhf.distributed.deepspeed_compat import gathered_model
+from rlhf.learner.optimizers import OPTIMIZERS, OptimizerKind
 
 # With a large eps the update follows the gradient's size, and not only its sign.
 SETTINGS = OptimizerSettings(lr=0.05, betas=(0.8, 0.9), eps=0.1, weight_decay=0.1, max_grad_norm=0.7)
+SGD = OptimizerKind(partial(torch.optim.SGD, momentum=0.9), ("momentum_buffer",))  # it counts no steps itself
 LAYOUTS = [
     *({"zero_stage": stage} for stage in range(4)),
     *({"zero_stage": n, "offload_optimizer": True} for n in (2, 3)),
@@ -58,8 +61,14 @@ def test_forward_gives_the_models_log_probabilities_at_the_learners_temperature(
         torch.testing.assert_close(outputs.logprobs, tiny.plain_logprobs(tiny.model(), trajectory, 0.7).detach())
 
 
-@pytest.mark.parametrize(("saved_stage", "loaded_stage"), [(0, 0), (3, 2)])
-def test_a_saved_learner_goes_on_as_it_would_have(tmp_path, saved_stage, loaded_stage):
+@pytest.mark.parametrize(
+    ("saved_stage", "loaded_stage", "optimizer"),
+    [(0, 0, OPTIMIZERS["adamw"]), (3, 2, OPTIMIZERS["adamw"]), (2, 0, SGD)],
+    ids=["adamw", "adamw-zero", "sgd"],
+)
+def test_a_saved_learner_goes_on_as_it_would_have(tmp_path, monkeypatch, saved_stage, loaded_stage, optimizer):
+    monkeypatch.setitem(OPTIMIZERS, "adamw", optimizer)
+
     def train(learner, seed):
         learner.forward_backward(tiny.random_trajectories(seed), likelihood)
         learner.optim_step(SETTINGS)
