@@ -132,7 +132,10 @@ def _rows(sources: Sequence[str], config: Config) -> Iterator[Row]:
     kind: Kind = "completion" if config.algo.name == "sft" else "pair"
     for number, source in enumerate(sources):
         for place, row in raw_rows([source], config.data):
-            yield parse_row(place, row, config.data, kind=kind)._replace(origin=number)
+            parsed = parse_row(place, row, config.data, kind=kind)._replace(origin=number)
+            if parsed.margin and config.algo.name != "reward_model":  # only its loss has a margin
+                parsed = parsed._replace(unused=(*parsed.unused, "margin"))
+            yield parsed
 
 
 def _why_left_out(row: Row) -> str | None:

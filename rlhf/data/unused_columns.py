@@ -29,15 +29,26 @@ def shape_of(row: Row) -> Hashable:
 def name_unused_fields(
     rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig, reads_images: bool, hands_on_columns: bool
 ) -> None:
-    """Each once. With `hands_on_columns`, a reward or the job's output gets the columns that the model does not."""
+    """Warns once of each field that is not used.
+
+    With `hands_on_columns`, a reward or the job's output gets the columns that the model does not.
+    """
     first_places: dict[str, str] = {}  # by the warning
     columns: dict[str, None] = {}
+    first_prompts: dict[type, str] = {}  # the places of the first string and the first chat
     for row in rows:
+        if row.content:
+            first_prompts.setdefault(type(row.content), row.place)
         for message in (*row.notes, *_unused(row, tokenizer, config, reads_images)):
             first_places.setdefault(message, row.place)
         columns |= dict.fromkeys(f"{name!r:.40}" for name in row.unused if folded(name) not in _FOR_THE_MODEL)
     for message, place in first_places.items():
         warn(f"{place}: {message}")
+    if len(first_prompts) == 2:
+        warn(
+            f"the prompt of {first_prompts[list]} goes through the chat template, and that of {first_prompts[str]} is "
+            "plain text. Set data.chat=true to read both as chats."
+        )
     if columns and not hands_on_columns:
         warn(f"these columns are not used: {', '.join(columns):.2000}. data.ignore lists those that need no mention.")
 
@@ -54,7 +65,9 @@ def _unused(row: Row, tokenizer: Tokenizer, config: DataConfig, reads_images: bo
             )
         is_in_prompt = any(str(cell).strip() in message["content"] for message in as_chat(row.content))
         if folded(name) in _FOR_THE_MODEL and not is_in_prompt and (not row.content or has_prompt(row.content)):
-            yield f"the column '{name}' does not reach the model. If it should, make it part of the prompt's messages."
+            needs_a_chat = isinstance(row.content, str) and folded(name) in ("system", "system_prompt")
+            remedy = "set data.chat=true" if needs_a_chat and row.content else "make it part of the prompt's messages"
+            yield f"the column '{name}' does not reach the model. If it should, {remedy}."
     if isinstance(row.content, str):
         if row.tools:
             yield "the tools do not reach the model, since the prompt is a string. Set data.chat."

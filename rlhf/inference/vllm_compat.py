@@ -4,6 +4,7 @@ Its parts are: what vLLM can run, its life beside a trainer, its running request
 """
 
 import gc
+import logging
 import os
 import sys
 import traceback
@@ -291,6 +292,11 @@ def renamer(model: VllmModule) -> Callable[[str], str | None]:
     return renamed
 
 
+def _is_not_about_rotary_tables(record: logging.LogRecord) -> bool:
+    """vLLM warns that it "failed to load" these tables, which it computes itself and no checkpoint holds."""
+    return "RotaryEmbedding: Failed to load" not in record.getMessage()
+
+
 def reload_weights(llm: "LLM", weights: NamedTensors, is_quantized: bool) -> Receipt:
     """vLLM says nothing of a tensor that never comes, so this watches its loader. The reload drops any adapter."""
     model, receipt = model_of(llm), Receipt()
@@ -311,6 +317,8 @@ def reload_weights(llm: "LLM", weights: NamedTensors, is_quantized: bool) -> Rec
         return filled
 
     model.load_weights = load_with_receipt
+    logger = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
+    logger.addFilter(_is_not_about_rotary_tables)
     try:
         llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
     finally:

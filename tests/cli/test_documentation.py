@@ -49,10 +49,10 @@ def test_the_manuals_python_with_objects(clone, monkeypatch, capsys):
     assert float(capsys.readouterr().out.splitlines()[-1]) < before
 
 
-def test_the_manuals_learner(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_manuals_learner(clone, monkeypatch):
+    monkeypatch.chdir(clone)
     Path("mine.py").write_text(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[2])
-    runpy.run_path("mine.py", {"model": tiny.model(), "tokenizer": tiny.tokenizer()})["predictor"].close()
+    runpy.run_path("mine.py")["predictor"].close()
     saved = transformers.AutoModelForCausalLM.from_pretrained("runs/mine").to(tiny.DEVICE)
     assert 0 < (saved.lm_head.weight - tiny.model().lm_head.weight).abs().max() < 2e-5
 

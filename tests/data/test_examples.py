@@ -152,6 +152,11 @@ def test_what_a_row_holds_and_the_model_never_sees_is_named(read, capsys):
     assert "rows.jsonl:2: the column 'System' does not reach the model" in capsys.readouterr().out
     read([{"prompt": "a", "completion": "b", "system": "Be brief."}], "data.chat=true")
     assert "does not reach" not in capsys.readouterr().out
+    read([{"instruction": "a", "input": "", "output": "b", "system": text} for text in ("Be brief.", "")])
+    assert "rows.jsonl:2 is plain text. Set data.chat=true" in capsys.readouterr().out
+    for method, is_named in ("dpo", True), ("reward_model", False):
+        read([{"prompt": "a", "chosen": "b", "rejected": "c", "margin": 2}], f"algo.name={method}")
+        assert ("not used: 'margin'" in capsys.readouterr().out) == is_named
 
 
 def test_a_template_with_no_end_token_gets_one(read):

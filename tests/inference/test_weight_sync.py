@@ -7,6 +7,7 @@ import peft
 import pytest
 import tiny
 import torch
+import transformers
 from shortcuts import wide
 
 from rlhf import SyncError, infer_guard
@@ -27,8 +28,15 @@ def engine_gap(trainer, sampling, temperature, **options):
     with infer_guard(trainer, **options) as predictor:
         requests = [Request(trainer.tokenizer.encode(p), sampling, i, True) for i, p in enumerate(tiny.PROMPTS)]
         trajectories = predictor.generate_across_replica(requests)
-    with torch.no_grad():
-        gaps = [tiny.plain_logprobs(trainer.model, t, temperature) - torch.tensor(t.logprobs) for t in trajectories]
+    gaps = []
+    for trajectory in trajectories:
+        ids, start = tiny.ids([trajectory.prompt_ids + trajectory.response_ids]), len(trajectory.prompt_ids)
+        with torch.no_grad():
+            logits = trainer.model(ids).logits[0, start - 1 : -1].float() / temperature
+        if sampling.top_p < 1:
+            logits = transformers.TopPLogitsWarper(sampling.top_p)(None, logits)
+        logprobs = logits.log_softmax(-1).gather(1, ids[0, start:, None])[:, 0].cpu()
+        gaps.append(logprobs - torch.tensor(trajectory.logprobs))
     return torch.cat(gaps).abs().max().item()
 
 
@@ -52,7 +60,7 @@ def test_engine_and_trainer_agree_after_updates(make_trainer, engine, model, lor
     assert trainer.run.predictor.engine.name == engine
     assert (tiny.plain_logprobs(trainer.model, fixed) - before).abs().max() > 0.01  # stale weights would show
     assert all(step["sync/logprob_gap"] < 1e-4 for step in tiny.read_lines(trainer.output / "metrics.jsonl"))
-    assert engine_gap(trainer, training_sampling(trainer.config, eos_ids=(tiny.EOS,)), 1.0) < 1e-4
+    assert engine_gap(trainer, training_sampling(trainer.config, eos_ids=(tiny.EOS,)), 0.7 if sampling else 1) < 1e-4
     if engine == "vllm" and lora:
         assert bool(trainer.run.predictor.engine.adapter_rank) == (model != "gpt2" and not tiny.ON_GPU)
 

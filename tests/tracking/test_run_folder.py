@@ -50,7 +50,7 @@ def test_the_runs_folder(make_trainer, tmp_path, capfd):
     assert rows[-1]["eval/reward"] == pytest.approx((rows[-1]["eval/easy/reward"] + rows[-1]["eval/hard/reward"]) / 2)
     assert [row["step"] for row in tiny.read_lines(folder / "evals/metrics.jsonl")] == [0, 2, 3]
     assert len(tiny.read_lines(folder / "evals/step-0.jsonl")) == 2 * 65
-    assert json.loads((folder / "run.json").read_text())["format"] == 4
+    assert json.loads((folder / "run.json").read_text())["format"] == 5
     shown = capfd.readouterr()
     assert "Held-out reward" in shown.out and "INFO" not in shown.out + shown.err
 
