@@ -11,7 +11,7 @@ demo: $(VENV)/.run
 	$(VENV)/bin/torchrun --standalone --local-addr=127.0.0.1 launch/ppo.py
 
 test-quick: setup
-	$(VENV)/bin/pytest --numprocesses=auto --dist=worksteal -m "not wide and not slow" --quick
+	$(VENV)/bin/pytest --numprocesses=auto --dist=worksteal -m "not wide" --quick
 
 test: setup
 	$(VENV)/bin/pytest --numprocesses=auto --dist=worksteal -m "not wide"

@@ -112,8 +112,8 @@ PAPERS = {
 
 
 @pytest.mark.parametrize("objective", PAPERS, ids=lambda function: function.__name__)
-def test_a_preset_has_its_papers_loss_and_gradient_on_and_off_policy(make_trainer, model_folder, algorithm):
-    settings = PAPERS[algorithm].split() + [f"reference.path={model_folder(seed=1)}"] * ("kl_coef" in PAPERS[algorithm])
+def test_a_preset_has_its_papers_loss_and_gradient_on_and_off_policy(make_trainer, model_folder, objective):
+    settings = PAPERS[objective].split() + [f"reference.path={model_folder(seed=1)}"] * ("kl_coef" in PAPERS[objective])
     trainer = make_trainer(
         *settings, "train.steps=1", "train.epochs=2", "train.micro_batch_tokens=30", "rollout.temperature=0.8"
     )
@@ -146,11 +146,11 @@ def test_a_preset_has_its_papers_loss_and_gradient_on_and_off_policy(make_traine
             )
             for g in steps[0].groups
         ]
-        losses.append(-algorithm(batch))
+        losses.append(-objective(batch))
         losses[-1].backward()
-        assert_same_gradient(gradients[epoch], policy, atol=3e-5 if algorithm is rloo else 2e-6)
+        assert_same_gradient(gradients[epoch], policy, atol=3e-5 if objective is rloo else 2e-6)
     assert metrics["policy/loss"] == pytest.approx(sum(losses).item() / 2, abs=1e-4)
-    assert algorithm is own or metrics["policy/clip_fraction"] > 0
+    assert objective is own or metrics["policy/clip_fraction"] > 0
 
 
 @pytest.mark.parametrize(
