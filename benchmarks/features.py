@@ -117,7 +117,7 @@ JOBS = {  # the slowest first
     ),
     "hybrid": Job([f"grpo {RL} model.path={{inputs}}/qwen3_5 model.dtype=bfloat16"], on_a_gpu="train.compile=true"),
     "kernel-injection": generates("rollout.engine=deepspeed", "rollout.deepspeed.replace_with_kernel_inject=true"),
-    "from-scratch": Job(["{root}/examples/grpo_from_scratch.py {inputs}/qwen3"], check=reward_rose),
+    "from-scratch": Job(["{root}/examples/grpo_from_scratch.py {inputs}/qwen3 --lr=1e-3"], check=reward_rose),
     "sinks": Job([f"grpo {RL} model.path={{inputs}}/gpt_oss"]),
     "resume": Job([f"ppo {RL}", f"ppo {RL} train.steps={STEPS + 1}"], check=resumed),
     "reward-model": Job(

@@ -3,13 +3,13 @@
     python examples/grpo_from_scratch.py HuggingFaceTB/SmolLM2-135M-Instruct
     torchrun --nproc-per-node 2 examples/grpo_from_scratch.py HuggingFaceTB/SmolLM2-135M-Instruct
 
-The model learns to answer sums with the number alone. The last line printed is `reward FIRST LAST`.
+The model learns to answer sums within 16 tokens. The last line printed is `reward FIRST LAST`.
 docs/python.md describes the learner and the guard.
 """
 
+import argparse
 import random
 import re
-import sys
 import time
 
 import torch
@@ -17,22 +17,21 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlhf import Learner, OptimizerSettings, Trajectory, infer_guard
 
-STEPS, PROMPTS, GROUP_SIZE, MAX_TOKENS = 20, 8, 8, 8
+STEPS, PROMPTS, GROUP_SIZE, MAX_TOKENS = 20, 8, 4, 16
 TEMPERATURE, CLIP = 1.0, 0.2
 
 
 def make_problems(step: int) -> list[tuple[str, str]]:
-    """Returns the step's prompts with their answers, which are the same on every rank."""
+    """Returns the step's questions with their answers, which are the same on every rank."""
     generator = random.Random(step)
-    pairs = [(generator.randint(10, 49), generator.randint(10, 49)) for _ in range(PROMPTS)]
-    return [(f"{a} + {b} =", str(a + b)) for a, b in pairs]
+    pairs = [(generator.randint(10, 99), generator.randint(10, 99)) for _ in range(PROMPTS)]
+    return [(f"What is {a} + {b}?", str(a + b)) for a, b in pairs]
 
 
 def reward_of(response: str, answer: str) -> float:
-    """Gives 1 if the first number is the answer, and up to 0.5 for writing digits and not words."""
-    is_right = re.findall(r"\d+", response)[:1] == [answer]
-    digit_share = sum(map(str.isdigit, response)) / max(len(response), 1)
-    return is_right + 0.5 * digit_share
+    """Gives 1 if the last number is the answer. Two digits earn 0.1, so that even a model that knows nothing learns."""
+    is_right = re.findall(r"\d+", response)[-1:] == [answer]
+    return is_right + 0.05 * min(sum(map(str.isdigit, response)), 2)
 
 
 def group_advantages(rewards: list[float]) -> list[float]:
@@ -60,12 +59,12 @@ def clipped_loss(trajectories: list[Trajectory], advantages: list[float], token_
     return loss
 
 
-def main(path: str) -> None:
+def main(path: str, lr: float) -> None:
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
     model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
     learner = Learner.from_model(model, AutoTokenizer.from_pretrained(path), temperature=TEMPERATURE)
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()  # the learner started the group
-    adam = OptimizerSettings(lr=0.03 / model.config.get_text_config().hidden_size)  # a wider model needs a lower rate
+    adam = OptimizerSettings(lr=lr)
 
     def sum_over_ranks(number: float) -> float:
         total = torch.tensor(float(number), device=model.device)
@@ -79,7 +78,7 @@ def main(path: str) -> None:
 
         # 1. Sample. The guard sends the learner's weights to the engine, and checks that they have arrived.
         with infer_guard(learner) as predictor:
-            prompts = [prompt for prompt, _ in problems]
+            prompts = [[{"role": "user", "content": question}] for question, _ in problems]
             samples = predictor.sample(
                 prompts, max_tokens=MAX_TOKENS, temperature=TEMPERATURE, seed=step * ranks + rank
             )
@@ -108,6 +107,8 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    main(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a folder, or a name on the hub, of a model with a chat template")
+    parser.add_argument("--lr", type=float, default=2e-5)
+    arguments = parser.parse_args()
+    main(arguments.model, arguments.lr)

@@ -70,11 +70,14 @@ class InFlight:
             yield from self.ended_groups_across_replica()
 
     def finish_across_replica(self, extra_groups: int = 0) -> EndedGroups:
-        """Generates until all but `extra_groups` have ended, and yields the groups as they end."""
+        """Yields the groups as they end, until all but `extra_groups` have. Of a tie it takes the lowest ids."""
+        wanted = len(self._unfinished) - extra_groups
         while True:
             self._settings.stop.check_across_ranks(self.replica)
-            yield from self.ended_groups_across_replica()
-            if len(self._unfinished) <= extra_groups:
+            ended = list(self.ended_groups_across_replica())[:wanted]
+            yield from ended
+            wanted -= len(ended)
+            if wanted <= 0:
                 return
             if self.driver.is_idle:
                 self.driver.wait_for_an_environment()
