@@ -36,7 +36,7 @@ def reward_of(response: str, answer: str) -> float:
 
 def group_advantages(rewards: list[float]) -> list[float]:
     """Compares each reward with the others of its prompt, whose samples lie side by side."""
-    groups = torch.tensor(rewards).view(-1, GROUP_SIZE)
+    groups = torch.tensor(rewards, dtype=torch.float64).view(-1, GROUP_SIZE)
     centered = groups - groups.mean(dim=1, keepdim=True)
     return (centered / (groups.std(dim=1, keepdim=True) + 1e-6)).flatten().tolist()
 
@@ -90,8 +90,9 @@ def main(path: str, lr: float) -> None:
         advantages = group_advantages(rewards)
 
         # 4. Update. The loss is a mean over the tokens of all ranks, so the gradient is the same on any number of them.
-        trajectories = [sample.trajectory for sample in samples]
-        token_count = sum_over_ranks(sum(len(trajectory.logprobs) for trajectory in trajectories))
+        token_count = sum_over_ranks(sum(len(sample.trajectory.logprobs) for sample in samples))
+        kept = [index for index, advantage in enumerate(advantages) if advantage != 0]  # the others add no gradient
+        trajectories, advantages = [samples[index].trajectory for index in kept], [advantages[index] for index in kept]
         learner.forward_backward(trajectories, clipped_loss(trajectories, advantages, token_count))
         grad_norm = learner.optim_step(adam)
 
