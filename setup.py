@@ -11,7 +11,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["rlhf", "rlhf.*"]),
-    package_data={"rlhf": ["py.typed", "cli/demo.yaml", "track/report.html"]},
+    package_data={"rlhf": ["py.typed", "cli/demo.yaml", "tracking/report.html"]},
     install_requires=[
         "torch>=2.13,<2.14",
         "transformers>=5.19,<5.20",

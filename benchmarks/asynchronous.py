@@ -66,7 +66,7 @@ WORKLOADS = {
         "env.max_turns=3 env.turn_tokens=8 data.max_prompt_tokens=128",
     ),
     "even": ([STORY], "rollout.prompts=4 rollout.samples=8 rollout.max_tokens=64 train.steps=6"),
-    "reward": (MIXED, "rollout.prompts=8 rollout.samples=4 rollout.max_tokens=64 train.steps=8"),
+    "reward": (MIXED, "rollout.prompts=8 rollout.samples=4 rollout.max_tokens=64 train.steps=16"),
     "dedicated": ([STORY], "rollout.prompts=4 rollout.samples=3 rollout.max_tokens=224 train.steps=8"),
 }
 
@@ -129,15 +129,15 @@ def show_dedicated(folders: dict[int, Path]) -> None:
 
 
 def show_slow_rewards(staleness: int, output: Path, overrides: list[str]) -> None:
-    """Sets rewards that wait a second for each sample beside one that does not. All three runs take the same steps."""
+    """Sets rewards of one sample, two of which wait a second, beside a function of a batch that takes no time."""
     seconds = {}
-    for reward in ("quick", "waits", "awaits"):
+    for reward in ("varied", "quick", "waits", "awaits"):
         folder = train("reward", staleness, output, [f"reward.fn={HERE}:{reward}", *overrides], f"-{reward}")
         rows = read_lines(folder / "metrics.jsonl")
         seconds[reward] = step = mean(rows, "time/step")
         print(
-            f"RESULT reward that {reward}, staleness {staleness}: a step {step:.2f} s, of which "
-            f"{mean(rows, 'time/reward'):.2f} s waiting for rewards; {1 - seconds['quick'] / step:.1%} lost"
+            f"RESULT reward {reward}, staleness {staleness}: a step {step:.2f} s, of which "
+            f"{mean(rows, 'time/reward'):.2f} s waiting for rewards; {1 - seconds['varied'] / step:.1%} lost"
         )
 
 

@@ -46,6 +46,7 @@ with tempfile.TemporaryDirectory() as folder:
             for step in range(1, ROUNDS + 1):
                 clock = Clock()
                 batch = trainer.run.rollout.next_batch(step, clock)
+                trainer.run.rollout.publish(trainer.run.models.policy.weights(version=step))
                 times[extra].append(clock.metrics("step")["time/generate"])
                 lengths[extra] += [sample.action_count for group in batch.groups for sample in group.samples]
 for extra, seconds in times.items():

@@ -96,3 +96,10 @@ def test_a_run_logs_every_metric(make_trainer, model_folder, settings):
     trainer.fit()
     logged = {name for row in tiny.read_lines(trainer.output / "metrics.jsonl") for name in row}
     assert logged >= set(RELEASED["metrics"][settings])
+
+
+def test_a_wheel_gets_every_file_that_is_not_python():
+    package = TESTS.parent / "rlhf"
+    files = [path for path in package.rglob("*") if path.is_file() and path.suffix not in (".py", ".pyc")]
+    setup = (TESTS.parent / "setup.py").read_text()
+    assert files and [path for path in files if f'"{path.relative_to(package)}"' not in setup] == []

@@ -53,6 +53,8 @@ class FunctionReward(Reward):
         self._choose_convention()
         if config.per_group or (config.isolate and self._is_per_sample):
             self.samples_per_start = 1
+        if config.isolate:
+            self.is_slow = "yes" if self._function.is_async or config.per_group else "perhaps"
         self._loop, self._free_calls = BackgroundLoop(), asyncio.Semaphore(self._calls_at_once())
 
     def _calls_at_once(self) -> int:
@@ -142,6 +144,7 @@ class GraderReward(FunctionReward):
             "workers": config.workers or min(cores_per_rank(), _DEFAULT_WORKERS),  # a grader computes, and never waits
         }
         super().__init__(self._grader, config.model_copy(update=keys))
+        self.is_slow = "no"
         self.identity = " ".join(str(part) for part in (config.fn, config.pattern, config.free_tokens) if part)
 
     def _choose_convention(self) -> None:

@@ -1,6 +1,7 @@
 """Reward: the base class of everything that scores samples."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from rlhf.data.columns import Row
 from rlhf.rewards.conventions import RewardBatch
@@ -24,6 +25,8 @@ class Reward:
     wants_environments: Wanted = "no"
     # In a rollout, `start` is called as soon as groups of this many samples have ended. With None, it gets a step's.
     samples_per_start: int | None = None
+    # Whether a call is expected to wait, as for a server. It is never timed, since no result may depend on the clock.
+    is_slow: Literal["yes", "perhaps", "no"] = "no"
 
     def start(self, batch: RewardBatch) -> PendingScores:
         """Begins to score a batch in the background. Work for the trainer's own thread is left to the result."""

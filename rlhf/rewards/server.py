@@ -60,6 +60,7 @@ class ServerReward(Reward):
         self.name = config.name or "server"
         self._config = config
         self.samples_per_start = self._batch_size = config.batch_size
+        self.is_slow = "yes"
         try:
             # For messages, so without the parts of the URL that may hold a secret.
             self._address = httpx.URL(str(config.url)).copy_with(userinfo=b"", query=None, fragment=None)

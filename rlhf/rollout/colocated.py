@@ -56,7 +56,7 @@ class ColocatedWorker:
         self._prompts, self._held_out, self._settings, self._scorer = prompts, held_out, settings, scorer
         self._training, self._predictor, self._ranks = training, predictor, ranks
         self._is_asynchronous = config.rollout.max_staleness > 0
-        self._scheduler = Scheduler(prompts, ranks.size, saved)
+        self._scheduler = Scheduler(prompts, ranks.size, saved, scorer.gains_from_working_ahead)
         self._in_flight = InFlight(predictor, settings, ranks.rank)
         self._own: set[GroupId] = set()  # those of the replica's groups that this rank scores
         self._extra_groups = 0  # that the replica need not wait for

@@ -3,9 +3,11 @@
 With P prompts a step and a staleness of at most K, the prompts of K + 1 steps are in flight. A step takes the P oldest
 groups that are done, but only once every group that it leaves behind can still be trained within the bound.
 A synchronous run is the case K = 0, in which a step leaves nothing behind.
+
+A schedule that works ahead also waits until the next step's groups are done, so that their rewards run during training.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,12 +56,16 @@ class Assignment(NamedTuple):
 class RolloutSchedule:
     """The groups in flight, and the bound on their staleness."""
 
-    def __init__(self, prompts: int, max_staleness: int, last_step: int, saved: SavedRollouts) -> None:
+    def __init__(
+        self, prompts: int, max_staleness: int, last_step: int, saved: SavedRollouts, works_ahead: bool = False
+    ) -> None:
         """`prompts` is the number of groups that a step trains on."""
         self._prompts, self._max_staleness, self._last_step = prompts, max_staleness, last_step
         self._admitted_steps = saved.admitted_steps
         self._versions = dict(saved.versions)  # no token of the group is of an earlier version than this
         self._done: set[GroupId] = set()
+        self._works_ahead = works_ahead
+        self._chosen: list[GroupId] | None = None  # this step's groups, while it waits for the next step's
 
     def steps_to_admit(self, step: int) -> range:
         """The steps whose prompts may start once the engines hold the weights that `step` trains."""
@@ -79,9 +85,20 @@ class RolloutSchedule:
 
     def choose(self, step: int, count: int) -> list[GroupId] | None:
         """The `count` groups that complete `step`, in the data's order, or None if the step has to wait."""
-        if len(self._done) < count:  # this is asked between two tokens, so the usual answer must be quick
+        if not self._works_ahead:
+            return self._choice(step, count)
+        self._chosen = self._chosen or self._choice(step, count)  # the first to be ready have been scored for longest
+        has_next_step = len(self._versions) >= 2 * count
+        if self._chosen and has_next_step and not self._choice(step + 1, count, taken=set(self._chosen)):
             return None
-        oldest_first = sorted(self._versions, key=lambda group_id: (self._versions[group_id], group_id))
+        return self._chosen
+
+    def _choice(self, step: int, count: int, taken: Collection[GroupId] = ()) -> list[GroupId] | None:
+        """The oldest groups that are done and not `taken`, if all that they leave behind can be trained in time."""
+        if len(self._done) < count + len(taken):  # this is asked between two tokens, so the usual answer must be quick
+            return None
+        left = [group_id for group_id in self._versions if group_id not in taken]
+        oldest_first = sorted(left, key=lambda group_id: (self._versions[group_id], group_id))
         chosen = set([group_id for group_id in oldest_first if group_id in self._done][:count])
         if not self._max_staleness:  # any group that is left is an extra one, which `remove` drops
             return sorted(chosen)
@@ -93,6 +110,7 @@ class RolloutSchedule:
         return sorted(chosen)
 
     def remove(self, group_ids: Sequence[GroupId]) -> None:
+        self._chosen = None
         for group_id in group_ids if self._max_staleness else list(self._versions):
             del self._versions[group_id]
             self._done.discard(group_id)
@@ -105,11 +123,11 @@ class RolloutSchedule:
 class Scheduler:
     """Keeps the schedule full of prompts, and deals them out. Only the first training rank uses it."""
 
-    def __init__(self, prompts: PromptSampler, receivers: int, saved: SavedRollouts) -> None:
+    def __init__(self, prompts: PromptSampler, receivers: int, saved: SavedRollouts, works_ahead: bool = False) -> None:
         """`receivers` is the number of ranks or replicas to which groups are dealt."""
         self._prompts, self._config, self._receivers = prompts, prompts.config, receivers
-        rollout = self._config.rollout
-        self.schedule = RolloutSchedule(rollout.prompts, rollout.max_staleness, self._config.train.steps, saved)
+        rollout, steps = self._config.rollout, self._config.train.steps
+        self.schedule = RolloutSchedule(rollout.prompts, rollout.max_staleness, steps, saved, works_ahead)
         # The checkpoint's groups, until the first round starts them again.
         self.resumed = {group_id: saved.progress.get(group_id, {}) for group_id in saved.versions}
 

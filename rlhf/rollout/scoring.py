@@ -38,6 +38,18 @@ class GroupScorer:
         self._lock = threading.Lock()  # with dedicated ranks, groups arrive in another thread
         self._is_closed = False
 
+    @property
+    def gains_from_working_ahead(self) -> bool:
+        """Whether groups should end a step before they are trained on, so that their rewards run during training.
+
+        That leaves a long response one step less to finish in. Under dynamic sampling, a step's size is not known.
+        """
+        staleness = self._config.rollout.max_staleness
+        if not staleness or self._config.algo.refills:
+            return False
+        slowness = {reward.is_slow for reward, _ in self._rewards.terms.values() if reward.samples_per_start}
+        return "yes" in slowness or ("perhaps" in slowness and staleness > 1)
+
     def __contains__(self, group_id: GroupId) -> bool:
         return group_id in self._groups
 

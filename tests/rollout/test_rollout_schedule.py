@@ -13,10 +13,10 @@ def group_ids(steps, prompts):
 
 
 @settings(max_examples=300)
-@given(st.integers(1, 5), st.integers(0, 4), st.integers(1, 12), st.integers(0, 2), st.integers())
-def test_every_prompt_is_trained_once_and_in_time(prompts, bound, steps, refills, seed):
-    chance = random.Random(seed)
-    schedule = RolloutSchedule(prompts, bound, steps, SavedRollouts(0, {}, {}))
+@given(st.integers(1, 5), st.integers(0, 4), st.integers(1, 12), st.integers(0, 2), st.booleans(), st.integers())
+def test_every_prompt_is_trained_once_and_in_time(prompts, bound, steps, refills, ahead, seed):
+    chance, ahead = random.Random(seed), ahead and bound > 0 and not refills
+    schedule = RolloutSchedule(prompts, bound, steps, SavedRollouts(0, {}, {}), ahead)
     unfinished, first_version, done, trained, dropped, drawn = [], {}, set(), [], [], []
 
     def complete(step, count):
@@ -36,14 +36,16 @@ def test_every_prompt_is_trained_once_and_in_time(prompts, bound, steps, refills
 
     for step in range(1, steps + 1):
         if chance.random() < 0.3:  # a resume
-            schedule = RolloutSchedule(prompts, bound, steps, schedule.saved())
+            schedule = RolloutSchedule(prompts, bound, steps, schedule.saved(), ahead)
             schedule.mark_done(done)
         schedule.restart_staleness([group_id for group_id in unfinished if group_id not in first_version], step - 1)
         new = group_ids(schedule.steps_to_admit(step), prompts)
         schedule.admit(new, step - 1)
         unfinished += new
         assert len(unfinished) + len(done) == prompts * min(bound + 1, steps - step + 1)
+        done_before = set(done)
         batch = complete(step, prompts)
+        assert done_before.issuperset(batch) or not ahead or step == 1
         for refill in range(1, refills + 1):
             flat = [batch.pop() for _ in range(chance.randint(0, prompts))]
             new = [GroupId(step, refill, slot, 0) for slot in range(len(flat))]

@@ -45,6 +45,26 @@ def test_groups_that_a_later_step_takes_are_scored_during_training(make_trainer,
     assert seen == [3 * samples]
 
 
+def test_a_slow_reward_starts_a_step_before_its_groups_are_trained_on(make_trainer, tmp_path):
+    trainer = make_trainer(
+        *UNEVEN, distinct_prompts(tmp_path), "reward.isolate=true", reward=noting_calls(tmp_path / "c")
+    )
+    scorer, ended_in, steps_early = trainer.run.rollout._scorer, {}, []  # noqa: SLF001
+    submit, take = scorer.submit, scorer.take_across_ranks
+
+    def noting_submit(group_id, group):
+        ended_in[group_id] = trainer.step + 1
+        submit(group_id, group)
+
+    def noting_take(group_indices, step, round_number):
+        steps_early.extend(step - ended_in[group_id] for group_id in group_indices if step > 1)
+        return take(group_indices, step, round_number)
+
+    scorer.submit, scorer.take_across_ranks = noting_submit, noting_take
+    trainer.fit()
+    assert min(steps_early) == 1
+
+
 def test_a_resumed_run_scores_its_groups_in_flight_again_to_the_same_bits(make_trainer, tmp_path):
     class EndsEarly:
         def on_step(self, trainer, metrics):
