@@ -46,6 +46,7 @@ setup(
         # transformers finds flash-linear-attention by itself, and runs the gated delta rule of Qwen3.5 on it.
         "vllm": ["vllm>=0.32,<0.33", "flash-linear-attention>=0.6,<0.7"],
         "ray": ["ray[train,data]>=2.61,<2.62"],
+        "qlora": ["bitsandbytes>=0.51,<0.52"],
         "math": ["math-verify>=0.8,<1"],
         "gym": ["reasoning-gym>=0.1.19,<0.2"],
         "dev": [

@@ -32,13 +32,22 @@ RL = f"{SAMPLES} reward.fn=rlhf.models.toy:toy_reward"
 COMPILED = "rollout.vllm.enforce_eager=false"
 # Where the planner finds room, as it does for tiny models, vLLM stays awake. This makes it sleep.
 SLEEPS = "rollout.offload=true"
+# On a GPU a run shares the trainer's weights by default. Saying so makes a rehearsal do it too.
+SHARES, COPIES = "rollout.share_weights=true", "rollout.share_weights=false"
 LORA = "model.lora.rank=8 train.lr=1e-2"
 BATCH = "model.path={inputs}/gpt2 data.input={inputs}/prompts.jsonl rollout.max_tokens=6 rollout.temperature=0"
 # NCCL refuses two ranks on one device of one host. Told that they are two hosts, it connects them over loopback.
 AS_TWO_HOSTS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
 ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 # A run goes on after each of these messages, but slowly.
-FALLBACKS = ("runs uncompiled", "padded pass", "logits at once", "Engine: hf, since")
+FALLBACKS = (
+    "runs uncompiled",
+    "padded pass",
+    "logits at once",
+    "Engine: hf, since",
+    "a copy of the weights",
+    "out of memory",
+)
 
 
 class JobFailed(Exception):
@@ -103,8 +112,11 @@ def generates(settings: str, on_a_gpu: str = "") -> Job:
 
 
 JOBS = {  # the slowest first
-    "grpo": Job([f"grpo {RL} {SLEEPS} train.compile=true algo.kl_coef=0.01"], on_a_gpu=COMPILED),
-    "ppo-lora": Job([f"ppo {RL} {LORA} {SLEEPS} train.compile=true"], on_a_gpu=COMPILED),
+    "grpo": Job(
+        [f"grpo {RL} {SHARES} {SLEEPS} train.zero_stage=2 train.compile=true algo.kl_coef=0.01"], on_a_gpu=COMPILED
+    ),
+    "ppo-lora": Job([f"ppo {RL} {LORA} {SHARES} {SLEEPS} train.compile=true"], on_a_gpu=COMPILED),
+    "qlora": Job([f"grpo {RL} {LORA} {SHARES} {SLEEPS} model.quantize=nf4 train.compile=true"], on_a_gpu=COMPILED),
     "experts-replay": Job(
         [
             f"grpo {RL} model.path={{inputs}}/qwen3_moe train.compile=true algo.replay_experts=true "
@@ -136,7 +148,8 @@ JOBS = {  # the slowest first
     "fp8-cache": Job([f"grpo {RL}"], on_a_gpu="rollout.vllm.kv_cache_dtype=fp8"),
     "generate": generates(ON_VLLM),
     "ppo": Job([f"ppo {RL} critic.path={{inputs}}/qwen3 algo.kl_coef=0.01"]),
-    "grpo-lora": Job([f"grpo {RL} {LORA} algo.kl_coef=0.01"]),
+    "grpo-lora": Job([f"grpo {RL} {LORA} {COPIES} {SLEEPS} algo.kl_coef=0.01"]),
+    "offloaded-activations": Job([f"grpo {RL} {COPIES} {SLEEPS} train.offload_activations=true"]),
     "asynchronous": Job([f"grpo {RL} rollout.max_staleness=2"]),
     "agent": Job([f"grpo {SAMPLES} rollout.max_tokens=64 env.agent={{root}}/benchmarks/feature_inputs.py:agent"]),
     "distill": Job([f"distill {SAMPLES} teacher.path={{inputs}}/llama"]),

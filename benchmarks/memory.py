@@ -36,7 +36,8 @@ def measure(words: list[str]) -> None:
     planned, peak = plan.device_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if torch.cuda.is_available():
         planned, peak = planned - plan.phases["train"].device["runtime"], torch.cuda.max_memory_reserved()
-    Path(config.output, "memory.json").write_text(json.dumps([planned / 1e9, peak / 1e9]))
+    weights = plan.phases["train"].device["policy"]
+    Path(config.output, "memory.json").write_text(json.dumps([planned / 1e9, peak / 1e9, weights / 1e9]))
 
 
 def main(overrides: list[str]) -> None:
@@ -46,7 +47,7 @@ def main(overrides: list[str]) -> None:
             with tempfile.TemporaryDirectory() as output:
                 words = [*SETTINGS, f"model.path={model}", f"model.lora.rank={rank}", f"output={output}", *overrides]
                 subprocess.run([sys.executable, __file__, "--measure", *words], check=True, stdout=sys.stderr)
-                planned, peak = json.loads(Path(output, "memory.json").read_text())
+                planned, peak, _ = json.loads(Path(output, "memory.json").read_text())
             print(
                 f"| {model.partition('/')[2]} | {name} | {planned:.2f} | {peak:.2f} | {planned / peak - 1:+.0%} |",
                 flush=True,

@@ -308,3 +308,6 @@ class MemoryPlan:
     offload_optimizer: bool = False  # DeepSpeed keeps it on the host throughout
     offloaded: tuple[str, ...] = ()  # of OFFLOADABLE, while generating
     cache_bytes: int = 0  # for vLLM's keys and values, on each rank
+    offload_activations: bool = False  # beside gradient checkpointing, which it implies
+    shares_weights: bool = False  # vLLM reads the trainer's own tensors
+    small_engine: bool = False  # vLLM takes smaller batches, and has no more context than the run needs

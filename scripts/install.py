@@ -59,11 +59,11 @@ def cpu_vllm_requirements() -> list[str]:
 
 
 def main(purpose: str) -> None:
-    extras, packages = ["dev", "ray", "math", "gym"] if purpose == "test" else [], []
+    extras, packages = ["dev", "ray", "math", "gym", "qlora"] if purpose == "test" else [], []
     pip_install("--upgrade", "pip")
     if has_nvidia_gpu():
         print("Installing CUDA torch, vLLM and the rest. This takes several minutes.", flush=True)
-        extras.append("vllm")
+        extras += ["vllm", "qlora"]
     else:
         print("No NVIDIA GPU: installing CPU torch and the rest. This takes a few minutes.", flush=True)
         install_cpu_torch()

@@ -142,7 +142,9 @@ def settings_for(model_folder, tmp_path):
         return [
             *(f"model.path={model_folder(model)}", "model.dtype=float32", f"data.train={prompts}"),
             *(f"output={tmp_path}/run-{next(runs)}", "wandb.mode=disabled", "train.steps=2", "train.lr=1e-3"),
-            *("rollout.engine=hf", "rollout.prompts=3", "rollout.samples=4", "rollout.max_tokens=10", *overrides),
+            *("rollout.engine=hf", "rollout.prompts=3", "rollout.samples=4", "rollout.max_tokens=10"),
+            *(["rollout.share_weights=false"] if tiny.ON_GPU else []),  # as on a CPU, so that the sync is tested
+            *overrides,
         ]
 
     return words

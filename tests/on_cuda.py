@@ -41,6 +41,11 @@ ENGINES = {  # each with its family, the run's plan and the user's keys
         {"vllm": {"compilation_config": {"cudagraph_capture_sizes": [8]}}},
     ),
     "the user's token budget": ("qwen3", PLANNED, {"vllm": {"max_num_batched_tokens": 1024}}),
+    "shared, on a small card": (
+        "qwen3",
+        replace(PLANNED, shares_weights=True, memory=replace(PLANNED.memory, small_engine=True)),
+        {},
+    ),
     "lora": ("qwen3", PLANNED, {}),
     "float32 head": ("qwen3", PLANNED, {}),
     "tensor parallel": ("qwen3", PLANNED, {"tensor_parallel": 2}),

@@ -72,8 +72,14 @@ class PpoLoss:
         self._surrogate, self._engine_applies_temperature = surrogate, engine_applies_temperature
         self._clip = losses.Clip(config.algo.clip, config.algo.clip_high or config.algo.clip, config.algo.dual_clip)
         self._sums: dict[str, float | Tensor] = defaultdict(float)  # left on the device until the step ends
+        self._minibatch: PpoMinibatch | None = None
+        self._sums_before_minibatch: dict[str, float | Tensor] = {}
 
     def __call__(self, minibatch: PpoMinibatch, rows: slice, outputs: Outputs) -> Tensor:
+        if minibatch is not self._minibatch:
+            self._minibatch, self._sums_before_minibatch = minibatch, dict(self._sums)
+        elif not rows.start:  # the learner ran out of memory and has started again, so nothing may count twice
+            self._sums = defaultdict(float, self._sums_before_minibatch)
         experiences = minibatch.experience_of(rows)
         if minibatch.role == "critic":
             return self._value_loss(experiences, outputs, minibatch.totals)
@@ -189,6 +195,7 @@ class PpoLoss:
         """
         sums = ranks.all_reduce_sums({name: float(total) for name, total in self._sums.items()})
         self._sums.clear()
+        self._minibatch = None
         metrics = {}
         if "loss" in sums:
             metrics["policy/loss"] = sums["loss"] / updates

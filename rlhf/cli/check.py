@@ -65,7 +65,7 @@ def run_checks() -> None:
             width, layers = (2048, 6) if on_gpu else (128, 2)
             save_toy_model(folder / "model", width, layers)
         world.barrier()
-        for part in (checks.full_weights, checks.adapter):
+        for part in (checks.full_weights, checks.adapter, checks.one_copy):
             failed += _report_across_ranks(part, world)
     world.barrier()
     if failed:
@@ -117,9 +117,20 @@ class _Checks:
             yield self._train(trainer, "resumed")
 
     def adapter(self) -> Results:
-        with self._trainer("lora", "train.zero_stage=2", "model.lora.rank=8") as trainer:
+        with self._trainer("lora", "train.zero_stage=2", "model.lora.rank=8", "rollout.share_weights=false") as trainer:
             yield self._train(trainer, "LoRA under ZeRO-2")
             yield from self._guard(trainer)
+
+    def one_copy(self) -> Results:
+        if not self._has_vllm:
+            yield None, "one copy of the weights, which needs vLLM"
+            return
+        with self._trainer("shared", "train.zero_stage=2", "rollout.share_weights=true") as trainer:
+            yield self._train(trainer, "one copy of the weights")
+            before = _checksums(weight_tensors(trainer.model))
+            with infer_guard(trainer, offload_model=True) as predictor:
+                predictor.predict(["The river was"], max_tokens=4)
+            yield _checksums(weight_tensors(trainer.model)) == before, "the guard leaves shared weights as they were"
 
     @contextmanager
     def _trainer(self, name: str, *settings: str) -> Iterator[Trainer]:

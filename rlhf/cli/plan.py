@@ -9,7 +9,8 @@ from rlhf.config.schema import USUAL_PROMPT_TOKENS, Config
 from rlhf.distributed.ranks import ALONE
 from rlhf.errors import UserError
 from rlhf.models.load import context_length, length_limit, load_causal_config, resolve_dtype
-from rlhf.planner.choose import Plan, advice, machine_across_ranks, make_plan, settings
+from rlhf.planner.advice import advice
+from rlhf.planner.choose import Plan, machine_across_ranks, make_plan, settings
 from rlhf.planner.estimate import GB, Machine, Parts
 from rlhf.planner.shapes import Workload, workload_of
 from rlhf.utils.console import counted, log
@@ -68,9 +69,10 @@ def _machine(gpus: int | None, gpu_memory: float | None, host_memory: float | No
 def show_plan(work: Workload, plan: Plan) -> None:
     machine, rollout, generates = plan.machine, work.config.rollout, not work.config.trains_on_examples
     engine = f", generating on {'vllm' if work.uses_vllm else 'hf'}" if generates else ""
+    base = " on a base in 4 bits" if work.policy.quantized else ""
     log(
         f"{work.config.model.path}: {work.policy.parameters / 1e6:,.0f}M parameters, {work.policy.trained / 1e6:,.0f}M "
-        f"trained, in {str(work.dtype).removeprefix('torch.')}{engine}"
+        f"trained, in {str(work.dtype).removeprefix('torch.')}{base}{engine}"
     )
     ranks = machine.ranks + rollout.dedicated_ranks
     split = f": {machine.ranks} to train, and {rollout.dedicated_ranks} to generate" if rollout.dedicated_ranks else ""
@@ -92,6 +94,8 @@ def show_plan(work: Workload, plan: Plan) -> None:
         log("\nThe generate phase is a generating rank's, and the others are a training rank's.")
     elif generates:
         log(f"\nOffloaded while generating: {', '.join(plan.memory.offloaded) or 'nothing'}")
+        if work.uses_vllm and not plan.memory.shares_weights and work.sharing_obstacle:
+            log(f"vLLM keeps a copy of the weights, since {work.sharing_obstacle}.")
         if machine.kind == "cuda" and work.uses_vllm:
             log(f"While training, vLLM {'stays awake' if plan.engine_stays_awake else 'sleeps'}.")
     if plan.fits:

@@ -146,7 +146,7 @@ _OURS = {
 }
 # Names for which no key takes the same value.
 _ADVICE = {
-    "load_in_4bit load_in_8bit quantization_config": "Quantized models cannot be trained. To save memory, use LoRA.",
+    "load_in_4bit load_in_8bit quantization_config": "For QLoRA, set model.quantize=nf4 and model.lora.rank.",
     "lora_dropout": "Dropout is always off.",
     "gradient_accumulation_steps": "There is no accumulation to set: {batch} counts a whole step, over all ranks.",
     "per_device_train_batch_size micro_batch_size actor.ppo_micro_batch_size_per_gpu": (

@@ -112,6 +112,9 @@ class ModelConfig(Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float32", "float16"], MAY_CHANGE] = "auto"
     """Precision of the models: bfloat16, float32, or float16, which is for batch jobs only. With auto, it is bfloat16
     where the hardware supports that, and float32 elsewhere."""
+    quantize: Literal["nf4"] | None = None
+    """With nf4, hold the policy's linear layers in 4 bits, and train a LoRA adapter on them (QLoRA). A checkpoint that
+    bitsandbytes has quantized already needs no key."""
     float32_head: Annotated[bool, LANGUAGE_MODELS, MAY_CHANGE] = False
     """Compute a 16-bit model's logits in float32, in both the trainer and the generation engine."""
     adapter: str | None = None
@@ -333,6 +336,9 @@ class EngineConfig(Section):
     offload: Annotated[Auto | bool, MAY_CHANGE] = "auto"
     """Move the training state to host memory while the engine generates: true, false or auto. With auto, whatever fits
     stays on the device."""
+    share_weights: Annotated[Auto | bool, MAY_CHANGE] = "auto"
+    """Let vLLM read the trainer's own weights, in place of a copy: true, false or auto. With auto, a run shares them
+    where that is possible, and either no slower or needed to fit. With true, a run that cannot is refused."""
     max_logprob_gap: Annotated[Auto | Positive, MAY_CHANGE] = "auto"
     """Largest mean difference between the engine's and the trainer's log-probabilities before the run stops. With auto,
     it is 0.005 in float32, 0.15 in 16 bits (0.4 for GPT-2), and 0.5 for a quantized engine."""
@@ -529,6 +535,9 @@ class TrainConfig(Section):
     gradient_checkpointing: Annotated[Auto | bool, MAY_CHANGE] = "auto"
     """Save memory by computing activations again in the backward pass: true, false or auto. With auto, the memory
     planner decides."""
+    offload_activations: Annotated[Auto | bool, MAY_CHANGE] = "auto"
+    """For long samples, keep the layers' inputs in host memory and run the feed-forward layers in chunks: true, false
+    or auto. It includes gradient checkpointing. With auto, the memory planner decides."""
     offload_optimizer: Annotated[Auto | bool, MAY_CHANGE] = "auto"
     """Keep the optimizer's state in host memory, and run its updates there: true, false or auto. With auto, the memory
     planner decides."""
@@ -768,6 +777,15 @@ class Config(Section):
             raise ValueError(
                 "train.offload_optimizer needs train.zero_stage 1 or above, since stage 0 cannot offload. "
                 "Raise train.zero_stage, or set train.offload_optimizer=false"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_activations(self) -> Self:
+        if self.train.offload_activations is True and self.train.gradient_checkpointing is False:
+            raise ValueError(
+                "train.offload_activations offloads what gradient checkpointing keeps, which is turned off. "
+                "Remove train.gradient_checkpointing=false"
             )
         return self
 

@@ -3,8 +3,9 @@
 The functions on tensors also take ones that ZeRO-3 has not sharded, and then do nothing.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 from unittest.mock import patch
@@ -17,6 +18,11 @@ from rlhf.utils.torch_compat import forward_hooks_silenced
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
+
+_COLLECTIVES = (
+    *("all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_tensor", "broadcast"),
+    *("all_gather", "all_gather_into_tensor", "all_gather_coalesced", "all_to_all", "all_to_all_single", "barrier"),
+)
 
 
 @contextmanager
@@ -44,6 +50,11 @@ def keys_of_section(name: str) -> set[str]:
 
 def is_sharded(item: Tensor | nn.Module) -> bool:
     return hasattr(item, "ds_id")
+
+
+def is_flattened(tensor: Tensor) -> bool:
+    """Whether the tensor is a view of the flat buffer of ZeRO-1 or ZeRO-2."""
+    return hasattr(tensor, "_hp_mapping")
 
 
 def full_numel(tensor: Tensor) -> int:
@@ -126,6 +137,70 @@ def set_max_grad_norm(engine: "DeepSpeedEngine", norm: float) -> None:
 def all_reduce_gradients(engine: "DeepSpeedEngine") -> None:
     """Averages the gradients over the ranks, under ZeRO stage 0."""
     engine.buffered_allreduce_fallback()
+
+
+@contextmanager
+def before_each_collective(call: Callable[[], None]) -> Iterator[None]:
+    """Makes `call` before each of DeepSpeed's collectives in the block."""
+    from deepspeed.comm import comm
+
+    def announced(collective: Callable[..., object], *args: object, **kwargs: object) -> object:
+        call()
+        return collective(*args, **kwargs)
+
+    with ExitStack() as undo:
+        for name in _COLLECTIVES if comm.cdb else ():
+            undo.enter_context(patch.object(comm.cdb, name, partial(announced, getattr(comm.cdb, name))))
+        yield
+
+
+def abandon_pass(engine: "DeepSpeedEngine") -> None:
+    """Puts ZeRO-3's weights back in their shards after a pass that an exception cut short. It does not communicate."""
+    from deepspeed.runtime.zero import parameter_offload
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+    coordinator._clean_inflight_param_registry()
+    if not coordinator.is_invalid_trace():  # the ranks may have got to different modules
+        coordinator._invalidate_trace()
+    coordinator._clear_trace_structures()
+    for parameter in engine.module.parameters():
+        if parameter.ds_status == ZeroParamStatus.INFLIGHT:  # its gather never began
+            parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
+    coordinator.release_backward_leftovers()
+    engine.empty_partition_cache()
+    modules = set(engine.module.modules())
+    for module in modules:
+        module.applied_pre_backward_ref_cnt = module.ds_grads_remaining = 0
+    stack = parameter_offload.FWD_MODULE_STACK
+    stack[:] = [*(module for module in stack if module not in modules), engine.module]
+
+
+def discard_gradient(engine: "DeepSpeedEngine") -> None:
+    """Drops the gradient, also the parts that a backward pass left in ZeRO's buckets. It does not communicate."""
+    zero, stage = engine.optimizer, engine.zero_optimization_stage()
+    engine.zero_grad()
+    for timer in engine.timers.get_timers().values():
+        timer.reset()
+    if stage == 0:
+        return
+    zero._backward_active_depth = 0
+    if stage == 3:
+        for bucket in zero.ipg_buckets.values():
+            bucket.clear_params()
+        zero.params_already_reduced = dict.fromkeys(zero.params_already_reduced, False)
+        zero._overflow_clean_up(prev_scale=1)
+        return
+    for bucket in zero.ipg_buckets.values():
+        bucket.clear()
+    zero.extra_large_param_to_reduce.clear()
+    zero.params_already_reduced = [False] * len(zero.params_already_reduced)
+    zero._release_ipg_buffers()
+    zero.all_grad_tensors.clear()
+    # A step that finds an overflow clears all the rest, and updates nothing.
+    overflows = partial(setattr, zero, "overflow", True)
+    with patch.multiple(zero, check_grad_overflow=True, check_overflow=lambda **_: overflows()):
+        zero.step()
 
 
 class MasterSlice(NamedTuple):

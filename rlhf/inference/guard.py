@@ -27,7 +27,7 @@ def infer_guard(
     `.tokenizer`. The rollout worker gives a `TrainingState`. Every rank must enter.
     `offload_model` moves the training state to host memory meanwhile; None moves what has to go.
     `eval_model` generates in place of the model in training. `engine` and `options` (tensor_parallel,
-    max_logprob_gap, vllm) are as the rollout keys, and hold for later guards until they are given again.
+    share_weights, max_logprob_gap, vllm) are as the rollout keys, and hold for later guards until they are given again.
     """
     training = training_state(trainer)
     guard_state = GuardState.of(training.model)

@@ -1,5 +1,6 @@
 """What the guard keeps with a model between uses."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from torch import nn
 from rlhf.distributed.offload import Offloader
 
 if TYPE_CHECKING:
+    from rlhf.inference.interface import Engine
     from rlhf.inference.predictor import Predictor
 
 
@@ -24,6 +26,7 @@ class GuardState:
         self._bring_back: ExitStack | None = None  # set while the weights are offloaded
         self.predictors: dict[int, Predictor] = {}  # by the id of the model that generates
         self.enabled_predictor: Predictor | None = None
+        self.sharing_engines: weakref.WeakSet[Engine] = weakref.WeakSet()  # that were started on the model's tensors
 
     @staticmethod
     def of(model: nn.Module) -> "GuardState":
@@ -35,7 +38,9 @@ class GuardState:
         return tuple, ()  # a copy of the model starts without an engine
 
     def move_weights(self, to_host: bool, keep: nn.Module | None = None) -> None:
-        """Whatever the model shares with `keep` stays on the device."""
+        """Whatever the model shares with `keep` stays on the device, and so do weights that vLLM reads."""
+        if any(engine.shared for engine in self.sharing_engines):
+            return
         if to_host and self._bring_back is None:
             stack = ExitStack()
             stack.enter_context(self._offloader.model_offloaded(self._model, keep))

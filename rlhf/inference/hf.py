@@ -22,6 +22,7 @@ from rlhf.inference.hf_attention import grouped_decoding
 from rlhf.inference.interface import Finished, Offload, ScoreRequest
 from rlhf.inference.padding import batches_of_like_length
 from rlhf.inference.probe import mismatch_limit
+from rlhf.inference.shared_weights import SharedWeights
 from rlhf.inference.text import decode_after
 from rlhf.models.experts import Routing, has_experts
 from rlhf.models.finite import NOT_FINITE_OUTPUT
@@ -53,6 +54,7 @@ class HfEngine:
 
     name = "hf"
     copies_weights = False
+    shared: SharedWeights | None = None
     is_closed = False
     keeps_cache = True
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from rlhf.inference.shared_weights import SharedWeights
 from rlhf.types import Images, MemoryPlan, ModelFiles, PolicyWeights, Request, Trajectory, Wish
 
 Finished = list[tuple[Hashable, Trajectory]]  # each with the key that its request was submitted under
@@ -32,6 +33,7 @@ class EnginePlan:
     images: int = 0  # the most in one prompt
     records_experts: Wish = False
     records_mask: bool = False
+    shares_weights: bool = False  # vLLM is to read the trainer's own tensors
 
 
 class Engine(Protocol):
@@ -41,7 +43,8 @@ class Engine(Protocol):
     """
 
     name: str
-    copies_weights: bool  # false if it generates from the very tensors that it is given
+    copies_weights: bool  # false if it generates with the very model that it is given
+    shared: SharedWeights | None  # the trainer's tensors, if it runs a model of its own on them
     max_length: int | None
     max_logprob_gap: float  # the largest mean difference from the model's log-probabilities that rounding can explain
     is_closed: bool

@@ -1,6 +1,7 @@
 """The life cycle of an engine, which training and the batch jobs share."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 from rlhf.config.schema import EngineConfig
 from rlhf.distributed import groups
@@ -40,14 +41,24 @@ class EngineOwner:
             )
         return self._engine
 
+    @property
+    def shares_weights(self) -> bool:
+        """Whether vLLM reads the trainer's own tensors, or will try to when it starts."""
+        if self.is_running:
+            return self.engine.shared is not None
+        if self.config.share_weights == "auto":
+            return self.plan.shares_weights
+        return self.config.share_weights and not self.plan.is_batch_job
+
     def start_on_all_ranks(self, model: Model, ranks: Ranks, offloads_model: bool = False) -> Engine:
         """Does nothing if the engine is running. All of `ranks` choose the same kind of engine."""
         if not self.is_running:
             check_engine_settings(self.config)
             self.replica = groups.split_into_replicas(ranks, self.config.tensor_parallel)
+            plan = replace(self.plan, shares_weights=self.shares_weights)
             with self._make_room():
                 self._engine = start_engine_on_all_ranks(
-                    model, self.tokenizer, self.config, self.plan, offloads_model, self._make_room, ranks, self.replica
+                    model, self.tokenizer, self.config, plan, offloads_model, self._make_room, ranks, self.replica
                 )
         return self.engine
 

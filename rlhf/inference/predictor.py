@@ -27,18 +27,21 @@ from rlhf.inference.owner import EngineOwner
 from rlhf.inference.requests import check_length, run_requests, sampling_of
 from rlhf.inference.text import sample_of
 from rlhf.inference.training_state import TrainingState, eval_mode, unwrapped
+from rlhf.models.quantize import prepare_quantized
 from rlhf.types import OFFLOADABLE, Messages, Model, PolicyWeights, Request, Sample, Sampling, Tokenizer, Trajectory
+from rlhf.utils.console import log
 from rlhf.utils.seeds import derive_seed
 
 
 class Predictor:
     """Generates from `model` between `enable` and `disable`. `infer_guard` makes one and calls both.
 
-    `options` are the rollout keys tensor_parallel, offload, max_logprob_gap and vllm.
+    `options` are the rollout keys tensor_parallel, offload, share_weights, max_logprob_gap and vllm.
     """
 
     def __init__(self, model: Model, tokenizer: Tokenizer, engine: str = "auto", **options: object) -> None:
         self.model, self.tokenizer = unwrapped(model), tokenizer
+        prepare_quantized(self.model)
         config = validate(EngineConfig, {"engine": engine, **options})
         self._owner = EngineOwner(config, tokenizer, self._room_for_engine)
         self._training = TrainingState(PolicyWeights(self.model), tokenizer)  # as the last guard found it
@@ -77,6 +80,8 @@ class Predictor:
         self._check_enabled()
         with GuardState.of(self.model).weights_moved(to_host=False):
             overrides = _by_identity(self.model.state_dict(keep_vars=True), state_dict)
+            if self._owner.shares_weights:
+                self._stop_sharing_on_all_ranks()
             self._owner.load(PolicyWeights(self.model, overrides=overrides))
 
     def predict(self, prompts: Sequence[str | Messages], *, seed: int | None = None, **sampling: object) -> list[str]:
@@ -130,15 +135,32 @@ class Predictor:
         """The ranks that share the engine."""
         return self._owner.replica
 
-    def start_on_all_ranks(self, plan: EnginePlan, between_tokens: Callable[[Ranks], None], ranks: Ranks) -> None:
-        """Start the engine now, for a run that has planned its memory. `between_tokens` may raise, to stop it."""
-        self._owner.plan, self._between_tokens = plan, between_tokens
+    def start_on_all_ranks(
+        self,
+        plan: EnginePlan,
+        between_tokens: Callable[[Ranks], None],
+        ranks: Ranks,
+        training: TrainingState | None = None,
+    ) -> None:
+        """Start the engine now, for a run that has planned its memory. `between_tokens` may raise, to stop it.
+
+        `training` is what the device already holds, and may have to make room.
+        """
+        self._owner.plan, self._between_tokens, self._training = plan, between_tokens, training or self._training
         self._owner.start_on_all_ranks(self.model, ranks)
 
     def reconfigure(self, config: EngineConfig) -> None:
         self._owner.close()
         self._owner.config = config
-        self._owner.plan = replace(self._owner.plan, memory=None, may_stay_awake=False)  # they were for the old one
+        # These were planned for the old one.
+        self._owner.plan = replace(self._owner.plan, memory=None, may_stay_awake=False, shares_weights=False)
+
+    def _stop_sharing_on_all_ranks(self) -> None:
+        if self.config.share_weights is True:
+            raise UserError("set_state_dict would overwrite the trainer's weights. Set share_weights to auto or false.")
+        log("Starting vLLM again with a copy of the weights, since set_state_dict gives it others than the trainer's.")
+        self.reconfigure(self.config)
+        self._owner.start_on_all_ranks(self.model, groups.initialize())
 
     def enable_for(self, training: TrainingState, offload_model: bool | None) -> None:
         """Offloads the training state, and loads the weights into the engine. `disable` undoes each step."""
@@ -149,6 +171,10 @@ class Predictor:
             raise UserError("Another predictor is enabled on this model. Leave its guard, or disable it, first.")
         self._training = training
         weights = training.weights if self.model is training.model else PolicyWeights(self.model)
+        shared = self._owner.is_running and self.engine.shared
+        if shared and not shared.are_those_of(self.model):
+            log("Starting vLLM again, since the model has new tensors in place of those that it shared.")
+            self._owner.close()
         offloaded = self._parts_to_offload(offload_model)
         weights_moved = GuardState.of(self.model).weights_moved
         with ExitStack() as undo:
@@ -191,10 +217,10 @@ class Predictor:
     def _parts_to_offload(self, offload_model: bool | None) -> Sequence[str]:
         choice = self.config.offload if offload_model is None else offload_model
         if choice == "auto" and self._owner.plan.memory:
-            return self._owner.plan.memory.offloaded
-        if choice == "auto":
-            choice = groups.device().type == "cuda"
-        return OFFLOADABLE if choice else ()
+            parts = self._owner.plan.memory.offloaded
+        else:
+            parts = OFFLOADABLE if (groups.device().type == "cuda" if choice == "auto" else choice) else ()
+        return [part for part in parts if not (part == "policy" and self._owner.shares_weights)]
 
     @contextmanager
     def _all_but_the_model_offloaded(self, parts: Sequence[str]) -> Iterator[None]:

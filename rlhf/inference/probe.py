@@ -11,6 +11,7 @@ from rlhf.distributed.deepspeed_compat import gathered
 from rlhf.errors import SyncError, UserError
 from rlhf.models.finite import NOT_FINITE_OUTPUT
 from rlhf.models.layers import base_model
+from rlhf.models.quantize import dequantized, is_quantized
 from rlhf.models.weights import active_adapters, lora_layers
 from rlhf.types import Model, Tokenizer
 
@@ -20,12 +21,12 @@ _RANDOM_ADAPTER_SIZE = 0.15  # the norm of its update, as a share of the base we
 
 
 def mismatch_limit(
-    config: EngineConfig, model: Model, engine_dtype: torch.dtype | None = None, is_quantized: bool = False
+    config: EngineConfig, model: Model, engine_dtype: torch.dtype | None = None, engine_quantizes: bool = False
 ) -> float:
     """The largest mean difference in log-probabilities to accept: several times the rounding of the coarser side."""
     if config.max_logprob_gap != "auto":
         return config.max_logprob_gap
-    if is_quantized:
+    if engine_quantizes:
         return 0.5
     dtypes = {base_model(model).dtype, engine_dtype or base_model(model).dtype}
     if dtypes == {torch.float32}:
@@ -89,7 +90,8 @@ def random_adapter(model: Model) -> Iterator[bool]:
                 base = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
                 a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
                 with gathered([base, a]):
-                    size = base.data.float().norm() / (layer.scaling[adapter] * a.data.float().norm()).clamp(min=1e-6)
+                    values = dequantized(layer.get_base_layer(), base.data) if is_quantized(base) else base.data
+                    size = values.float().norm() / (layer.scaling[adapter] * a.data.float().norm()).clamp(min=1e-6)
                 with gathered([b], write=True):
                     originals.append((b, b.data.clone()))
                     noise = torch.randn(b.shape, generator=generator) / len(b) ** 0.5

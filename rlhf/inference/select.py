@@ -15,9 +15,10 @@ from rlhf.errors import UserError, one_line
 from rlhf.inference.deepspeed import DeepSpeedEngine
 from rlhf.inference.hf import HfEngine
 from rlhf.inference.interface import Engine, EnginePlan, Offload
+from rlhf.inference.shared_weights import CannotShare, SharedWeights, why_not_shared
 from rlhf.inference.vllm import VllmEngine
 from rlhf.inference.vllm_compat import architecture, built_for_device, has_v2_runner, import_vllm, is_native
-from rlhf.inference.vllm_options import check_user_options, vllm_arguments
+from rlhf.inference.vllm_options import adapter_slot_rank, check_user_options, vllm_arguments
 from rlhf.models.experts import has_experts
 from rlhf.models.weights import lora_layers
 from rlhf.types import Model, Tokenizer
@@ -79,7 +80,8 @@ def start_engine_on_all_ranks(
     def start_vllm(plan: EnginePlan) -> VllmEngine:
         VllmEngine.close_conflicting(config.tensor_parallel, has_experts(model))
         arguments = vllm_arguments(model, config, plan, offloads_model, ranks)
-        return VllmEngine(model, tokenizer, config, arguments, make_room, ranks, replica)
+        shared = _shared_weights(model, config) if plan.shares_weights else None
+        return VllmEngine(model, tokenizer, config, arguments, make_room, ranks, replica, shared)
 
     if plan.records_experts == "auto" and _runs_without_recording(model, plan):
         log("The experts' routing is not replayed: vLLM records it only on a GPU. rollout.engine=hf records it here.")
@@ -88,6 +90,12 @@ def start_engine_on_all_ranks(
     if compiles:
         log("Compiling vLLM's model for this long run. It takes minutes; rollout.vllm.enforce_eager=true skips it.")
     engine, obstacle = _try_vllm_on_all_ranks(model, plan, start_vllm, ranks)
+    if plan.shares_weights and obstacle and obstacle.has_started:
+        if config.share_weights is True:
+            raise UserError(f"rollout.share_weights is true, but {obstacle.reason}")
+        log(f"Trying vLLM with a copy of the weights, since {obstacle.reason}")
+        plan = replace(plan, shares_weights=False)
+        engine, obstacle = _try_vllm_on_all_ranks(model, plan, start_vllm, ranks)
     if compiles and obstacle:
         log(f"Trying vLLM uncompiled, since the compiled start failed: {obstacle.reason}")
         uncompiled = replace(plan, compiles_on_cpu=False)
@@ -107,9 +115,30 @@ def start_engine_on_all_ranks(
     return HfEngine(model, tokenizer, config)
 
 
+def sharing_obstacle(model: Model, config: EngineConfig) -> str | None:
+    """Why vLLM cannot read this model's own tensors, as a clause, if that is known without starting it."""
+    if reason := why_not_shared(model, config):
+        return reason
+    if reason := _vllm_obstacle(model, EnginePlan()):
+        return reason.removesuffix(".")
+    if not is_native(architecture(model)):
+        return f"vLLM has no {architecture(model)} of its own"
+    if lora_layers(model) and not adapter_slot_rank(model):
+        return "this adapter has to be merged into the engine's weights"
+    return None
+
+
+def _shared_weights(model: Model, config: EngineConfig) -> SharedWeights:
+    if reason := sharing_obstacle(model, config):
+        raise CannotShare(reason)
+    return SharedWeights(model)
+
+
 def _announce_vllm(engine: VllmEngine, model: Model, config: EngineConfig) -> None:
     why = "as asked" if config.engine == "vllm" else "since it is installed and can run the model"
     message = f"Engine: vllm, {why}."
+    if engine.shared:
+        message += " It reads the trainer's own weights."
     if lora_layers(model):
         route = "as a runtime adapter" if engine.adapter_rank else "merged into the weights"
         message += f" LoRA reaches it {route}."
@@ -128,6 +157,8 @@ def _try_vllm_on_all_ranks(
             engine = start(plan)
     except UserError:
         raise
+    except CannotShare as error:
+        obstacle, has_failed = _Obstacle(f"{error}.", has_started=True), True
     except Exception as error:  # a model or device that vLLM cannot run fails in many ways
         print(redacted(traceback.format_exc()), file=sys.stderr)
         # vLLM's build for CPUs lacks the kernels of many models, and shows that only by failing.

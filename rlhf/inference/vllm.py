@@ -1,6 +1,5 @@
 """vLLM, in the trainer's process."""
 
-import copy
 import gc
 import itertools
 import math
@@ -23,12 +22,16 @@ from rlhf.distributed import groups
 from rlhf.distributed.ranks import Ranks
 from rlhf.errors import BrokenWeights, SyncError, UserError
 from rlhf.inference import probe, vllm_compat, vllm_cpu_compat
+from rlhf.inference.guard_state import GuardState
 from rlhf.inference.interface import Finished, Offload, ScoreRequest
+from rlhf.inference.shared_weights import SharedWeights
 from rlhf.inference.vllm_requests import finished_trajectory, sampling_parameters, scoring_parameters, trajectory_of
+from rlhf.inference.vllm_sharing_compat import loading_shared
 from rlhf.inference.vllm_sync import WeightSync
 from rlhf.models.finite import NOT_FINITE_OUTPUT, check_files
 from rlhf.models.layers import base_model
 from rlhf.models.lora import brings_embeddings
+from rlhf.models.quantize import without_quantization
 from rlhf.models.vision import made_up_prompt, processor_of, reads_images, save_processor
 from rlhf.models.weights import NamedTensors, adapter_weights
 from rlhf.types import Images, Model, ModelFiles, PolicyWeights, Request, Sampling, Tokenizer
@@ -50,7 +53,7 @@ class _LoadedVersion(NamedTuple):
 
 
 class VllmEngine:
-    """An `Engine` with its own copy of the weights. Beside a trainer on a GPU, it may sleep to give its memory back."""
+    """An `Engine` with its own copy of the weights, or on the trainer's. On a GPU it may sleep, to give memory back."""
 
     name = "vllm"
     copies_weights = True
@@ -66,13 +69,14 @@ class VllmEngine:
         make_room: Offload,
         ranks: Ranks,
         replica: Ranks,
+        shared: SharedWeights | None = None,
     ) -> None:
         """Starts the engine. All of `ranks` start theirs together, and those of `replica` share this one.
 
         `make_room` frees the device for the whole engine, which has to wake in order to close.
         """
         self._tokenizer, self._config, self._replica = tokenizer, config, replica
-        self._make_room = make_room
+        self._make_room, self.shared = make_room, shared
         self._folder = tempfile.TemporaryDirectory(prefix="rlhf-engine-")
         self._tempered_logprobs = arguments["logprobs_mode"] == "processed_logprobs"
         self._reads_own_files = "model" in arguments
@@ -84,7 +88,7 @@ class VllmEngine:
         self._asleep: set[str] = set()  # vLLM's tags for the parts that are asleep: "weights" and "kv_cache"
         self._until_sleep = ExitStack()  # keeps the trainer's model offloaded
 
-        self.holds_weights = False  # false while the base weights are random, or were discarded by a sleep
+        self.holds_weights = shared is not None  # false while the base weights are random, or were discarded by a sleep
         self._loaded_version: _LoadedVersion | None = None  # None unless the loaded weights have a version
         self._unmerged_base_path: str | None = None  # the saved model that is loaded with no adapter merged in
         self.max_logprob_gap = 0.0
@@ -135,7 +139,7 @@ class VllmEngine:
 
     def _start(self, model: Model, arguments: dict[str, Any], ranks: Ranks) -> None:
         if not self._reads_own_files:  # the live model may have no folder, or differ from the folder that it came from
-            config, folder = copy.deepcopy(base_model(model).config), Path(self._folder.name, "model")
+            config, folder = without_quantization(base_model(model).config), Path(self._folder.name, "model")
             config.architectures = [vllm_compat.architecture(model)]
             config.save_pretrained(folder)
             if reads_images(config):  # vLLM builds the processor from the model's folder, even for text alone
@@ -145,10 +149,14 @@ class VllmEngine:
             arguments = {"model": str(_stable_config_folder(folder))} | arguments
         self._tokenizer.save_pretrained(self._folder.name)
         arguments = {"tokenizer": self._folder.name} | arguments
-        self.llm = vllm_compat.start_llm_on_all_ranks(arguments, ranks)
+        counts_weights = "gpu_memory_utilization" in self._config.vllm  # ours is the cache's share alone
+        with loading_shared(self.shared, counts_weights) if self.shared else nullcontext():
+            self.llm = vllm_compat.start_llm_on_all_ranks(arguments, ranks)
         self._shut_down = weakref.finalize(self, vllm_compat.shut_down, self.llm)
         self._shut_down.atexit = False
         self._open.add(self)
+        if self.shared:
+            GuardState.of(model).sharing_engines.add(self)
 
     def _try_a_request(self, model: Model) -> None:
         """Some models start, and then cannot run, or cannot take the images that their processor makes."""
@@ -268,7 +276,8 @@ class VllmEngine:
     def _wake_weights(self) -> None:
         if "weights" in self._asleep:
             self._wake("weights")
-            self.llm.collective_rpc("reset_weights")  # the new memory may hold the old weights, and hide a failed sync
+            if not self.shared:  # the new memory may hold the old weights, and hide a failed sync
+                self.llm.collective_rpc("reset_weights")
 
     def _wake_cache(self) -> None:
         if "kv_cache" not in self._asleep:
@@ -290,9 +299,10 @@ class VllmEngine:
                 return
             # Level 2 discards the weights, a LoRA base too. The trainer's copy is on the device to fill them again,
             # whereas level 1 would keep another in pinned host memory, at up to twice its size.
+            # Shared weights are not vLLM's to discard, and level 1 then keeps only the adapter's slot.
             with vllm_compat.quick_garbage_collection():
-                self.llm.sleep(level=2)
-            self.holds_weights = False
+                self.llm.sleep(level=1 if self.shared else 2)
+            self.holds_weights = self.shared is not None
             self._asleep = {"weights", "kv_cache"}
 
     def close(self) -> None:
@@ -302,6 +312,7 @@ class VllmEngine:
         self._open.discard(self)
         self._shut_down()
         del self.llm
+        self.shared = None
         self._folder.cleanup()
         self.free_closed()
 

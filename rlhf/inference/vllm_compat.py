@@ -9,8 +9,9 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from unittest.mock import patch
@@ -271,6 +272,9 @@ class Receipt:
 
     received: list[str] = field(default_factory=list)  # checkpoint names
     unfilled: list[str] = field(default_factory=list)  # vLLM's parameters that nothing was loaded into
+    # Of a quantized engine: each parameter's checksum as it went into the quantizer, and those whose result was lost.
+    before_quantizing: dict[str, int] = field(default_factory=dict)
+    not_kept: list[str] = field(default_factory=list)
 
 
 def model_of(llm: "LLM") -> VllmModule:
@@ -320,12 +324,41 @@ def reload_weights(llm: "LLM", weights: NamedTensors, is_quantized: bool) -> Rec
     logger = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
     logger.addFilter(_is_not_about_rotary_tables)
     try:
-        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        with _watching_quantizers(model, receipt) if is_quantized else nullcontext():
+            llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
     finally:
         del model.load_weights
     if groups.device().type == "cpu":
         repack(model)
     return receipt
+
+
+@contextmanager
+def _watching_quantizers(model: VllmModule, receipt: Receipt) -> Iterator[None]:
+    """Notes what each layer's quantizer is given in a reload, and checks that the layer then holds what came out."""
+    paths = {layer: plain_name(f"{path}.") for path, layer in model.named_modules()}
+    results: dict[VllmModule, dict[str, int]] = {}
+
+    def checksums(layer: VllmModule) -> dict[str, int]:
+        return {paths[layer] + name: checksum(tensor) for name, tensor in layer.named_parameters(recurse=False)}
+
+    def watched(quantize: Callable[[VllmModule], None], layer: VllmModule) -> None:
+        receipt.before_quantizing |= checksums(layer)
+        quantize(layer)
+        results[layer] = checksums(layer)
+
+    # Such a method keeps its layer on the meta device until it has the weights to quantize.
+    methods = {
+        layer.quant_method for layer in paths if getattr(getattr(layer, "quant_method", 0), "uses_meta_device", 0)
+    }
+    with ExitStack() as undo:
+        for method in methods:
+            watcher = partial(watched, method.process_weights_after_loading)
+            undo.enter_context(patch.object(method, "process_weights_after_loading", watcher))
+        yield
+    for layer, result in results.items():
+        held = checksums(layer)
+        receipt.not_kept += [name for name in result if held.get(name) != result[name]]
 
 
 def load_adapter(llm: "LLM", adapter_id: int, rank: int, weights: NamedTensors) -> None:

@@ -21,11 +21,14 @@ from rlhf.models.experts import has_experts
 from rlhf.models.float32_head import has_float32_head
 from rlhf.models.layers import base_model
 from rlhf.models.load import context_length
+from rlhf.models.quantize import quantized_layers
 from rlhf.models.vision import reads_images
 from rlhf.models.weights import plain_adapter_rank
 from rlhf.types import Architecture, Model
 
 DEFAULT_MAX_LENGTH = 8192
+SMALL_ENGINE_TOKENS = 2048  # where memory is short: the most in one pass, and the default length
+SMALL_ENGINE_ROWS = 128
 CACHE_BLOCK_TOKENS = 32
 _CPU_CACHE_TOKENS, _CPU_SEQUENCES = 32768, 64
 _MIN_BATCH_ROWS, _MAX_BATCH_ROWS = 128, 1024
@@ -89,8 +92,10 @@ def vllm_arguments(
         arguments |= {"model": plan.files.path, "revision": plan.files.revision}
     else:
         arguments["load_format"] = "dummy"  # random weights, so that a tensor which never arrives shows at once
-    if rank := _adapter_slot_rank(model):
+    if rank := adapter_slot_rank(model):
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
+    if plan.shares_weights:  # the layers then compile to other code, which must have another key in vLLM's cache
+        arguments["additional_config"] = {"shared_weights": sorted(quantized_layers(inner))}
     if has_float32_head(inner):
         arguments["hf_overrides"] = {"head_dtype": "float32"}
     if reads_images(inner.config) and plan.images:
@@ -130,7 +135,8 @@ def device_arguments(
     model_config: Architecture, dtype: torch.dtype, config: EngineConfig, plan: EnginePlan, offloads: bool, ranks: Ranks
 ) -> dict[str, object]:
     """The arguments that set vLLM's memory and parallelism, for a generator and a classifier alike."""
-    length = plan.length if plan.is_batch_job else engine_length(model_config, config, plan.length)
+    is_small = bool(plan.memory and plan.memory.small_engine)
+    length = plan.length if plan.is_batch_job else engine_length(model_config, config, plan.length, is_small)
     arguments: dict[str, object] = {
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": config.tensor_parallel,
@@ -165,6 +171,8 @@ def gpu_arguments(config: EngineConfig, plan: EnginePlan, offloads: bool, ranks:
     # vLLM refuses a max_num_seqs above max_num_batched_tokens, so a user who sets the latter keeps vLLM's default.
     if plan.samples and "max_num_batched_tokens" not in config.vllm:
         arguments["max_num_seqs"] = batch_rows(plan.samples)
+    if plan.memory and plan.memory.small_engine:
+        arguments |= {"max_num_batched_tokens": SMALL_ENGINE_TOKENS, "max_num_seqs": SMALL_ENGINE_ROWS}
     rows = config.vllm.get("max_num_seqs", arguments.get("max_num_seqs", _MAX_BATCH_ROWS))  # as on an H100
     if rows > _VLLMS_LARGEST_GRAPH and not _sets_graph_sizes(config.vllm):
         # A larger batch than the largest CUDA graph would launch each of its kernels from Python.
@@ -202,16 +210,16 @@ def batch_rows(samples: int) -> int:
     return min(max(samples, _MIN_BATCH_ROWS), _MAX_BATCH_ROWS)
 
 
-def engine_length(model_config: Architecture, config: EngineConfig, needed: int) -> int:
+def engine_length(model_config: Architecture, config: EngineConfig, needed: int, is_small: bool = False) -> int:
     """vLLM's max_model_len: the user's, or else at least the default, within the model's context."""
     given = config.vllm.get("max_model_len")
     if isinstance(given, int) and given > 0:
         return given
-    length = max(needed, DEFAULT_MAX_LENGTH)
+    length = max(needed, SMALL_ENGINE_TOKENS if is_small else DEFAULT_MAX_LENGTH)
     return min(length, context_length(model_config) or length)
 
 
-def _adapter_slot_rank(model: Model) -> int | None:
+def adapter_slot_rank(model: Model) -> int | None:
     """The smallest of vLLM's slots that fits the adapter, or None if the adapter has to be merged into the weights."""
     inner, rank = base_model(model), plain_adapter_rank(model)
     if rank is None:

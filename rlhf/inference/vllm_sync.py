@@ -7,7 +7,9 @@ from torch import Tensor
 
 from rlhf.distributed.ranks import Ranks
 from rlhf.errors import SyncError, first_few
+from rlhf.inference.shared_weights import SharedWeights
 from rlhf.inference.vllm_compat import adapter_fingerprint, model_of, renamer, visible_checksum, weights_fingerprint
+from rlhf.inference.vllm_sharing_compat import not_shared
 from rlhf.models.weights import (
     NamedTensors,
     Weight,
@@ -30,9 +32,17 @@ class WeightSync:
 
     def __init__(self, engine: "VllmEngine", replica: Ranks) -> None:
         self._engine = engine
+        self._before_quantizing: dict[str, int] = {}
         self._renamed = renamer(model_of(engine.llm))
-        self._base = _Ledger(lambda: weights_fingerprint(model_of(engine.llm), engine.dtype), replica, self._renamed)
+        self._base = _Ledger(self._base_fingerprint, replica, self._renamed)
         self._adapter = _Ledger(lambda: adapter_fingerprint(model_of(engine.llm)), replica, None)
+
+    def _base_fingerprint(self) -> dict[str, int]:
+        """Quantizing can round a change away, so a quantized tensor counts by what vLLM's quantizer was last given."""
+        engine = self._engine
+        return (
+            {} if engine.shared else weights_fingerprint(model_of(engine.llm), engine.dtype) | self._before_quantizing
+        )
 
     def push(self, model: Model, base_is_current: bool = False, overrides: Mapping[int, Tensor] | None = None) -> None:
         """Sends LoRA as an adapter if the engine has a slot for it, and otherwise merged into the base weights.
@@ -44,7 +54,9 @@ class WeightSync:
         as_adapter = 0 < rank <= engine.adapter_rank
         adapter_is_enough = as_adapter and base_is_current and engine.holds_weights
         try:
-            if not adapter_is_enough:
+            if engine.shared:
+                self._check_shared(model, engine.shared)
+            elif not adapter_is_enough:
                 self._push_base(model, model_weights(model, merge=not as_adapter), overrides)
             if as_adapter:
                 self._push_adapter(adapter_weights(model), overrides)
@@ -53,6 +65,13 @@ class WeightSync:
                 f"vLLM could not load the weights: {error!r:.400}. Set rollout.engine=hf, which needs no weight sync."
             ) from error
         engine.reset_prefix_cache()
+
+    def _check_shared(self, model: Model, shared: SharedWeights) -> None:
+        """Nothing is sent, so this shows that the trainer and vLLM still have each tensor at one address."""
+        if not shared.are_those_of(model):
+            raise SyncError("The trainer's weights have moved from the memory that vLLM reads, which is now stale.")
+        if stray := not_shared(model_of(self._engine.llm), shared):
+            raise SyncError(f"vLLM no longer reads {first_few(stray)} from the trainer's memory.")
 
     def _push_base(self, model: Model, weights: list[Weight], overrides: Mapping[int, Tensor] | None) -> None:
         tied = {weight.name for weight in weights if weight.tied}
@@ -70,13 +89,16 @@ class WeightSync:
         _check_names([*sent, *(name for name, _ in stream)], receipt.received)
         if receipt.unfilled:
             raise SyncError(f"The sync left vLLM's {first_few(receipt.unfilled)} without weights.")
-        self._base.verify(sent, exact=not self._engine.is_quantized)
+        if receipt.not_kept:
+            raise SyncError(f"vLLM holds stale weights: it quantized {first_few(receipt.not_kept)}, and kept others.")
+        self._before_quantizing |= receipt.before_quantizing
+        self._base.verify(sent)
 
     def _push_adapter(self, weights: list[Weight], overrides: Mapping[int, Tensor] | None) -> None:
         sent: dict[str, int] = {}
         self._engine.send_adapter(self._checksummed(gather_weights(weights, overrides), (), sent))
         _check_names([weight.name for weight in weights], sent)
-        self._adapter.verify(sent, exact=True)
+        self._adapter.verify(sent)
 
     def _checksummed(self, tensors: NamedTensors, inputs_first: Collection[str], sent: dict[str, int]) -> NamedTensors:
         """Records the checksum of each tensor in `sent` as it passes."""
@@ -108,16 +130,13 @@ class _Ledger:
         by_rank = self._replica.all_gather(self._read())
         return {name: tuple(checksums[name] for checksums in by_rank) for name in by_rank[0]}
 
-    def verify(self, sent: dict[str, int], exact: bool) -> None:
-        """A tensor that has changed must have changed in the engine, and a nonzero one must be nonzero there.
-
-        Quantization can round a change away, so without `exact` only the second rule is checked.
-        """
+    def verify(self, sent: dict[str, int]) -> None:
+        """A tensor that has changed must have changed in the engine, and a nonzero one must be nonzero there."""
         before, after = self.fingerprint, self._gather_fingerprint()
         stale = []
         for name, checksum in sent.items():
             destinations = self._destinations_of(name, after, sent)
-            must_change = exact and checksum != self._sent.get(name, 0)
+            must_change = checksum != self._sent.get(name, 0)
             missed_a_change = must_change and all(
                 after[destination] == before[destination] for destination in destinations
             )

@@ -18,6 +18,10 @@ _TERM_ELEMENTS = 1 << 25  # the elements of the head's gradient that are added t
 _NEVER = -1e30  # a logit of probability 0. With minus infinity, the entropy would be NaN.
 
 
+def chunk_logits(device_type: str, saves_memory: bool) -> int:
+    return CHUNK_LOGITS[device_type] // (4 if saves_memory else 1)
+
+
 def token_statistics(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     """The targets' log-probabilities and the entropy, both at `temperature`, and the log-probabilities at 1.
 
@@ -91,6 +95,7 @@ class ChunkedHead(nn.Module):
         self.scale = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
         self.cap = getattr(config, "final_logit_softcapping", None)
         self._product = float32_logits if in_float32 else linear
+        self.saves_memory = False  # by smaller chunks
 
     def forward(
         self,
@@ -104,8 +109,10 @@ class ChunkedHead(nn.Module):
     ) -> tuple[Tensor, ...]:
         """Gives the `full_statistics`. `teacher_logits` gives the teacher's for some of the rows."""
         softmax = _Softmax(temperature, self.scale, self.cap)
+        size = chunk_logits(hidden.device.type, self.saves_memory) // len(self.weight)
         if kept is None and teacher_logits is None and penalty is None:
-            statistics = _Chunked.apply(hidden, self.weight, self.bias, targets, self._product, softmax, compiled)
+            settings = _chunks_of(len(hidden), size), self._product, softmax, compiled
+            statistics = _Chunked.apply(hidden, self.weight, self.bias, targets, *settings)
             return *statistics, torch.zeros_like(targets, dtype=torch.float32)
 
         def of_chunk(own: Tensor, rows: slice) -> tuple[Tensor, ...]:
@@ -116,7 +123,7 @@ class ChunkedHead(nn.Module):
             )
 
         # Autograd keeps several float32 copies of a chunk's logits, so these chunks are smaller.
-        chunks = _chunks_of(len(hidden), CHUNK_LOGITS[hidden.device.type] // 8 // len(self.weight))
+        chunks = _chunks_of(len(hidden), size // 8)
         parts = [recomputed(of_chunk)(hidden[rows], rows) for rows in chunks]
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
@@ -135,12 +142,13 @@ class _Chunked(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
+        chunks: list[slice],
         product: Callable[[Tensor, Tensor, Tensor | None], Tensor],
         softmax: _Softmax,
         compiled: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         parts = []
-        for rows in _chunks(hidden, weight):
+        for rows in chunks:
             logits = product(hidden[rows], weight, bias)
             if _runs_compiled(compiled, logits):
                 parts.append(compiled_function(_statistics)(logits, softmax, *_copies([targets[rows]])))
@@ -148,7 +156,7 @@ class _Chunked(torch.autograd.Function):
                 parts += [_statistics(logits[block], softmax, targets[rows][block]) for block in _blocks(logits)]
         logprobs, entropy, raw = map(torch.cat, zip(*parts, strict=True))
         ctx.save_for_backward(hidden, weight, bias, targets, entropy, logits)
-        ctx.settings = product, softmax, compiled
+        ctx.settings = chunks, product, softmax, compiled
         ctx.mark_non_differentiable(raw)
         ctx.set_materialize_grads(False)
         return logprobs, entropy, raw
@@ -157,8 +165,8 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, entropy, last_logits = ctx.saved_tensors
         grad = torch.zeros_like(entropy) if grad is None else grad
-        product, softmax, compiled = ctx.settings
-        chunks, grad_hidden = _chunks(hidden, weight), torch.empty_like(hidden)
+        chunks, product, softmax, compiled = ctx.settings
+        grad_hidden = torch.empty_like(hidden)
         grad_weight = grad_bias = None
         for rows in chunks:
             logits = last_logits if rows == chunks[-1] else product(hidden[rows], weight, bias)
@@ -176,7 +184,16 @@ class _Chunked(torch.autograd.Function):
                 grad_weight = _add_product(grad_weight, grad_logits.T, hidden[rows])
             if ctx.needs_input_grad[2]:
                 grad_bias = grad_logits.sum(0, dtype=torch.float32) + (0 if grad_bias is None else grad_bias)
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None  # autograd rounds each once, to its dtype
+        return (
+            grad_hidden,
+            grad_weight,
+            grad_bias,
+            None,
+            None,
+            None,
+            None,
+            None,
+        )  # autograd rounds each once, to its dtype
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -229,12 +246,8 @@ def _scaled_and_capped(logits: Tensor, softmax: _Softmax) -> Tensor:
     return (logits / softmax.cap).tanh_().mul_(softmax.cap) if softmax.cap else logits
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    """The short chunk comes first, so that the last, whose logits the backward pass reuses, is a full one."""
-    return _chunks_of(len(hidden), CHUNK_LOGITS[hidden.device.type] // len(weight))
-
-
 def _chunks_of(rows: int, size: int) -> list[slice]:
+    """The short chunk comes first, so that the last, whose logits the backward pass reuses, is a full one."""
     size = max(size, 1)
     return [slice(max(end - size, 0), end) for end in range(rows, 0, -size)][::-1]
 

@@ -14,20 +14,21 @@ from torch import Tensor, nn
 from rlhf.config.load import validate
 from rlhf.config.schema import TrainConfig
 from rlhf.distributed import groups
-from rlhf.distributed.deepspeed_compat import all_reduce_gradients, set_max_grad_norm
+from rlhf.distributed.deepspeed_compat import all_reduce_gradients, discard_gradient, full_shape, set_max_grad_norm
 from rlhf.distributed.mesh import Mesh
 from rlhf.distributed.stop import raise_on_all_ranks
 from rlhf.distributed.threads import all_threads
 from rlhf.errors import UserError
 from rlhf.learner import state
-from rlhf.learner.layers import any_length_compiles_once
 from rlhf.learner.optimizers import OPTIMIZERS, OptimizerSettings
 from rlhf.learner.outputs import Loss, Outputs
+from rlhf.learner.packing import Pack
 from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.runner import LearnerSettings, ModelRunner
 from rlhf.models.export import export_across_ranks, write_on_all_ranks
 from rlhf.models.layers import base_model
 from rlhf.models.load import context_length, length_limit
+from rlhf.models.quantize import prepare_quantized, quantized_layers
 from rlhf.types import MemoryPlan, Model, PolicyWeights, Tokenizer, Trajectory
 
 
@@ -48,15 +49,13 @@ class Learner(ModelRunner):
         self.edits = 0  # how often the weights were changed other than by `optim_step`
         self._has_gradient = False
         modules = [module for module in (policy_model.model, policy_model.value_head) if module is not None]
-        parameter_groups = [
-            {"params": [parameter for parameter in module.parameters() if parameter.requires_grad]}
-            for module in modules
-        ]
+        parameter_groups = [{"params": _in_vllms_order(module), "lr": 0.0} for module in modules]
         self.torch_optimizer = OPTIMIZERS[settings.optimizer].build(parameter_groups)
         super().__init__(policy_model, role, settings, self.torch_optimizer)
         self.optimizer = self.engine.optimizer  # DeepSpeed's wrapper, which holds the float32 master weights
         if self.zero_stage == 0:  # `_step_without_zero` reduces the gradient, since it must then clip it
             self.engine.enable_backward_allreduce = False
+            self.torch_optimizer.state.clear()  # in bfloat16 DeepSpeed has made an empty step, which Adam would count
         if settings.dtype == torch.bfloat16:
             state.spread_masters(self, settings.seed)
 
@@ -71,6 +70,7 @@ class Learner(ModelRunner):
         zero_stage: int | None = None,
         micro_batch_tokens: int = 4096,
         gradient_checkpointing: bool = False,
+        offload_activations: bool = False,
         offload_optimizer: bool = False,
         compile: bool = False,
     ) -> Self:
@@ -87,37 +87,47 @@ class Learner(ModelRunner):
             zero_stage = 0 if ranks.size == 1 and dtype == torch.float32 and not offload_optimizer else 2
         if offload_optimizer and zero_stage == 0:
             raise UserError("offload_optimizer needs a zero_stage of 1 or above.")
+        if zero_stage == 3 and quantized_layers(model):
+            raise UserError("ZeRO-3 cannot shard a model in 4 bits. Use a zero_stage of 2 or below.")
+        prepare_quantized(model, dtype)
         keys = {"optimizer": optimizer, "zero_stage": zero_stage, "micro_batch_tokens": micro_batch_tokens}
         validate(TrainConfig, keys)
+        recomputes = gradient_checkpointing or offload_activations
+        memory = MemoryPlan(
+            zero_stage, micro_batch_tokens, recomputes, offload_optimizer, offload_activations=offload_activations
+        )
         settings = LearnerSettings(
             mesh=Mesh.data_parallel(ranks, zero_stage),
-            memory=MemoryPlan(zero_stage, micro_batch_tokens, gradient_checkpointing, offload_optimizer),
+            memory=memory,
             dtype=dtype,
             max_length=length_limit(None, context_length(base_model(model).config)),
             temperature=temperature,
             compiles=compile,
             optimizer=optimizer,
         )
-        return cls(PolicyModel(model, gradient_checkpointing=gradient_checkpointing), tokenizer, "policy", settings)
+        return cls(PolicyModel(model), tokenizer, "policy", settings)
 
     def forward_backward(self, trajectories: Sequence[Trajectory], loss: Loss) -> Outputs:
         """Adds the gradient of `loss` to that of earlier calls. Returns the outputs, detached and on the device.
 
         `loss(rows, outputs)` is called for each micro-batch, with the outputs for `trajectories[rows]`. What it returns
         is summed over the micro-batches and the ranks, so a mean must divide by a count over all ranks.
+
+        If memory runs out, the call starts again from the first row, with smaller micro-batches.
         """
-        parts = []
-        with any_length_compiles_once():
-            for pack, rows in self._micro_batches_across_ranks(trajectories):
-                outputs = self.engine(pack, self.settings.temperature)
-                # Every rank must reach the same parameters in its backward pass, whatever its loss uses.
-                total = 0 * (outputs.logprobs.sum() + outputs.values.sum())
-                if rows is not None:
-                    total = total + _scalar(loss(rows, outputs)) * self.settings.mesh.data.size  # DeepSpeed averages
-                    parts.append(Outputs(*(field.detach() for field in outputs)))
-                # A non-finite loss can have a finite gradient. Make the gradient NaN, so every rank skips the update.
-                self.engine.backward(total * torch.where(total.isfinite(), 1.0, torch.nan), scale_wrt_gas=False)
-                self._has_gradient = True
+
+        def forward_and_backward(pack: Pack, rows: slice | None) -> Outputs:
+            outputs = self.engine(pack, self.settings.temperature)
+            # Every rank must reach the same parameters in its backward pass, whatever its loss uses.
+            total = 0 * (outputs.logprobs.sum() + outputs.values.sum())
+            if rows is not None:
+                total = total + _scalar(loss(rows, outputs)) * self.settings.mesh.data.size  # DeepSpeed averages
+            # A non-finite loss can have a finite gradient. Make the gradient NaN, so every rank skips the update.
+            self.engine.backward(total * torch.where(total.isfinite(), 1.0, torch.nan), scale_wrt_gas=False)
+            return Outputs(*(field.detach() for field in outputs))
+
+        parts = self._passes_across_ranks(trajectories, forward_and_backward)
+        self._has_gradient = True
         return Outputs.joined(parts)
 
     def optim_step(self, settings: OptimizerSettings) -> float:
@@ -159,6 +169,19 @@ class Learner(ModelRunner):
         named = self.policy_model.named_parameters()
         return [(name, parameter) for name, parameter in named if parameter.requires_grad]
 
+    def _recover_across_ranks(self, trajectories: Sequence[Trajectory]) -> None:
+        """Also drops the gradient, of which a backward pass that failed may have added any part."""
+        loses_earlier_calls = self._has_gradient and torch.is_grad_enabled()
+        if torch.is_grad_enabled():
+            discard_gradient(self.engine)
+            self._has_gradient = False
+        super()._recover_across_ranks(trajectories)
+        if loses_earlier_calls:
+            raise torch.OutOfMemoryError(
+                "forward_backward ran out of memory, and the gradient of the calls since the last optim_step is lost. "
+                "Make them all again: the learner now needs less."
+            )
+
     def _step_with_zero(self, max_grad_norm: float) -> float:
         """Steps ZeRO, which itself clips the gradient, and skips the update if the gradient is not finite."""
         set_max_grad_norm(self.engine, max_grad_norm)
@@ -178,6 +201,12 @@ class Learner(ModelRunner):
         else:
             self.engine.zero_grad()
         return grad_norm
+
+
+def _in_vllms_order(module: nn.Module) -> list[nn.Parameter]:
+    """The trained matrices, then the vectors, so that ZeRO's buffer has q, k and v in a row, as vLLM fuses them."""
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    return sorted(trained, key=lambda parameter: len(full_shape(parameter)) == 1)
 
 
 def _scalar(loss: object) -> Tensor:

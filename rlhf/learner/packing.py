@@ -134,6 +134,13 @@ def split_into_micro_batches(
     return [[row.trajectory for row in batch] for batch in batches]
 
 
+def largest_micro_batch(trajectories: Sequence[Trajectory], budget: int, shares_prompts: bool) -> int:
+    """The tokens in the largest of the micro-batches that `budget` gives."""
+    size = _shared_size if shares_prompts else _padded_size
+    batches = split_into_micro_batches(trajectories, budget, shares_prompts)
+    return max((size(_rows(batch)) for batch in batches), default=0)
+
+
 def _rows(trajectories: Sequence[Trajectory]) -> list[_Row]:
     rows = []
     for _, members in groupby(trajectories, key=_tree_of):

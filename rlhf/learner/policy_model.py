@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlhf.learner import layers, recurrent
+from rlhf.learner import layers, long_context, recurrent
 from rlhf.learner.heads import ChunkedHead, full_statistics
 from rlhf.learner.outputs import Outputs
 from rlhf.learner.pack_inputs import with_images, with_recordings
@@ -56,7 +56,6 @@ class PolicyModel(nn.Module):
         detach_values: bool = False,
         replay: Replay = NO_REPLAY,
         teacher_head: Callable[[Tensor], Tensor] | None = None,
-        gradient_checkpointing: bool = False,
     ) -> None:
         """`teacher_head` turns a teacher's hidden states into its logits, for distillation."""
         super().__init__()
@@ -69,7 +68,7 @@ class PolicyModel(nn.Module):
         self.has_logits = head is not None
         self.replay, self.fast_paths = replay, FastPaths()
         self._detach_values, self._teacher_head = detach_values, teacher_head
-        self.gradient_checkpointing = gradient_checkpointing
+        self.gradient_checkpointing = self.offload_activations = False  # the runner sets them from its memory plan
         self._is_recurrent = recurrent.is_recurrent(model)
 
     def use(self, **fast_paths: Any) -> None:
@@ -91,8 +90,12 @@ class PolicyModel(nn.Module):
                 stack.enter_context(recurrent.by_segment(self.model, pack.segments))
             if routing:
                 stack.enter_context(routing.watching(self.model, must_find_routers=self.replay.experts is True))
+            if self.offload_activations:
+                stack.enter_context(long_context.feed_forward_in_chunks(self.model, self.fast_paths.compiled_layers))
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 stack.enter_context(layers.recomputing(self.model))
+            if self.offload_activations and torch.is_grad_enabled():
+                stack.enter_context(long_context.inputs_on_host(self.model))
             if without_head:
                 return self._hidden_states(pack)
             outputs = self._outputs(pack, temperature)

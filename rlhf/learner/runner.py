@@ -1,31 +1,40 @@
 """ModelRunner: runs a model over any number of trajectories, a micro-batch at a time, on every rank in lockstep."""
 
+import gc
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rlhf.distributed import groups
-from rlhf.distributed.deepspeed_compat import full_numel, gathering_each_whole
+from rlhf.distributed.deepspeed_compat import abandon_pass, full_numel, gathering_each_whole
 from rlhf.distributed.mesh import Mesh
 from rlhf.distributed.stop import StopRequest
+from rlhf.errors import UserError
 from rlhf.learner.compiling import compile_pass_across_ranks
 from rlhf.learner.layers import any_length_compiles_once, compilable_layers
+from rlhf.learner.out_of_memory import PassOutOfMemory, failing_together
 from rlhf.learner.outputs import Outputs
-from rlhf.learner.packing import Pack, split_into_micro_batches
+from rlhf.learner.packing import Pack, largest_micro_batch, split_into_micro_batches
 from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.trial import choose_pass_across_ranks
 from rlhf.learner.zero import deepspeed_config, destroy_deepspeed, start_deepspeed
+from rlhf.models.layers import decoder_layers, layers_in
 from rlhf.models.load import to_device
 from rlhf.models.vision import made_up_prompt, processor_of, tower_parameters
 from rlhf.types import MemoryPlan, Trajectory
+from rlhf.utils.console import warn
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
+T = TypeVar("T")
+Pass = Callable[[Pack, slice | None], T]  # of a micro-batch and its place among the trajectories, or None for a filler
 _FILLER = Trajectory([0, 0], [0], [True], [0.0], "length")  # for a rank that has run out of micro-batches
 
 
@@ -48,11 +57,6 @@ class LearnerSettings:
         return deepspeed_config(self.memory, self.dtype, trained_parameters, self.user_deepspeed)
 
 
-class _MicroBatch(NamedTuple):
-    pack: Pack
-    rows: slice | None  # its place among the trajectories, or None for a filler
-
-
 class ModelRunner:
     """Runs a model's forward pass. By itself it serves a frozen model, such as a reference or a teacher.
 
@@ -68,14 +72,17 @@ class ModelRunner:
     ) -> None:
         """`role` names the model in messages, and in the files of a checkpoint."""
         self.policy_model, self.role, self.settings = to_device(policy_model), role, settings
+        self.use_memory_plan(settings.memory)
         self.zero_stage = settings.memory.zero_stage
         self.engine: DeepSpeedEngine = policy_model  # it stays the bare model unless that is trained or sharded
         model, is_sharded = policy_model.model, self.zero_stage == 3
         if optimizer or is_sharded:
             trained = sum(full_numel(parameter) for parameter in policy_model.parameters() if parameter.requires_grad)
             config, has_user_keys = settings.deepspeed_config(trained), bool(settings.user_deepspeed)
-            # ZeRO-3's hooks cannot run inside a compiled layer.
-            with gathering_each_whole(compilable_layers(model) if is_sharded and settings.compiles else ()):
+            # ZeRO-3's hooks cannot run inside a compiled layer, nor for each chunk, whose count differs by rank.
+            whole = compilable_layers(model) if settings.compiles else []
+            whole = decoder_layers(model) if settings.memory.offload_activations else whole
+            with gathering_each_whole(whole if is_sharded else ()):
                 self.engine = start_deepspeed(policy_model, optimizer, config, has_user_keys)
         # Sharded or trained, a vision tower communicates, and so must run in every pass of every rank.
         self._image_filler = None
@@ -107,29 +114,67 @@ class ModelRunner:
 
     @torch.no_grad()
     def _forward_passes(self, trajectories: Sequence[Trajectory], temperature: float, **options: bool) -> list[Any]:
-        parts = []
-        with any_length_compiles_once():
-            for pack, rows in self._micro_batches_across_ranks(trajectories):
-                result = self.engine(pack, temperature, **options)
-                if rows is not None:
-                    parts.append(result)
-        return parts
+        return self._passes_across_ranks(trajectories, lambda pack, _: self.engine(pack, temperature, **options))
 
-    def _micro_batches_across_ranks(self, trajectories: Sequence[Trajectory]) -> Iterator[_MicroBatch]:
-        """Yields the micro-batches. ZeRO needs as many passes on every rank, so a rank that has fewer gets fillers."""
+    def _passes_across_ranks(self, trajectories: Sequence[Trajectory], run: Pass[T]) -> list[T]:
+        """Calls `run` on each micro-batch. If any rank runs out of memory, all start again with a smaller plan."""
+        while True:
+            with suppress(PassOutOfMemory), any_length_compiles_once():  # leaving it frees the failed pass's tensors
+                return self._try_passes_across_ranks(trajectories, run)
+            self._recover_across_ranks(trajectories)
+
+    def _try_passes_across_ranks(self, trajectories: Sequence[Trajectory], run: Pass[T]) -> list[T]:
+        """ZeRO needs as many passes on every rank, so a rank that has fewer micro-batches runs fillers."""
         self.policy_model.eval()  # dropout would make the trainer disagree with the engine
         ranks, budget = self.settings.mesh.world, self.settings.memory.micro_batch_tokens
         micro_batches = split_into_micro_batches(trajectories, budget, self.policy_model.fast_paths.packed)
         passes = max(ranks.all_reduce_objects(len(micro_batches), max), 1)
-        start = 0
+        results, start = [], 0
         for index in range(passes):
             self.settings.stop.check_across_ranks(ranks)
-            if index < len(micro_batches):
-                rows = slice(start, start + len(micro_batches[index]))
-                yield _MicroBatch(self._pack(micro_batches[index]), rows)
-                start = rows.stop
-            else:
-                yield _MicroBatch(self._pack([_FILLER]), None)
+            with failing_together(ranks):
+                if index < len(micro_batches):
+                    rows = slice(start, start + len(micro_batches[index]))
+                    results.append(run(self._pack(micro_batches[index]), rows))
+                    start = rows.stop
+                else:
+                    run(self._pack([_FILLER]), None)
+        return results
+
+    def _recover_across_ranks(self, trajectories: Sequence[Trajectory]) -> None:
+        """Clears away a pass that ran out of memory, and takes the next smaller plan for good."""
+        if self.zero_stage == 3:
+            abandon_pass(self.engine)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+        memory, ranks = self.settings.memory, self.settings.mesh.world
+        largest = partial(largest_micro_batch, trajectories, shares_prompts=self.policy_model.fast_paths.packed)
+        tried = ranks.all_reduce_objects(largest(memory.micro_batch_tokens), max)
+        least = ranks.all_reduce_objects(largest(1), max)  # the longest sample, which cannot be split
+        can_recompute = torch.is_grad_enabled() and bool(layers_in(self.policy_model.model))
+        change: dict[str, Any]
+        if least < min(tried, memory.micro_batch_tokens):
+            change = {"micro_batch_tokens": max(min(tried, memory.micro_batch_tokens) // 2, least)}
+        elif can_recompute and not memory.gradient_checkpointing:
+            change = {"gradient_checkpointing": True}
+        elif can_recompute and not memory.offload_activations and self.zero_stage < 3:  # see __init__ for ZeRO-3
+            change = {"offload_activations": True}
+        else:
+            raise UserError(
+                f"The {self.role} ran out of memory on a single sample, of up to {least} tokens. "
+                "`rlhf plan` says what would make room."
+            )
+        ((key, value),) = change.items()
+        warn(f"the {self.role}'s pass ran out of memory. From now on it runs with train.{key}={str(value).lower()}.")
+        self.use_memory_plan(replace(memory, **change))
+
+    def use_memory_plan(self, memory: MemoryPlan) -> None:
+        self.settings = replace(self.settings, memory=memory)
+        self.policy_model.gradient_checkpointing = memory.gradient_checkpointing
+        self.policy_model.offload_activations = memory.offload_activations
+        if self.policy_model.head is not None:
+            self.policy_model.head.saves_memory = memory.offload_activations
 
     def _pack(self, trajectories: list[Trajectory]) -> Pack:
         if self._image_filler and not any(trajectory.images for trajectory in trajectories):

@@ -22,6 +22,7 @@ from rlhf.errors import UserError, first_line, one_line
 from rlhf.models.classifier import is_classifier
 from rlhf.models.layers import base_model
 from rlhf.models.lora import brings_embeddings, embedding_weights
+from rlhf.models.quantize import quantization_of, without_quantization
 from rlhf.models.vision import save_processor
 from rlhf.models.weights import NamedTensors, Weight, gather_weights, in_checkpoint_layout, model_weights
 from rlhf.types import Model, Tokenizer
@@ -69,7 +70,12 @@ def _write_adapter(model: PeftModel, stream: NamedTensors, folder: Path) -> None
 
 def _write_model(model: Model, stream: NamedTensors, folder: Path) -> None:
     """A file at a time, since `save_pretrained` would need the whole model in host memory."""
-    model.save_pretrained(folder, state_dict={})  # the config, and any code that came with the model
+    if quantization_of(model.config):  # the stream has the values that its 4 bits stand for
+        config = without_quantization(model.config)
+        config.architectures = [type(model).__name__]
+        config.save_pretrained(folder)
+    else:
+        model.save_pretrained(folder, state_dict={})  # the config, and any code that came with the model
     (folder / "model.safetensors").unlink(missing_ok=True)
     files: list[list[str]] = []  # the names in each
     waiting: dict[str, Tensor] = {}

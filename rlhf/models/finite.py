@@ -12,6 +12,7 @@ from rlhf.distributed import groups
 from rlhf.distributed.deepspeed_compat import own_shard
 from rlhf.distributed.ranks import Ranks
 from rlhf.errors import UserError
+from rlhf.models.quantize import is_quantized
 from rlhf.types import Model
 
 NOT_FINITE_OUTPUT = (
@@ -29,7 +30,7 @@ def first_not_finite(named: Iterable[tuple[str, Tensor]]) -> str | None:
     extremes = {}
     for name, tensor in named:
         shard = own_shard(tensor)
-        if shard.numel() and shard.dtype in _CHECKED_DTYPES and not shard.is_meta:
+        if shard.numel() and shard.dtype in _CHECKED_DTYPES and not shard.is_meta and not is_quantized(tensor):
             extremes[name] = torch.stack(shard.aminmax()).float()
     if not extremes or torch.cat([pair.to(groups.device()) for pair in extremes.values()]).isfinite().all():
         return None

@@ -29,6 +29,14 @@ from rlhf.distributed.ranks import ALONE, Ranks
 from rlhf.errors import UserError, first_few, first_line, nearest, nearest_path
 from rlhf.models.files import stores_its_own_head
 from rlhf.models.finite import check_loaded_across_ranks
+from rlhf.models.quantize import (
+    is_4bit,
+    nf4,
+    prepare_quantized,
+    quantization_of,
+    refuse_other_quantization,
+    require_bitsandbytes,
+)
 from rlhf.models.vision import reads_images
 from rlhf.types import Architecture, Model, Tokenizer
 from rlhf.utils.seeds import digest
@@ -90,8 +98,7 @@ def load_causal_config(key: str, path: str, trust_remote_code: bool, revision: s
     config = load_model_config(key, path, trust_remote_code, revision)
     if not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or reads_images(config) or getattr(config, "auto_map", None)):
         raise UserError(f"{key}: '{path}' is a {config.model_type} model, not a causal language model.")
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"{key}: '{path}' is quantized, and cannot be trained. Use the unquantized checkpoint.")
+    refuse_other_quantization(config, f"{key}: '{path}'")
     return config
 
 
@@ -169,6 +176,7 @@ def load_model(
     filled_later: Collection[str] = (),
     sharded_over: Ranks = ALONE,
     revision: str | None = None,
+    quantize: str | None = None,
     **options: object,
 ) -> Model:
     """Refuses a checkpoint that would leave any weight random, except those named in `filled_later`."""
@@ -177,6 +185,12 @@ def load_model(
     # transformers' default attention leaves out a soft cap on the scores, which vLLM applies and the model learnt with.
     if getattr(saved.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
+    if quantize or is_4bit(saved):
+        require_bitsandbytes()
+        refuse_other_quantization(saved, f"{key}: '{path}'")
+        options["device_map"] = device()  # each tensor is quantized as it arrives there
+        if not quantization_of(saved):
+            options["quantization_config"] = nf4(dtype)
     with loading(key, path, revision):
         try:
             model, info = auto_class.from_pretrained(path, output_loading_info=True, **common, **options)
@@ -197,6 +211,7 @@ def load_model(
             filled_later,
             sharded_over,
             revision,
+            quantize,
             config=saved,
             **options,
         )
@@ -205,6 +220,7 @@ def load_model(
             f"{key}: '{path}' has no weights for {first_few(missing)}, so it is not a {type(model).__name__}."
         )
     check_loaded_across_ranks(model, key, path, sharded_over)
+    prepare_quantized(model, dtype)
     model.hub_revision = revision  # for the files that a save copies from there
     return model.eval()
 

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.distributed.deepspeed_compat import full_numel, gathered
 from rlhf.errors import UserError
 from rlhf.models.layers import base_model
+from rlhf.models.quantize import dequantized, is_quantized, was_conv1d
 from rlhf.types import Model
 from rlhf.utils.peft_compat import experts_have_outputs_first
 from rlhf.utils.torch_compat import own_saved_tensors
@@ -71,7 +72,7 @@ def _buckets(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
 def model_weights(model: Model, merge: bool) -> list[Weight]:
     """Lists the weights in module order, named as if there were no adapter.
 
-    With `merge`, the active adapters are added in.
+    With `merge`, the active adapters are added in. A 4-bit matrix is given as the values that it stands for.
     """
     weights, seen = [], set()
 
@@ -84,17 +85,24 @@ def model_weights(model: Model, merge: bool) -> list[Weight]:
             copies = [] if module.disable_adapters else module.active_adapters
             module = module.modules_to_save[copies[0]] if copies else module.original_module
         for name, tensor in own_saved_tensors(module).items():
-            parts, compute = [tensor], Weight.compute
+            parts, compute = [tensor], partial(dequantized, module) if is_quantized(tensor) else Weight.compute
             for lora in loras if merge else ():
                 for adapter in active_adapters(lora) if name == getattr(lora, "parameter_name", "weight") else ():
                     parts, compute = _with_adapter(lora, adapter, parts, compute)
-            weights.append(Weight(prefix + name, parts, compute, isinstance(module, Conv1D), id(tensor) in seen))
+            if is_quantized(tensor) and was_conv1d(module):
+                compute = partial(_transposed, compute)
+            inputs_first = isinstance(module, Conv1D) or was_conv1d(module)
+            weights.append(Weight(prefix + name, parts, compute, inputs_first, id(tensor) in seen))
             seen.add(id(tensor))
         for name, child in module.named_children():
             visit(child, f"{prefix}{name}.")
 
     visit(base_model(model), "")
     return weights
+
+
+def _transposed(compute: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+    return compute(*parts).T
 
 
 def lora_layers(model: Model) -> dict[str, BaseTunerLayer]:
@@ -136,6 +144,7 @@ def _is_plain_lora(layer: BaseTunerLayer) -> bool:
     return (
         len(active_adapters(layer)) == 1
         and isinstance(layer.get_base_layer(), nn.Linear)
+        and not was_conv1d(layer.get_base_layer())
         and not isinstance(layer, ParamWrapper)
         and not layer.lora_variant
         and not any(layer.lora_bias.values())

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
-from rlhf.config.schema import Config
 from rlhf.distributed import groups
 from rlhf.distributed.ranks import Ranks
+from rlhf.errors import UserError
 from rlhf.inference.hf import BATCH_ROWS
 from rlhf.inference.vllm_options import CACHE_BLOCK_TOKENS
 from rlhf.learner.zero import user_config
 from rlhf.planner.cgroup import cgroup_memory_limit
-from rlhf.planner.estimate import GB, Machine, Phase, estimate
+from rlhf.planner.estimate import Machine, Phase, estimate
 from rlhf.planner.shapes import Workload
 from rlhf.types import OFFLOADABLE, MemoryPlan
 
@@ -22,6 +22,7 @@ USABLE_FRACTION = 0.9  # of a device's memory; the rest is for fragmentation and
 # A smaller micro-batch wastes the processor. A larger one gains nothing, unless it keeps a group whole.
 _MICRO_BATCH_TOKEN_RANGE = {"cpu": (2048, 4096), "cuda": (16384, 32768)}
 _MIN_TOKENS_BESIDE_ENGINE = 4096  # the smallest micro-batch that is worth it to keep vLLM awake
+_SIZES_OF_A_BATCH = {"max_num_batched_tokens", "max_num_seqs"}  # among vLLM's options
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def make_plan(work: Workload, machine: Machine, earlier: MemoryPlan | None = Non
 
     A resumed run keeps its `earlier` plan where that still fits, so that it rounds as before.
     """
-    plans = [_plan_generation(work, memory, machine) for memory in _training_plans(work, machine)]
+    was_shared = earlier.shares_weights if earlier else None
+    plans = [plan_generation(work, memory, machine, was_shared) for memory in _training_plans(work, machine, earlier)]
     if work.uses_vllm and machine.kind == "cuda" and not work.config.rollout.dedicated_ranks:
         plans = [*_plans_with_engine_awake(work, plans), *plans]
     if earlier:
@@ -72,7 +74,8 @@ def make_plan(work: Workload, machine: Machine, earlier: MemoryPlan | None = Non
 
 def _trains_alike(memory: MemoryPlan, other: MemoryPlan) -> bool:
     """Whether two memory plans differ only in what they do while generating."""
-    return replace(other, offloaded=memory.offloaded, cache_bytes=memory.cache_bytes) == memory
+    names = ("offloaded", "cache_bytes", "shares_weights", "small_engine")
+    return replace(other, **{name: getattr(memory, name) for name in names}) == memory
 
 
 def _plans_with_engine_awake(work: Workload, plans: list[Plan]) -> Iterator[Plan]:
@@ -86,7 +89,7 @@ def _plans_with_engine_awake(work: Workload, plans: list[Plan]) -> Iterator[Plan
             yield Plan(memory, plan.machine, phases, engine_stays_awake=True)
 
 
-def _training_plans(work: Workload, machine: Machine) -> Iterator[MemoryPlan]:
+def _training_plans(work: Workload, machine: Machine, earlier: MemoryPlan | None) -> Iterator[MemoryPlan]:
     """Every memory plan that the user's settings allow, the fastest first."""
     train = work.config.train
     users_zero = user_config(train, work.dtype).get("zero_optimization", {})
@@ -99,20 +102,29 @@ def _training_plans(work: Workload, machine: Machine) -> Iterator[MemoryPlan]:
         offloads = [False, True] if machine.kind == "cuda" else [False]
 
     given_stage = users_zero.get("stage", train.zero_stage)
+    has_4_bits = any(shape.quantized for shape in (*work.learners, work.reference, work.teacher) if shape)
+    if given_stage == 3 and has_4_bits:
+        raise UserError("ZeRO-3 cannot shard a model in 4 bits. Set train.zero_stage to 2 or auto.")
     if given_stage != "auto":
         stages = [given_stage]
     elif machine.ranks > 1:
-        stages = [2, 3]
+        stages = [2] if has_4_bits or work.config.rollout.share_weights is True else [2, 3]
     else:
         stages = [0, 2] if work.dtype == torch.float32 else [2]  # stage 0 would add up bfloat16 gradients in bfloat16
 
-    recomputes = [False, True] if train.gradient_checkpointing == "auto" else [train.gradient_checkpointing]
+    activations = [
+        (recompute, on_host)
+        for recompute, on_host in ((False, False), (True, False), (True, True))
+        if train.gradient_checkpointing in ("auto", recompute) and train.offload_activations in ("auto", on_host)
+    ]
     budgets = _micro_batch_budgets(work, machine)
-    for offload, stage, recompute, tokens in itertools.product(offloads, stages, recomputes, budgets):
+    if earlier and train.micro_batch_tokens == "auto" and earlier.micro_batch_tokens < budgets[0]:
+        budgets.append(earlier.micro_batch_tokens)  # which the run may have taken when it ran out of memory
+    for offload, stage, (recompute, on_host), tokens in itertools.product(offloads, stages, activations, budgets):
         if stage > 0 or not offload:
-            yield MemoryPlan(stage, tokens, recompute, offload)
+            yield MemoryPlan(stage, tokens, recompute, offload, offload_activations=on_host)
         elif offloads == [True] and stages == [0]:  # stage 0 cannot offload, and there is no other plan to offer
-            yield MemoryPlan(stage, tokens, recompute, offload_optimizer=False)
+            yield MemoryPlan(stage, tokens, recompute, offload_optimizer=False, offload_activations=on_host)
 
 
 def _micro_batch_budgets(work: Workload, machine: Machine) -> list[int]:
@@ -126,22 +138,56 @@ def _micro_batch_budgets(work: Workload, machine: Machine) -> list[int]:
     return list(dict.fromkeys(halvings))
 
 
-def _plan_generation(work: Workload, memory: MemoryPlan, machine: Machine) -> Plan:
-    """Offloads the least that leaves room for every sample's cache. Failing that, the cache takes what is left."""
+def plan_generation(work: Workload, memory: MemoryPlan, machine: Machine, was_shared: bool | None = None) -> Plan:
+    """The fastest way to generate that leaves room for every sample's cache. Failing that, the cache gets the rest.
+
+    A resumed run first tries what it did before, which `was_shared` says.
+    """
     if work.config.trains_on_examples:
         return Plan(memory, machine, estimate(work, memory, machine))
-    least, wanted = _cache_sizes(work, machine)
+    least, wanted = _cache_sizes(work, machine, work.engine_length)
     usable = USABLE_FRACTION * machine.device_bytes
-    for offloaded in _offload_choices(work, machine):
-        memory = replace(memory, offloaded=offloaded, cache_bytes=0)
-        phases = estimate(work, memory, machine)
-        cache_is_freed = machine.kind == "cuda" or work.config.rollout.dedicated_ranks  # or is on other ranks
+    cache_is_freed = machine.kind == "cuda" or work.config.rollout.dedicated_ranks  # or is on other ranks
+
+    def room_for_cache(memory: MemoryPlan) -> float:
+        phases = estimate(work, replace(memory, cache_bytes=0), machine)
         phases_with_cache = [phases["generate"]] if cache_is_freed else phases.values()
-        room = usable - max(phase.device_bytes for phase in phases_with_cache)
-        if room >= wanted and phases["sync"].device_bytes <= usable:
+        return usable - max(phase.device_bytes for phase in phases_with_cache)
+
+    for shares, offloaded in _generation_choices(work, memory, machine, was_shared):
+        memory = replace(memory, shares_weights=shares, offloaded=offloaded, small_engine=False)
+        if room_for_cache(memory) >= wanted and estimate(work, memory, machine)["sync"].device_bytes <= usable:
             break
-    memory = replace(memory, cache_bytes=max(min(wanted, int(room) - 1), least))
+    # A small engine runs less at a time, so it is taken only if the cache needs it, or would be twice the size.
+    small, room = replace(memory, small_engine=True), room_for_cache(memory)
+    is_ours_to_size = work.uses_vllm and not work.images and _SIZES_OF_A_BATCH.isdisjoint(work.config.rollout.vllm)
+    if (
+        machine.kind == "cuda"
+        and is_ours_to_size
+        and room < wanted
+        and (room < least or room_for_cache(small) > 2 * room)
+    ):
+        memory, (least, wanted) = small, _cache_sizes(work, machine, work.small_engine_length)
+    memory = replace(memory, cache_bytes=max(min(wanted, int(room_for_cache(memory)) - 1), least))
     return Plan(memory, machine, estimate(work, memory, machine))
+
+
+def _generation_choices(
+    work: Workload, memory: MemoryPlan, machine: Machine, was_shared: bool | None
+) -> list[tuple[bool, tuple[str, ...]]]:
+    """Whether vLLM shares the weights and what is offloaded meanwhile, from the fastest choice to the smallest."""
+    wish, offloads = work.config.rollout.share_weights, _offload_choices(work, machine)
+    obstacle = "ZeRO-3 splits the trainer's weights" if memory.zero_stage == 3 else work.sharing_obstacle
+    if wish is True and obstacle and work.uses_vllm:
+        raise UserError(f"rollout.share_weights is true, but {obstacle}.")
+    copying = [(False, offloaded) for offloaded in offloads]
+    sharing = [(True, tuple(part for part in offloaded if part != "policy")) for offloaded in offloads]
+    if obstacle or wish is False or not work.uses_vllm:
+        return copying
+    # On a CPU, vLLM multiplies faster by a copy that it has packed. On a GPU it does by 16 bits than by 4.
+    is_slower = machine.kind == "cpu" or work.policy.quantized
+    prefers_copy = is_slower if was_shared is None else not was_shared
+    return [copying[0], *sharing] if wish == "auto" and prefers_copy else sharing
 
 
 def _offload_choices(work: Workload, machine: Machine) -> list[tuple[str, ...]]:
@@ -156,7 +202,7 @@ def _offload_choices(work: Workload, machine: Machine) -> list[tuple[str, ...]]:
     return [OFFLOADABLE[:count] for count in range(len(OFFLOADABLE) + 1)]
 
 
-def _cache_sizes(work: Workload, machine: Machine) -> tuple[int, int]:
+def _cache_sizes(work: Workload, machine: Machine, engine_length: int) -> tuple[int, int]:
     """Bytes of cache and recurrent state: the least that can run, and enough for all of a replica's samples at once."""
     rollout, options = work.config.rollout, work.config.rollout.vllm
     if not work.uses_vllm:
@@ -172,7 +218,7 @@ def _cache_sizes(work: Workload, machine: Machine) -> tuple[int, int]:
         size = max(int(options["gpu_memory_utilization"] * machine.device_bytes - weights), 0)
         return size, size
     wanted = work.groups_per_replica(machine.ranks) * (work.group_tokens + 2 * CACHE_BLOCK_TOKENS * rollout.samples)
-    least = work.engine_length + 4 * CACHE_BLOCK_TOKENS
+    least = engine_length + 4 * CACHE_BLOCK_TOKENS
     shards = min(rollout.tensor_parallel, work.cache.heads)
     per_token, per_sequence = work.cache.bytes_per_token // shards, work.cache.bytes_per_sequence // shards
     sequences = work.groups_per_replica(machine.ranks) * rollout.samples
@@ -181,61 +227,20 @@ def _cache_sizes(work: Workload, machine: Machine) -> tuple[int, int]:
     return least * per_token + 2 * per_sequence, max(wanted, least) * per_token + (sequences + 1) * per_sequence
 
 
-def advice(work: Workload, plan: Plan) -> str:
-    """Why `plan` does not fit, and what would."""
-    name, worst = max(plan.phases.items(), key=lambda item: item[1].device_bytes)
-    usable = USABLE_FRACTION * plan.machine.device_bytes
-    if worst.device_bytes > usable:
-        largest = sorted(worst.device.items(), key=lambda item: -item[1])[:3]
-        listed = ", ".join(f"{part} {size / GB:.1f}" for part, size in largest)
-        why = f"the {name} phase needs {worst.device_bytes / GB:.1f} GB a rank ({listed})"
-        why += f", and may use {usable / GB:.1f} GB"
-    else:
-        why = f"the run needs {plan.host_bytes / GB:.1f} GB of host memory a rank"
-        why += f", and has {plan.machine.host_bytes / GB:.1f} GB"
-    unconstrained = make_plan(replace(work, config=_with_auto_memory(work.config)), plan.machine)
-    if unconstrained.fits:
-        return f"{why}. This would fit: {' '.join(settings(unconstrained.memory, not work.config.trains_on_examples))}"
-    return f"{why}. Try {'; '.join(_ways_to_save_memory(work, plan.machine, name))}; or a smaller model."
-
-
-def _with_auto_memory(config: Config) -> Config:
-    keys = ("zero_stage", "micro_batch_tokens", "gradient_checkpointing", "offload_optimizer")
-    train = config.train.model_copy(update=dict.fromkeys(keys, "auto"))
-    rollout = config.rollout.model_copy(update={"offload": "auto"})
-    return config.model_copy(update={"train": train, "rollout": rollout})
-
-
-def _ways_to_save_memory(work: Workload, machine: Machine, largest_phase: str) -> Iterator[str]:
-    if machine.kind == "cuda":
-        yield "more ranks"
-    if not work.policy.is_adapter:
-        yield "model.lora.rank=16"
-    rollout = work.config.rollout
-    if largest_phase != "train" and (rollout.dedicated_ranks or machine.ranks) > rollout.tensor_parallel:
-        yield "a larger rollout.tensor_parallel"
-    if work.reference is not None and not work.config.trains_on_examples:
-        yield "algo.kl_coef=0, which needs no reference"
-    if work.critic is not None:
-        yield "critic.path=null"
-    if work.dtype == torch.float32:
-        yield "model.dtype=bfloat16"
-    lengths = "data.max_tokens" if work.config.trains_on_examples else "rollout.max_tokens or data.max_prompt_tokens"
-    yield f"a lower {lengths}"
-
-
 def settings(memory: MemoryPlan, generates: bool = True) -> list[str]:
     """The command-line settings that give `memory`."""
     if not memory.offloaded:
         offload = "false"
-    elif len(memory.offloaded) == len(OFFLOADABLE):
+    elif len(memory.offloaded) + memory.shares_weights == len(OFFLOADABLE):
         offload = "true"
     else:
         offload = "auto"
+    shares = str(memory.shares_weights).lower()
     return [
         f"train.zero_stage={memory.zero_stage}",
         f"train.micro_batch_tokens={memory.micro_batch_tokens}",
         f"train.gradient_checkpointing={str(memory.gradient_checkpointing).lower()}",
+        f"train.offload_activations={str(memory.offload_activations).lower()}",
         f"train.offload_optimizer={str(memory.offload_optimizer).lower()}",
-        *([f"rollout.offload={offload}"] if generates else []),
+        *([f"rollout.offload={offload}", f"rollout.share_weights={shares}"] if generates else []),
     ]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from rlhf.config.schema import Config
-from rlhf.inference.vllm_options import batch_rows
-from rlhf.learner.heads import BLOCK_LOGITS, CHUNK_LOGITS
+from rlhf.inference.vllm_options import SMALL_ENGINE_ROWS, SMALL_ENGINE_TOKENS, batch_rows
+from rlhf.learner.heads import BLOCK_LOGITS, chunk_logits
+from rlhf.learner.long_context import CHUNK_TOKENS
 from rlhf.learner.optimizers import OPTIMIZERS
 from rlhf.learner.zero import MAX_BUCKET_ELEMENTS, SUB_GROUP_ELEMENTS
 from rlhf.models.export import MAX_FILE_BYTES
@@ -62,11 +63,11 @@ def estimate(
     shards = machine.ranks if memory.zero_stage == 3 else 1
 
     # The training state, and the part of it that stays on the device while the engine generates.
-    other_parameters = sum(shape.parameters for shape in (work.critic, work.reference, work.teacher) if shape) / shards
+    others = [shape for shape in (work.critic, work.reference, work.teacher) if shape]
     optimizer = sum(_optimizer_bytes(work, shape, memory, machine) for shape in work.learners)
     resident = {
-        "policy": work.policy.parameters * itemsize / shards,
-        "other models": other_parameters * itemsize,
+        "policy": work.policy.bytes(work.dtype) / shards,
+        "other models": sum(shape.bytes(work.dtype) for shape in others) / shards,
         "optimizer": 0 if memory.offload_optimizer and on_gpu else optimizer,
     }
     reward_bytes = (work.shardable_reward_parameters / shards + work.whole_reward_parameters) * itemsize
@@ -79,15 +80,19 @@ def estimate(
     staying = {name: amount for name, amount in resident.items() if name not in offloaded}
 
     engine = {"engine": _engine_weight_bytes(work, shards)}
+    if memory.shares_weights:  # it has only a slot for the adapter
+        engine = {"engine": work.policy.trained * itemsize * work.policy.is_adapter}
     cache = {"cache": memory.cache_bytes}
     bucket = work.policy.largest_tensor
-    if shards > 1:
+    if memory.shares_weights:
+        bucket = work.policy.trained * work.policy.is_adapter
+    elif shards > 1:
         bucket = min(work.policy.parameters, BUCKET_ELEMENTS + work.policy.largest_tensor)
     largest_pass = max((_training_parts(work, shape, memory, machine) for shape in work.learners), key=_total)
     device_parts = {
         "train": resident | largest_pass,
         "sync": staying | {"policy": resident["policy"], **engine, "bucket": bucket * itemsize},
-        "generate": staying | engine | cache | {"activations": _generation_activation_bytes(work, machine)},
+        "generate": staying | engine | cache | {"activations": _generation_activation_bytes(work, memory, machine)},
         "save": resident,
     }
     if work.config.trains_on_examples:
@@ -102,7 +107,7 @@ def estimate(
         runtime += _VLLM_RUNTIME[machine.kind]
     phases = {}
     for name, parts in device_parts.items():
-        saved_copy = {"saved copy": _saved_bytes(work)} if name == "save" else {}
+        on_host = _host_parts(work, memory, machine, name)
         if on_gpu:
             host = {
                 "runtime": _HOST_RUNTIME[machine.kind],
@@ -111,12 +116,12 @@ def estimate(
             }
             if engine_stays_awake:
                 parts = parts | engine | cache
-            phases[name] = Phase(parts | {"runtime": runtime}, host | saved_copy)
+            phases[name] = Phase(parts | {"runtime": runtime}, host | on_host)
         else:
             parts = parts | {"runtime": runtime, "offloaded": offloaded_bytes}
             if work.uses_vllm:  # which cannot sleep on a CPU
                 parts = parts | engine | cache
-            phases[name] = Phase(parts | saved_copy, {})
+            phases[name] = Phase(parts | on_host, {})
     return phases
 
 
@@ -135,9 +140,10 @@ def _phases_of_two_sides(
     rank.
     """
     itemsize, policy = work.dtype.itemsize, work.policy
-    generating = {"cache": memory.cache_bytes, "activations": _generation_activation_bytes(work, machine)}
-    host_parts: dict[str, Parts] = {name: {"optimizer": host_optimizer} for name in device_parts}
-    host_parts["save"]["saved copy"] = _saved_bytes(work)
+    generating = {"cache": memory.cache_bytes, "activations": _generation_activation_bytes(work, memory, machine)}
+    host_parts: dict[str, Parts] = {
+        name: {"optimizer": host_optimizer} | _host_parts(work, memory, machine, name) for name in device_parts
+    }
     if work.uses_vllm:
         generating["engine"] = _engine_weight_bytes(work, shards=1)
         keeps_base = generating_ranks_keep_base(work.config, memory)
@@ -145,8 +151,10 @@ def _phases_of_two_sides(
         generating["buckets"] = min(sent, 2 * BUCKET_ELEMENTS + 3 * policy.largest_tensor) * itemsize
         generating["vLLM's runtime"] = _VLLM_RUNTIME[machine.kind]
         host_parts["generate"] = {"policy": policy.parameters * itemsize} if keeps_base else {}
+        if policy.quantized:  # it is quantized on the device, and stays there
+            generating["policy"], host_parts["generate"] = policy.bytes(work.dtype), {}
     else:
-        generating["policy"] = policy.parameters * itemsize
+        generating["policy"] = policy.bytes(work.dtype)
         host_parts["generate"] = {}
 
     phases = {}
@@ -161,6 +169,16 @@ def _phases_of_two_sides(
 
 def _total(parts: Parts) -> float:
     return sum(parts.values())
+
+
+def _host_parts(work: Workload, memory: MemoryPlan, machine: Machine, phase: str) -> Parts:
+    """What only this phase keeps in host memory."""
+    if phase == "save":
+        return {"saved copy": _saved_bytes(work)}
+    if phase == "train" and memory.offload_activations:
+        per_token = max(shape.layers * shape.width for shape in work.learners) * work.dtype.itemsize
+        return {"layers' inputs": _pass_tokens(work, memory, machine) * per_token}
+    return {}
 
 
 def _saved_bytes(work: Workload) -> float:
@@ -216,17 +234,26 @@ def _training_parts(work: Workload, shape: Shape, memory: MemoryPlan, machine: M
     return {"gradients": gradients} | max(_pass_parts(work, shape, memory, machine), update, key=_total)
 
 
+def _pass_tokens(work: Workload, memory: MemoryPlan, machine: Machine) -> int:
+    groups = math.ceil(work.config.rollout.prompts / machine.ranks / work.config.train.minibatches)
+    return max(min(memory.micro_batch_tokens, groups * work.group_tokens), work.max_length)
+
+
 def _pass_parts(work: Workload, shape: Shape, memory: MemoryPlan, machine: Machine) -> Parts:
     """The peak of one micro-batch's forward and backward pass."""
-    itemsize = work.dtype.itemsize
-    groups = math.ceil(work.config.rollout.prompts / machine.ranks / work.config.train.minibatches)
-    tokens = max(min(memory.micro_batch_tokens, groups * work.group_tokens), work.max_length)
-    per_layer = shape.layer_activations * (0.8 if shape.is_adapter else 1)  # frozen layers need not keep their inputs
-    if memory.gradient_checkpointing:
+    itemsize, tokens = work.dtype.itemsize, _pass_tokens(work, memory, machine)
+    per_layer: float = shape.layer_activations
+    if memory.offload_activations:
+        per_layer -= shape.chunked_activations * max(1 - CHUNK_TOKENS / tokens, 0)
+    per_layer *= 0.8 if shape.is_adapter else 1  # frozen layers need not keep their inputs
+    if memory.offload_activations:  # of the layers' inputs, only the one in use is on the device
+        per_token = shape.width + 2 * per_layer
+    elif memory.gradient_checkpointing:
         per_token = shape.layers * shape.width + 2 * per_layer
     else:
         per_token = (shape.layers + 1) * per_layer
-    logits = min(tokens * shape.vocabulary, CHUNK_LOGITS[machine.kind]) if shape is work.policy else 0
+    chunk = chunk_logits(machine.kind, memory.offload_activations)
+    logits = min(tokens * shape.vocabulary, chunk) if shape is work.policy else 0
     logit_itemsize = 4 if work.config.model.float32_head else itemsize
     parts = {"activations": tokens * per_token * itemsize, "logits": 2 * logit_itemsize * logits}
     parts["logits"] += 3 * 4 * min(logits, BLOCK_LOGITS[machine.kind])  # three float32 copies of a block
@@ -242,10 +269,13 @@ def _pass_parts(work: Workload, shape: Shape, memory: MemoryPlan, machine: Machi
     return parts
 
 
-def _generation_activation_bytes(work: Workload, machine: Machine) -> float:
+def _generation_activation_bytes(work: Workload, memory: MemoryPlan, machine: Machine) -> float:
     samples = work.groups_per_replica(machine.ranks) * work.config.rollout.samples
     rows = batch_rows(samples) if machine.kind == "cuda" and work.uses_vllm else min(samples, _CPU_BATCH_ROWS)
-    activations = _ENGINE_BATCH_TOKENS[machine.kind] * work.policy.layer_activations * work.dtype.itemsize
+    tokens = _ENGINE_BATCH_TOKENS[machine.kind]
+    if memory.small_engine:
+        rows, tokens = SMALL_ENGINE_ROWS, SMALL_ENGINE_TOKENS
+    activations = tokens * work.policy.layer_activations * work.dtype.itemsize
     if work.images:
         activations += work.prompt_tokens * work.policy.tower_activations * work.dtype.itemsize
     return activations + 4 * 4 * rows * work.policy.vocabulary  # and four float32 copies of the logits

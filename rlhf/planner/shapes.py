@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,13 +11,16 @@ import torch
 from transformers import AutoModel
 
 from rlhf.config.schema import Config, LoraConfig
+from rlhf.errors import UserError
 from rlhf.inference.cache_shape import CacheShape, cache_shape
+from rlhf.inference.shared_weights import why_not_shared
 from rlhf.inference.vllm_options import engine_length
 from rlhf.models.classifier import can_be_sharded
 from rlhf.models.classifier_adapter import base_path
-from rlhf.models.experts import expert_weights
+from rlhf.models.experts import expert_weights, has_experts
 from rlhf.models.load import load_model_config, policy_class
 from rlhf.models.lora import target_layers
+from rlhf.models.quantize import BYTES_PER_WEIGHT, is_4bit, quantization_of
 from rlhf.models.vision import tower_parameters
 from rlhf.types import Architecture, Model
 
@@ -41,6 +44,20 @@ class Shape:
     adapted_experts: int  # their weights, which each pass makes anew with the adapter merged in
     tower: int  # the parameters that only images and sound need
     tower_activations: int  # what the tower needs for each of an image's tokens: one layer's, or if trained, all
+    chunked_activations: int  # the part of `layer_activations` that is in feed-forward layers which can run in chunks
+    linear: int  # the parameters in linear layers, but for the head
+    linear_sides: int  # the inputs and outputs of those layers, added up
+    quantized: int = 0  # how many of the parameters are in 4 bits
+
+    def bytes(self, dtype: torch.dtype) -> float:
+        return (self.parameters - self.quantized) * dtype.itemsize + self.quantized * BYTES_PER_WEIGHT
+
+    def with_adapter(self, rank: int) -> "Shape":
+        trained = rank * self.linear_sides
+        return replace(self, parameters=self.parameters + trained, trained=trained, is_adapter=True)
+
+    def in_4_bits(self) -> "Shape":
+        return replace(self, quantized=self.linear)
 
 
 @dataclass(frozen=True)
@@ -56,10 +73,12 @@ class Workload:
     whole_reward_parameters: int
     cache: CacheShape
     engine_length: int  # the context that the engine is started with
+    small_engine_length: int
     prompt_tokens: int  # of the longest prompt
     max_length: int  # of a prompt with its response
     uses_vllm: bool
     has_experts: bool
+    sharing_obstacle: str | None = None  # why vLLM cannot read the trainer's weights, whatever the memory plan
     has_agent: bool = False
     images: int = 0  # the most in one prompt
     teacher: Shape | None = None
@@ -120,12 +139,17 @@ def workload_of(
         reference = _shape(policy, None)
     reward_paths = [base_path(source.model) for source in config.reward if source.model]
     rewards = [skeleton("reward.model", path, has_lm_head=False) for path in reward_paths]
+    policy_shape = _shape(policy, lora, config.model.train_vision)
+    if config.model.quantize:
+        policy_shape = policy_shape.in_4_bits()
+    if policy_shape.quantized and not lora.rank:
+        raise UserError("A model in 4 bits is trained through an adapter (QLoRA). Set model.lora.rank, such as to 16.")
     engine = config.rollout.engine
     max_length = prompt_tokens + max(config.rollout.max_tokens, config.eval.max_tokens or 0)
     return Workload(
         config=config,
         dtype=dtype,
-        policy=_shape(policy, lora, config.model.train_vision),
+        policy=policy_shape,
         critic=critic,
         reference=reference,
         teacher=_shape(skeleton("teacher.path", config.teacher.path), None) if config.teacher.path else None,
@@ -133,12 +157,20 @@ def workload_of(
         whole_reward_parameters=sum(reward.num_parameters() for reward in rewards if not can_be_sharded(reward.config)),
         cache=cache_shape(policy.config, dtype),
         engine_length=engine_length(policy.config, config.rollout, max_length),
+        small_engine_length=engine_length(policy.config, config.rollout, max_length, is_small=True),
         prompt_tokens=prompt_tokens,
         max_length=max_length,
         uses_vllm=engine == "vllm" or (engine == "auto" and (assume_vllm or find_spec("vllm") is not None)),
         has_experts=bool(expert_weights(policy)),
+        sharing_obstacle=_sharing_obstacle(config, policy),
         has_agent=bool(config.env.agent),
     )
+
+
+def _sharing_obstacle(config: Config, policy: Model) -> str | None:
+    if config.rollout.dedicated_ranks:
+        return "rollout.dedicated_ranks puts the engine on other ranks"
+    return why_not_shared(policy, config.rollout)
 
 
 def _lora_of(config: Config) -> LoraConfig:
@@ -165,6 +197,9 @@ def _shape(model: Model, lora: LoraConfig | None, trains_tower: bool = False) ->
         parameters += trained
     else:
         trained = parameters if trains_tower else parameters - tower
+    linear = target_layers(model, LoraConfig(), with_tower=True)
+    skipped = quantization_of(model.config).get("llm_int8_skip_modules") or ()
+    quantized = [layer for name, layer in linear.items() if not any(word in name for word in skipped)]
     return Shape(
         parameters=parameters,
         trained=trained,
@@ -177,13 +212,21 @@ def _shape(model: Model, lora: LoraConfig | None, trains_tower: bool = False) ->
         adapted_experts=sum(stacked.numel() for stacked in experts),
         tower=tower,
         tower_activations=_tower_activations(model.config, trains_tower) if tower else 0,
+        chunked_activations=0 if has_experts(model) else 4 * _mlp_width(text),
+        linear=sum(layer.weight.numel() for layer in linear.values()),
+        linear_sides=sum(sum(layer.weight.shape) for layer in linear.values()),
+        quantized=sum(layer.weight.numel() for layer in quantized) if is_4bit(model.config) else 0,
     )
+
+
+def _mlp_width(text: Architecture) -> int:
+    of_an_expert = text.to_dict().get("moe_intermediate_size")
+    return of_an_expert or getattr(text, "intermediate_size", None) or 4 * text.hidden_size
 
 
 def _layer_activations(text: Architecture) -> int:
     """The mean over the layers. Two norms and attention keep three copies each; an MLP keeps four of its width."""
-    sizes, width = text.to_dict(), text.hidden_size
-    mlp_width = sizes.get("moe_intermediate_size") or getattr(text, "intermediate_size", None) or 4 * width
+    sizes, width, mlp_width = text.to_dict(), text.hidden_size, _mlp_width(text)
     active = sizes.get("num_experts_per_tok") or sizes.get("top_k_experts")
     mlp = 4 * mlp_width
     if active and (sizes.get("enable_moe_block") is not False):

@@ -20,6 +20,7 @@ from rlhf.models.checksum import checksum
 from rlhf.models.classifier import is_classifier
 from rlhf.models.layers import base_model
 from rlhf.models.load import load_causal_config, load_policy_tokenizer
+from rlhf.models.quantize import is_4bit, refuse_other_quantization
 from rlhf.models.vision import load_processor
 from rlhf.types import Architecture, Model, Processor, Tokenizer
 from rlhf.utils.console import warn
@@ -119,8 +120,9 @@ def _keys_of_model(model: Any, config: Config, has_peft_config: bool) -> dict[st
         raise UserError(
             f"{method} cannot train a {type(inner).__name__}. Load the model by {wanted}, or give its path."
         )
-    if getattr(inner.config, "quantization_config", None):
-        raise UserError("The model is quantized, and cannot be trained. Use the unquantized checkpoint.")
+    refuse_other_quantization(inner.config, "The model")
+    if config.model.quantize and not is_4bit(inner.config):
+        raise UserError("model.quantize applies as a model loads. Give its path, or load it in 4 bits yourself.")
     if any(is_sharded(parameter) or parameter.is_meta for parameter in model.parameters()):
         raise UserError("The model's weights are not all in this process. Load it again, with no device_map or ZeRO-3.")
     if isinstance(model, peft.PeftModel):
@@ -131,7 +133,8 @@ def _keys_of_model(model: Any, config: Config, has_peft_config: bool) -> dict[st
     elif hasattr(model, "peft_config"):
         raise UserError("The model has LoRA layers from an earlier adapter. Load it again, or give that PEFT model.")
     keys: dict[str, object] = {"path": inner.name_or_path or type(inner).__name__}
-    if config.model.dtype == ModelConfig().dtype and inner.dtype == torch.float32:  # it is not rounded unasked
+    is_float32 = inner.dtype == torch.float32 and not is_4bit(inner.config)  # peft's k-bit helper upcasts the rest
+    if config.model.dtype == ModelConfig().dtype and is_float32:  # it is not rounded unasked
         keys["dtype"] = "float32"
     return keys
 

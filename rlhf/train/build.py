@@ -27,11 +27,13 @@ from rlhf.errors import UserError
 from rlhf.inference.guard_state import GuardState
 from rlhf.inference.interface import EnginePlan
 from rlhf.inference.predictor import Predictor
+from rlhf.inference.select import sharing_obstacle
 from rlhf.learner.runner import LearnerSettings
 from rlhf.learner.zero import check_config, user_config
 from rlhf.models.layers import base_model
 from rlhf.models.load import resolve_dtype
-from rlhf.planner.choose import Plan, advice, machine_across_ranks, make_plan, settings
+from rlhf.planner.advice import advice
+from rlhf.planner.choose import Plan, machine_across_ranks, make_plan, plan_generation, settings
 from rlhf.planner.compiling import should_compile_cpu_engine, should_compile_pass
 from rlhf.planner.shapes import Workload, workload_of
 from rlhf.rollout import messages
@@ -123,7 +125,7 @@ def _build_rl_run(
         wanted = task.rewards.wants_environments
         replicas.order_all(messages.Setup(folder.path, start.steps_done, engine_plan, task.prompt_limit, wanted))
 
-    # The policy, and its engine. That starts before DeepSpeed, while the device is still empty.
+    # The policy, and its engine. One with its own weights starts before DeepSpeed, while the device is still empty.
     learner_settings = _learner_settings(config, work, plan, folder, stop, ranks)
     model = load_policy_for_learner(config, given, learner_settings, task.processor)
     if task.episodes or any(isinstance(row.content, list) for row in task.train.shapes.values()):
@@ -133,13 +135,20 @@ def _build_rl_run(
     if replicas:  # an engine starts here only if the user's own code enters a guard
         engine_options["tensor_parallel"] = 1
     predictor = GuardState.of(model).predictors[id(model)] = Predictor(model, task.tokenizer, **engine_options)
-    if not replicas:
+    if engine_plan.shares_weights and (obstacle := sharing_obstacle(model, predictor.config)):
+        work = replace(work, sharing_obstacle=obstacle)
+        engine_plan = _engine_plan(work, plan_generation(work, plan.memory, plan.machine))
+        log(f"vLLM keeps a copy of the weights, since {obstacle}.")
+    if not replicas and not engine_plan.shares_weights:
         predictor.start_on_all_ranks(engine_plan, stop.check_across_ranks, ranks)
 
     # The learners and the algorithm.
     models = build_models(config, given, model, task.tokenizer, learner_settings)
     for classifier in task.rewards.classifiers:
         load_reward_model(classifier, learner_settings)
+    if engine_plan.shares_weights:  # only now has ZeRO put the weights where they stay
+        on_device = models.training_state(config, task.reward_models, version=None)
+        predictor.start_on_all_ranks(engine_plan, stop.check_across_ranks, ranks, on_device)
     algorithm = PolicyGradient(
         config,
         group_advantage=task.group_advantage,
@@ -283,6 +292,7 @@ def _engine_plan(work: Workload, plan: Plan) -> EnginePlan:
         images=work.images,
         records_experts=work.has_experts and work.config.algo.replay_experts,
         records_mask=work.config.replays_mask,
+        shares_weights=plan.memory.shares_weights,
     )
 
 

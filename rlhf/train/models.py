@@ -30,6 +30,7 @@ from rlhf.models.float32_head import use_float32_head
 from rlhf.models.layers import base_model
 from rlhf.models.load import load_model, load_model_config, policy_class, saved_end_ids
 from rlhf.models.lora import add_lora, load_adapter, resize_for_adapter, with_adapter
+from rlhf.models.quantize import is_quantized, prepare_quantized
 from rlhf.models.vision import attach_processor, processor_of, tower_parameters
 from rlhf.rewards.classifier import ClassifierReward
 from rlhf.rollout.sampling import training_sampling
@@ -130,7 +131,9 @@ def _load_language_model(config: Config, dtype: torch.dtype, sharded_over: Ranks
     key, path, trust = "model.path", config.model.path, config.model.trust_remote_code
     revision = config.model.revision
     auto_class = policy_class(load_model_config(key, path, trust, revision), config.model.adapter)
-    return load_model(auto_class, key, path, dtype, trust, (), sharded_over, revision, device_map=device)
+    return load_model(
+        auto_class, key, path, dtype, trust, (), sharded_over, revision, config.model.quantize, device_map=device
+    )
 
 
 def _was_resized(model: Model, config: Config) -> bool:
@@ -167,7 +170,6 @@ def build_models(
         detach_values=config.critic.detach,
         replay=replay,
         teacher_head=teacher_head,
-        gradient_checkpointing=settings.memory.gradient_checkpointing,
     )
     policy = Learner(policy_model, tokenizer, "policy", settings)
     critic = None
@@ -248,7 +250,16 @@ def _load_classifier(config: Config, dtype: torch.dtype, sharded_over: Ranks) ->
     has_head = classifier.is_saved_classifier(load_model_config(key, path, trust, revision))
     new = () if has_head else [classifier.HEAD]
     model = load_model(
-        AutoModelForSequenceClassification, key, path, dtype, trust, new, sharded_over, revision, num_labels=1
+        AutoModelForSequenceClassification,
+        key,
+        path,
+        dtype,
+        trust,
+        new,
+        sharded_over,
+        revision,
+        config.model.quantize,
+        num_labels=1,
     )
     if new:
         classifier.start_head(model, config.seed)
@@ -264,7 +275,9 @@ def _load(auto_class: type, key: str, path: str, config: Config, settings: Learn
 def _cast(model: Model, dtype: torch.dtype) -> Model:
     """Casts a model's parameters in place. Its buffers, such as rotary frequencies, keep their precision."""
     for parameter in model.parameters():
-        parameter.data, parameter.grad = parameter.data.to(dtype), None
+        if not is_quantized(parameter):
+            parameter.data, parameter.grad = parameter.data.to(dtype), None
+    prepare_quantized(model, dtype)
     model.config.dtype = dtype
     return model.eval()
 
@@ -307,7 +320,7 @@ def _load_critic(config: Config, path: str, settings: LearnerSettings, processor
             with gathered(model.score.parameters()):
                 head.load_state_dict(model.score.state_dict(), strict=False)
         trunk = _with_new_adapter(attach_processor(model.base_model, processor), config, None)
-        return PolicyModel(trunk, head, gradient_checkpointing=settings.memory.gradient_checkpointing)
+        return PolicyModel(trunk, head)
 
 
 def _value_head(model: Model) -> ValueHead:

@@ -100,4 +100,4 @@ def test_features_gives_a_table_with_the_logs_of_the_jobs_that_failed(tmp_path, 
 def test_make_gpu_rehearsed_whole(tmp_path):
     make_gpu(f"ARGS=--tiny --output {tmp_path}", minutes=60)
     report = (tmp_path / "report.md").read_text()
-    assert "11 of 11 parts passed" in report and report.count("as fast as TRL") == 2 and "A rehearsal" in report
+    assert "13 of 13 parts passed" in report and report.count("as fast as TRL") == 2 and "A rehearsal" in report

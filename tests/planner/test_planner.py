@@ -65,11 +65,44 @@ def test_under_zero_3_no_host_holds_a_whole_model(seven_billion):
 
 def test_vllm_stays_awake_only_where_it_fits_beside_the_pass(seven_billion):
     lora = ("model.lora.rank=16", "rollout.prompts=32", "rollout.max_tokens=512", "data.max_prompt_tokens=200")
+    assert planned(seven_billion, 1, 64, *lora).engine_stays_awake  # since it holds no weights of its own
+    lora += ("rollout.share_weights=false",)
     roomy, tight = (planned(seven_billion, 1, memory, *lora) for memory in (85, 48))
     assert roomy.fits and roomy.engine_stays_awake and not roomy.memory.gradient_checkpointing
     assert roomy.phases["train"].device["engine"] == pytest.approx(2 * 7.66e9, rel=0.01)
     assert tight.fits and not tight.engine_stays_awake and "engine" not in tight.phases["train"].device
     assert not planned(seven_billion, 1, 85, *lora, "rollout.offload=true").engine_stays_awake
+
+
+def test_one_card_holds_what_it_should(seven_billion, tmp_path):
+    sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "vocab_size": 152064}
+    transformers.Qwen2Config(**sizes, num_attention_heads=40, num_key_value_heads=8).save_pretrained(tmp_path)
+    lora = ("model.lora.rank=16", "data.max_prompt_tokens=512")  # with the response, 1,536 tokens
+    for memory, more in [(24, "seed=0"), (12, "model.quantize=nf4"), (80, f"model.path={tmp_path}")]:
+        plan = planned(seven_billion, 1, memory, *lora, more)
+        assert plan.fits and plan.memory.shares_weights and "policy" not in plan.memory.offloaded
+        assert not planned(seven_billion, 1, memory, *lora, more, "rollout.share_weights=false").fits
+    roomy = planned(seven_billion, 1, 80, *lora, "model.quantize=nf4", "rollout.prompts=8")
+    assert not roomy.memory.shares_weights  # a copy is faster
+
+
+def test_activations_are_offloaded_only_when_they_must_be(seven_billion):
+    long = ("model.lora.rank=16", "rollout.max_tokens=30000")
+    roomy, tight = (planned(seven_billion, 1, memory, *long) for memory in (80, 32))
+    assert roomy.fits and not roomy.memory.offload_activations and tight.fits and tight.memory.offload_activations
+    assert tight.phases["train"].host["layers' inputs"] == pytest.approx(32768 * 28 * 3584 * 2)
+
+
+def test_every_piece_of_advice_is_enough(seven_billion, capsys):
+    for memory, more in [(16, ()), (24, ("algo.kl_coef=0.1",)), (12, ("model.lora.rank=16",))]:
+        main(["plan", *seven_billion, *more, "--gpu-memory", str(memory)])
+        changes = capsys.readouterr().out.partition("It would fit with ")[2].strip(".\n").split(", or with ")
+        for change in changes:
+            gpus, words = (2, []) if change == "2 GPUs to train on" else (1, change.partition(",")[0].split())
+            assert change and planned(seven_billion, gpus, memory, *more, *words).fits, change
+    main(["plan", *seven_billion, "model.lora.rank=16", "--gpu-memory", "4"])
+    shown = capsys.readouterr().out
+    assert "falls with" in shown and "model.quantize=nf4 (to" in shown and "max_tokens" not in shown
 
 
 def test_the_plan_command_says_what_to_change(seven_billion, capsys):

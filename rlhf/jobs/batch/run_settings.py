@@ -24,7 +24,8 @@ def with_data_settings_of_run(config: Config) -> Config:
     run = _run_of(config.model.adapter or config.model.path)
     if run is None:
         return config
-    saved = migrations.upgrade_data_settings(_data_section(run / "config.yaml"), RunFolder(run).description()["format"])
+    config = _with_quantization_of_run(config, run)
+    saved = migrations.upgrade_data_settings(_section(run, "data"), RunFolder(run).description()["format"])
     taken = {key: saved[key] for key in _DATA_KEYS if key in saved and key not in config.data.model_fields_set}
     first = next(iter(items_of(config)), None)
     for key in _COLUMN_KEYS:  # another data set may call its columns otherwise
@@ -38,6 +39,14 @@ def with_data_settings_of_run(config: Config) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update=changed)})
 
 
+def _with_quantization_of_run(config: Config, run: Path) -> Config:
+    """An adapter is put on the base that it was trained on."""
+    if not _section(run, "model").get("quantize") or "quantize" in config.model.model_fields_set:
+        return config
+    log(f"Loading the model in 4 bits, as the run in {run} did. model.quantize=null loads it unquantized.")
+    return config.model_copy(update={"model": config.model.model_copy(update={"quantize": "nf4"})})
+
+
 def _run_of(model: str) -> Path | None:
     """The folder of the run that `model` is, or of which it is a checkpoint or the final model."""
     path = Path(model).expanduser().resolve()
@@ -48,8 +57,9 @@ def _run_of(model: str) -> Path | None:
     return folder if (folder / "run.json").exists() and (folder / "config.yaml").exists() else None
 
 
-def _data_section(path: Path) -> dict[str, Any]:
+def _section(run: Path, name: str) -> dict[str, Any]:
+    path = run / "config.yaml"
     try:
-        return {**yaml.safe_load(path.read_bytes())["data"]}
+        return {**yaml.safe_load(path.read_bytes())[name]}
     except (yaml.YAMLError, OSError, KeyError, TypeError) as error:
         raise UserError(f"'{path}' is damaged, so the run's data settings are unknown: {one_line(error)}") from None

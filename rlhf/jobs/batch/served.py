@@ -18,6 +18,7 @@ from rlhf.jobs.batch.inputs import Prompter
 from rlhf.models.float32_head import use_float32_head
 from rlhf.models.load import load_model, load_model_config, policy_class, resolve_dtype
 from rlhf.models.lora import load_adapter
+from rlhf.models.quantize import is_4bit, quantization_of
 from rlhf.models.vision import attach_processor
 from rlhf.types import Architecture, Model, ModelFiles, PolicyWeights, Request, Tokenizer, Trajectory
 
@@ -56,11 +57,14 @@ class ServedModel:
             return
         self._loaded, owner = None, self._owner
         saved = load_model_config("model.path", files.path, self._config.model.trust_remote_code, files.revision)
-        is_quantized = bool(getattr(saved, "quantization_config", None))
+        in_4_bits = is_4bit(saved) or self._config.model.quantize
+        is_quantized = bool(quantization_of(saved)) and not in_4_bits  # in a way that only vLLM reads
         if is_quantized and files.adapter:
-            raise UserError(f"model.adapter needs an unquantized base, and '{files.path}' is quantized.")
+            raise UserError(f"model.adapter needs a base that is unquantized or in NF4, which '{files.path}' is not.")
+        if in_4_bits and self._config.rollout.engine == "deepspeed":
+            raise UserError("The deepspeed engine cannot run a model in 4 bits. Set rollout.engine to vllm or hf.")
         # A lone model is left for vLLM to read. Whatever is swapped or adapted goes through the verified sync.
-        is_changed = self._swaps or files.adapter or self._config.model.processor_kwargs
+        is_changed = self._swaps or files.adapter or in_4_bits or self._config.model.processor_kwargs
         files_for_engine = files if is_quantized or not is_changed else None
         model = self._skeleton(files, saved) if files_for_engine else self._read(files, saved)
 
@@ -99,6 +103,7 @@ class ServedModel:
                 self._dtype,
                 settings.trust_remote_code,
                 revision=files.revision,
+                quantize=settings.quantize,
             )
             if files.adapter:
                 model = load_adapter(model, files.adapter, False, settings.lora.alpha)
