@@ -1,5 +1,5 @@
-# GRPO on GSM8K, for one GPU of 48 GB. Not yet run at full size.
-#   rlhf plan configs/grpo_gsm8k_7b_lora.yaml --gpus 1 --gpu-memory 48
+# GRPO on GSM8K, for one GPU of 24 GB or more. Not yet run at full size.
+#   rlhf plan configs/grpo_gsm8k_7b_lora.yaml --gpus 1 --gpu-memory 24
 output: runs/grpo_gsm8k_7b_lora
 model:
   path: Qwen/Qwen2.5-7B-Instruct

@@ -92,7 +92,7 @@ def start_engine_on_all_ranks(
     engine, obstacle = _try_vllm_on_all_ranks(model, plan, start_vllm, ranks)
     if plan.shares_weights and obstacle and obstacle.has_started:
         if config.share_weights is True:
-            raise UserError(f"rollout.share_weights is true, but {obstacle.reason}")
+            raise UserError(f"rollout.share_weights is true, but {obstacle.reason} Set it to auto, for a copy.")
         log(f"Trying vLLM with a copy of the weights, since {obstacle.reason}")
         plan = replace(plan, shares_weights=False)
         engine, obstacle = _try_vllm_on_all_ranks(model, plan, start_vllm, ranks)

@@ -163,7 +163,7 @@ class ModelRunner:
         else:
             raise UserError(
                 f"The {self.role} ran out of memory on a single sample, of up to {least} tokens. "
-                "`rlhf plan` says what would make room."
+                "Lower rollout.max_tokens or data.max_tokens, or make room with model.lora.rank and model.quantize=nf4."
             )
         ((key, value),) = change.items()
         warn(f"the {self.role}'s pass ran out of memory. From now on it runs with train.{key}={str(value).lower()}.")

@@ -8,11 +8,13 @@ import torch
 
 from rlhf.config.schema import Config
 from rlhf.errors import UserError
+from rlhf.inference.vllm_options import SMALL_ENGINE_TOKENS
 from rlhf.planner.choose import USABLE_FRACTION, Plan, make_plan, settings
 from rlhf.planner.estimate import GB, Machine
 from rlhf.planner.shapes import Workload
 
 _ADVISED_RANK = 16
+_SHORTEST = 128  # the fewest tokens that are worth advising
 _WORTH_SAYING = 0.95  # a change that does not fit alone must lower the need to this share of it
 
 
@@ -82,6 +84,18 @@ def _changes(work: Workload, machine: Machine) -> Iterator[tuple[str, Workload, 
         yield "critic.path=null", replace(work, critic=None), machine
     if work.dtype == torch.float32:
         yield "model.dtype=bfloat16", replace(work, dtype=torch.bfloat16), machine
-    half = max(rollout.max_tokens // 2, 1)
-    shorter = replace(work, config=_with_keys(config, "rollout", max_tokens=half), max_length=work.prompt_tokens + half)
-    yield f"{'data' if config.trains_on_examples else 'rollout'}.max_tokens={half}", shorter, machine
+    halvings = [rollout.max_tokens >> times for times in range(1, 7) if rollout.max_tokens >> times >= _SHORTEST]
+    if halvings:
+        fitting = (tokens for tokens in halvings if make_plan(_with_length(work, tokens), machine).fits)
+        tokens, section = next(fitting, halvings[0]), "data" if config.trains_on_examples else "rollout"
+        yield f"{section}.max_tokens={tokens}", _with_length(work, tokens), machine
+
+
+def _with_length(work: Workload, tokens: int) -> Workload:
+    length = work.prompt_tokens + tokens
+    return replace(
+        work,
+        config=_with_keys(work.config, "rollout", max_tokens=tokens),
+        max_length=length,
+        small_engine_length=min(work.small_engine_length, max(length, SMALL_ENGINE_TOKENS)),
+    )

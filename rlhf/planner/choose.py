@@ -179,7 +179,7 @@ def _generation_choices(
     wish, offloads = work.config.rollout.share_weights, _offload_choices(work, machine)
     obstacle = "ZeRO-3 splits the trainer's weights" if memory.zero_stage == 3 else work.sharing_obstacle
     if wish is True and obstacle and work.uses_vllm:
-        raise UserError(f"rollout.share_weights is true, but {obstacle}.")
+        raise UserError(f"rollout.share_weights is true, but {obstacle}. Set it to auto, which keeps a copy.")
     copying = [(False, offloaded) for offloaded in offloads]
     sharing = [(True, tuple(part for part in offloaded if part != "policy")) for offloaded in offloads]
     if obstacle or wish is False or not work.uses_vllm:

@@ -1,5 +1,6 @@
 """The only file that touches transformers' private names. tests/test_compat.py names any that an upgrade removed."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -41,7 +42,16 @@ def as_in_checkpoint(model: Model, tensors: dict[str, Tensor]) -> dict[str, Tens
     """One layer's tensors, under the names and in the layout of the model's published files."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    return revert_weight_conversion(model, tensors)
+    conversions = getattr(model, "_weight_conversions", None)
+    if not conversions or not getattr(model, "hf_quantizer", None):
+        return revert_weight_conversion(model, tensors)
+    # The tensors are dequantized, so what the quantizer did as the model loaded is not to be undone.
+    quantizers = [conversion.source_patterns for conversion in model.hf_quantizer.get_weight_conversions()]
+    others = [copy.copy(conversion) for conversion in conversions if conversion.source_patterns not in quantizers]
+    for conversion in others:
+        conversion.quantization_operation = None
+    with patch.object(model, "_weight_conversions", others):
+        return revert_weight_conversion(model, tensors)
 
 
 @contextmanager

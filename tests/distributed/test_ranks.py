@@ -57,6 +57,7 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
         "ppo": ("rollout.engine=vllm", f"critic.path={model_folder()}"),
         "grpo": ("rollout.engine=vllm", "algo.name=grpo"),
         "lora": ("rollout.engine=vllm", "algo.name=grpo", "model.lora.rank=4"),
+        "qlora": ("rollout.engine=vllm", "algo.name=grpo", "model.lora.rank=4", "model.quantize=nf4"),
         "hf-ppo": ("train.minibatches=2", f"model.path={model_folder('llama-tied')}"),
         "episodes": (
             "rollout.engine=vllm",
@@ -78,6 +79,8 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
     ]
     layouts += [
         ("lora", "train.zero_stage=2", "rollout.offload=true"),
+        ("grpo", "train.zero_stage=2", "rollout.offload=true", "rollout.share_weights=true"),
+        ("qlora", "train.zero_stage=2", "rollout.share_weights=true"),
         (
             "lora",
             "train.zero_stage=3",

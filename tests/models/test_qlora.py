@@ -2,6 +2,7 @@
 
 import json
 
+import families
 import peft
 import pytest
 import supervised
@@ -72,7 +73,7 @@ def test_rl_takes_the_steps_of_lora_on_the_dequantized_model(make_trainer, folde
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "reward_model"])
 def test_the_other_methods_do_too(make_supervised, folders, method):
-    plain, trainer = make_supervised(method, LORA, f"model.path={folders[1]}"), make_supervised(method, LORA, NF4)
+    plain, trainer = (make_supervised(method, LORA, f"model.path={folder}") for folder in reversed(folders))
     expected, actual = plain.fit(), trainer.fit()
     for key in ("train/loss", "policy/grad_norm"):
         assert actual[key] == pytest.approx(expected[key], rel=1e-3)
@@ -85,9 +86,12 @@ def test_the_other_methods_do_too(make_supervised, folders, method):
 
 
 def test_a_checkpoint_and_an_object_in_4_bits_need_no_key(make_trainer, settings_for, model_folder, folders):
-    by_key, saved = make_trainer(LORA, NF4), make_trainer(LORA, f"model.path={folders[0]}")
+    by_key, saved = make_trainer(LORA, NF4), make_trainer(LORA, f"model.path={folders[0]}", "rollout.engine=vllm")
     by_key.fit(), saved.fit()
-    assert_same_steps(saved.output, by_key.output)
+    assert tiny.read_lines(saved.output / "metrics.jsonl")[-1]["sync/logprob_gap"] < 1e-4
+    fixed = tiny.random_trajectories(0)[0]
+    with saved.model.disable_adapter(), by_key.model.disable_adapter():
+        assert torch.equal(tiny.plain_logprobs(saved.model, fixed), tiny.plain_logprobs(by_key.model, fixed))
     model = peft.prepare_model_for_kbit_training(in_4_bits(model_folder()))
     with Trainer(
         load_config(None, settings_for(LORA, "reward.isolate=false")), reward=tiny.varied, model=model
@@ -117,10 +121,9 @@ def test_a_batch_job_puts_the_adapter_on_the_base_that_it_was_trained_on(make_tr
     more = (f"model.adapter={trainer.output / 'final'}", f"rollout.engine={engine}")
     expected = tiny.greedy(trainer.model, trainer.tokenizer, [row["prompt"] for row in ROWS])
     assert [row["responses"][0] for row in run_job(generate, "nf4.jsonl", *more)] == expected
+    saved = run_job(generate, "saved.jsonl", *more, f"model.path={folders[0]}")
+    assert [row["responses"][0] for row in saved] == expected
     if engine == "hf":
-        assert [
-            row["responses"][0] for row in run_job(generate, "saved.jsonl", *more, f"model.path={folders[0]}")
-        ] == expected
         assert [
             row["responses"][0] for row in run_job(generate, "plain.jsonl", *more, "model.quantize=null")
         ] != expected
@@ -129,6 +132,14 @@ def test_a_batch_job_puts_the_adapter_on_the_base_that_it_was_trained_on(make_tr
 def test_an_adapter_that_must_be_merged_is_merged_into_the_dequantized_values(make_trainer):
     trainer = make_trainer(LORA, NF4, "rollout.engine=vllm", model="gpt2")
     assert trainer.fit()["sync/logprob_gap"] < 1e-4 and not trainer.run.predictor.engine.adapter_rank
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3"])
+def test_a_model_that_transformers_converts_as_it_loads(make_trainer, tmp_path, family):
+    families.save(family, tmp_path / family)
+    trainer = make_trainer(LORA, NF4, "rollout.engine=vllm", f"model.path={tmp_path / family}")
+    assert trainer.fit()["sync/logprob_gap"] < 1e-3 and quantized_layers(trainer.model)
 
 
 def test_mistakes_are_named(make_trainer, model_folder, folders, tmp_path):

@@ -13,6 +13,8 @@ from rlhf.planner.shapes import workload_of
 from rlhf.train import build as parts
 from rlhf.types import OFFLOADABLE
 
+QLORA = ("model.lora.rank=16", "model.quantize=nf4")
+
 
 @pytest.fixture(scope="module")
 def seven_billion(tmp_path_factory):
@@ -94,7 +96,12 @@ def test_activations_are_offloaded_only_when_they_must_be(seven_billion):
 
 
 def test_every_piece_of_advice_is_enough(seven_billion, capsys):
-    for memory, more in [(16, ()), (24, ("algo.kl_coef=0.1",)), (12, ("model.lora.rank=16",))]:
+    for memory, more in [
+        (16, ()),
+        (12, (*QLORA, "rollout.max_tokens=16000")),
+        (24, ("algo.kl_coef=0.1",)),
+        (12, ("model.lora.rank=16",)),
+    ]:
         main(["plan", *seven_billion, *more, "--gpu-memory", str(memory)])
         changes = capsys.readouterr().out.partition("It would fit with ")[2].strip(".\n").split(", or with ")
         for change in changes:
