@@ -1,11 +1,12 @@
 """Finds the user's other code that a reward, an environment or a loss depends on, by parsing and not by running it."""
 
 import ast
+import gc
 import inspect
 import sysconfig
 import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,7 +26,8 @@ def code_used_by(given: object) -> str:
 
     `given` is a function, a class, or a spec such as `file.py:name`. The text lists a hash for each file.
     """
-    hashes = _hashes_by_file(given)
+    with _without_garbage_collection():
+        hashes = _hashes_by_file(given)
     if not hashes:
         return "" if isinstance(given, str) else cell_code_used_by(_definition_of(given))
     (_, first_hash), *imported = hashes.items()
@@ -35,6 +37,18 @@ def code_used_by(given: object) -> str:
     if len(entries) > _MAX_FILES_NAMED:
         text += f" ({digest(entry.encode() for entry in entries)})"
     return text
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """In Python 3.11, `ast.parse` fails if a finalizer that runs meanwhile parses too, as printing a traceback does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _hashes_by_file(given: object) -> dict[Path, str]:

@@ -9,6 +9,7 @@ from rlhf.inference.vllm_sync import WeightSync
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_each_replica_is_checked_by_itself(settings_for):
     printed = run(*ranks(2), "tests/stale_replica.py", *settings_for("algo.name=grpo", "reward.isolate=false"))
     assert printed.count("at step 1 on replica 1") == 2

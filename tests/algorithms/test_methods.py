@@ -123,6 +123,7 @@ def test_the_distillation_loss_is_trls():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_two_ranks_take_the_same_steps(model_folder, settings_for, tmp_path):
     runs, expected = [], []
     for name, stage in zip(METHODS, (3, 3, 2, 3), strict=True):

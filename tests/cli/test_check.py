@@ -42,6 +42,7 @@ def test_check_names_a_driver_that_is_too_old(tmp_path, monkeypatch, capsys, lin
     assert "driver is 570.133.20, but torch is built for CUDA 13.0, which needs driver 580" in capsys.readouterr().out
 
 
+@pytest.mark.wide
 def test_the_self_test_passes_and_can_fail(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     hours = itertools.count(step=3600)  # so the check's time is always up, and it makes the fewest switches

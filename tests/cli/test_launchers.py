@@ -22,11 +22,13 @@ def test_a_mistake_is_printed_once_under_torchrun(settings_for):
     assert run(*ranks(2), "launch/ppo.py", *settings_for("train.stpes=1"), status=None).count("'train.steps'?") == 1
 
 
+@pytest.mark.wide
 def test_the_reward_function_example(settings_for, tmp_path):
     run("examples/custom_reward.py", *settings_for("data.eval=null", f"output={tmp_path}/example"))
     assert "reward/brevity" in tiny.read_lines(tmp_path / "example/metrics.jsonl")[0]
 
 
+@pytest.mark.wide
 def test_the_own_loop_example(model_folder):
     printed = run("examples/own_loop.py", model_folder())
     assert "Engine: vllm" in printed and printed.count("round ") == 3

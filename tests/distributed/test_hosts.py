@@ -116,6 +116,7 @@ with job_process():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_a_busy_rank_is_waited_for_until_the_timeout_of_every_group(tmp_path):
     (tmp_path / "busy.py").write_text(BUSY_RANK)
     printed = run(*ranks(2), tmp_path / "busy.py", status=None)

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import psutil
+import pytest
 import tiny
 import torch
 from watching import record_host_buffers
@@ -24,6 +25,7 @@ def test_host_buffers_are_reused_and_views_stay_joined():
     assert holder.parts[1]["rest"].tolist() == [6, 7, 8, 9]
 
 
+@pytest.mark.wide
 def test_host_memory_is_flat_over_300_switches(make_trainer):
     trainer, sizes = make_trainer("rollout.engine=vllm", "train.zero_stage=2", "algo.kl_coef=0.1"), []
     trainer.fit()

@@ -181,6 +181,7 @@ def reward(completion_ids, trainer_state):
     ids=["killed", "raises"],
 )
 @pytest.mark.cpu_only("both nodes would take the first GPU")
+@pytest.mark.wide
 def test_two_nodes_train_together_and_end_together(settings_for, make_trainer, tmp_path, fault, cause):
     (tmp_path / "faulty.py").write_text(FAULTY.format(fault=fault))
     settings = settings_for(
@@ -201,6 +202,7 @@ def test_two_nodes_train_together_and_end_together(settings_for, make_trainer, t
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_sigterm_to_torchrun_saves_and_no_rank_outlives_a_kill(settings_for, tmp_path):
     output = tmp_path / "run"
     command = (
@@ -227,6 +229,7 @@ def test_sigterm_to_torchrun_saves_and_no_rank_outlives_a_kill(settings_for, tmp
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_two_ray_workers_train_together_and_stop_on_a_signal(settings_for, make_trainer, tmp_path):
     settings = settings_for(
         *COMMON, "reward.fn=varied_reward:varied", "ray.workers=2", "train.steps=9999", "output=on-ray"

@@ -49,6 +49,7 @@ def largest(output, key):
     return max(step[key] for step in tiny.read_lines(output / "metrics.jsonl"))
 
 
+@pytest.mark.wide
 def test_both_replays_and_an_adapter(on_v2, tmp_path):
     mixtral = families.save("mixtral", tmp_path / "mixtral")
     held_out = tiny.write_lines(tmp_path / "held-out.jsonl", [{"prompt": "Why"}])

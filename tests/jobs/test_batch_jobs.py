@@ -93,6 +93,7 @@ def test_a_reward_model_scores_any_number_of_responses(run_job, model_folder, en
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_under_torchrun_with_replicas_and_with_tensor_parallelism(job_settings, model_folder, tmp_path):
     scoring = (f"reward.model={model_folder(**CLASSIFIER)}", "reward.input=text")
     layouts = {"hf": 1, "vllm": 2, "deepspeed": 2}

@@ -62,6 +62,7 @@ def plain_gradient(folder):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_two_ranks_in_bfloat16_have_the_gradient_of_a_plain_float32_pass(settings_for, tmp_path):
     folders = [tmp_path / f"zero-{stage}" for stage in range(len(LAYOUTS))]
     runs = [

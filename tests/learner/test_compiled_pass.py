@@ -111,6 +111,7 @@ def test_a_compiled_run_takes_the_plain_runs_steps(make_trainer, tmp_path, backe
         *(wide(name, torch.float32) for name in ("gpt_oss", "deepseek_v3", "gemma4-moe", "granitemoehybrid", "lfm2")),
     ],
 )
+@pytest.mark.wide
 def test_layers_with_experts_or_recurrences_compile_once(backend, family, dtype):
     model = families.model(family).to(tiny.DEVICE, dtype)
     policy_model, generator = PolicyModel(model), numpy.random.default_rng(0)
@@ -137,6 +138,7 @@ def test_layers_with_experts_or_recurrences_compile_once(backend, family, dtype)
     assert counters["stats"]["unique_graphs"] == graphs
 
 
+@pytest.mark.wide
 def test_compiled_layers_under_zero_3_keep_no_weight_whole_for_the_backward_pass(make_trainer, backend):
     limits = ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")
     never_kept = f"train.deepspeed={ {'zero_optimization': {f'stage3_{name}': 0 for name in limits}} }"

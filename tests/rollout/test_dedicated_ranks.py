@@ -43,6 +43,7 @@ def run_all(settings_for, tmp_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.wide
 def test_one_rank_on_each_side(run_all, make_trainer, tmp_path):
     ppo = ("algo.kl_coef=0.1", "train.steps=4", "rollout.engine=vllm", *HELD_OUT)
     dapo = ("algo.name=dapo", "rollout.samples=2")
@@ -182,6 +183,7 @@ def test_a_generating_rank_without_weights_follows_an_adapters_shapes(run_all, m
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("layout", ["", wide("rollout.engine=vllm rollout.tensor_parallel=2 train.zero_stage=3")])
+@pytest.mark.wide
 def test_colocated_ranks_resume_to_the_bit_and_in_another_layout(run_all, make_trainer, tmp_path, layout):
     stale = (*UNEVEN, distinct_prompts(tmp_path))
     runs = [("unbroken", ()), ("resumed", ("+signal",)), ("resumed", ()), ("moved", ("+signal",))]

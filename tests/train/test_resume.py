@@ -66,6 +66,7 @@ def test_a_run_moves_through_every_zero_stage(make_trainer, tmp_path):
 
 @pytest.mark.cpu_only("a GPU's default kernels do not repeat to the bit")
 @pytest.mark.parametrize("kills", [2, wide(4)])
+@pytest.mark.wide
 def test_kills_at_random_moments(kills):
     """Every other kill comes during a save."""
     assert f"{kills} of {kills} resumed runs equal" in run("benchmarks/kill_resume.py", f"--kills={kills}")

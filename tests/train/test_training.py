@@ -53,6 +53,7 @@ def test_an_immediate_end_is_a_one_token_action(make_trainer, tmp_path):
     assert math.isfinite(metrics["policy/loss"]) and metrics["policy/grad_norm"] > 0
 
 
+@pytest.mark.wide
 def test_two_trainers_in_one_process_and_a_dropped_one_is_freed(settings_for):
     from rlhf import Trainer, load_config
 
