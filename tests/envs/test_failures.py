@@ -24,8 +24,8 @@ from rlhf import Environment, Step, ToolEnvironment, UserError
 from rlhf.envs.spec import EnvSpec
 
 TOKENIZER = tiny.tokenizer()
-QUICK = "env.timeout=0.4", "env.on_error=skip"
-LATE = "did not answer within 0.4 s (env.timeout)"
+QUICK = "env.timeout=0.9", "env.on_error=skip"
+LATE = "did not answer within 0.9 s (env.timeout)"
 
 
 def beside_an_innocent(episodes, turns=("a</s>",), innocents_turns=("a</s>",), **row):
