@@ -144,7 +144,7 @@ def test_four_ranks_as_two_replicas(settings_for, make_trainer, tmp_path):
     # Only rank 0, which logs them, hears of the others' samples.
     few, many = ([rank["bytes in fit"] for rank in seen_in(tmp_path / f"{n}-samples")] for n in (4, 32))
     growth = [more - fewer for more, fewer in zip(many, few, strict=True)]
-    assert growth[0] > 15_000 and max(growth[1:]) < 0.05 * growth[0]  # the others get a seed for each sample, no more
+    assert growth[0] > 20_000 and max(growth[1:]) < 0.05 * growth[0]  # the others get a seed for each sample, no more
     alone = make_trainer(*settings, *ALONE)
     alone.fit()
     assert_same_steps(tmp_path / "four", alone.output)

@@ -72,8 +72,10 @@ def test_rl_takes_the_steps_of_lora_on_the_dequantized_model(make_trainer, folde
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "reward_model"])
-def test_the_other_methods_do_too(make_supervised, folders, method):
-    plain, trainer = (make_supervised(method, LORA, f"model.path={folder}") for folder in reversed(folders))
+@pytest.mark.parametrize("is_saved", [False, True], ids=["by the key", "saved in 4 bits"])
+def test_the_other_methods_do_too(make_supervised, folders, method, is_saved):
+    plain = make_supervised(method, LORA, f"model.path={folders[1]}")
+    trainer = make_supervised(method, LORA, f"model.path={folders[0]}" if is_saved else NF4)
     expected, actual = plain.fit(), trainer.fit()
     for key in ("train/loss", "policy/grad_norm"):
         assert actual[key] == pytest.approx(expected[key], rel=1e-3)
