@@ -198,8 +198,7 @@ def discard_gradient(engine: "DeepSpeedEngine") -> None:
     zero._release_ipg_buffers()
     zero.all_grad_tensors.clear()
     # A step that finds an overflow clears all the rest, and updates nothing.
-    overflows = partial(setattr, zero, "overflow", True)
-    with patch.multiple(zero, check_grad_overflow=True, check_overflow=lambda **_: overflows()):
+    with patch.multiple(zero, check_grad_overflow=True, check_overflow=lambda **_: setattr(zero, "overflow", True)):
         zero.step()
 
 

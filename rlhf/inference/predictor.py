@@ -218,8 +218,10 @@ class Predictor:
         choice = self.config.offload if offload_model is None else offload_model
         if choice == "auto" and self._owner.plan.memory:
             parts = self._owner.plan.memory.offloaded
+        elif choice == "auto":
+            parts = OFFLOADABLE if groups.device().type == "cuda" else ()
         else:
-            parts = OFFLOADABLE if (groups.device().type == "cuda" if choice == "auto" else choice) else ()
+            parts = OFFLOADABLE if choice else ()
         return [part for part in parts if not (part == "policy" and self._owner.shares_weights)]
 
     @contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rlhf.config.schema import EngineConfig
 from rlhf.distributed import groups
 from rlhf.distributed.deepspeed_compat import is_flattened, is_sharded
+from rlhf.inference.vllm_compat import plain_name
 from rlhf.models.experts import has_experts
 from rlhf.models.layers import base_model, decoder_layers
 from rlhf.models.quantize import is_quantized, quantized_layers
@@ -39,7 +40,7 @@ def why_not_shared(model: Model, config: EngineConfig) -> str | None:
     if any(map(is_sharded, inner.parameters())):
         return "ZeRO-3 splits the trainer's weights"
     matrices = {
-        name.replace(".base_layer.", ".").removesuffix(".weight").rpartition(".")[2]
+        plain_name(name).removesuffix(".weight").rpartition(".")[2]
         for layer in decoder_layers(inner)
         for name, parameter in layer.named_parameters()
         if parameter.ndim > 1 and "lora_" not in name

@@ -184,16 +184,8 @@ class _Chunked(torch.autograd.Function):
                 grad_weight = _add_product(grad_weight, grad_logits.T, hidden[rows])
             if ctx.needs_input_grad[2]:
                 grad_bias = grad_logits.sum(0, dtype=torch.float32) + (0 if grad_bias is None else grad_bias)
-        return (
-            grad_hidden,
-            grad_weight,
-            grad_bias,
-            None,
-            None,
-            None,
-            None,
-            None,
-        )  # autograd rounds each once, to its dtype
+        # Autograd rounds each once, to its dtype.
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

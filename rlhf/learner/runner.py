@@ -80,9 +80,12 @@ class ModelRunner:
             trained = sum(full_numel(parameter) for parameter in policy_model.parameters() if parameter.requires_grad)
             config, has_user_keys = settings.deepspeed_config(trained), bool(settings.user_deepspeed)
             # ZeRO-3's hooks cannot run inside a compiled layer, nor for each chunk, whose count differs by rank.
-            whole = compilable_layers(model) if settings.compiles else []
-            whole = decoder_layers(model) if settings.memory.offload_activations else whole
-            with gathering_each_whole(whole if is_sharded else ()):
+            whole = []
+            if is_sharded and settings.memory.offload_activations:
+                whole = decoder_layers(model)
+            elif is_sharded and settings.compiles:
+                whole = compilable_layers(model)
+            with gathering_each_whole(whole):
                 self.engine = start_deepspeed(policy_model, optimizer, config, has_user_keys)
         # Sharded or trained, a vision tower communicates, and so must run in every pass of every rank.
         self._image_filler = None
@@ -150,12 +153,12 @@ class ModelRunner:
 
         memory, ranks = self.settings.memory, self.settings.mesh.world
         largest = partial(largest_micro_batch, trajectories, shares_prompts=self.policy_model.fast_paths.packed)
-        tried = ranks.all_reduce_objects(largest(memory.micro_batch_tokens), max)
+        tried = min(ranks.all_reduce_objects(largest(memory.micro_batch_tokens), max), memory.micro_batch_tokens)
         least = ranks.all_reduce_objects(largest(1), max)  # the longest sample, which cannot be split
         can_recompute = torch.is_grad_enabled() and bool(layers_in(self.policy_model.model))
         change: dict[str, Any]
-        if least < min(tried, memory.micro_batch_tokens):
-            change = {"micro_batch_tokens": max(min(tried, memory.micro_batch_tokens) // 2, least)}
+        if least < tried:
+            change = {"micro_batch_tokens": max(tried // 2, least)}
         elif can_recompute and not memory.gradient_checkpointing:
             change = {"gradient_checkpointing": True}
         elif can_recompute and not memory.offload_activations and self.zero_stage < 3:  # see __init__ for ZeRO-3

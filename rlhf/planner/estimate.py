@@ -80,12 +80,11 @@ def estimate(
     staying = {name: amount for name, amount in resident.items() if name not in offloaded}
 
     engine = {"engine": _engine_weight_bytes(work, shards)}
-    if memory.shares_weights:  # it has only a slot for the adapter
-        engine = {"engine": work.policy.trained * itemsize * work.policy.is_adapter}
     cache = {"cache": memory.cache_bytes}
     bucket = work.policy.largest_tensor
-    if memory.shares_weights:
-        bucket = work.policy.trained * work.policy.is_adapter
+    if memory.shares_weights:  # only an adapter is sent, and the engine holds only its slot
+        bucket = work.policy.trained if work.policy.is_adapter else 0
+        engine = {"engine": bucket * itemsize}
     elif shards > 1:
         bucket = min(work.policy.parameters, BUCKET_ELEMENTS + work.policy.largest_tensor)
     largest_pass = max((_training_parts(work, shape, memory, machine) for shape in work.learners), key=_total)
