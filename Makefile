@@ -16,7 +16,7 @@ test-quick: setup
 test: setup
 	$(VENV)/bin/pytest --numprocesses=auto --dist=worksteal -m "not wide"
 
-test-all: setup
+test-all: setup $(VENV)/.others
 	$(VENV)/bin/pytest --numprocesses=auto --dist=worksteal
 
 families: setup
@@ -44,6 +44,10 @@ $(VENV)/bin/python:
 
 $(VENV)/.run: $(SOURCES) | $(VENV)/bin/python
 	$(VENV)/bin/python scripts/install.py run
+	@touch $@
+
+$(VENV)/.others: $(SOURCES) | $(VENV)/.test
+	$(VENV)/bin/python scripts/install.py others
 	@touch $@
 
 $(VENV)/.test: $(SOURCES) | $(VENV)/bin/python

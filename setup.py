@@ -47,6 +47,9 @@ setup(
         "vllm": ["vllm>=0.32,<0.33", "flash-linear-attention>=0.6,<0.7"],
         "ray": ["ray[train,data]>=2.61,<2.62"],
         "qlora": ["bitsandbytes>=0.51,<0.52"],
+        "mcp": ["mcp>=2,<3"],
+        "openenv": ["websockets>=15"],
+        "verifiers": ["verifiers>=0.4,<0.5", "uv"],  # it starts each episode's program through uv
         "math": ["math-verify>=0.8,<1"],
         "gym": ["reasoning-gym>=0.1.19,<0.2"],
         "dev": [
@@ -58,6 +61,7 @@ setup(
             "types-PyYAML",
             "import-linter",
             "trl==1.20.0",
+            "anthropic",
             "openai",
             "openai-agents>=0.30,<0.31",
         ],

@@ -14,7 +14,7 @@ def add(a: int, b: int) -> int:
 
 async def agent(row: dict, base_url: str, api_key: str, model: str) -> dict:
     async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
-        solver = agents.Agent(name="Solver", tools=[add], model=agents.OpenAIChatCompletionsModel(model, client))
+        solver = agents.Agent(name="Solver", tools=[add], model=agents.OpenAIResponsesModel(model, client))
         try:
             result = await agents.Runner.run(solver, row["prompt"], max_turns=4)
         except (agents.MaxTurnsExceeded, agents.ModelBehaviorError):  # the policy's mistakes, so they are scored

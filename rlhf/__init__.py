@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rlhf.envs.environment import Environment, Step, ToolEnvironment
+from rlhf.envs.python_tool import python as python_tool
 from rlhf.envs.tools import Action, Tool
 from rlhf.errors import SyncError, UserError
 from rlhf.types import Trajectory
@@ -36,6 +37,7 @@ __all__ = [
     "UserError",
     "infer_guard",
     "load_config",
+    "python_tool",
 ]
 
 # Imported on first use, so that `--help` and a mistyped key do not wait for torch.

@@ -64,6 +64,17 @@ class Prompt:
     template_kwargs: Columns | None = None  # the row's own
     origin: str | None = None  # in a mixture, the name of the data set in data.train that it is from
     index: int = 0  # among the prompts of its set
+    dataset: str = ""  # the config's key of its set, such as data.train.math, which decides its rewards and episodes
+
+    @property
+    def set_name(self) -> str | None:
+        """The name of its set in data.train or data.eval. A source of a list has one from its file."""
+        return "".join(self.dataset.split(".", 2)[2:]) or self.origin
+
+    @property
+    def logged_source(self) -> str | None:
+        """The `source` of its samples in the logs. A named training set comes before what the row says."""
+        return self.origin if self.dataset.startswith("data.train.") else self.source or self.origin
 
 
 @dataclass(frozen=True)

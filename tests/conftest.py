@@ -64,7 +64,7 @@ def quick(request):
 
     def start(process, command, *args, original=subprocess.Popen.__init__, **options):
         process._child_created = False  # noqa: SLF001
-        if command[0] in (sys.executable, "bash", "make") or "chromium" in str(command[0]):
+        if command[0] in (sys.executable, "bash", "make") or str(command[0]).endswith(("chromium", "bwrap")):
             pytest.skip("it starts a process")
         original(process, command, *args, **options)  # a library may ask a compiler for its version
 

@@ -3,6 +3,7 @@
 import tiny
 
 from rlhf import load_config
+from rlhf.config.datasets import training_sets
 from rlhf.config.schema import DataConfig
 from rlhf.data.columns import load_rows
 from rlhf.data.example_set import build_examples
@@ -42,7 +43,7 @@ def texts_of(source, *words, method="sft", tokenizer=None, limit=2000):
     """The text of each prompt or trajectory that `method` makes of a file, with what is trained between « and »."""
     config, tokenizer = load_config(None, [f"algo.name={method}", *words]), tokenizer or tiny.tokenizer()
     if config.trains_on_examples:
-        rows = build_examples([str(source)], "data.train", config, tokenizer, limit, [tokenizer.eos_token_id], None)
+        rows = build_examples(one_set(source), "data.train", config, tokenizer, limit, [tokenizer.eos_token_id], None)
         trajectories = [each for index in range(len(rows)) for each in trajectories_of(rows[index].samples)]
         is_scored = method == "reward_model"
         texts = [tokenizer.decode(each.prompt_ids) if is_scored else marked(each, tokenizer) for each in trajectories]
@@ -51,3 +52,7 @@ def texts_of(source, *words, method="sft", tokenizer=None, limit=2000):
         texts = [tokenizer.decode(prompt.ids) for prompt in rows]
     name_unused_fields(rows.shapes.values(), tokenizer, config.data, reads_images=False, hands_on_columns=False)
     return texts
+
+
+def one_set(source):
+    return training_sets(load_config({"data": {"train": str(source)}}))

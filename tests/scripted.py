@@ -8,7 +8,7 @@ from pathlib import Path
 import tiny
 
 from rlhf import load_config
-from rlhf.envs.episodes import Episodes
+from rlhf.envs.episodes import Episodes, Surroundings
 from rlhf.envs.spec import EnvSpec
 from rlhf.types import Prompt, Request, Sampling, Trajectory
 
@@ -30,10 +30,10 @@ def tokenizer_of(family):
 
 def episodes_of(tokenizer, *settings, wanted="no", **given):
     config = load_config(None, list(settings))
-    return Episodes(config, EnvSpec.of(config.env, **given), tokenizer, wanted, 9000, 20_000)
+    return Episodes(config, EnvSpec.of(config.env, **given), Surroundings(tokenizer, wanted, 9000, 20_000))
 
 
-def start(episodes, tokenizer, turns, max_tokens=9000, requests=None, seconds=0, **columns):
+def start(episodes, tokenizer, turns, max_tokens=9000, requests=None, seconds=0, prompt=None, **columns):
     """Each turn is text or ids. One that ends in no end token counts as cut off. Returns a future of the sample."""
     vocabulary, turns = tokenizer.get_vocab(), iter(turns)
     eos_ids = tuple(vocabulary[token] for token in END_TOKENS if token in vocabulary)
@@ -48,7 +48,8 @@ def start(episodes, tokenizer, turns, max_tokens=9000, requests=None, seconds=0,
         return Trajectory(request.prompt_ids, ids, [True] * len(ids), [], "eos" if ids[-1] in eos_ids else "length")
 
     request = Request([], Sampling(max_tokens, eos_ids=eos_ids), 0)
-    return episodes.submit(episodes.play(Prompt("row", CHAT, "", [5], columns, columns.get("answer")), request, sample))
+    prompt = prompt or Prompt("row", CHAT, "", [5], columns, columns.get("answer"))
+    return episodes.submit(episodes.play(prompt, request, sample))
 
 
 def played(tokenizer, turns, *settings, max_tokens=9000, requests=None, **given):

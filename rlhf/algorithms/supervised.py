@@ -111,7 +111,7 @@ class Supervised(ABC):
             record: Record = {"row": prompt.row, "prompt": prompt.content, "response": first.text, "reward": None}
             optional = {
                 "rejected": group.samples[1].text if group.samples[1:] else None,
-                "source": prompt.source or prompt.origin,
+                "source": prompt.logged_source,
                 "images": [file.source for file in prompt.images.files] if prompt.images else None,
             }
             record |= {key: value for key, value in optional.items() if value is not None}

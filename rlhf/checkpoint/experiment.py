@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from rlhf.checkpoint import migrations
+from rlhf.config.datasets import all_reward_configs, training_weights
 from rlhf.config.keys import leaf_keys, mark_of, values_of
 from rlhf.config.marks import UNCHANGED
 from rlhf.config.schema import Config
@@ -41,12 +42,16 @@ class Experiment:
         values = values_of(config)
         facts = {key: value for key, value in values.items() if mark_of(key, UNCHANGED) == UNCHANGED}
         facts |= {key: model_identity(values[key]) for key in _MODELS if values[key]}
+        rewards = all_reward_configs(config)
         paths = {key: values[key] for key in _MODELS if not (key == "model.path" and given.model is not None)}
-        paths |= {f"reward.model {number}": reward.model for number, reward in enumerate(config.reward, start=1)}
+        paths |= {f"reward.model {number}": reward.model for number, reward in enumerate(rewards, start=1)}
+        paths |= {f"reward.judge {number}": reward.local_judge for number, reward in enumerate(rewards, start=1)}
         for key, path in paths.items():
             facts |= model_facts(key, path, config.model.revision_of(path)) if path else {}
         facts["the tokenizer's end token"] = task.tokenizer.eos_token
-        facts["data.train"] = task.train.identity
+        facts["data.train"], facts["data.weights"] = task.train.identity, training_weights(config)
+        is_named = isinstance(config.data.train, dict)
+        facts["the rows of each set"] = is_named and [*task.train.dataset_sizes.values()]
         facts["data.eval"] = {name or "rows": prompts.identity for name, prompts in task.eval.items()}
         facts |= {"peft_config": None} | given.identity()
         if isinstance(task, SupervisedTask):
@@ -59,7 +64,8 @@ class Experiment:
         values = values_of(self._config)
         facts: dict[str, object] = dict.fromkeys(("env.path", "env.agent", "what the environment uses"))
         facts["data.chooser"] = task.chooser and task.chooser.identity
-        if episodes := task.episodes:
+        facts["the sets' environments"] = task.episodes.identity_of_sets()
+        if episodes := task.episodes.top_level:
             key, noun = ("env.path", "environment") if episodes.code.agent is None else ("env.agent", "agent")
             facts |= {key: episodes.identity, f"what the {noun} uses": episodes.uses}
         for key in ("algo.advantage", "algo.loss"):

@@ -20,6 +20,7 @@ from typing import Any
 
 import yaml
 
+from rlhf.config.datasets import held_out_sets, training_paths
 from rlhf.config.schema import Config, DataConfig, RewardConfig
 from rlhf.config.secrets import comparable, without_credentials
 from rlhf.data.chats import as_chat
@@ -37,7 +38,6 @@ from rlhf.models.load import load_policy_tokenizer
 from rlhf.rewards.combined import Rewards
 from rlhf.rewards.functions import FunctionReward
 from rlhf.tracking.folder import RunFolder
-from rlhf.train.preflight import eval_datasets
 from rlhf.train.rl_task import RLTask
 from rlhf.train.supervised_task import SupervisedTask
 from rlhf.types import Columns, Tokenizer
@@ -148,8 +148,8 @@ def _data_as_format_2_read_it(
         return f"{len(rows)} prompts ({digest(rows)})"
 
     read_as_before = {
-        "data.train": lambda: identity(config.data.train),
-        "data.eval": lambda: {name or "rows": identity(sources) for name, sources in eval_datasets(config).items()},
+        "data.train": lambda: identity(training_paths(config)),
+        "data.eval": lambda: {dataset.name or "rows": identity(dataset.paths) for dataset in held_out_sets(config)},
     }
     same = {}
     for key, read in read_as_before.items():
@@ -208,8 +208,8 @@ def _data_under_old_limits(
         "data.eval": lambda: {name or "rows": _identity(rows, config) for name, rows in task.eval.items()},
     }
     sources = {
-        "data.train": config.data.train,
-        "data.eval": [dataset for own in eval_datasets(config).values() for dataset in own],
+        "data.train": training_paths(config),
+        "data.eval": [path for dataset in held_out_sets(config) for path in dataset.paths],
     }
     same = {}
     for key, identity in under_old_limits.items():

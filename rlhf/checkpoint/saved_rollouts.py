@@ -17,6 +17,7 @@ import numpy
 import torch
 from safetensors.torch import load_file, save_file
 
+from rlhf.config.datasets import training_weights
 from rlhf.config.schema import Config
 from rlhf.config.secrets import comparable, without_credentials
 from rlhf.rollout.scheduler import GroupId, SavedRollouts
@@ -35,11 +36,12 @@ def sampled_under(config: Config, task: RLTask) -> dict[str, object]:
     """What must be unchanged for a fork to take over a checkpoint's rollouts."""
     facts = {f"rollout.{key}": value for key, value in config.rollout.model_dump(include=_ROLLOUT_KEYS).items()}
     facts |= {"seed": config.seed, "data.train": task.train.identity, "data.shuffle": config.data.shuffle}
-    facts["data.weights"] = config.data.weights
+    facts["data.weights"] = training_weights(config)
     facts |= {"algo.replay_experts": config.algo.replay_experts is True, "algo.replay_mask": config.replays_mask}
     if config.rollout.repetition_penalty != 1:  # up to format 4 they were from before the penalty
         facts["the log-probabilities"] = "after the penalty"
-    facts["the environment"] = task.episodes and [task.episodes.identity, task.episodes.uses]
+    facts["the environment"] = (episodes := task.episodes.top_level) and [episodes.identity, episodes.uses]
+    facts["the sets' environments"] = task.episodes.identity_of_sets()
     facts |= {
         f"env.{key}": getattr(config.env, key)
         for key in ("kwargs", "max_turns", "turn_tokens", "tool_syntax", "turn_rewards")

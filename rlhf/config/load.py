@@ -12,13 +12,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from rlhf.config.datasets import InvalidSet, check_sets
 from rlhf.config.hints import hint, is_known_elsewhere
 from rlhf.config.keys import leaf_keys, types_in
 from rlhf.config.methods import refuse_unused_keys
 from rlhf.config.presets import PRESETS, WITHOUT_GROUPS, default_lr
 from rlhf.config.schema import MAY_HOLD_SECRETS, Config, Section
 from rlhf.config.secrets import remember_secrets, variables_in
-from rlhf.errors import UserError, first_line, nearest_path, one_line
+from rlhf.errors import UserError, first_line, nearest, nearest_path, one_line
 from rlhf.utils.redact import HIDDEN
 
 Source = str | os.PathLike[str] | Mapping[str, object]
@@ -50,6 +51,10 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
     if key := _first_hidden_key(values):
         raise UserError(f"{key} holds a secret, which was left out of this file. Give it again, as {key}=VALUE.")
     config = validate(Config, _with_dependent_defaults(copy.deepcopy(values)))
+    try:
+        check_sets(config)
+    except InvalidSet as invalid:
+        raise UserError(f"{invalid.key}: {_explain_set(invalid)}") from None
     if not config.data.input:  # a batch job may be given the config of any run
         named = [key for key in leaf_keys() if _value_at(values, key) is not None]
         is_a_runs_config = len(named) > len(leaf_keys()) / 2  # which lists every key, used or not
@@ -110,17 +115,25 @@ def _read(path: Path) -> DictConfig:
 
 
 def _merge(merged: DictConfig, later: DictConfig) -> None:
-    # One reward source and a list of them cannot be merged, so the later one wins.
-    if "reward" in merged and "reward" in later and type(merged.reward) is not type(later.reward):
-        del merged["reward"]
+    _drop_what_cannot_merge(merged, later)
     merged.merge_with(later)
 
 
+def _drop_what_cannot_merge(merged: DictConfig, later: DictConfig) -> None:
+    """A list and a mapping, as of rewards or of data sets, cannot be merged, so the later one wins."""
+    earlier = dict(merged.items_ex(resolve=False))
+    for key, value in later.items_ex(resolve=False):
+        if isinstance(value, DictConfig) and isinstance(inner := earlier.get(key), DictConfig):
+            _drop_what_cannot_merge(inner, value)
+        elif key in earlier and OmegaConf.is_config(value) and type(value) is not type(earlier[key]):
+            del merged[key]
+
+
 def _override(merged: DictConfig, key: str, value: object) -> None:
-    if key == "reward":
-        _merge(merged, OmegaConf.create({key: value}))
-        return
     parts = key.split(".")
+    if key in ("reward", "data.train", "data.eval"):  # each may be a list or a mapping
+        _merge(merged, OmegaConf.create({key: value} if key == "reward" else {"data": {parts[1]: value}}))
+        return
     for depth, part in enumerate(parts[1:], 1):
         outer = ".".join(parts[:depth])
         if not part.isdigit() and OmegaConf.is_list(OmegaConf.select(merged, outer, throw_on_resolution_failure=False)):
@@ -191,7 +204,7 @@ def _explain(error: ValidationError, keys: list[str], method: str) -> str:
         key = next((leaf for leaf in keys if key.startswith(f"{leaf}.")), key)  # drops the branch of a union
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         given = repr(problem["input"])
-        if key.rpartition(".")[2] in (*MAY_HOLD_SECRETS, "reward") or isinstance(problem["input"], dict):
+        if key.rpartition(".")[2] in (*MAY_HOLD_SECRETS, "reward", "env") or isinstance(problem["input"], dict):
             given = HIDDEN
         if problem["type"] == "missing":
             faults.setdefault(f"{key} is required", [])
@@ -206,6 +219,14 @@ def _explain(error: ValidationError, keys: list[str], method: str) -> str:
         return " ".join(unknown[:_MOST_UNKNOWN_KEYS])
     sentences = [f"{start} {', or '.join(expected)}".strip() + "." for start, expected in faults.items()]
     return " ".join(sentences)
+
+
+def _explain_set(invalid: InvalidSet) -> str:
+    keys = list(invalid.section.model_fields)
+    unknown = [str(problem["loc"][0]) for problem in invalid.error.errors() if problem["type"] == "extra_forbidden"]
+    if unknown:
+        return f"Unknown key '{unknown[0]}'.{nearest(unknown[0], keys)}"
+    return _explain(invalid.error, keys, "ppo")
 
 
 def _unknown_keys(key: str, value: object, keys: list[str], method: str) -> list[str]:

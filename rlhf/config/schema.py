@@ -29,7 +29,9 @@ from rlhf.utils.redact import HIDDEN
 
 # Mappings whose keys are the user's own.
 FREE_FORM = ("kwargs", "chat_template_kwargs", "processor_kwargs", "vllm", "deepspeed")
-MAY_HOLD_SECRETS = (*FREE_FORM, "url", "address")
+MAY_HOLD_SECRETS = (*FREE_FORM, "url", "address", "api_key", "judge", "mcp", "openenv")
+JUDGE_KEYS = ("judge_model", "api_key", "rubric", "compare")
+PROGRAM_SECONDS = 10.0  # the default reward.timeout of reward.fn=code
 USUAL_PROMPT_TOKENS = 1024  # what is planned for where the prompts cannot be read beforehand
 _FLOAT32_MAX = 3.4e38
 
@@ -69,6 +71,8 @@ Beta = Annotated[Number, Field(ge=0, lt=1)]
 AtLeastOne = Annotated[Integer, Field(ge=1)]
 Count = Annotated[Integer, Field(ge=0)]
 Strings = Annotated[tuple[str, ...], BeforeValidator(_as_strings)]
+NamedSets = dict[str, Strings | dict[str, Any]]  # `datasets.py` checks each set's own keys
+Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+")]
 Auto = Literal["auto"]
 EngineName = Literal["auto", "vllm", "hf", "deepspeed"]
 
@@ -81,7 +85,8 @@ class Section(BaseModel):
     def __repr_args__(self) -> Iterator[tuple[str | None, object]]:
         """Hides the keys that may hold credentials, since a config is often printed."""
         for name, value in super().__repr_args__():
-            is_hidden = value and name in MAY_HOLD_SECRETS
+            is_a_set_with_keys = name in ("train", "eval") and isinstance(value, dict)
+            is_hidden = value and (name in MAY_HOLD_SECRETS or is_a_set_with_keys)
             yield name, HIDDEN if is_hidden else value
 
 
@@ -175,16 +180,18 @@ class TeacherConfig(Section):
 
 
 class DataConfig(Section):
-    train: Annotated[Strings, BY_CONTENT] = ()
-    """Training prompts or examples, as a file, a folder or a hub id, or a list of them. The evaluate command takes its
-    few-shot examples from here."""
+    train: Annotated[Strings | NamedSets, BY_CONTENT] = ()
+    """Training prompts or examples, as a file, a folder or a hub id, or a list of them. A mapping gives named sets,
+    each such a value, or the keys path, weight, reward and env. The evaluate command takes its few-shot examples from
+    here."""
     input: Annotated[Strings, MAY_CHANGE] = ()
     """Input rows for the generate, score and evaluate commands, as a file, a folder or a hub id, or a list of them."""
     keep: Annotated[Strings | None, MAY_CHANGE] = None
     """Input columns that the generate and score commands copy to their output. By default, all are copied."""
-    eval: Annotated[Strings | dict[str, Strings] | None, BY_CONTENT] = None
+    eval: Annotated[Strings | NamedSets | None, BY_CONTENT] = None
     """Held-out rows that are evaluated during training, as a file, a folder or a hub id, or a list of them. A
-    mapping from names to such values gives several sets."""
+    mapping gives named sets, as in data.train. Each has the reward and the env of the training set of its name, unless
+    it has its own."""
     prompt_key: str | None = None
     """Column that holds the prompt. By default, common names such as prompt and question are tried."""
     answer_key: str | None = None
@@ -227,12 +234,24 @@ class DataConfig(Section):
 class RewardConfig(Section):
     fn: str | None = None
     """A reward function of your own, as file.py, file.py:name or package.module:name, or a built-in grader. The graders
-    are exact, gsm8k, gsm8k_strict, last_number, math, format, length, and auto, which chooses by each row's data
-    source."""
+    are exact, gsm8k, gsm8k_strict, last_number, math, format, length, code, which runs the response against the row's
+    tests in a sandbox, and auto, which chooses by each row's data source."""
     model: str | None = None
     """Hub id or folder of a reward model, which must be a sequence classifier."""
-    url: Annotated[str, Field(pattern=r"^https?://[^\s/]+")] | None = None
+    url: Url | None = None
     """Address of a reward server that follows OpenRLHF's protocol."""
+    judge: str | None = None
+    """A language model that judges the responses: the base URL of an OpenAI-compatible server, a model's hub id or
+    folder, or self, which is the policy as it was before training."""
+    judge_model: str | None = None
+    """Name of the model to ask the judge's server for."""
+    api_key: str | None = None
+    """API key of the judge's server."""
+    rubric: str | None = None
+    """What the judge is to look for. A row's rubric column takes its place."""
+    compare: bool = False
+    """Have the judge rank a group's samples against each other in training. By default, and on held-out rows, it grades
+    each sample by itself."""
     input: Literal["auto", "chat", "text", "response"] = "auto"
     """What the reward model reads: chat (the conversation, in that model's chat template), text (the prompt and the
     response) or response (the response alone). With auto, it is chat if the model has a chat template, and text if
@@ -247,23 +266,25 @@ class RewardConfig(Section):
     """Calling convention of the reward function: trl, verl, verl_batch or openrlhf. With auto, it is inferred from the
     function's signature."""
     kwargs: dict[str, Any] = {}
-    """Extra keyword arguments to pass to the reward function."""
+    """Extra keyword arguments to pass to the reward function, or extra fields of a request to the judge's server."""
     timeout: Positive = 60.0
-    """Seconds allowed for one call of the reward function, or for one request to the reward server."""
+    """Seconds allowed for one call of the reward function, or for one request to a server. For reward.fn=code it
+    bounds one program, and the default is 10."""
     retries: Count = 4
-    """Times that a failed request to the reward server is sent again. An async reward function is called again as often
-    if it raises a connection error, or an HTTP error of status 408, 429 or 5xx."""
+    """Times that a failed request to the server of a reward or a judge is sent again. An async reward function is
+    called again as often if it raises a connection error, or an HTTP error of status 408, 429 or 5xx."""
     batch_size: AtLeastOne = 16
     """Maximum number of samples in one request to the reward server."""
-    on_error: Literal["stop", "skip"] = "stop"
-    """What to do when a reward call fails or times out: stop ends the job, and skip leaves the call's samples unscored
-    and counts them."""
+    on_error: Literal["stop", "skip", "lowest"] = "stop"
+    """What to do when a reward call fails or times out: stop ends the job, skip leaves the call's samples unscored,
+    and lowest gives each the lowest reward of its group, so that failing never pays."""
     isolate: bool = True
     """Run the reward function in worker processes. With false, it runs in the trainer's process, where it can keep
     state but can be timed out only if it is async."""
     workers: AtLeastOne | None = None
     """Reward calls that each rank runs at once. The default is 8 processes for a per-sample function, 1 for a function
-    of a batch, 256 calls for an async function, and 4 requests for a server."""
+    of a batch, 256 calls for an async function, 4 requests for a reward server, 64 for a judge's, and a program for
+    each core."""
     per_group: bool = False
     """In training, call a function of a batch on each group as it ends, while other groups generate. By default, it is
     called once on all of a rank's groups. A per-sample function always starts as its group ends."""
@@ -275,17 +296,51 @@ class RewardConfig(Section):
 
     @property
     def has_source(self) -> bool:
-        return bool(self.fn or self.model or self.url)
+        return bool(self.fn or self.model or self.url or self.judge)
+
+    @property
+    def judge_is_a_server(self) -> bool:
+        return bool(self.judge and self.judge.lower().startswith(("http://", "https://")))
+
+    @property
+    def local_judge(self) -> str | None:
+        """The path of a judge that is a model of its own."""
+        return None if self.judge == "self" or self.judge_is_a_server else self.judge
 
     def without_source(self) -> Self:
-        return self.model_copy(update=dict.fromkeys(("fn", "model", "url", "pattern")))
+        sources = ("fn", "model", "url", "pattern", "judge", *JUDGE_KEYS)
+        return self.model_copy(update={key: RewardConfig.model_fields[key].default for key in sources})
+
+    def keys_not_at_default(self) -> dict[str, Any]:
+        keys = self.model_dump(exclude_defaults=True)
+        if self.fn == "code" and self.timeout == PROGRAM_SECONDS:
+            del keys["timeout"]
+        return keys
+
+    @model_validator(mode="before")
+    @classmethod
+    def _give_programs_less_time(cls, values: object) -> object:
+        is_code = isinstance(values, dict) and values.get("fn") == "code"
+        return {"timeout": PROGRAM_SECONDS, **values} if isinstance(values, dict) and is_code else values
+
+    @model_validator(mode="after")
+    def _check_judge(self) -> Self:
+        if not self.has_source:  # the named sets take these keys
+            return self
+        for key in JUDGE_KEYS:
+            if getattr(self, key) and not self.judge:
+                raise ValueError(f"reward.{key} is used only by a judge. Set reward.judge, or remove it")
+        for key in ("judge_model", "api_key", "kwargs"):
+            if getattr(self, key) and self.judge and not self.judge_is_a_server:
+                raise ValueError(f"reward.{key} is for a judge's server, but reward.judge is not a URL. Remove it")
+        return self
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        sources = [source for source in (self.fn, self.model, self.url) if source]
+        sources = [source for source in (self.fn, self.model, self.url, self.judge) if source]
         if len(sources) > 1:
             raise ValueError(
-                "A reward source takes only one of reward.fn, reward.model and reward.url. "
+                "A reward source takes only one of reward.fn, reward.model, reward.url and reward.judge. "
                 "To use several sources, make reward a list"
             )
         return self
@@ -373,10 +428,19 @@ class EnvConfig(Section):
     """An agent of your own, which calls the policy through an OpenAI-compatible endpoint, as file.py:name or
     package.module:name. It takes the place of env.path."""
     kwargs: dict[str, Any] = {}
-    """Keyword arguments to pass to the constructor of the environment, or to the agent."""
+    """Keyword arguments to pass to the constructor of the environment, or to the agent. For env.openenv they go to
+    reset, and for env.verifiers they are that library's config of the environment."""
     tools: Annotated[Strings, BY_CONTENT] = ()
-    """Functions that the policy may call as tools, each as file.py:name or package.module:name. They take the place of
-    env.path."""
+    """Functions that the policy may call as tools, each as file.py:name or package.module:name, or python, which runs
+    the policy's code in a sandbox. They take the place of env.path."""
+    mcp: Annotated[Strings, BY_CONTENT] = ()
+    """MCP servers whose tools the policy may call, beside any env.tools. Each is a URL, or a command as one string."""
+    verifiers: str | None = None
+    """A taskset of the verifiers library, which plays and scores the episodes. It brings its own rows."""
+    openenv: Annotated[Url | None, BY_CONTENT] = None
+    """Address of an OpenEnv server. With no data, each row is a seed for its reset."""
+    max_images: Count = 0
+    """Images that one episode may show a vision-language model. By default, as many as a row of the data has."""
     max_turns: AtLeastOne = 4
     """Maximum number of turns that the policy takes in an environment. All turns and observations together must also
     fit in rollout.max_tokens. It does not bind an agent."""
@@ -405,7 +469,29 @@ class EnvConfig(Section):
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self.path or self.tools or self.agent)
+        return bool(self.path or self.tools or self.mcp or self.openenv or self.has_agent)
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.verifiers)
+
+    @property
+    def brings_rows(self) -> bool:
+        return bool(self.verifiers or self.openenv)
+
+    @model_validator(mode="after")
+    def _check_environment(self) -> Self:
+        if self.path and self.tools:
+            raise ValueError("A run has only one environment, so set env.path or env.tools, not both")
+        if self.agent and (self.path or self.tools):
+            raise ValueError("An agent brings its own tools, so set env.agent without env.path and env.tools")
+        given = [key for key in ("path", "agent", "verifiers", "openenv", "mcp", "tools") if getattr(self, key)]
+        if len(given) > 1 and given != ["mcp", "tools"]:
+            raise ValueError(
+                f"env.{given[0]} and env.{given[1]} are both set, but an episode has one environment. "
+                "To train on both, give each a named set in data.train"
+            )
+        return self
 
 
 class AlgoConfig(Section):
@@ -696,11 +782,6 @@ class Config(Section):
         """Whether the method needs a reference model. This is not a public interface."""
         return bool(self.algo.kl_coef) or self.algo.name == "dpo"
 
-    @property
-    def holds_second_policy(self) -> bool:
-        """Whether the reference is a frozen copy, which LoRA does without. This is not a public interface."""
-        return self.needs_reference and not (self.reference.path or self.model.lora.rank or self.model.adapter)
-
     @model_validator(mode="after")
     def _check_group_size(self) -> Self:
         compares_samples = self.algo.advantage not in WITHOUT_GROUPS or self.algo.refills > 0
@@ -787,14 +868,6 @@ class Config(Section):
                 "train.offload_activations offloads what gradient checkpointing keeps, which is turned off. "
                 "Remove train.gradient_checkpointing=false"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _check_environment(self) -> Self:
-        if self.env.path and self.env.tools:
-            raise ValueError("A run has only one environment, so set env.path or env.tools, not both")
-        if self.env.agent and (self.env.path or self.env.tools):
-            raise ValueError("An agent brings its own tools, so set env.agent without env.path and env.tools")
         return self
 
     @model_validator(mode="after")

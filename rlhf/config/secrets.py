@@ -213,11 +213,14 @@ class _Masker:
 
 
 def _user_keys(path: tuple[str, ...]) -> tuple[str, ...]:
-    """The keys in `path` that the user chose, which are those inside a free-form mapping such as reward.kwargs."""
+    """The keys in `path` that the user chose, which are those inside a free-form mapping such as reward.kwargs.
+
+    Our own reward.api_key counts as one too.
+    """
     for index, key in enumerate(path):
         if key in FREE_FORM:
             return path[index + 1 :]
-    return ()
+    return path[-1:] if path[-1:] == ("api_key",) else ()
 
 
 def _escaped(value: object) -> object:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO, NamedTuple
 
+from rlhf.config.datasets import DataSet
 from rlhf.config.schema import Config
 from rlhf.data.chats import as_chat
 from rlhf.data.columns import Kind, Row, parse_row, raw_rows
@@ -24,7 +25,7 @@ from rlhf.data.example_tokens import (
 from rlhf.data.images import ImageReader
 from rlhf.data.order import dataset_names
 from rlhf.data.parallel import with_results
-from rlhf.data.prompt_set import batches, origin_of
+from rlhf.data.prompt_set import batches, label_of
 from rlhf.data.unused_columns import shape_of
 from rlhf.errors import UserError, first_few
 from rlhf.types import Group, Messages, Prompt, Sample, Tokenizer, trajectories_of
@@ -44,6 +45,7 @@ class ExampleSet:
     """
 
     dataset_names: list[str]
+    dataset_keys: list[str]  # in the config
     dataset_sizes: Counter[int] = field(default_factory=Counter)
     identity: str = ""
     longest: int = 0  # in tokens
@@ -64,8 +66,8 @@ class ExampleSet:
         assert self.file is not None
         self.file.seek(self.ends[index])
         group = pickle.load(self.file)  # the file has no name, and only this process has written to it
-        origin = origin_of(index, self.dataset_sizes, self.dataset_names)
-        return replace(group, prompt=replace(group.prompt, origin=origin, index=index))
+        origin, key = (label_of(index, self.dataset_sizes, of) for of in (self.dataset_names, self.dataset_keys))
+        return replace(group, prompt=replace(group.prompt, origin=origin, index=index, dataset=key))
 
     def figures(self) -> "ExampleSet":
         """Returns the set's sizes without its examples, for the other ranks."""
@@ -96,7 +98,7 @@ class _Encoded(NamedTuple):
 
 
 def build_examples(
-    sources: Sequence[str],
+    datasets: Sequence[DataSet],
     name: str,
     config: Config,
     tokenizer: Tokenizer,
@@ -105,12 +107,13 @@ def build_examples(
     reader: ImageReader | None,
 ) -> ExampleSet:
     """Examples of at most `limit` tokens. Messages call the data set `name`."""
-    examples = ExampleSet(dataset_names(sources), file=tempfile.TemporaryFile(prefix="rlhf-examples-"))  # noqa: SIM115
+    keys = [dataset.key for dataset in datasets]
+    examples = ExampleSet(dataset_names(datasets), keys, file=tempfile.TemporaryFile(prefix="rlhf-examples-"))  # noqa: SIM115
     encode = partial(_encoded, config, ExampleEncoder(tokenizer, config.data, limit, end_ids, reader), tokenizer, limit)
     digest = hashlib.blake2b(digest_size=6)
     counts, places = Counter[str | None](), dict[str | None, list[str]]()
     with counting(f"Reading {name}") as advance:
-        for batch, results in with_results(lambda rows: list(map(encode, rows)), batches(_rows(sources, config))):
+        for batch, results in with_results(lambda rows: list(map(encode, rows)), batches(_rows(datasets, config))):
             for row, (group, fate, other_end_ids) in zip(batch, results, strict=True):
                 counts[fate] += 1
                 if counts[fate] <= _NAMED_ROWS:
@@ -128,10 +131,10 @@ def build_examples(
     return examples
 
 
-def _rows(sources: Sequence[str], config: Config) -> Iterator[Row]:
+def _rows(datasets: Sequence[DataSet], config: Config) -> Iterator[Row]:
     kind: Kind = "completion" if config.algo.name == "sft" else "pair"
-    for number, source in enumerate(sources):
-        for place, row in raw_rows([source], config.data):
+    for number, dataset in enumerate(datasets):
+        for place, row in raw_rows(dataset.paths, config.data):
             parsed = parse_row(place, row, config.data, kind=kind)._replace(origin=number)
             if parsed.margin and config.algo.name != "reward_model":  # only its loss has a margin
                 parsed = parsed._replace(unused=(*parsed.unused, "margin"))

@@ -60,7 +60,7 @@ class ImageReader:
             )
         files = []
         for cell, piece in zip(row.images, pieces, strict=True):
-            file, tokens = self._read(row.place, cell)
+            file, tokens = self.read(row.place, cell)
             files.append(file)
             text += tokens + piece
         ids, marked = (
@@ -69,7 +69,7 @@ class ImageReader:
         same_end = len(os.path.commonprefix([ids[::-1], marked[::-1]]))  # noqa: RUF071  (these are ids, not paths)
         return text, ids, Images(tuple(files), len(ids) - same_end, tuple(marked[: len(marked) - same_end]))
 
-    def _read(self, place: str, cell: object) -> tuple[ImageFile, str]:
+    def read(self, place: str, cell: object) -> tuple[ImageFile, str]:
         """The image, and the text of the tokens that stand for it."""
         source = _source_in(cell)
         name = (

@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import lru_cache
 from pathlib import PurePath
 
+from rlhf.config.datasets import DataSet
 from rlhf.utils.seeds import permutation
 
 
@@ -42,9 +43,14 @@ def mixed_indices(sizes: Sequence[int], weights: Sequence[float], step: int, cou
     return chosen
 
 
-def dataset_names(sources: Sequence[str]) -> list[str]:
-    """Short names for the metrics, or numbered ones where those would be alike."""
-    names = [PurePath(source.strip("<>").partition("@")[0]).name.partition(".")[0] or "data" for source in sources]
+def dataset_names(datasets: Sequence[DataSet]) -> list[str]:
+    """The sets' names in the metrics. The sources of a list are named after their files, and a single one has none."""
+    if datasets[0].key.startswith("data.train."):
+        return [dataset.name for dataset in datasets]
+    if len(datasets) == 1:
+        return []
+    files = [PurePath(dataset.paths[0].strip("<>").partition("@")[0]).name for dataset in datasets]
+    names = [file.partition(".")[0] or "data" for file in files]
     return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, start=1)]
 
 

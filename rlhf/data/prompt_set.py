@@ -58,12 +58,15 @@ class PromptSet(Sequence[Prompt]):
         self.identity = ""
         self.longest = 0  # the length of the longest prompt, in tokens
         self.dataset_sizes: Counter[int] = Counter()  # by `Row.origin`
-        self.dataset_names: list[str] = []  # for a mixture
+        self.dataset_names: list[str] = []  # empty for a single set with no name
+        self.dataset_keys: list[str] = []  # in the config
         self.most_images = 0  # in one prompt
         self.highest_token = (0, "")  # the highest token id, and the place of a row that has it
         self.text_hashes = array("q")  # from `hash`, so comparable only in the process that built the set
-        self.shapes: dict[Hashable, Row] = {}  # the first row of each `shape_of`
-        self.examples: dict[Hashable, Prompt] = {}  # the first prompt of each shape that was not dropped
+        self.shapes: dict[Hashable, Row] = {}  # the first row of each `shape_of`, in each data set
+        self.examples: dict[
+            tuple[int, Hashable], int
+        ] = {}  # the index of the first prompt of each shape that was not dropped
 
     def append(self, prompt: Prompt) -> None:
         self._buffer += pickle.dumps(tuple(vars(prompt).values()))
@@ -75,7 +78,7 @@ class PromptSet(Sequence[Prompt]):
             self.highest_token = token, prompt.row
 
     def extend(self, other: Self) -> None:
-        offset = len(self._buffer)
+        offset, count = len(self._buffer), len(self)
         self._buffer += other._buffer
         self._ends.extend(offset + end for end in other._ends[1:])
         self.text_hashes += other.text_hashes
@@ -86,8 +89,8 @@ class PromptSet(Sequence[Prompt]):
             self.highest_token = other.highest_token
         for shape, row in other.shapes.items():
             self.shapes.setdefault(shape, row)
-        for shape, prompt in other.examples.items():
-            self.examples.setdefault(shape, prompt)
+        for shape, index in other.examples.items():
+            self.examples.setdefault(shape, count + index)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -103,15 +106,14 @@ class PromptSet(Sequence[Prompt]):
         if isinstance(position, range):
             return [self[number] for number in position]
         prompt = Prompt(*pickle.loads(self._buffer[self._ends[position] : self._ends[position + 1]]))
-        return replace(prompt, origin=origin_of(position, self.dataset_sizes, self.dataset_names), index=position)
+        origin, key = (label_of(position, self.dataset_sizes, of) for of in (self.dataset_names, self.dataset_keys))
+        return replace(prompt, origin=origin, index=position, dataset=key or "")
 
 
-def origin_of(index: int, sizes: Counter[int], names: Sequence[str]) -> str | None:
-    """The name of a row's source, where there are several."""
-    if len(names) < 2:
-        return None
-    ends = itertools.accumulate(sizes[number] for number in range(len(names)))
-    return next(name for name, end in zip(names, ends, strict=True) if index < end)
+def label_of(index: int, sizes: Counter[int], labels: Sequence[str]) -> str | None:
+    """The label of the data set that a row is in, of sets that lie end to end."""
+    ends = itertools.accumulate(sizes[number] for number in range(len(labels)))
+    return next((label for label, end in zip(labels, ends, strict=True) if index < end), None)
 
 
 class _Part(NamedTuple):
@@ -129,10 +131,10 @@ def _build_part(
     fitted, overlong = fitted_prompts(rows, tokenizer, config, limit, reader)
     prompts = PromptSet()
     for row, prompt in zip(rows, fitted, strict=True):
-        shape = shape_of(row)
+        shape = row.origin, shape_of(row)
         prompts.shapes.setdefault(shape, row)
         if prompt:
-            prompts.examples.setdefault(shape, prompt)
+            prompts.examples.setdefault(shape, len(prompts))
             prompts.append(prompt)
             prompts.dataset_sizes[row.origin] += 1
     digest_input = b"".join(digested_prompt(prompt) for prompt in fitted if prompt)

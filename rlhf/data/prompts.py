@@ -222,7 +222,7 @@ def refuse_images(row: Row) -> None:
     if row.images and (placeholder := _IMAGE_PLACEHOLDER.search(str((row.content, row.replies)))):
         raise UserError(
             f"{row.place}: the prompt refers to {placeholder[0]}, but only text can reach the model. Images need a "
-            "vision-language model, data.images=true, and no environment or agent."
+            "vision-language model, and data.images=true."
         )
 
 

@@ -27,21 +27,23 @@ def shape_of(row: Row) -> Hashable:
 
 
 def name_unused_fields(
-    rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig, reads_images: bool, hands_on_columns: bool
+    rows: Iterable[Row], tokenizer: Tokenizer, config: DataConfig, reads_images: bool, hands_on_columns: bool | set[str]
 ) -> None:
     """Warns once of each field that is not used.
 
-    With `hands_on_columns`, a reward or the job's output gets the columns that the model does not.
+    With `hands_on_columns`, a reward or the job's output gets the columns that the model does not. It may also be the
+    names of those that it gets, in lower case.
     """
     first_places: dict[str, str] = {}  # by the warning
     columns: dict[str, None] = {}
     first_prompts: dict[type, str] = {}  # the places of the first string and the first chat
+    need_no_mention = {*_FOR_THE_MODEL, *(hands_on_columns if isinstance(hands_on_columns, set) else ())}
     for row in rows:
         if row.content:
             first_prompts.setdefault(type(row.content), row.place)
         for message in (*row.notes, *_unused(row, tokenizer, config, reads_images)):
             first_places.setdefault(message, row.place)
-        columns |= dict.fromkeys(f"{name!r:.40}" for name in row.unused if folded(name) not in _FOR_THE_MODEL)
+        columns |= dict.fromkeys(f"{name!r:.40}" for name in row.unused if folded(name) not in need_no_mention)
     for message, place in first_places.items():
         warn(f"{place}: {message}")
     if len(first_prompts) == 2:
@@ -49,7 +51,7 @@ def name_unused_fields(
             f"the prompt of {first_prompts[list]} goes through the chat template, and that of {first_prompts[str]} is "
             "plain text. Set data.chat=true to read both as chats."
         )
-    if columns and not hands_on_columns:
+    if columns and hands_on_columns is not True:
         warn(f"these columns are not used: {', '.join(columns):.2000}. data.ignore lists those that need no mention.")
 
 

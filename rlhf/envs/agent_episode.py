@@ -111,8 +111,8 @@ class AgentEpisode:
         """Nothing is recorded of a call that is cancelled, since the agent never sees its reply."""
         for name in _ignored(asked, self._request.sampling):
             self._warn_once(f"the agent sets {name}, which is ignored: what is sampled follows the run's config alone.")
-        text, ids = self._prompt_of(asked)
-        sampling = asyncio.ensure_future(self._sample_choices(asked, ids))
+        text, request = self._request_of(asked)
+        sampling = asyncio.ensure_future(self._sample_choices(asked, request))
         self._running.add(sampling)
         try:
             await asyncio.wait([sampling])
@@ -135,14 +135,14 @@ class AgentEpisode:
                 "Raise that, or give each call a max_tokens."
             )
         choices = [self._choice(asked, text, action) if action else _NO_TOKENS_LEFT for action in actions]
-        return Completion(choices, len(ids))
+        return Completion(choices, len(request.prompt_ids))
 
-    async def _sample_choices(self, asked: ChatRequest, ids: list[int]) -> list[Trajectory | None]:
+    async def _sample_choices(self, asked: ChatRequest, request: Request) -> list[Trajectory | None]:
         """env.timeout does not run meanwhile. Only a reply with tokens restarts it, so that no loop is endless."""
         actions: list[Trajectory | None] = []
         try:
             await self._tell("agent_waits")
-            actions = await asyncio.gather(*(self._sample_choice(asked, ids) for _ in range(asked.n or 1)))
+            actions = await asyncio.gather(*(self._sample_choice(asked, request) for _ in range(asked.n or 1)))
             return actions
         finally:
             await self._tell("agent_goes_on", any(actions))
@@ -151,15 +151,16 @@ class AgentEpisode:
         with suppress(Failure, Interrupted):  # `run_agent` raises the same
             await self._user(method, *arguments)
 
-    def _prompt_of(self, asked: ChatRequest) -> tuple[str, list[int]]:
+    def _request_of(self, asked: ChatRequest) -> tuple[str, Request]:
+        """Returns a call's text after the chat template, and the episode's request with that as its prompt."""
         try:
             text = prompt_text(self._chat, asked)
+            if len(text) <= _MOST_CHARS_A_TOKEN * self._max_length:
+                ids, images = self._history.context_of(text, self._chat.images.read("messages", asked.image_urls))
+                if 0 < len(ids) < self._max_length:
+                    return text, replace(self._request, prompt_ids=ids, images=images)
         except UserError as error:
             raise RequestError(str(error), param="messages") from None
-        if len(text) <= _MOST_CHARS_A_TOKEN * self._max_length:
-            ids = self._history.ids_of(text)
-            if 0 < len(ids) < self._max_length:
-                return text, ids
         raise RequestError(
             f"This model's maximum context length is {self._max_length} tokens, and the messages leave no room for a "
             "reply. Shorten them, or raise data.max_prompt_tokens.",
@@ -167,16 +168,17 @@ class AgentEpisode:
             param="messages",
         )
 
-    async def _sample_choice(self, asked: ChatRequest, ids: list[int]) -> Trajectory | None:
+    async def _sample_choice(self, asked: ChatRequest, request: Request) -> Trajectory | None:
         """Samples one choice of a call, or returns None if the episode has no tokens left."""
         seed, self._choices_asked = derive_seed(self._request.seed, self._choices_asked), self._choices_asked + 1
-        limits = asked.max_completion_tokens, asked.max_tokens, self._config.turn_tokens, self._max_length - len(ids)
+        room = self._max_length - len(request.prompt_ids)
+        limits = asked.max_completion_tokens, asked.max_tokens, self._config.turn_tokens, room
         fair_share = max(self._budget.left // (asked.n or 1), 1)  # or the first choice could leave the others nothing
         async with self._budget.reserved(min(limit for limit in (*limits, fair_share) if limit)) as tokens:
             if not tokens:
                 return None
             sampling = replace(self._request.sampling, max_tokens=tokens, stop=self._stop_strings(asked))
-            action = await self._sample(replace(self._request, prompt_ids=ids, sampling=sampling, seed=seed))
+            action = await self._sample(replace(request, sampling=sampling, seed=seed))
             self._budget.left -= action.action_count
         return action
 

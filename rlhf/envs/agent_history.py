@@ -17,7 +17,7 @@ from rlhf.envs.openai_format import ChatRequest, Message
 from rlhf.envs.tools import ToolCall
 from rlhf.errors import UserError
 from rlhf.inference.text import decode_after
-from rlhf.types import Columns, Messages, Trajectory
+from rlhf.types import Columns, ImageFile, Images, Messages, Trajectory
 
 _PLACE = "messages"
 
@@ -27,6 +27,11 @@ class _Known(NamedTuple):
 
     text: str
     ids: list[int]
+    images: Images | None = None
+
+    @property
+    def files(self) -> list[ImageFile]:
+        return list(self.images.files) if self.images else []
 
 
 class History:
@@ -35,33 +40,38 @@ class History:
         self._known: list[_Known] = []
         self._trajectories: list[Trajectory] = []  # in the order of their last replies
 
-    def ids_of(self, text: str) -> list[int]:
-        starts = [known for known in self._known if text.startswith(known.text)]
+    def context_of(self, text: str, images: Sequence[tuple[ImageFile, str]] = ()) -> tuple[list[int], Images | None]:
+        """Returns the ids of a call's text, with the tokens of its images, and where those lie."""
+        chat, files = self._chat, [file for file, _ in images]
+        starts = [
+            known for known in self._known if text.startswith(known.text) and files[: len(known.files)] == known.files
+        ]
         if not starts:
-            return self._chat.control.ids(text)
+            return chat.images.extended([], None, text, images, chat.control.ids)
         longest = max(reversed(starts), key=lambda known: len(known.text))
-        return longest.ids + self._chat.control.following_ids(text[len(longest.text) :])
+        rest, new_images = text[len(longest.text) :], images[len(longest.files) :]
+        return chat.images.extended(longest.ids, longest.images, rest, new_images, chat.control.following_ids)
 
     def add(self, prompt_text: str, reply: Trajectory) -> None:
-        """A reply extends the trajectory that its prompt begins with. If there is none, it forks a new one."""
+        """A reply extends the trajectory that its prompt begins with, if that has its images. Or else it forks."""
         end_token = self._chat.end_token(reply)
         words = reply.response_ids[:-1] if end_token else reply.response_ids
         text = prompt_text + decode_after(self._chat.tokenizer, reply.prompt_ids, words)
         if words:
-            self._known.append(_Known(text, reply.prompt_ids + words))
+            self._known.append(_Known(text, reply.prompt_ids + words, reply.images))
         if end_token:  # the template may end a past turn with another token
-            self._known.append(_Known(text + end_token, reply.prompt_ids + reply.response_ids))
+            self._known.append(_Known(text + end_token, reply.prompt_ids + reply.response_ids, reply.images))
 
         for earlier in reversed(self._trajectories):
             ids = earlier.prompt_ids + earlier.response_ids
-            if reply.prompt_ids[: len(ids)] == ids:
+            if reply.prompt_ids[: len(ids)] == ids and reply.images == earlier.images:
                 self._trajectories = [other for other in self._trajectories if other is not earlier]
                 reply = earlier.with_observation(reply.prompt_ids[len(ids) :]).followed_by(reply)
                 break
         self._trajectories.append(reply)
 
     def trajectories(self, tree: int) -> list[Trajectory]:
-        return [replace(earlier, tree=tree) for earlier in self._trajectories]
+        return [replace(earlier, tree=None if earlier.images else tree) for earlier in self._trajectories]
 
 
 def prompt_text(chat: ChatFormat, request: ChatRequest) -> str:

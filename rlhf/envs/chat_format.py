@@ -12,6 +12,7 @@ from rlhf.data.chats import as_chat
 from rlhf.data.prompts import render, render_turns
 from rlhf.envs.call_syntax import QUESTION, CallSyntax, call_id, find_syntax, json_syntax
 from rlhf.envs.control_tokens import ControlTokens, unescaped
+from rlhf.envs.images import NO_IMAGES, EpisodeImages, for_the_template
 from rlhf.envs.replies import Reply
 from rlhf.envs.tools import UNKNOWN_TOOL, ToolCall
 from rlhf.errors import UserError
@@ -28,7 +29,14 @@ _TOOLS_IN_WORDS = (
 class ChatFormat:
     """The texts that it takes and gives may be escaped, as `ControlTokens` does it."""
 
-    def __init__(self, tokenizer: Tokenizer, template_kwargs: Mapping[str, object], uses_own_syntax: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template_kwargs: Mapping[str, object],
+        uses_own_syntax: bool,
+        images: EpisodeImages = NO_IMAGES,
+    ) -> None:
+        self.images = images
         self.tokenizer, self.control = tokenizer, ControlTokens(tokenizer)
         self.template_kwargs, self._uses_own_syntax = dict(template_kwargs), uses_own_syntax
 
@@ -52,6 +60,7 @@ class ChatFormat:
 
     def prompt_text(self, place: str, content: str | Messages, tools: Sequence[Any] = ()) -> str:
         if not tools or self.syntax.has_place_for_tools:
+            content = content if isinstance(content, str) else for_the_template(content)
             return render(self.tokenizer, content, place, self._kwargs(self.control.escaped(list(tools))))
         first, *rest = as_chat(content)
         schemas = "\n".join(json.dumps(tool.get("function", tool)) for tool in tools)

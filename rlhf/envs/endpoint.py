@@ -1,4 +1,7 @@
-"""The OpenAI-compatible server that agents call. It listens on loopback, and each episode has a key of its own."""
+"""The server that agents call. It listens on loopback, and each episode has a key of its own.
+
+It speaks OpenAI's Chat Completions and Responses, and Anthropic's Messages. The last two are translated to the first.
+"""
 
 import asyncio
 import json
@@ -8,6 +11,7 @@ import secrets
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 from urllib.request import getproxies_environment
 
 import uvicorn
@@ -17,6 +21,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from rlhf.envs import anthropic_format, responses_format
 from rlhf.envs.openai_format import (
     MODEL_NAME,
     ChatRequest,
@@ -28,9 +33,14 @@ from rlhf.envs.openai_format import (
 )
 
 HOST = "127.0.0.1"
-MAX_REQUEST_BYTES = 8 * 2**20  # about two million tokens
+MAX_REQUEST_BYTES = 32 * 2**20  # several images, or millions of tokens
 _KEEP_ALIVE_SECONDS = 3600  # a connection that closes just as it is reused would cost the client a retry
 Complete = Callable[[ChatRequest], Awaitable[Completion]]
+
+
+class _Episode(NamedTuple):
+    complete: Complete
+    past_responses: dict[str, list[responses_format.Item]]  # the whole conversation up to each, by its id
 
 
 def prepare_process_for_agents() -> None:
@@ -48,8 +58,11 @@ class Endpoint:
     """Serves on the running event loop, from its construction until `stop`."""
 
     def __init__(self) -> None:
-        self._episodes: dict[str, Complete] = {}  # by their keys
-        routes = [Route("/v1/chat/completions", self._complete, methods=["POST"]), Route("/v1/models", self._models)]
+        self._episodes: dict[str, _Episode] = {}  # by their keys
+        posts = {"chat/completions": self._chat_completions, "responses": self._responses, "messages": self._messages}
+        posts["v1/messages"] = self._messages  # Anthropic's client adds /v1 to a base URL that has it already
+        routes = [Route(f"/v1/{path}", serve, methods=["POST"]) for path, serve in posts.items()]
+        routes.append(Route("/v1/models", self._models))
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys((RequestError, HTTPException), _error_response))
         config = uvicorn.Config(
             app,
@@ -74,15 +87,17 @@ class Endpoint:
     def key_for(self, complete: Complete) -> Iterator[str]:
         """The key is valid only inside the block."""
         key = f"sk-{secrets.token_urlsafe(24)}"
-        self._episodes[key] = complete
+        self._episodes[key] = _Episode(complete, {})
         try:
             yield key
         finally:
             del self._episodes[key]
 
-    def _episode_of(self, request: Request) -> Complete:
+    def _episode_of(self, request: Request) -> _Episode:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or key not in self._episodes:
+            key = request.headers.get("x-api-key", "")
+        if key not in self._episodes:
             raise RequestError("The API key is not that of a running episode.", 401, "invalid_api_key")
         return self._episodes[key]
 
@@ -92,15 +107,31 @@ class Endpoint:
             {"object": "list", "data": [{"id": MODEL_NAME, "object": "model", "created": 0, "owned_by": "rlhf"}]}
         )
 
-    async def _complete(self, request: Request) -> Response:
-        self._episode_of(request)
-        asked = parse_request(await _body_of(request))
-        complete = self._episode_of(request)  # the episode may have ended meanwhile
-        response = response_of(await _unless_disconnected(request, complete(asked)), asked.model)
-        if not asked.stream:
-            return _json(response)
+    async def _chat_completions(self, request: Request) -> Response:
+        asked = parse_request(ChatRequest, await self._body_of(request))
+        response = response_of(await self._complete(request, asked), asked.model)
         with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
-        return Response("".join(events_of(response, with_usage)), media_type="text/event-stream")
+        return _stream(events_of(response, with_usage)) if asked.stream else _json(response)
+
+    async def _responses(self, request: Request) -> Response:
+        given = parse_request(responses_format.ResponsesRequest, await self._body_of(request))
+        past_responses = self._episode_of(request).past_responses
+        items = given.items_after(past_responses)
+        response = responses_format.response_of(await self._complete(request, given.as_chat(items)), given)
+        past_responses[response["id"]] = items + responses_format.items_of(response)
+        return _stream(responses_format.events_of(response)) if given.stream else _json(response)
+
+    async def _messages(self, request: Request) -> Response:
+        given = parse_request(anthropic_format.MessagesRequest, await self._body_of(request))
+        message = anthropic_format.message_of(await self._complete(request, given.as_chat()), given.model)
+        return _stream(anthropic_format.events_of(message)) if given.stream else _json(message)
+
+    async def _body_of(self, request: Request) -> bytes:
+        self._episode_of(request)  # so that nothing is read without a key
+        return await _body_of(request)
+
+    async def _complete(self, request: Request, asked: ChatRequest) -> Completion:
+        return await _unless_disconnected(request, self._episode_of(request).complete(asked))
 
 
 async def _unless_disconnected(request: Request, completing: Awaitable[Completion]) -> Completion:
@@ -130,10 +161,14 @@ async def _body_of(request: Request) -> bytes:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        served = "Only POST /v1/chat/completions and GET /v1/models are served"
+        served = "Only POST /v1/chat/completions, /v1/responses and /v1/messages, and GET /v1/models are served"
         error = RequestError(f"{served}, and not {request.method} {request.url.path:.80}.", error.status_code)
     assert isinstance(error, RequestError)
     return _json(error.body, error.status)
+
+
+def _stream(events: Iterator[str]) -> Response:
+    return Response("".join(events), media_type="text/event-stream")
 
 
 def _json(content: object, status: int = 200) -> Response:

@@ -3,7 +3,10 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
+from rlhf.envs.python_tool import python
 from rlhf.envs.tools import Action, Tool, Toolbox, Turn, as_tool, calls_in_json, current_turn, schema_name
+from rlhf.errors import UserError
+from rlhf.sandbox.bubblewrap import require_sandbox
 from rlhf.sandbox.calls import call_with_timeout
 from rlhf.types import Columns, Messages
 
@@ -50,6 +53,13 @@ class ToolEnvironment(Environment):
     def __init__(self, functions: Sequence[Tool | Callable[..., object]], timeout: float = 30) -> None:
         tools = [as_tool(function, "env.tools") for function in functions]
         self.tools = [tool.schema for tool in tools]
+        names = [schema_name(schema) for schema in self.tools]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise UserError(
+                f"Two tools are named '{repeated[0]}', so the policy could call only one. Rename the other."
+            )
+        if python in functions:
+            require_sandbox("The python tool")
         self.toolbox = Toolbox({str(schema_name(tool.schema)): tool.call for tool in tools})
         self.tool_timeout = timeout
 

@@ -4,16 +4,17 @@ import asyncio
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from rlhf.config.schema import Config
+from rlhf.data.images import ImageReader
 from rlhf.envs.chat_format import ChatFormat
 from rlhf.envs.environment_episode import EnvironmentEpisode
+from rlhf.envs.images import EpisodeImages
 from rlhf.envs.interface import Sampler, UserSide
 from rlhf.envs.session import Sessions, Setup
 from rlhf.envs.spec import EnvSpec
@@ -37,22 +38,32 @@ _MAX_WARNINGS = 10
 _MOST_TRIALS = 16
 
 
+class Surroundings(NamedTuple):
+    """What a run tells its episodes."""
+
+    tokenizer: Tokenizer
+    wanted: Wanted  # whether the rewards read the environments
+    prompt_limit: int
+    max_length: int  # the engine's context
+    image_reader: ImageReader | None = None
+    most_images: int = 0  # in one context
+
+
 class Episodes:
     """Plays the episodes of a run's environments, tools or agent."""
 
-    def __init__(
-        self, config: Config, code: EnvSpec, tokenizer: Tokenizer, wanted: Wanted, prompt_limit: int, max_length: int
-    ) -> None:
-        """`max_length` is the engine's context, and `wanted` says whether the rewards read the environments."""
+    def __init__(self, config: Config, code: EnvSpec, surroundings: Surroundings) -> None:
+        tokenizer, wanted, prompt_limit, max_length, image_reader, most_images = surroundings
         self.config, self.code, self._prompt_limit, self._max_length = config.env, code, prompt_limit, max_length
         self._retries = config.env.retries if config.env.on_error == "retry" else 0
-        self._who = "The environment" if code.agent is None else "The agent"
+        self._who = "The agent" if code.has_agent else "The environment"
         uses_own_syntax = config.env.tool_syntax == "auto"
+        images = EpisodeImages(image_reader, most_images)
         # A copy, since a tokenizer may not be set up in one thread while it encodes in another.
-        self._chat = ChatFormat(copy.deepcopy(tokenizer), config.data.chat_template_kwargs, uses_own_syntax)
-        if code.agent is not None:
+        self._chat = ChatFormat(copy.deepcopy(tokenizer), config.data.chat_template_kwargs, uses_own_syntax, images)
+        if code.has_agent:
             self._prepare_for_agents()
-        setup = Setup(code, config.env.kwargs, config.env.timeout, wanted)
+        setup = Setup(code, {} if code.verifiers else config.env.kwargs, config.env.timeout, wanted)
         isolates = code.shares_no_state_with_this_process if config.env.isolate == "auto" else config.env.isolate
         settings = SupervisorSettings("environment, tool or agent", "env", config.env.timeout, isolates)
         self.supervisor = Supervisor(partial(Sessions, setup), settings, code_hash=lambda: code.uses)
@@ -82,7 +93,7 @@ class Episodes:
         """
         environments: dict[str | None, object] = {}
         errors: dict[str | None, list[UserError]] = defaultdict(list)
-        for prompt in prompts if self.code.agent is None else ():
+        for prompt in () if self.code.has_agent else prompts:
             name = self.code.environment_for(prompt.row, prompt.columns)
             if name in environments:
                 continue
@@ -127,7 +138,7 @@ class Episodes:
             request = replace(request, seed=derive_seed(request.seed, "retry"))
 
     async def _attempt(self, prompt: Prompt, request: Request, sample: Sampler, user: UserSide) -> Sample:
-        if self.code.agent is None:
+        if not self.code.has_agent:
             return await self._environment_episode(prompt, user).play(request, sample)
         from rlhf.envs.agent_episode import AgentEpisode
         from rlhf.envs.endpoint import Endpoint
@@ -152,7 +163,7 @@ class Episodes:
 
         async def user(method: str, *arguments: object) -> Any:
             # Plain tools keep no state, so their calls can move to another process while the episode goes on.
-            callee = self.supervisor if self.code.tools and method == "answer" else host
+            callee = self.supervisor if self.code.has_plain_tools and method == "answer" else host
             return await callee.call("call", number, method, *arguments)
 
         try:
@@ -193,13 +204,3 @@ class Episodes:
         if (kind or message) not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(kind or message)
             warn(message, every_rank=True)
-
-
-@contextmanager
-def closed_on_error(episodes: Episodes | None) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        if episodes:
-            episodes.close()
-        raise

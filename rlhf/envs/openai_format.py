@@ -4,10 +4,11 @@ import json
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
 
+from rlhf.envs.images import PLACEHOLDER, as_logged, with_placeholders
 from rlhf.envs.replies import Reply
 from rlhf.types import Columns
 
@@ -16,23 +17,36 @@ MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
 MAX_STOP_STRINGS = 16
 
+RequestT = TypeVar("RequestT", bound=BaseModel)
 FinishReason = Literal["stop", "length", "tool_calls"]
 _Count = Annotated[int, Field(ge=1, strict=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class RequestError(Exception):
-    """Answered with OpenAI's error object. The episode goes on."""
+    """Answered with an error object that OpenAI's and Anthropic's clients both read. The episode goes on."""
 
     def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.body = {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": code}}
+        self.body = {
+            "type": "error",
+            "error": {"message": message, "type": "invalid_request_error", "param": param, "code": code},
+        }
 
 
 class TextPart(BaseModel):
     type: Literal["text"]
     text: str
+
+
+class ImageUrl(BaseModel):
+    url: Annotated[str, Field(pattern=r"^(data:|https?://)")]  # never a path, which would read this machine's files
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: ImageUrl
 
 
 class CalledFunction(BaseModel):
@@ -47,7 +61,7 @@ class MessageCall(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # as some servers and clients call it
     tool_calls: list[MessageCall] | None = None
@@ -56,14 +70,16 @@ class Message(BaseModel):
 
     @property
     def text(self) -> str:
-        return "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+        """The content, with a placeholder for each image."""
+        parts = self.content if isinstance(self.content, list) else [TextPart(type="text", text=self.content or "")]
+        return "".join(with_placeholders(part.text)[0] if part.type == "text" else PLACEHOLDER for part in parts)
 
     def as_a_turn(self, chat: "Sequence[Message]") -> Columns:
         """Returns the message as rewards and logs have it.
 
         A tool's result gets the name of the call in `chat` that it answers.
         """
-        turn = {"role": self.role, "content": self.text}
+        (turn,) = as_logged([{"role": self.role, "content": self.text}])
         if self.role != "tool":
             return turn
         names = {call.id: call.function.name for message in chat for call in message.tool_calls or ()}
@@ -111,13 +127,18 @@ class ChatRequest(BaseModel):
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
     @property
+    def image_urls(self) -> list[str]:
+        parts = [part for message in self.messages if isinstance(message.content, list) for part in message.content]
+        return [part.image_url.url for part in parts if part.type == "image_url"]
+
+    @property
     def schemas(self) -> list[Columns]:
         return [tool.function.as_a_schema() for tool in self.tools or ()]
 
 
-def parse_request(body: bytes) -> ChatRequest:
+def parse_request(kind: type[RequestT], body: bytes | Columns) -> RequestT:
     try:
-        return ChatRequest.model_validate_json(body)
+        return kind.model_validate_json(body) if isinstance(body, bytes) else kind.model_validate(body)
     except ValidationError as error:
         deepest = max(error.errors(), key=lambda item: (len(item["loc"]), not item["type"].endswith("_type")))
         names = [str(part) for part in deepest["loc"] if _is_a_field(part)]
@@ -171,6 +192,11 @@ def _message(reply: Reply) -> Columns:
             for call in reply.calls
         ]
     return message
+
+
+def named_event(kind: str, **fields: object) -> str:
+    """A server-sent event as the Responses and Messages APIs write it."""
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
 
 
 def events_of(response: dict[str, Any], with_usage: bool) -> Iterator[str]:

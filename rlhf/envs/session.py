@@ -5,6 +5,7 @@ All that goes in or out is plain data.
 
 import asyncio
 import copy
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from rlhf.data.chats import is_messages
 from rlhf.envs import trl_style
 from rlhf.envs.environment import Environment, Step, ToolEnvironment
+from rlhf.envs.mcp_servers import McpServer
 from rlhf.envs.spec import EnvSpec, accepted_by, check_agent
 from rlhf.envs.tools import Action, ToolCall, Turn, current_turn, uses_of
 from rlhf.errors import UserError
@@ -24,6 +26,7 @@ from rlhf.sandbox.calls import Failure, Interrupted, Raised, TimedOut, not_answe
 from rlhf.sandbox.loading import where
 from rlhf.sandbox.user_loop import Caller, SharedLoop, TimeLimit
 from rlhf.types import MAX_REWARD, Columns, Messages, ToolUse
+from rlhf.utils.seeds import digest
 
 _MARGIN_SECONDS = 1  # by which a step may outlast the tools that it calls
 
@@ -56,10 +59,15 @@ class Sessions:
         self.setup, self.code = setup, setup.code.imported()
         if self.code.agent is not None:
             check_agent(self.code.agent, setup.kwargs)
-        self.tools = ToolEnvironment(self.code.tools, setup.timeout) if self.code.tools else None  # type: ignore[arg-type]
+        self._servers = [McpServer(address) for address in self.code.mcp]
+        of_servers = [tool for server in self._servers for tool in server.tools]
+        tools: list[Any] = [*self.code.tools, *of_servers]
+        self.tools = ToolEnvironment(tools, setup.timeout) if tools else None
         if not all(map(_needs_no_schemas, self.code.environments.values())):
             import_module("transformers.utils.chat_template_utils")  # it takes seconds, which no limit should count
         self.description = self.code.identity()
+        if of_servers:
+            self.description += f" MCP tools ({digest(json.dumps(tool.schema).encode() for tool in of_servers)})"
         self.shared_loop = SharedLoop(setup.timeout)
         self._sessions: dict[int, Session] = {}
 
@@ -91,6 +99,8 @@ class Sessions:
 
     def close(self) -> None:
         self.shared_loop.close()
+        for server in self._servers:
+            server.close()
 
 
 class Session:

@@ -165,11 +165,15 @@ class Toolbox:
             return tool_message(call, self._error(fault)), ToolUse(UNKNOWN_TOOL, True)
         try:
             result = await run(partial(function, **call.arguments), seconds)
+            if parts := _parts_with_images(result):
+                return tool_message(call, "") | {"content": parts}, ToolUse(call.name, False)
             text = await run(partial(self._text, result), seconds) if not isinstance(result, str) else result
             return tool_message(call, str(text)), ToolUse(call.name, False)
         except TimedOut:
             fault = no_result_within(seconds)
         except Raised as raised:
+            if isinstance(raised.error, UserError):  # the run is at fault, and not the policy
+                raise raised.error from None
             fault = (
                 text_of(raised.error) if self.as_in_trl else f"{type(raised.error).__name__}: {text_of(raised.error)}"
             )
@@ -183,6 +187,17 @@ class Toolbox:
 
     def _error(self, fault: str) -> str:
         return str({"error": fault}) if self.as_in_trl else f"Error: {fault}"
+
+
+def _parts_with_images(result: object) -> list[Columns]:
+    """The parts of a message, if a tool has returned a PIL image, or a list with one. Otherwise empty."""
+    items = result if isinstance(result, list | tuple) else [result]
+    is_image = [type(item).__module__.startswith("PIL.") for item in items]
+    return [
+        {"type": "image", "image": item} if is_an_image else {"type": "text", "text": str(item)}
+        for item, is_an_image in zip(items, is_image, strict=True)
+        if any(is_image)
+    ]
 
 
 def no_result_within(seconds: float) -> str:

@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlhf.config.datasets import training_paths
 from rlhf.config.schema import Config
 from rlhf.data.columns import column, first_column, parse_row
 from rlhf.data.documents import COLOSSAL, colossal_document
 from rlhf.data.folders import TEST, TRAIN, VALIDATION, datasets_with_splits
 from rlhf.distributed.ranks import ALONE, Ranks
 from rlhf.distributed.stop import raise_on_all_ranks
-from rlhf.envs.episodes import Episodes
+from rlhf.envs.episodes import Episodes, Surroundings
 from rlhf.envs.spec import EnvSpec
 from rlhf.errors import BrokenWeights, UserError, first_few
 from rlhf.inference.text import sample_of
@@ -46,7 +47,7 @@ def evaluate(config: Config) -> None:
     config = with_chosen_split(config, [TEST, VALIDATION], takes_episodes=config.task.kind == "generate")
     config = with_data_settings_of_run(config)
     if config.task.shots:
-        datasets_with_splits("data.train", config.data.train, [TRAIN])  # to say which files the examples come from
+        datasets_with_splits("data.train", training_paths(config), [TRAIN])  # to name the examples' files
     folder, sweep = Path(str(config.output)).expanduser(), find_checkpoints(config)
     prompter = _prompter(config, sweep)
     evaluator = _EvaluateWorker(config, prompter, swaps=False)
@@ -127,17 +128,21 @@ class _EvaluateWorker:
         """Makes the worker. With no `replica` it only checks rows, and loads no model."""
         self._config, self._prompter, self._replica = config, prompter, replica or ALONE
         self._grades = config.task.kind == "generate"
-        self.rewards = Rewards(config.reward if self._grades else (), (), config.model.trust_remote_code)
+        # A judge grades each sample by itself, since the mean of ranks would be the same for every model.
+        configs = [reward.model_copy(update={"compare": False}) for reward in config.reward if self._grades]
+        self.rewards = Rewards(configs, (), config.model.trust_remote_code)
+        self.rewards.refuse_self_judges()
         code, wanted = EnvSpec.of(config.env), self.rewards.wants_environments
         lengths = prompter.prompt_tokens, prompter.max_length
-        self.episodes = Episodes(config, code, prompter.tokenizer, wanted, *lengths) if code else None
+        surroundings = Surroundings(prompter.tokenizer, wanted, *lengths, prompter.reader, prompter.most_images)
+        self.episodes = Episodes(config, code, surroundings) if code else None
         self._is_plain = code is None or code.needs_a_reward  # the rows need prompts, and the job needs a reward
         self._tasks = Tasks(config, prompter, self.rewards.needs_answers, needs_prompts=self._is_plain)
         self._model = ServedModel(config, prompter, swaps, self._replica)
         self._has_tried = self._is_worker = replica is not None
         if replica:
-            for classifier in self.rewards.classifiers:
-                classifier.load(resolve_dtype(config.model.dtype))
+            for reward in self.rewards.with_models:
+                reward.load(resolve_dtype(config.model.dtype))
 
     def close(self) -> None:
         self.rewards.close()

@@ -30,6 +30,7 @@ from rlhf.jobs.batch.files import (
 from rlhf.jobs.batch.inputs import job_identity, ranks_of_job, scan_input_across_ranks, with_chosen_split
 from rlhf.jobs.batch.parquet import NUMBER, Rows
 from rlhf.models.load import load_policy_tokenizer, resolve_dtype
+from rlhf.rewards.classifier import ClassifierReward
 from rlhf.rewards.combined import Rewards
 from rlhf.rewards.conventions import RewardBatch
 from rlhf.types import Group, Sample, Trajectory
@@ -80,13 +81,14 @@ class _ScoreWorker:
         """Makes the worker. With no `replica` it only checks rows, and loads no reward model."""
         self._config, self._replica = config, replica or ALONE
         self.rewards = Rewards(config.reward, (), config.model.trust_remote_code)
+        self.rewards.refuse_self_judges()
         has_tokenizer = config.model.path or config.model.tokenizer
         self.tokenizer = load_policy_tokenizer(config, [config.model.path]) if has_tokenizer else None
         if self.rewards.needs_tokens and self.tokenizer is None:
             raise UserError("This reward counts tokens. Set model.path or model.tokenizer to say whose.")
         if replica:
-            for classifier in self.rewards.classifiers:
-                classifier.load(resolve_dtype(config.model.dtype), config.rollout, replica)
+            for reward in self.rewards.with_models:
+                reward.load(resolve_dtype(config.model.dtype), config.rollout, replica)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False) if self.tokenizer else []
@@ -123,8 +125,9 @@ class _ScoreWorker:
         if self._replica.rank == 0:
             batch = self.rewards.score(batch, None, self._config.seed)
         else:  # a replica's other ranks only take part in its reward models' forward passes
-            for classifier in self.rewards.classifiers:
-                classifier.start(RewardBatch.of(batch))()
+            for reward in self.rewards.with_models:
+                if isinstance(reward, ClassifierReward):
+                    reward.start(RewardBatch.of(batch))()
         results = []
         for item, group in zip(chunk.items, batch, strict=True):
             result = passed_through(item, self._config, _added_names(item, self._config))

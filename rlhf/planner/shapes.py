@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModel
 
+from rlhf.config.datasets import all_reward_configs, all_sets, holds_second_policy
 from rlhf.config.schema import Config, LoraConfig
 from rlhf.errors import UserError
 from rlhf.inference.cache_shape import CacheShape, cache_shape
@@ -135,10 +136,16 @@ def workload_of(
         )
     if config.reference.path:
         reference = _shape(skeleton("reference.path", config.reference.path), None)
-    elif config.holds_second_policy:
+    elif holds_second_policy(config):
         reference = _shape(policy, None)
-    reward_paths = [base_path(source.model) for source in config.reward if source.model]
+    sources = all_reward_configs(config)
+    reward_paths = [base_path(source.model) for source in sources if source.model]
     rewards = [skeleton("reward.model", path, has_lm_head=False) for path in reward_paths]
+    shardable = [reward for reward in rewards if can_be_sharded(reward.config)]
+    whole = [reward for reward in rewards if reward not in shardable]
+    whole += [skeleton("reward.judge", path) for path in {source.local_judge for source in sources} if path]
+    if config.reference.path and holds_second_policy(config):  # it judges, beside the reference
+        shardable.append(policy)
     policy_shape = _shape(policy, lora, config.model.train_vision)
     if config.model.quantize:
         policy_shape = policy_shape.in_4_bits()
@@ -153,8 +160,8 @@ def workload_of(
         critic=critic,
         reference=reference,
         teacher=_shape(skeleton("teacher.path", config.teacher.path), None) if config.teacher.path else None,
-        shardable_reward_parameters=sum(reward.num_parameters() for reward in rewards if can_be_sharded(reward.config)),
-        whole_reward_parameters=sum(reward.num_parameters() for reward in rewards if not can_be_sharded(reward.config)),
+        shardable_reward_parameters=sum(reward.num_parameters() for reward in shardable),
+        whole_reward_parameters=sum(reward.num_parameters() for reward in whole),
         cache=cache_shape(policy.config, dtype),
         engine_length=engine_length(policy.config, config.rollout, max_length),
         small_engine_length=engine_length(policy.config, config.rollout, max_length, is_small=True),
@@ -163,7 +170,7 @@ def workload_of(
         uses_vllm=engine == "vllm" or (engine == "auto" and (assume_vllm or find_spec("vllm") is not None)),
         has_experts=bool(expert_weights(policy)),
         sharing_obstacle=_sharing_obstacle(config, policy),
-        has_agent=bool(config.env.agent),
+        has_agent=any(dataset.env.has_agent for dataset in all_sets(config)),
     )
 
 

@@ -54,7 +54,7 @@ def resolve(function: str | Function) -> Function:
     """The function itself, imported if it is given by name."""
     if callable(function):
         return function
-    return import_named("reward.fn", function, list(GRADERS), usual=("compute_score", "reward_func"))
+    return import_named("reward.fn", function, [*GRADERS, "code"], usual=("compute_score", "reward_func"))
 
 
 def describe(function: Function) -> FunctionInfo:

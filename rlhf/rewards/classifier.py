@@ -99,11 +99,7 @@ class ClassifierReward(Reward):
     def load_shards_across_ranks(self, dtype: torch.dtype, ranks: Ranks) -> None:
         """The caller has transformers load for ZeRO-3, and then gives `model` to DeepSpeed."""
         self._runner = HfClassifier(self._read(dtype, ranks), ranks)
-        self.model, self._sharded_over = self._runner.model, ranks
-
-    @property
-    def is_sharded(self) -> bool:
-        return self._sharded_over.size > 1
+        self.model, self._sharded_over, self.is_sharded = self._runner.model, ranks, ranks.size > 1
 
     def _read(self, dtype: torch.dtype, sharded_over: Ranks) -> Model:
         if self._adapter:
@@ -124,7 +120,6 @@ class ClassifierReward(Reward):
         return [self._encode(_prompt_of(sample, prompt), sample.text) for prompt, sample in batch.pairs]
 
     def scores_across_ranks(self, batch: RewardBatch) -> list[Score]:
-        """Scores a batch with a sharded model, whose passes must start on all ranks or on none."""
         with raise_on_all_ranks(self._sharded_over):
             encoded = self._encode_batch(batch)
         with raise_on_all_ranks(self._sharded_over):

@@ -1,6 +1,6 @@
 """Rewards: the terms of a run's reward, weighted and summed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from rlhf.config.schema import RewardConfig
@@ -10,14 +10,17 @@ from rlhf.distributed.rng import preserved_rng
 from rlhf.errors import UserError
 from rlhf.rewards.calls import Function
 from rlhf.rewards.classifier import ClassifierReward
+from rlhf.rewards.code import CodeReward
 from rlhf.rewards.conventions import RewardBatch
 from rlhf.rewards.environments import Wanted
 from rlhf.rewards.functions import FunctionReward, GraderReward
 from rlhf.rewards.graders import GRADERS
+from rlhf.rewards.local_judge import LocalJudge, SelfJudge
 from rlhf.rewards.placing import placed
 from rlhf.rewards.reward import PendingScores, Reward
 from rlhf.rewards.scores import Score, check_size, warn_of_failures
 from rlhf.rewards.server import ServerReward
+from rlhf.rewards.server_judge import ServerJudge
 from rlhf.types import Group, Prompt, Sample, Trajectory
 from rlhf.utils.console import warn
 
@@ -38,7 +41,7 @@ class Rewards:
             if not callable(function):
                 raise UserError(f"reward must be a function or a list of functions, not {function!r:.60}.")
         if len(configs) > 1 and not functions and not all(config.has_source for config in configs):
-            raise UserError("Each reward needs one of reward.fn, reward.model and reward.url.")
+            raise UserError("Each reward needs one of reward.fn, reward.model, reward.url and reward.judge.")
         self.terms: dict[str, tuple[Reward, RewardConfig]] = {}  # by the name in the metrics
         self.given_configs, self.has_given_functions = tuple(configs), bool(functions)
         if functions:
@@ -50,14 +53,27 @@ class Rewards:
             for config in self.configs:
                 if config.has_source:
                     self._add(_make_reward(config, trust_remote_code), config)
-        self.classifiers = [reward for reward, _ in self.terms.values() if isinstance(reward, ClassifierReward)]
 
-    def _add(self, reward: Reward, config: RewardConfig) -> None:
+    def _add(self, reward: Reward, config: RewardConfig) -> str:
         name, number = reward.name, 1
         while name in self.terms or name in _RESERVED_NAMES:
             number += 1
             name = f"{reward.name}_{number}"
         self.terms[name] = reward, config
+        return name
+
+    def applies(self, name: str, group: Group) -> bool:
+        """Whether the term of this name scores the group."""
+        return True
+
+    @property
+    def with_models(self) -> list[ClassifierReward | LocalJudge]:
+        """The terms that have a model of their own to load."""
+        return [reward for reward, _ in self.terms.values() if isinstance(reward, ClassifierReward | LocalJudge)]
+
+    @property
+    def self_judges(self) -> list[SelfJudge]:
+        return [reward for reward, _ in self.terms.values() if isinstance(reward, SelfJudge)]
 
     def identity(self) -> dict[str, list[object]]:
         """What a resumed run or job must find unchanged, with an entry for each term in each list.
@@ -79,7 +95,11 @@ class Rewards:
     @property
     def reads_any_column(self) -> bool:
         """Whether a term is handed a row's other columns, as the user's own functions and servers are."""
-        return not all(isinstance(reward, GraderReward | ClassifierReward) for reward, _ in self.terms.values())
+        return any(reward.reads_any_column for reward, _ in self.terms.values())
+
+    @property
+    def own_columns(self) -> set[str]:
+        return {name for reward, _ in self.terms.values() for name in reward.own_columns}
 
     @property
     def needs_tokens(self) -> bool:
@@ -101,14 +121,14 @@ class Rewards:
         """Shows the terms at least one row of each shape, before scoring. With `required`, a term must exist."""
         self.choose_default(rows)
         if not self.terms and required:
-            raise UserError("There is no reward. Set reward.fn, reward.model or reward.url.")
+            raise UserError("There is no reward. Set reward.fn, reward.model, reward.url or reward.judge.")
         for reward, _ in self.terms.values():
             reward.check(rows)
 
     def check_answers(self, rows: Sequence[Row]) -> None:
-        """Refuse a gold answer that a built-in grader cannot use. Unlike `check`, this must see every row."""
+        """Refuses a row that a built-in grader or a judge cannot use. Unlike `check`, this must see every row."""
         for reward, _ in self.terms.values():
-            if isinstance(reward, GraderReward):
+            if reward.checks_every_row:
                 reward.check(rows)
 
     def try_on(
@@ -129,18 +149,18 @@ class Rewards:
             trial.append(Sample(trajectory, index, text, environment=environment))
         try:
             with preserved_rng():
-                for reward, _ in self.terms.values():
-                    scores = reward.try_on(RewardBatch([prompt] * samples, trial, state))
-                    warn_of_failures(reward.name, scores, [prompt.row] * samples)
+                for name, (reward, config) in self.terms.items():
+                    if (batch := self._batch_for(name, [Group(prompt, trial)], state)).samples:
+                        warn_of_failures(name, reward.try_on(batch), [prompt.row] * samples, config.on_error)
         except UserError as error:
             raise UserError(f"{error} (This was a trial, on the response {text!r:.40}.)") from None
 
-    def run_sharded_models_across_ranks(self, groups: Sequence[Group]) -> dict[str, PendingScores]:
+    def run_sharded_models_across_ranks(self, groups: Sequence[Group], seed: int) -> dict[str, PendingScores]:
         """Runs the reward models of which each rank holds a part. A rank with no groups must call this too."""
         return {
-            name: reward.scores_across_ranks(RewardBatch.of(groups)).copy
+            name: reward.scores_across_ranks(self._batch_for(name, groups, seed=seed)).copy
             for name, (reward, _) in self.terms.items()
-            if isinstance(reward, ClassifierReward) and reward.is_sharded
+            if reward.is_sharded
         }
 
     def score(
@@ -154,25 +174,37 @@ class Rewards:
 
         `started` has the terms that are at work on these groups already.
         """
-        batch, started = RewardBatch.of(groups, state, seed), started or {}
-        if not batch.samples or not self.terms:
+        batches = {name: self._batch_for(name, groups, state, seed) for name in self.terms}
+        batches, started = {name: batch for name, batch in batches.items() if batch.samples}, started or {}
+        if not batches:
             return list(groups)
         try:
-            pending = {name: started.get(name) or reward.start(batch) for name, (reward, _) in self.terms.items()}
+            pending = {name: started.get(name) or self.terms[name][0].start(batch) for name, batch in batches.items()}
             scores = {name: wait() for name, wait in pending.items()}
         except BaseException:
             self.close()  # which cancels the calls that are still running
             raise
-        for name in self.terms:
-            warn_of_failures(name, scores[name], [prompt.row for prompt in batch.prompts])
-        scored = (
-            self._with_scores(sample, {name: scores[name][index] for name in self.terms}, prompt.row)
-            for index, (prompt, sample) in enumerate(batch.pairs)
-        )
-        return [
-            Group(group.prompt, [sample if sample.failure else next(scored) for sample in group.samples])
-            for group in groups
-        ]
+        for name, batch in batches.items():
+            warn_of_failures(name, scores[name], [prompt.row for prompt in batch.prompts], self.terms[name][1].on_error)
+        remaining = {name: iter(of_term) for name, of_term in scores.items()}
+        return [self._scored_group(group, remaining) for group in groups]
+
+    def _batch_for(self, name: str, groups: Sequence[Group], state: object = None, seed: int = 0) -> RewardBatch:
+        return RewardBatch.of([group for group in groups if self.applies(name, group)], state, seed)
+
+    def _scored_group(self, group: Group, remaining: Mapping[str, Iterator[Score]]) -> Group:
+        """Takes the group's scores from those that remain of each term."""
+        names, samples = [name for name in remaining if self.applies(name, group)], []
+        for sample in group.samples:
+            if not sample.failure:
+                sample = self._with_scores(sample, {name: next(remaining[name]) for name in names}, group.prompt.row)
+            samples.append(sample)
+        lowest = min((sample.reward for sample in samples if sample.reward is not None), default=None)
+        gives_lowest = {name for name in names if self.terms[name][1].on_error == "lowest"}
+        for index, sample in enumerate(samples):
+            if gives_lowest.intersection(sample.failed):
+                samples[index] = replace(sample, reward=lowest, placed_rewards=())
+        return Group(group.prompt, samples)
 
     def _with_scores(self, sample: Sample, scores: Mapping[str, Score], place: str) -> Sample:
         """The sample with the weighted sum of `scores` as its reward.
@@ -180,9 +212,10 @@ class Rewards:
         As in TRL, a term that gives None is left out of the sum. If all do, or any fails, the sample is unscored.
         """
         reward = sample.reward  # the environment's reward, if there is one
-        for name, (_, config) in self.terms.items():
-            if (value := scores[name].value) is not None:
-                reward = (reward or 0.0) + config.weight * value
+        weights = {name: self.terms[name][1].weight for name in scores}
+        for name, score in scores.items():
+            if score.value is not None:
+                reward = (reward or 0.0) + weights[name] * score.value
         failed = tuple(name for name, score in scores.items() if score.failure)
         if failed:  # the sum of the other terms would count the failure as a 0
             reward = None
@@ -190,10 +223,10 @@ class Rewards:
         rewards = {**sample.rewards, **{name: score.value for name, score in scores.items()}}
         extras = {f"{name}/{key}": value for name, score in scores.items() for key, value in score.extras.items()}
         placed_rewards = list(sample.placed_rewards)
-        for name, (_, config) in self.terms.items():
+        for name, weight in weights.items():
             if scores[name].parts and sample.trajectory.prompt_ids:  # the score command needs only their sum
                 own = placed(scores[name].parts, sample, f"Reward '{name}', on {place},")
-                placed_rewards += [(action, config.weight * value) for action, value in own]
+                placed_rewards += [(action, weight * value) for action, value in own]
         return replace(
             sample,
             reward=reward,
@@ -205,9 +238,33 @@ class Rewards:
             environment=None,
         )
 
+    def refuse_self_judges(self) -> None:
+        """For a batch job, which has no starting model."""
+        if self.self_judges:
+            raise UserError("reward.judge=self is for training. Set it to the path of the model that is to judge.")
+
     def close(self) -> None:
         for reward, _ in self.terms.values():
             reward.close()
+
+
+class RewardsBySet(Rewards):
+    """The rewards of a run with named sets. Each term scores only the groups of the sets that have it."""
+
+    def __init__(self, top_level: Rewards, by_set: Mapping[str, Rewards]) -> None:
+        """`by_set` goes by the sets' keys in the config. Sets with equal rewards have one object."""
+        self.terms, self.configs = {}, top_level.configs
+        self.given_configs, self.has_given_functions = top_level.given_configs, top_level.has_given_functions
+        self._sets_of_term: dict[str, list[str]] = {}
+        for rewards in dict.fromkeys(by_set.values()):
+            for reward, config in rewards.terms.values():
+                self._sets_of_term[self._add(reward, config)] = [key for key in by_set if by_set[key] is rewards]
+
+    def applies(self, name: str, group: Group) -> bool:
+        return group.prompt.dataset in self._sets_of_term[name]
+
+    def identity(self) -> dict[str, list[object]]:
+        return super().identity() | {"the sets of each reward": list(self._sets_of_term.values())}
 
 
 def _configs_for_functions(configs: Sequence[RewardConfig], count: int) -> tuple[RewardConfig, ...]:
@@ -227,6 +284,12 @@ def _configs_for_functions(configs: Sequence[RewardConfig], count: int) -> tuple
 
 
 def _make_reward(config: RewardConfig, trust_remote_code: bool) -> Reward:
+    if config.judge == "self":
+        return SelfJudge(config)
+    if config.judge:
+        return ServerJudge(config) if config.judge_is_a_server else LocalJudge(config, trust_remote_code)
+    if config.fn == "code":
+        return CodeReward(config)
     if config.model:
         return ClassifierReward(config, trust_remote_code)
     if config.url:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from rlhf.data.columns import column
 from rlhf.data.tables import folded
@@ -28,6 +28,7 @@ class RewardBatch:
     samples: Sequence[Sample]
     state: object = None  # TRL's trainer_state
     seed: int = 0
+    group_ids: Sequence[int] = ()  # for each sample, a number that only its group has
 
     @property
     def pairs(self) -> Iterator[tuple[Prompt, Sample]]:
@@ -36,8 +37,20 @@ class RewardBatch:
     @classmethod
     def of(cls, groups: Iterable[Group], state: object = None, seed: int = 0) -> Self:
         """Makes a batch of the groups' samples. An episode that has failed is left out, and stays unscored."""
-        pairs = [(group.prompt, sample) for group in groups for sample in group.samples if not sample.failure]
-        return cls([prompt for prompt, _ in pairs], [sample for _, sample in pairs], state, seed)
+        prompts, samples, group_ids = [], [], []
+        for group in groups:
+            played = [sample for sample in group.samples if not sample.failure]
+            if played:
+                prompts += [group.prompt] * len(played)
+                samples += played
+                group_ids += [derive_seed(seed, group.prompt.row, group.samples[0].index)] * len(played)
+        return cls(prompts, samples, state, seed, group_ids)
+
+    def groups(self) -> list[Group]:
+        by_id: dict[int, Group] = {}
+        for group_id, (prompt, sample) in zip(self.group_ids, self.pairs, strict=True):
+            by_id.setdefault(group_id, Group(prompt, [])).samples.append(sample)
+        return list(by_id.values())
 
 
 def convention_of(function: FunctionInfo) -> str:
@@ -71,25 +84,33 @@ def calls_for(
     def by_keyword(arguments: Mapping[str, object], seed: int) -> Call:
         return Call((), _accepted_arguments(function, {**arguments, **kwargs}), seed)
 
+    of_sets: dict[str, Any] = {
+        "set_name": [prompt.set_name for prompt in batch.prompts],
+        "group_id": list(batch.group_ids),
+    }
+    # Other frameworks have neither, so a function gets each only if it names it. A column of that name comes first.
+    of_sets = {name: values for name, values in of_sets.items() if name in function.parameters}
     if convention == "openrlhf":
         by_position = openrlhf_lists(batch)
         further = function.parameters[len(by_position) :]
-        named = {name: values for name, values in _column_lists(batch, columns).items() if name in further}
+        named = {name: values for name, values in (of_sets | _column_lists(batch, columns)).items() if name in further}
         return [Call(tuple(by_position.values()), {**named, **kwargs}, seeds[0])]
     if convention == "trl":
-        arguments = _trl_arguments(batch, columns)
+        arguments = of_sets | _trl_arguments(batch, columns)
         if "completion_mask" in function.parameters:  # TRL has none, so its functions do not expect it
             arguments.setdefault("completion_mask", [sample.trajectory.action_mask for sample in batch.samples])
         return [by_keyword(arguments, seeds[0])]
     per_sample = [_verl_arguments(prompt, sample) for prompt, sample in batch.pairs]
     if convention == "verl":
-        return [
-            by_keyword(_row_columns(function, prompt, columns) | arguments, seed)
-            for prompt, arguments, seed in zip(batch.prompts, per_sample, seeds, strict=True)
-        ]
+        calls = []
+        for index, prompt in enumerate(batch.prompts):
+            of_its_set = {name: values[index] for name, values in of_sets.items()}
+            arguments = of_its_set | _row_columns(function, prompt, columns) | per_sample[index]
+            calls.append(by_keyword(arguments, seeds[index]))
+        return calls
     # verl's batch form takes the same arguments as lists, under plural names.
     lists = {f"{name}s": [arguments[name] for arguments in per_sample] for name in per_sample[0]}
-    return [by_keyword(_column_lists(batch, columns) | lists, seeds[0])]
+    return [by_keyword(of_sets | _column_lists(batch, columns) | lists, seeds[0])]
 
 
 def openrlhf_lists(batch: RewardBatch) -> dict[str, list[object]]:
@@ -103,7 +124,7 @@ def openrlhf_lists(batch: RewardBatch) -> dict[str, list[object]]:
 
 def _verl_arguments(prompt: Prompt, sample: Sample) -> dict[str, object]:
     return {
-        "data_source": prompt.source,
+        "data_source": prompt.source or prompt.set_name,
         "solution_str": sample.text,
         "ground_truth": prompt.answer,
         "extra_info": prompt.columns.get("extra_info") or {},

@@ -33,6 +33,8 @@ _PLACE_IN_A_TABLE = re.compile(r"(?i)\.[ct]sv(?:\.\w+)?:\d+$")
 class FunctionReward(Reward):
     """A user's function, called as TRL, verl or OpenRLHF would call it."""
 
+    reads_any_column = True
+
     def __init__(self, function: str | Function, config: RewardConfig) -> None:
         self.config = config
         self.uses = code_used_by(function)
@@ -132,6 +134,8 @@ class FunctionReward(Reward):
 
 class GraderReward(FunctionReward):
     """A built-in grader, called once for each sample."""
+
+    reads_any_column, checks_every_row = False, True
 
     def __init__(self, config: RewardConfig) -> None:
         self._grader = graders.GRADERS[str(config.fn)]

@@ -12,7 +12,7 @@ PendingScores = Callable[[], list[Score]]  # waits for the scores of a batch, an
 
 
 class Reward:
-    """One term of the reward: a function, a built-in grader, a model or a server.
+    """One term of the reward: a function, a built-in grader, a model, a judge or a server.
 
     A subclass implements `start`, and `combined.py` chooses it from the config.
     """
@@ -23,6 +23,10 @@ class Reward:
     needs_answers = False  # whether each row must have a gold answer
     needs_tokens = False  # whether each sample must have its token ids, and not only its text
     wants_environments: Wanted = "no"
+    reads_any_column = False  # whether it is handed a row's other columns, as the user's own code is
+    own_columns: tuple[str, ...] = ()  # or else those that it reads, beside the prompt and the answer
+    checks_every_row = False  # whether `check` must see each row, and not only one of each shape
+    is_sharded = False  # whether all ranks must score together, through `scores_across_ranks`
     # In a rollout, `start` is called as soon as groups of this many samples have ended. With None, it gets a step's.
     samples_per_start: int | None = None
     # Whether a call is expected to wait, as for a server. It is never timed, since no result may depend on the clock.
@@ -30,6 +34,10 @@ class Reward:
 
     def start(self, batch: RewardBatch) -> PendingScores:
         """Begins to score a batch in the background. Work for the trainer's own thread is left to the result."""
+        raise NotImplementedError
+
+    def scores_across_ranks(self, batch: RewardBatch) -> list[Score]:
+        """Scores a batch with a model whose passes must start on all ranks or on none."""
         raise NotImplementedError
 
     def check(self, rows: Sequence[Row]) -> None:

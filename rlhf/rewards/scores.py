@@ -28,17 +28,20 @@ class Score(NamedTuple):
 
 
 def failed_scores(name: str, failure: str, places: Sequence[str], on_error: str) -> list[Score]:
-    """Stops the run, or with reward.on_error=skip, returns a failed score for each of `places`."""
+    """Stops the run, or if reward.on_error lets it go on, returns a failed score for each of `places`."""
     if on_error == "stop":
         raise UserError(_failure_message(name, failure, places))
     return [Score(None, failure=failure)] * len(places)
 
 
-def warn_of_failures(name: str, scores: Sequence[Score], places: Sequence[str]) -> None:
+def warn_of_failures(name: str, scores: Sequence[Score], places: Sequence[str], on_error: str) -> None:
     """Reports all of a batch's failures in one warning, which gives the cause of the first."""
     if failed := [(score.failure, place) for score, place in zip(scores, places, strict=False) if score.failure]:
         message = _failure_message(name, failed[0][0], [place for _, place in failed])
-        warn(f"{message} It leaves {counted(len(failed), 'unscored sample')}.", every_rank=True)
+        outcome = f"It leaves {counted(len(failed), 'unscored sample')}."
+        if on_error == "lowest":
+            outcome = f"It leaves {counted(len(failed), 'sample')} with the lowest reward of the group."
+        warn(f"{message} {outcome}", every_rank=True)
 
 
 def _failure_message(name: str, failure: str, places: Sequence[str]) -> str:

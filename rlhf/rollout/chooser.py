@@ -93,4 +93,6 @@ class _Rows(Sequence[Columns]):
     def __getitem__(self, index: int | slice) -> Columns | list[Columns]:
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
-        return {"prompt": self._prompts[index].content, **self._prompts[index].columns}
+        prompt = self._prompts[index]
+        of_its_set = {"set_name": prompt.set_name} if prompt.set_name else {}
+        return {"prompt": prompt.content, **of_its_set, **prompt.columns}

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+from rlhf.config.datasets import judges_itself
 from rlhf.distributed.public import public_collectives_span
 from rlhf.distributed.ranks import Ranks
 from rlhf.distributed.rng import preserved_rng
@@ -56,6 +57,8 @@ class ColocatedWorker:
         self._prompts, self._held_out, self._settings, self._scorer = prompts, held_out, settings, scorer
         self._training, self._predictor, self._ranks = training, predictor, ranks
         self._is_asynchronous = config.rollout.max_staleness > 0
+        # A policy that judges must be on the device between two rounds.
+        self._keeps_the_guard = config.algo.refills > 0 and not judges_itself(config)
         self._scheduler = Scheduler(prompts, ranks.size, saved, scorer.gains_from_working_ahead)
         self._in_flight = InFlight(predictor, settings, ranks.rank)
         self._own: set[GroupId] = set()  # those of the replica's groups that this rank scores
@@ -74,7 +77,7 @@ class ColocatedWorker:
 
     def next_batch(self, step: int, clock: Clock) -> Batch:
         config, sample_round = self._config, partial(self._round_across_ranks, step, clock)
-        with self._one_guard_for_all_rounds(clock) if config.algo.refills else nullcontext():
+        with self._one_guard_for_all_rounds(clock) if self._keeps_the_guard else nullcontext():
             batch = sample_rounds_across_ranks(sample_round, self._prompts, self._ranks)
         if self._is_asynchronous:
             for phase in ("generate", "wait"):  # a step may have had neither

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from rlhf.config.datasets import training_weights
 from rlhf.config.schema import Config
 from rlhf.data.example_set import ExampleSet
 from rlhf.data.order import indices_for_step, indices_within_epoch, mixed_indices
@@ -32,9 +33,9 @@ class ExampleLoader:
         seed = self._config.seed if data.shuffle else None
         number = step - self._data_start
         epoch = number * count / size
-        if data.weights:
-            sizes = [self._train.dataset_sizes[number] for number in range(len(data.weights))]
-            indices = mixed_indices(sizes, data.weights, number, count, seed)
+        if weights := training_weights(self._config):
+            sizes = [self._train.dataset_sizes[number] for number in range(len(weights))]
+            indices = mixed_indices(sizes, weights, number, count, seed)
         elif data.epochs:
             indices, epoch = indices_within_epoch(size, number, count, seed), number / math.ceil(size / count)
         else:

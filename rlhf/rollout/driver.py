@@ -1,6 +1,7 @@
 """The lockstep driver, which moves one replica's episodes forward a token of the engine at a time."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Protocol, cast
 
@@ -10,7 +11,7 @@ from rlhf.errors import UserError
 from rlhf.inference.interface import Engine, Finished
 from rlhf.inference.requests import check_length
 from rlhf.inference.text import decode_after
-from rlhf.rollout.runners import EpisodeKey, EpisodeRunner, Events, MultiTurnRunner, RequestKey, SingleTurnRunner
+from rlhf.rollout.runners import EpisodeKey, Events, RequestKey, Runners
 from rlhf.types import Prompt, Request, Sample, Tokenizer, Trajectory
 from rlhf.utils.seeds import derive_seed
 
@@ -36,11 +37,11 @@ class EpisodeDriver:
     The ranks of a replica must submit the same requests between the same two tokens, so they make the same calls here.
     """
 
-    def __init__(self, host: EngineHost, episodes: Episodes | None) -> None:
+    def __init__(self, host: EngineHost, episodes: Mapping[str, Episodes]) -> None:
         self._host = host
         # The user's code answers when it will. So only the first rank runs it, and tells the others what to submit.
         self._episode_ranks = host.replica if episodes else ALONE
-        self._runner: EpisodeRunner = MultiTurnRunner(episodes) if episodes else SingleTurnRunner(host.tokenizer)
+        self._runner = Runners(episodes, host.tokenizer)
         self._requests: dict[RequestKey, Request] = {}  # that have not ended
         self._unsubmitted: set[RequestKey] = set()
         self.paused_tokens: dict[RequestKey, Trajectory] = {}  # for each request, its tokens up to the last pause

@@ -103,14 +103,15 @@ class InFlight:
         """Returns what a checkpoint holds of each group. The engine must be paused.
 
         An environment cannot be saved. So an episode that is under way is left out, as is one whose environment the
-        rewards are still to read.
+        rewards are still to read, and one with images.
         """
         progress: dict[GroupId, dict[int, Sample | Trajectory]] = {
-            group_id: {number: sample for number, sample in ended.items() if sample.environment is None}
+            group_id: {number: sample for number, sample in ended.items() if _can_be_saved(sample)}
             for group_id, ended in self._ended.items()
         }
-        if self._settings.episodes is None:
-            for ((*fields, number), _), trajectory in self.driver.paused_tokens.items():
+        for ((*fields, number), _), trajectory in self.driver.paused_tokens.items():
+            prompt = self._prompts.get(GroupId(*fields))  # an agent may have ended without waiting for its reply
+            if prompt and prompt.dataset not in self._settings.episodes:
                 progress[GroupId(*fields)][number] = trajectory
         return {**progress}
 
@@ -143,8 +144,15 @@ def sample_held_out_across_ranks(
     return [group for index, group in groups.items() if owners[index] == ranks.rank]
 
 
+def _can_be_saved(sample: Sample) -> bool:
+    shows_images = sample.has_episode and any(trajectory.images for trajectory in sample.trajectories)
+    return sample.environment is None and not shows_images
+
+
 def _with_images(saved: Sample | Trajectory | None, prompt: Prompt) -> Sample | Trajectory | None:
     """Gives a resumed sample its prompt's images. A checkpoint does not hold them, since their files may move."""
     if isinstance(saved, Sample):
-        return replace(saved, trajectory=replace(saved.trajectory, images=prompt.images))
+        return (
+            saved if saved.has_episode else replace(saved, trajectory=replace(saved.trajectory, images=prompt.images))
+        )
     return replace(saved, images=prompt.images) if saved else None

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlhf.config.datasets import training_weights
 from rlhf.config.schema import Config
 from rlhf.data.order import indices_for_step, mixed_indices
 from rlhf.data.prompt_set import PromptSet
@@ -30,14 +31,14 @@ class PromptSampler:
         if round_number:
             return self.random_indices(count, "refill", step, round_number)
         seed = self.config.seed if self.config.data.shuffle else None
-        if weights := self.config.data.weights:
+        if weights := training_weights(self.config):
             return mixed_indices(self._dataset_sizes, weights, step - self.data_start, count, seed)
         return indices_for_step(len(self.train), step - self.data_start, count, seed)
 
     def random_indices(self, count: int, *purpose: int | str) -> list[int]:
         """Picks prompts at random, so that the order of the data stays a function of the step alone."""
         generator, sizes = random.Random(derive_seed(self.config.seed, *purpose)), self._dataset_sizes
-        if weights := self.config.data.weights:
+        if weights := training_weights(self.config):
             datasets = generator.choices(range(len(sizes)), weights, k=count)
             return [sum(sizes[:dataset]) + generator.randrange(sizes[dataset]) for dataset in datasets]
         return generator.choices(range(len(self.train)), k=count)
@@ -58,4 +59,4 @@ class PromptSampler:
 
     @property
     def _dataset_sizes(self) -> list[int]:
-        return [self.train.dataset_sizes[number] for number in range(len(self.train.dataset_names))]
+        return [self.train.dataset_sizes[number] for number in range(len(self.train.dataset_keys))]

@@ -31,7 +31,7 @@ def gather_records(
                 "tokens": sample.action_count,
             }
             optional = {
-                "source": group.prompt.source or group.prompt.origin,
+                "source": group.prompt.logged_source,
                 "metrics": sample.metrics,
                 "images": [file.source for file in group.prompt.images.files] if group.prompt.images else None,
                 "extras": sample.extras,
@@ -75,10 +75,12 @@ def _summarize(records: Sequence[Record]) -> Metrics:
     for source in dict.fromkeys(record["source"] for record in records if "source" in record):
         of_source = [record for record in records if record.get("source") == source]
         metrics[f"reward/source/{source}"] = mean(record["reward"] for record in of_source)
-    if "turns" in records[0]:
+    if any("turns" in record for record in records):
+        episodes = [record for record in played if "turns" in record]
         metrics["env/failed"] = len(records) - len(played)
-        metrics["response/turns_mean"] = mean(_policy_turns(record) for record in played)
-        metrics["response/forks_mean"] = mean(record.get("forks", 0) for record in played)
+        metrics["env/episodes"] = sum("turns" in record for record in records)
+        metrics["response/turns_mean"] = mean(_policy_turns(record) for record in episodes)
+        metrics["response/forks_mean"] = mean(record.get("forks", 0) for record in episodes)
         metrics |= _tool_metrics([record for record in records if "tool_calls" in record])
     if any("kl" in record for record in records):
         # The mean log-ratio of a few samples can fall below 0, which no KL does.

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import queue
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import nullcontext, suppress
 from typing import NamedTuple, Protocol
@@ -34,10 +35,43 @@ class EpisodeRunner(Protocol):
     def events(self) -> Events:
         """What has happened since the last call."""
 
-    def wait_for_events(self, seconds: float) -> None: ...
-
     def cancel(self) -> None:
         """Ends every episode that is under way."""
+
+
+class Runners:
+    """An `EpisodeRunner` that hands each episode to the runner of its prompt's data set."""
+
+    def __init__(self, episodes: Mapping[str, Episodes], tokenizer: Tokenizer) -> None:
+        self._episodes, self._has_events = episodes, threading.Event()
+        self._runners: dict[Episodes | None, EpisodeRunner] = {None: SingleTurnRunner(tokenizer)}
+        self._runners |= {of_set: MultiTurnRunner(of_set, self._has_events) for of_set in episodes.values()}
+        self._asked_by: dict[RequestKey, EpisodeRunner] = {}
+
+    def start(self, key: EpisodeKey, prompt: Prompt, request: Request) -> None:
+        self._runners[self._episodes.get(prompt.dataset)].start(key, prompt, request)
+
+    def answer(self, key: RequestKey, trajectory: Trajectory) -> None:
+        self._asked_by.pop(key).answer(key, trajectory)
+
+    def events(self) -> Events:
+        self._has_events.clear()
+        joined = Events({}, {})
+        for runner in self._runners.values():
+            requests, ended = runner.events()
+            self._asked_by |= dict.fromkeys(requests, runner)
+            joined.requests.update(requests)
+            joined.ended.update(ended)
+        return joined
+
+    def wait_for_events(self, seconds: float) -> None:
+        """Returns at once if every event comes from the engine."""
+        if self._episodes:
+            self._has_events.wait(seconds)
+
+    def cancel(self) -> None:
+        for runner in self._runners.values():
+            runner.cancel()
 
 
 class SingleTurnRunner:
@@ -57,9 +91,6 @@ class SingleTurnRunner:
         events, self._events = self._events, Events({}, {})
         return events
 
-    def wait_for_events(self, seconds: float) -> None:
-        """Returns at once, since every event comes from the engine."""
-
     def cancel(self) -> None:
         """Nothing runs but the engine."""
 
@@ -67,7 +98,7 @@ class SingleTurnRunner:
 class MultiTurnRunner:
     """The episodes run in another thread, and leave their requests and their ends here."""
 
-    def __init__(self, episodes: Episodes) -> None:
+    def __init__(self, episodes: Episodes, has_events: threading.Event) -> None:
         self._episodes, self._numbers = episodes, itertools.count()
         limit = episodes.config.max_concurrent
         self._places = asyncio.Semaphore(limit) if limit else nullcontext()
@@ -76,7 +107,7 @@ class MultiTurnRunner:
         self._requests: queue.SimpleQueue[tuple[RequestKey, Request]] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[tuple[EpisodeKey, Future[Sample]]] = queue.SimpleQueue()
         self._answers: dict[RequestKey, Future[Trajectory]] = {}
-        self._has_events = threading.Event()
+        self._has_events = has_events
 
     def start(self, key: EpisodeKey, prompt: Prompt, request: Request) -> None:
         def on_end(outcome: Future[Sample]) -> None:
@@ -93,13 +124,9 @@ class MultiTurnRunner:
 
     def events(self) -> Events:
         """Raises what an episode has raised."""
-        self._has_events.clear()
         requests = dict(self._requests.get() for _ in range(self._requests.qsize()))
         ended = dict(self._ended.get() for _ in range(self._ended.qsize()))
         return Events(requests, {key: ended[key].result() for key in sorted(ended)})
-
-    def wait_for_events(self, seconds: float) -> None:
-        self._has_events.wait(seconds)
 
     def cancel(self) -> None:
         """Waits for the environments to close, unless their process is frozen."""

@@ -1,5 +1,6 @@
 """The settings and the seeds with which a run samples. Seeds follow a sample's place, and never its rank."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rlhf.config.schema import Config
@@ -17,7 +18,7 @@ class RolloutSettings:
     samples: int  # for each prompt
     sampling: Sampling
     logprobs: bool  # whether the engine reports them
-    episodes: Episodes | None  # None for one turn with no environment
+    episodes: Mapping[str, Episodes]  # by `Prompt.dataset`. A set that has none takes one turn, with no environment.
     stop: StopRequest
 
     def for_evaluation(self, config: Config) -> "RolloutSettings":

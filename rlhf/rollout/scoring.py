@@ -60,7 +60,7 @@ class GroupScorer:
                 return
             self._groups[group_id] = group
             for name, (reward, _) in self._rewards.terms.items():
-                if reward.samples_per_start:
+                if reward.samples_per_start and self._rewards.applies(name, group):
                     self._unstarted[name].append(group_id)
                     if len(self._unstarted[name]) * len(group.samples) >= reward.samples_per_start:
                         self._start(name)
@@ -77,7 +77,8 @@ class GroupScorer:
             for name, (reward, _) in self._rewards.terms.items():
                 if reward.samples_per_start:
                     self._start(name)
-                    started[name] = partial(_joined, [self._started[name].pop(group_id) for group_id in own])
+                    of_term = self._started[name]
+                    started[name] = partial(_joined, [of_term.pop(group_id) for group_id in own if group_id in of_term])
             groups = [self._groups.pop(group_id).at_index(group_indices[group_id]) for group_id in own]
         return self.score_across_ranks(groups, step - 1, round_seed(self._config, step, round_number), started)
 
@@ -85,7 +86,7 @@ class GroupScorer:
         self, groups: Sequence[Group], steps_done: int, seed: int, started: Mapping[str, PendingScores] | None = None
     ) -> list[Group]:
         """Returns the groups with their rewards. A sharded model goes first, since no rank may leave its passes."""
-        started = {**(started or {}), **self._rewards.run_sharded_models_across_ranks(groups)}
+        started = {**(started or {}), **self._rewards.run_sharded_models_across_ranks(groups, seed)}
         with raise_on_all_ranks(self._ranks), self._stop.interruptible(), all_threads():
             scored = self._rewards.score(groups, self._trainer_state(steps_done), seed, started)
         return scored

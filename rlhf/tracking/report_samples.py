@@ -64,6 +64,13 @@ class Answer:
         return found
 
     @property
+    def reasons(self) -> dict[str, str]:
+        """Why each judge or grader gave its score, by its name."""
+        extras = dict(self.sample).get("extras")
+        logged = extras.items() if isinstance(extras, dict) else ()
+        return {key.removesuffix("/reason"): str(reason) for key, reason in logged if key.endswith("/reason")}
+
+    @property
     def figures(self) -> dict[str, float]:
         logged = dict(self.sample)
         return {name: value for name in ("reward", "loss") if isinstance(value := logged.get(name), int | float)}

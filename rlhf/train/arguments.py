@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from rlhf.config.presets import default_lr
-from rlhf.config.schema import Config, LoraConfig, ModelConfig
+from rlhf.config.schema import Config, LoraConfig, ModelConfig, NamedSets
 from rlhf.data.readers import GivenRows
 from rlhf.distributed.deepspeed_compat import is_sharded
 from rlhf.errors import UserError
@@ -93,9 +93,9 @@ def apply_arguments(
     lr = config.train.lr if lora is None or "train.lr" in config.given else default_lr(config.algo.name, True)
     data = config.data
     if train_data is not None:
-        data = data.model_copy(update={"train": _train_datasets(train_data)})
+        data = data.model_copy(update={"train": _train_datasets(train_data, data.train)})
     if eval_data is not None:
-        data = data.model_copy(update={"eval": _eval_datasets(eval_data)})
+        data = data.model_copy(update={"eval": _datasets("eval_data", eval_data, data.eval)})
     train = config.train.model_copy(update={"lr": lr})
     config = config.model_copy(update={"model": config.model.model_copy(update=keys), "data": data, "train": train})
     return config, GivenModel(model, tokenizer, processor, copy.deepcopy(peft_config))
@@ -152,16 +152,22 @@ def _keys_of_adapter(lora: Any, config: Config) -> LoraConfig:
     return LoraConfig(rank=lora.r, alpha=lora.lora_alpha, targets=targets, experts=bool(lora.target_parameters))
 
 
-def _train_datasets(given: object) -> tuple[str, ...]:
+def _train_datasets(given: object, configured: object) -> tuple[str, ...] | NamedSets:
     if isinstance(given, Mapping) and "train" in given:  # a DatasetDict
         given = given["train"]
-    return _sources("train_data", given)
+    return _datasets("train_data", given, configured)
 
 
-def _eval_datasets(given: object) -> tuple[str, ...] | dict[str, tuple[str, ...]]:
-    if isinstance(given, Mapping):
-        return {str(name): _sources(f"eval_data.{name}", rows) for name, rows in given.items()}
-    return _sources("eval_data", given)
+def _datasets(argument: str, given: object, configured: object) -> tuple[str, ...] | NamedSets:
+    """A mapping gives named sets. Each keeps the reward, env and weight that the config has under its name."""
+    if not isinstance(given, Mapping):
+        return _sources(argument, given)
+    sets: NamedSets = {}
+    for name, rows in given.items():
+        keys = configured.get(name) if isinstance(configured, dict) else None
+        sources = _sources(f"{argument}.{name}", rows)
+        sets[str(name)] = keys | {"path": sources} if isinstance(keys, dict) else sources
+    return sets
 
 
 def _sources(name: str, given: Any) -> tuple[str, ...]:

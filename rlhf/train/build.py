@@ -113,7 +113,7 @@ def _build_rl_run(
     ranks: Ranks,
     replicas: Replicas | None,
 ) -> TrainingRun:
-    if not task.episodes:  # they make their own prompts
+    if task.train.dataset_keys[0] not in task.episodes:  # they make their own prompts
         _show_rows(config, task, folder, start, ranks)
     work = _rl_workload(config, given, task)
     plan = _plan_across_ranks(work, folder, start.progress, ranks)
@@ -144,8 +144,11 @@ def _build_rl_run(
 
     # The learners and the algorithm.
     models = build_models(config, given, model, task.tokenizer, learner_settings)
-    for classifier in task.rewards.classifiers:
-        load_reward_model(classifier, learner_settings)
+    for reward in task.rewards.with_models:
+        load_reward_model(reward, learner_settings)
+    for judge in task.rewards.self_judges:
+        assert models.starting_policy
+        judge.use(models.starting_policy, ranks)
     if engine_plan.shares_weights:  # only now has ZeRO put the weights where they stay
         on_device = models.training_state(config, task.reward_models, version=None)
         predictor.start_on_all_ranks(engine_plan, stop.check_across_ranks, ranks, on_device)
@@ -191,7 +194,7 @@ def _rl_workload(config: Config, given: GivenModel, task: RLTask) -> Workload:
             "algo.replay_experts is set, but the model is not a mixture of experts that transformers stacks in one "
             "tensor. Remove the key."
         )
-    has_agent = task.episodes is not None and task.episodes.code.agent is not None  # perhaps not from the config
+    has_agent = any(episodes.code.has_agent for episodes in task.episodes.values())  # perhaps not from the config
     return replace(work, has_agent=has_agent, images=task.most_images)
 
 

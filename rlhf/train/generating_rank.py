@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rlhf.config.schema import Config, EngineConfig
+from rlhf.data.images import ImageReader
 from rlhf.data.special_tokens import stop_ids
 from rlhf.distributed import groups
 from rlhf.distributed.channel import Channel
@@ -11,7 +12,8 @@ from rlhf.distributed.ranks import Ranks
 from rlhf.distributed.rng import preserved_rng
 from rlhf.distributed.stop import StopRequest
 from rlhf.distributed.threads import one_thread_on_gpu
-from rlhf.envs.episodes import Episodes
+from rlhf.envs.by_set import EpisodesBySet
+from rlhf.envs.episodes import Surroundings
 from rlhf.envs.spec import EnvSpec
 from rlhf.errors import UserError
 from rlhf.inference.owner import EngineOwner
@@ -52,9 +54,11 @@ class GeneratingRank:
             model = self._start_engine_on_all_ranks(config, given, processor, ranks)
             sampling = training_sampling(config, stop_ids(model, self.tokenizer))
             wanted, limit = setup.wants_environments, setup.prompt_limit
-            self._episodes = Episodes(config, code, self.tokenizer, wanted, limit, setup.plan.length) if code else None
+            reader = ImageReader(lambda: processor, config.data) if processor else None
+            surroundings = Surroundings(self.tokenizer, wanted, limit, setup.plan.length, reader, setup.plan.images)
+            self._episodes = EpisodesBySet(config, code, surroundings)
             if replica.rank > 0:  # a replica's first rank runs its episodes
-                self._close_episodes()
+                self._episodes.close()
         settings = RolloutSettings(config.rollout.samples, sampling, True, self._episodes, stop)
         self._rank = GeneratingLoop(config, model, self._owner, settings, ranks, channel)
         if replica.rank == 0:
@@ -83,18 +87,14 @@ class GeneratingRank:
             with noise_to(self.folder.log), self.stop.listening(), one_thread_on_gpu():
                 end = self._rank.serve()
         finally:
-            self._close_episodes()
+            self._episodes.close()
         self.step = end.steps_done
         return self._end(end)
 
     def close(self) -> None:
-        self._close_episodes()
+        self._episodes.close()
         self._owner.close()
         self._channel.close()
-
-    def _close_episodes(self) -> None:
-        if self._episodes:
-            self._episodes.close()
 
     def _first_order(self) -> object:
         orders = self._channel.receive(self._channel.timeout_seconds)

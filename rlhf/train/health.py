@@ -39,12 +39,12 @@ def check_something_was_learned_across_ranks(run: TrainingRun, tracker: Tracker)
 
 def _check_episodes(run: TrainingRun, tracker: Tracker, records: list[Record]) -> None:
     """Judges the share of failed episodes over whole steps, since those that fail are often the first to end."""
-    counts = [row.get("env/failed") or 0 for row in tracker.history[-_UNSCORED_STEPS:]]
-    failed, total = sum(counts), len(counts) * len(records)
-    has_enough_steps = len(counts) == _UNSCORED_STEPS or run.step == run.config.train.steps
+    steps = [row for row in tracker.history if "env/episodes" in row][-_UNSCORED_STEPS:]
+    failed, total = sum(row["env/failed"] for row in steps), sum(row["env/episodes"] for row in steps)
+    has_enough_steps = len(steps) == _UNSCORED_STEPS or run.step == run.config.train.steps
     if records and has_enough_steps and failed >= NEARLY_ALL * total:
         example = next((record["failure"] for record in records if "failure" in record), "")
-        raise UserError(f"{failed:.0f} of the last {total} episodes have failed, so the run stops. {example}")
+        raise UserError(f"{failed:.0f} of the last {total:.0f} episodes have failed, so the run stops. {example}")
 
 
 def _check_rewards(run: TrainingRun, tracker: Tracker, records: list[Record]) -> None:

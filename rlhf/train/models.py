@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForSequenceClassification
 
+from rlhf.config.datasets import holds_second_policy, judges_itself
 from rlhf.config.schema import Config
 from rlhf.data.special_tokens import also_end_at
 from rlhf.distributed.deepspeed_compat import gathered
@@ -33,6 +34,7 @@ from rlhf.models.lora import add_lora, load_adapter, resize_for_adapter, with_ad
 from rlhf.models.quantize import is_quantized, prepare_quantized
 from rlhf.models.vision import attach_processor, processor_of, tower_parameters
 from rlhf.rewards.classifier import ClassifierReward
+from rlhf.rewards.local_judge import LocalJudge
 from rlhf.rollout.sampling import training_sampling
 from rlhf.train.arguments import GivenModel
 from rlhf.types import Model, Processor, Role, Tokenizer
@@ -44,6 +46,7 @@ class Models:
     critic: Learner | None  # None for GRPO, and for a value head on the policy
     reference: LogprobModel | None  # for a KL term, and for DPO
     teacher: ModelRunner | None
+    starting_policy: LogprobModel | None  # the policy before training, where it is the reference or a judge
 
     @property
     def learners(self) -> dict[Role, Learner]:
@@ -54,7 +57,9 @@ class Models:
 
     @property
     def beside_the_policy(self) -> list[PolicyModel]:
-        others = (self.critic, self.reference, self.teacher)
+        others = {
+            id(other): other for other in (self.critic, self.reference, self.teacher, self.starting_policy)
+        }.values()
         return [runner.policy_model for runner in others if isinstance(runner, ModelRunner)]
 
     def training_state(self, config: Config, reward_models: Sequence[Model], version: int | None) -> TrainingState:
@@ -158,8 +163,12 @@ def build_models(
 ) -> Models:
     """Puts the policy under DeepSpeed, and loads the other models that the method needs."""
     processor, replay = processor_of(model), _replay(config, model)
-    frozen = _frozen_reference(config, given, settings, processor)  # first, while a given model can still be copied
-    teacher = teacher_head = None
+    first_weights = other_reference = teacher = teacher_head = None
+    if holds_second_policy(config):  # first, while a given model can still be copied
+        first_weights = load_policy_for_learner(config, given, settings, processor, trainable=False)
+        first_weights.requires_grad_(False)
+    if config.reference.path:
+        other_reference = _load_frozen("reference.path", config.reference.path, config, settings, processor)
     if config.teacher.path:
         teacher, teacher_head = _load_teacher(config, config.teacher.path, settings, processor)
 
@@ -176,15 +185,21 @@ def build_models(
     if config.critic.path:
         critic = Learner(_load_critic(config, config.critic.path, settings, processor), tokenizer, "critic", settings)
 
-    reference: LogprobModel | None = None
-    if frozen is not None:  # it chooses its own experts
-        reference = ModelRunner(PolicyModel(frozen, replay=replay._replace(experts=False)), "reference", settings)
-    elif config.needs_reference:
+    def runner_of(frozen: Model, role: str) -> ModelRunner:  # it chooses its own experts
+        return ModelRunner(PolicyModel(frozen, replay=replay._replace(experts=False)), role, settings)
+
+    starting_policy: LogprobModel | None = None
+    if first_weights is not None:
+        starting_policy = runner_of(first_weights, "reference")
+    elif (config.needs_reference and not config.reference.path) or judges_itself(config):
         starts_as_base = not (config.model.adapter or isinstance(given.model, peft.PeftModel))
         lora = given.peft_config
         changes_base = lora and (lora.bias != "none" or lora.init_lora_weights is not True)
-        reference = AdapterOff(policy) if starts_as_base and not changes_base else AdapterAsLoaded(policy)
-    return Models(policy, critic, reference, teacher)
+        starting_policy = AdapterOff(policy) if starts_as_base and not changes_base else AdapterAsLoaded(policy)
+    reference = starting_policy if config.needs_reference else None
+    if other_reference is not None:
+        reference = runner_of(other_reference, "reference")
+    return Models(policy, critic, reference, teacher, starting_policy)
 
 
 def _replay(config: Config, model: Model) -> Replay:
@@ -195,25 +210,14 @@ def _replay(config: Config, model: Model) -> Replay:
     return Replay(has_experts(model) and config.algo.replay_experts, penalty)
 
 
-def load_reward_model(reward: ClassifierReward, settings: LearnerSettings) -> None:
-    if settings.mesh.shards.size == 1 or not reward.can_be_sharded:
+def load_reward_model(reward: ClassifierReward | LocalJudge, settings: LearnerSettings) -> None:
+    if settings.mesh.shards.size == 1 or isinstance(reward, LocalJudge) or not reward.can_be_sharded:
         reward.load(settings.dtype)
         return
     with loading_sharded(settings.deepspeed_config()):
         reward.load_shards_across_ranks(settings.dtype, settings.mesh.shards)
     engine = start_deepspeed(reward.model, None, settings.deepspeed_config())
     weakref.finalize(reward, destroy_deepspeed, engine).atexit = False
-
-
-def _frozen_reference(
-    config: Config, given: GivenModel, settings: LearnerSettings, processor: Processor | None
-) -> Model | None:
-    """Loads the reference model. Returns None where there is none, or the policy's own base serves."""
-    if config.reference.path:
-        return _load_frozen("reference.path", config.reference.path, config, settings, processor)
-    if not config.holds_second_policy:
-        return None
-    return load_policy_for_learner(config, given, settings, processor, trainable=False).requires_grad_(False)
 
 
 def _load_teacher(

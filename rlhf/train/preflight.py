@@ -1,9 +1,11 @@
 """What every method checks of its keys, its models and its data, before any weights load."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from rlhf.config.datasets import DataSet, all_sets, held_out_sets, training_sets, training_weights
 from rlhf.config.methods import refuse_unused_keys
 from rlhf.config.schema import Config
 from rlhf.data.folders import TEST, TRAIN, VALIDATION, datasets_with_splits
@@ -21,8 +23,11 @@ from rlhf.utils.console import counted, warn
 def check_training_keys(config: Config) -> None:
     """The config itself allows these values, since a batch job may have them, or Trainer be given objects for them."""
     refuse_unused_keys(config)
-    if not config.data.train:
+    if not training_sets(config):
         raise UserError("data.train is required. Set it to a file or folder of rows, or a data set's id on the hub.")
+    for dataset in all_sets(config):
+        if not dataset.paths and not dataset.env.brings_rows:
+            raise UserError(f"{dataset.key}.path is required. Set it to a file, a folder or a data set's hub id.")
     if config.eval.every and not config.data.eval:
         raise UserError("eval.every needs held-out prompts. Set data.eval, or eval.every=0.")
     if config.data.weights is not None and len(config.data.weights) != len(config.data.train):
@@ -38,29 +43,26 @@ def check_training_keys(config: Config) -> None:
         raise UserError("model.dtype=float16 is for batch jobs. Train in bfloat16 or float32.")
 
 
-def eval_datasets(config: Config) -> dict[str, tuple[str, ...]]:
-    given = config.data.eval
-    if isinstance(given, dict):
-        return given
-    return {"": given} if given else {}
+def datasets_by_key(config: Config) -> dict[str, list[DataSet]]:
+    """Returns the sets that are read into data.train, and those of each held-out set, with each folder's split."""
 
+    def with_splits(dataset: DataSet, key: str, splits: list[str]) -> DataSet:
+        return replace(dataset, paths=datasets_with_splits(key, dataset.paths, splits))
 
-def eval_key(name: str) -> str:
-    return f"data.eval.{name}" if name else "data.eval"
-
-
-def datasets_by_key(config: Config) -> dict[str, tuple[str, ...]]:
-    """Returns the data sets of data.train and of each held-out set, with a split named for each folder."""
-    wanted = {"data.train": datasets_with_splits("data.train", config.data.train, [TRAIN])}
-    for name, sources in eval_datasets(config).items():
-        wanted[eval_key(name)] = datasets_with_splits(eval_key(name), sources, [VALIDATION, TEST])
+    wanted = {"data.train": [with_splits(dataset, "data.train", [TRAIN]) for dataset in training_sets(config)]}
+    for dataset in held_out_sets(config):
+        dataset = with_splits(dataset, dataset.key, [VALIDATION, TEST])
+        wanted[dataset.key] = [replace(dataset, paths=(path,)) for path in dataset.paths] or [dataset]
     return wanted
 
 
 def check_mixture(config: Config, sizes: Counter[int]) -> None:
-    for number, source in enumerate(config.data.train if config.data.weights else ()):
+    for number, dataset in enumerate(training_sets(config) if training_weights(config) else ()):
         if not sizes[number]:
-            raise UserError(f"data.weights gives a share to '{source}', but none of its rows is left.")
+            given = (
+                f"{dataset.key} has a share" if dataset.name else f"data.weights gives a share to '{dataset.paths[0]}'"
+            )
+            raise UserError(f"{given}, but none of its rows is left.")
 
 
 def check_tokens(highest: tuple[int, str], config: Config, policy: Architecture) -> None:

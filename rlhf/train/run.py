@@ -54,6 +54,6 @@ class TrainingRun:
     def release(self) -> None:
         """Ends the processes that run the user's code, and unlocks the run's folder."""
         self.rollout.close()
-        if isinstance(self.task, RLTask) and self.task.episodes:
+        if isinstance(self.task, RLTask):
             self.task.episodes.close()
         self.folder.unlock()

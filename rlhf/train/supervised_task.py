@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rlhf.config.datasets import held_out_sets
 from rlhf.config.schema import Config
 from rlhf.data.example_set import ExampleSet, build_examples
 from rlhf.data.reward_text import RewardInput
@@ -20,8 +21,6 @@ from rlhf.train.preflight import (
     check_training_keys,
     checked_processor,
     datasets_by_key,
-    eval_datasets,
-    eval_key,
     image_reader,
 )
 from rlhf.types import Architecture, Processor, Tokenizer
@@ -54,8 +53,8 @@ def load_supervised_task_across_ranks(config: Config, given: GivenModel, ranks: 
     with raise_on_all_ranks(ranks):  # one rank reads for all
         if ranks.rank == 0:
             end_ids = _end_ids(config, given, architecture, tokenizer)
-            for key, sources in datasets_by_key(config).items():
-                sets[key] = build_examples(sources, key, config, tokenizer, limit, end_ids, reader)
+            for key, datasets in datasets_by_key(config).items():
+                sets[key] = build_examples(datasets, key, config, tokenizer, limit, end_ids, reader)
             shapes = [row for examples in sets.values() for row in examples.shapes.values()]
             name_unused_fields(shapes, tokenizer, config.data, reader is not None, hands_on_columns=False)
             check_mixture(config, sets["data.train"].dataset_sizes)
@@ -72,7 +71,7 @@ def load_supervised_task_across_ranks(config: Config, given: GivenModel, ranks: 
     return SupervisedTask(
         tokenizer,
         train,
-        {name: sets[eval_key(name)] for name in eval_datasets(config)},
+        {dataset.name: sets[dataset.key] for dataset in held_out_sets(config)},
         max(examples.longest for examples in sets.values()),
         checked_processor(config, reader, most_images),
         most_images,

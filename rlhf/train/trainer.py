@@ -12,7 +12,7 @@ from rlhf.distributed.channel import Channel
 from rlhf.distributed.failure_monitor import ScriptFailureMonitor
 from rlhf.distributed.roles import assign_roles_on_all_ranks
 from rlhf.distributed.stop import StopRequest
-from rlhf.envs.episodes import closed_on_error
+from rlhf.envs.by_set import closed_on_error
 from rlhf.envs.spec import EnvSpec
 from rlhf.errors import SyncError, UserError
 from rlhf.inference.guard_state import GuardState

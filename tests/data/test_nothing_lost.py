@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from reading import texts_of
+from reading import one_set, texts_of
 
 from rlhf import UserError, load_config
 from rlhf.data.example_set import build_examples
@@ -286,7 +286,7 @@ def read_images(tmp_path):
     def names(row, method="sft"):
         config, source = load_config(None, [f"algo.name={method}"]), tiny.write_lines(tmp_path / "a.jsonl", [row])
         reader = ImageReader(lambda: processor, config.data)
-        examples = build_examples([str(source)], "data.train", config, processor.tokenizer, 2000, [tiny.EOS], reader)
+        examples = build_examples(one_set(source), "data.train", config, processor.tokenizer, 2000, [tiny.EOS], reader)
         return [file.source.rpartition("/")[2] for file in examples[0].prompt.images.files]
 
     return names

@@ -170,7 +170,7 @@ def test_each_sampled_token_is_an_action_once_and_in_the_context_that_it_was_sam
     history, tokenizer, texts, expected = History(CHAT_FORMAT), CHAT_FORMAT.tokenizer, ["<s>"], []
     for earlier, added, reply, ends in calls:
         text = texts[earlier % len(texts)] + added
-        prompt_ids, ids = history.ids_of(text), tokenizer.convert_tokens_to_ids(list(reply)) + [tiny.EOS] * ends
+        prompt_ids, ids = history.context_of(text)[0], tokenizer.convert_tokens_to_ids(list(reply)) + [tiny.EOS] * ends
         assert tokenizer.decode(prompt_ids) == text
         history.add(text, Trajectory(prompt_ids, ids, [True] * len(ids), [], "eos" if ends else "length"))
         texts += [text, text + reply, text + reply + "</s>"]

@@ -39,7 +39,7 @@ def scored(*sources, content="19 + 4 =", texts=TEXTS, answer="23", columns=None,
     rewards = Rewards(configs or [RewardConfig(**{"isolate": False} | options)], functions)
     row = Row(place, content, columns or {"gold": "23"}, answer)
     rewards.check([row])
-    for classifier in rewards.classifiers:
+    for classifier in rewards.with_models:
         classifier.load(torch.float32)
     samples = [Sample(Trajectory([0], [i], [True], [], "eos"), i, text, f"{text}</s>") for i, text in enumerate(texts)]
     group = Group(Prompt(row.place, content, "19 + 4 =", [0], row.columns, answer, row.source), samples)

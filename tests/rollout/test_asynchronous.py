@@ -68,7 +68,7 @@ def test_each_action_has_the_log_probability_of_the_weights_that_it_names(make_t
 @pytest.mark.parametrize("engine", ["hf", "vllm"])
 def test_pauses_change_nothing_of_a_greedy_response_even_inside_a_stop_string(make_trainer, engine):
     def generated(predictor, stop, pauses):
-        driver = EpisodeDriver(predictor, episodes=None)
+        driver = EpisodeDriver(predictor, episodes={})
         sampling = Sampling(24, temperature=0, repetition_penalty=1.3, stop=stop)
         for number, prompt in enumerate(tiny.PROMPTS):
             request = Request(predictor.tokenizer.encode(prompt), sampling, seed=0)

@@ -42,7 +42,7 @@ _HOW_IT_RUNS = (
     *("rollout.prompts", "rollout.max_logprob_gap", "task.chunk", "task.sweep", "model.trust_remote_code"),
     *("data.input", "data.eval", "data.fetch_images", "data.max_tokens", "model.revision"),
     "data.max_prompt_tokens",  # it has another name in the identity, since earlier versions saved another default
-    *("env.path", "env.tools", "env.agent"),  # their code is compared instead
+    *("env.path", "env.tools", "env.agent", "env.mcp", "env.openenv"),  # their code is compared instead
     *(key for key in leaf_keys() if key.startswith("env.") and mark_of(key, UNCHANGED) == MAY_CHANGE),
 )
 
@@ -135,9 +135,9 @@ class Prompter:
         self.tokenizer, self._data = load_policy_tokenizer(config, (*tokenizer_paths, path)), config.data
         self._shapes: set[Hashable] = set()
         self.reader = None
-        if config.data.images and reads_images(model) and not config.env.has_episodes:
+        if config.data.images and reads_images(model):
             self.reader = ImageReader(partial(load_processor, config.model, path), config.data)
-        self.most_images = 0  # in one of the prompts so far
+        self.most_images = config.env.max_images if self.reader else 0  # in one of the prompts so far
         self.longest = 0  # of the prompts so far, with room for a response
         self._new_tokens, self._has_episodes = new_tokens, config.env.has_episodes
         asked, contexts = (

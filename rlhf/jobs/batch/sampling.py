@@ -54,7 +54,7 @@ def play_groups(
 ) -> dict[int, Group]:
     """Plays an episode for each sample, and returns the groups by the rows' numbers."""
     count = config.rollout.samples
-    settings = RolloutSettings(count, sampling_of(config.rollout, model.eos_ids), False, episodes, StopRequest())
+    settings = RolloutSettings(count, sampling_of(config.rollout, model.eos_ids), False, {"": episodes}, StopRequest())
     with one_thread_on_gpu():
         played = sample_groups_across_replica(model, prompts, settings, config.seed)
     samples = [sample for group in played.values() for sample in group.samples]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rlhf.config.datasets import training_paths
 from rlhf.config.schema import Config
 from rlhf.data.chats import as_chat
 from rlhf.data.choices import labelled_choices, right_choice
@@ -33,7 +34,7 @@ class Tasks:
     def __init__(self, config: Config, prompter: Prompter, needs_answers: bool, needs_prompts: bool) -> None:
         self._config, self._prompter, self._tokenizer = config, prompter, prompter.tokenizer
         self._needs_answers, self._needs_prompts, task = needs_answers, needs_prompts, config.task
-        pool = raw_rows(config.data.train or config.data.input, config.data)
+        pool = raw_rows(training_paths(config) or config.data.input, config.data)
         self._shots = [self._example(*pair) for pair in itertools.islice(pool, task.shots and task.shots + 1)]
         if len(self._shots) < task.shots + bool(task.shots and not config.data.train):
             raise UserError(f"task.shots is {task.shots}, and there are too few rows to take the examples from.")
