@@ -1,19 +1,24 @@
 """Asynchronous rollouts beside synchronous ones, on the same prompts.
 
-    python benchmarks/asynchronous.py --output runs/asynchronous [heavy environment even dedicated reward] [key=value]
+    python benchmarks/asynchronous.py --output runs/asynchronous [heavy environment even dedicated reward judge] [k=v]
 
 Each run is a process of its own. One that has finished is reported, and not run again.
 """
 
 import argparse
 import asyncio
+import http.server
 import json
 import math
 import random
 import statistics
 import subprocess
 import sys
+import threading
 import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rlhf import Environment, Step
@@ -67,6 +72,7 @@ WORKLOADS = {
     ),
     "even": ([STORY], "rollout.prompts=4 rollout.samples=8 rollout.max_tokens=64 train.steps=6"),
     "reward": (MIXED, "rollout.prompts=8 rollout.samples=4 rollout.max_tokens=64 train.steps=16"),
+    "judge": (MIXED, "rollout.prompts=8 rollout.samples=4 rollout.max_tokens=64 train.steps=16"),
     "dedicated": ([STORY], "rollout.prompts=4 rollout.samples=3 rollout.max_tokens=224 train.steps=8"),
 }
 
@@ -141,6 +147,42 @@ def show_slow_rewards(staleness: int, output: Path, overrides: list[str]) -> Non
         )
 
 
+@contextmanager
+def judge_server(seconds: float) -> Iterator[str]:
+    """Yields the URL of a judge that waits, and whose score follows from the question alone."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            verdict = json.dumps({"score": zlib.crc32(self.rfile.read(int(self.headers["content-length"]))) % 11})
+            time.sleep(seconds)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": verdict}}]}).encode())
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    http.server.ThreadingHTTPServer.request_queue_size = 256
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1"
+        server.shutdown()
+
+
+def show_slow_judge(staleness: int, output: Path, overrides: list[str]) -> None:
+    """Sets a judge that takes a second a call beside one that takes none, twice in turns, on the same samples."""
+    steps: dict[int, list[float]] = {0: [], 1: []}
+    for number, seconds in enumerate((0, 1, 1, 0)):
+        with judge_server(seconds) as url:
+            keys = ["reward.fn=null", f"reward.judge={url}", "reward.rubric=Good?", *overrides]
+            rows = read_lines(train("judge", staleness, output, keys, f"-{number}") / "metrics.jsonl")
+        steps[seconds].append(mean(rows, "time/step"))
+        print(
+            f"RESULT judge of {seconds} s: a step {steps[seconds][-1]:.2f} s, {mean(rows, 'time/reward'):.2f} s waiting"
+        )
+    print(f"RESULT judge, staleness {staleness}: {1 - sum(steps[0]) / sum(steps[1]):.1%} lost")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="WORKLOAD or key=value")
@@ -154,8 +196,8 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     for name in names:
         bounds = [0, *map(int, arguments.staleness.split(","))]
-        if name == "reward":
-            show_slow_rewards(bounds[1], arguments.output, overrides)
+        if name in ("reward", "judge"):
+            (show_slow_rewards if name == "reward" else show_slow_judge)(bounds[1], arguments.output, overrides)
             continue
         folders = {bound: train(name, bound, arguments.output, overrides) for bound in bounds}
         if name == "dedicated":

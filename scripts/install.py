@@ -70,19 +70,9 @@ def install_bubblewrap() -> None:
     prefix = Path(sys.prefix, "bubblewrap")
     with tempfile.TemporaryDirectory() as folder:
         ways = [(f"apt-get -qq download bubblewrap && dpkg -x bubblewrap*.deb {shlex.quote(str(prefix))}", "usr/bin")]
+        from_conda_forge = ["create", "-qy", "-p", str(prefix), "--override-channels", "-c", "conda-forge"]
         for conda in filter(shutil.which, ("micromamba", "mamba", "conda")):
-            create = [
-                conda,
-                "create",
-                "-qy",
-                "-p",
-                str(prefix),
-                "--override-channels",
-                "-c",
-                "conda-forge",
-                "bubblewrap",
-            ]
-            ways.append((shlex.join(create), "bin"))
+            ways.append((shlex.join([conda, *from_conda_forge, "bubblewrap"]), "bin"))
         for command, programs in ways:
             if subprocess.run(command, shell=True, cwd=folder, capture_output=True, check=False).returncode == 0:
                 target.symlink_to(prefix / programs / "bwrap")

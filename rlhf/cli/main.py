@@ -40,8 +40,8 @@ USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key
   check         Test sleep, wake, offload, sync and resume on this hardware.
 
 Later files override earlier ones, and key=value overrides them all. Training
-needs model.path and data.train. RL also needs a reward: reward.fn, reward.model
-or reward.url. With no arguments, ppo runs a demo."""
+needs model.path and data.train. RL also needs a reward: reward.fn, reward.judge,
+reward.model or reward.url. With no arguments, ppo runs a demo."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

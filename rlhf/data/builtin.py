@@ -3,6 +3,7 @@
 import io
 import itertools
 import random
+from collections.abc import Callable
 
 from PIL import Image, ImageDraw
 
@@ -33,6 +34,27 @@ def _long_sums() -> list[Columns]:
 
 def _sum(a: int, b: int) -> Columns:
     return {"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)}
+
+
+def _functions() -> list[Columns]:
+    """Functions of one line, each with its tests. Every row has a kind and a number that no other has together."""
+    kinds: dict[str, Callable[[int, int], int]] = {
+        "x plus {}": lambda x, n: x + n,
+        "x minus {}": lambda x, n: x - n,
+        "{} minus x": lambda x, n: n - x,
+        "x times {}": lambda x, n: x * n,
+        "the remainder of x divided by {}": lambda x, n: x % n,
+        "the larger of x and {}": max,
+        "the smaller of x and {}": min,
+        "True if x is greater than {}, and else False": lambda x, n: x > n,
+    }
+    return [
+        {
+            "prompt": [{"role": "user", "content": f"Write a Python function f(x) that returns {words.format(n)}."}],
+            "tests": [f"assert f({x}) == {function(x, n)}" for x in (1, n, n + 1, 250)],
+        }
+        for (words, function), n in itertools.product(kinds.items(), range(2, 100))
+    ]
 
 
 def _reviews() -> list[Columns]:
@@ -66,7 +88,7 @@ def _picture(dots: int, generator: random.Random) -> bytes:
 
 # For each set, the function that makes its rows, and how many of the rows are held out.
 _SETS = {"addition": (_sums, 200), "long-addition": (_long_sums, 64), "reviews": (_reviews, 64)}
-_SETS |= {"dots": (_dots, 100), "shuffled-dots": (_dots_shuffled, 100)}
+_SETS |= {"functions": (_functions, 100), "dots": (_dots, 100), "shuffled-dots": (_dots_shuffled, 100)}
 NAMES = [f"{PREFIX}{name}{suffix}" for name in _SETS for suffix in ("", "-eval")]
 
 

@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -406,13 +406,14 @@ def visible_checksum(tensor: Tensor, inputs_first: bool) -> int:
     return checksum(matrix[:, ::COLUMN_STRIDE].abs())  # reading by a product loses the sign of a zero
 
 
-def weights_fingerprint(model: VllmModule, dtype: torch.dtype) -> dict[str, int]:
-    """A checksum of each parameter that vLLM holds on this rank."""
-    fingerprint = {}
+def weights_fingerprint(model: VllmModule, dtype: torch.dtype, known: Mapping[str, int] = {}) -> dict[str, int]:
+    """A checksum of each parameter that vLLM holds on this rank. Those that are `known` are not computed."""
+    fingerprint = dict(known)
     for path, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(recurse=False):
             packed = name == "weight" and hasattr(module, "cpu_linear")
-            fingerprint[plain_name(f"{path}.{name}")] = checksum(_read_packed(module, dtype) if packed else parameter)
+            if (own_name := plain_name(f"{path}.{name}")) not in known:
+                fingerprint[own_name] = checksum(_read_packed(module, dtype) if packed else parameter)
     return fingerprint
 
 

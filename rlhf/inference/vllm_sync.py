@@ -40,9 +40,7 @@ class WeightSync:
     def _base_fingerprint(self) -> dict[str, int]:
         """Quantizing can round a change away, so a quantized tensor counts by what vLLM's quantizer was last given."""
         engine = self._engine
-        return (
-            {} if engine.shared else weights_fingerprint(model_of(engine.llm), engine.dtype) | self._before_quantizing
-        )
+        return {} if engine.shared else weights_fingerprint(model_of(engine.llm), engine.dtype, self._before_quantizing)
 
     def push(self, model: Model, base_is_current: bool = False, overrides: Mapping[int, Tensor] | None = None) -> None:
         """Sends LoRA as an adapter if the engine has a slot for it, and otherwise merged into the base weights.

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import shutil
 import sys
 
 import anthropic
@@ -101,6 +102,8 @@ def test_an_episode_is_sampled_and_trained_with_its_images(make_trainer, folder,
 
 @pytest.mark.wide
 def test_a_tools_image_follows_the_rows_own(make_trainer, folder, tmp_path):
+    folder = shutil.copytree(folder, tmp_path / "longer")  # the tools' schemas need a longer context
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace(": 512", ": 2048"))
     settings = (f"model.path={folder}", f"data.train={pictures.write_rows(tmp_path)}", "env.max_images=3")
     trainer = make_trainer(*settings, f"env.mcp={sys.executable} {ROOT}/tests/others/mcp_tools.py")
     task, tokenizer, end = trainer.run.task, trainer.tokenizer, trainer.tokenizer.eos_token

@@ -236,3 +236,28 @@ def test_an_agent_on_colocated_ranks(run_all, tmp_path):
         metrics = of_ranks[0]["metrics"]
         assert metrics["response/tokens_mean"] == pytest.approx(metrics["reward/agent/tokens"])
         assert metrics["response/turns_mean"] == 5 and metrics["sync/logprob_gap"] < 1e-4
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.wide
+def test_named_sets_and_a_self_judge_on_two_ranks(run_all, model_folder, tmp_path):
+    rows = str(tiny.write_lines(tmp_path / "rows.jsonl", [{"prompt": text} for text in tiny.PROMPTS]))
+    sets = {
+        "plain": {"path": rows, "reward": {"fn": "tests/varied_reward.py"}},
+        "judged": {"path": rows, "reward": {"judge": "self", "rubric": "Good?", "compare": True}},
+        "played": {"path": rows, "env": {"path": "tests/delays.py:Delayed", "turn_tokens": 8}},
+    }
+    common = (f"data.train={json.dumps(sets)}", f"model.path={model_folder(max_position_embeddings=1024)}")
+    runs = [
+        ("sharded", ("train.zero_stage=3", "model.lora.rank=2")),
+        ("split", ("rollout.engine=vllm", "rollout.tensor_parallel=2", "rollout.max_staleness=1")),
+        ("dedicated", ("rollout.dedicated_ranks=1", "rollout.max_staleness=1")),
+    ]
+    run_all(2, (*common, "algo.name=grpo", "data.max_prompt_tokens=40", "train.steps=3"), runs)
+    terms = {"plain": {"varied"}, "judged": {"judge"}, "played": {"varied", "environment"}}
+    for name, _ in runs:
+        records = [
+            one for step in (1, 2, 3) for one in tiny.read_lines(tmp_path / name / f"rollouts/step-{step}.jsonl")
+        ]
+        assert sorted(record["source"] for record in records) == sorted([*terms] * 12)
+        assert all(set(one["rewards"]) == terms[one["source"]] and one["reward"] is not None for one in records)
