@@ -8,7 +8,7 @@ data:
 reward:
   fn: code
   timeout: 3
-rollout: {prompts: 8, samples: 4, max_tokens: 40}
+rollout: {prompts: 8, samples: 4, max_tokens: 48}
 algo: {name: grpo}
-train: {steps: 20, lr: 2.0e-5}
+train: {steps: 16, lr: 2.0e-5}
 eval: {temperature: 0}

@@ -39,14 +39,14 @@ def _sum(a: int, b: int) -> Columns:
 def _functions() -> list[Columns]:
     """Functions of one line, each with its tests. Every row has a kind and a number that no other has together."""
     kinds: dict[str, Callable[[int, int], int]] = {
-        "x plus {}": lambda x, n: x + n,
-        "x minus {}": lambda x, n: x - n,
-        "{} minus x": lambda x, n: n - x,
-        "x times {}": lambda x, n: x * n,
-        "the remainder of x divided by {}": lambda x, n: x % n,
-        "the larger of x and {}": max,
-        "the smaller of x and {}": min,
-        "True if x is greater than {}, and else False": lambda x, n: x > n,
+        "the square of x, plus {}": lambda x, n: x * x + n,
+        "{} less than x": lambda x, n: x - n,
+        "{} more than twice x": lambda x, n: 2 * x + n,
+        "x subtracted from {}": lambda x, n: n - x,
+        "the product of x and {}": lambda x, n: x * n,
+        "x divided by {}, rounded down": lambda x, n: x // n,
+        "whether x is a multiple of {}": lambda x, n: x % n == 0,
+        "whether x is at least {}": lambda x, n: x >= n,
     }
     return [
         {
