@@ -50,6 +50,8 @@ setup(
         "mcp": ["mcp>=2,<3"],
         "openenv": ["websockets>=15"],
         "verifiers": ["verifiers>=0.4,<0.5", "uv"],  # it starts each episode's program through uv
+        "tensorboard": ["tensorboard>=2.20,<3"],
+        "mlflow": ["mlflow-skinny>=3.10,<4", "sqlalchemy", "alembic"],  # the last two for a database on this machine
         "math": ["math-verify>=0.8,<1"],
         "gym": ["reasoning-gym>=0.1.19,<0.2"],
         "dev": [

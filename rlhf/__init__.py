@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from rlhf.inference.eval_model import InferEvalModel
     from rlhf.inference.guard import infer_guard
     from rlhf.inference.predictor import Predictor
+    from rlhf.jobs.evaluate import evaluate
+    from rlhf.jobs.generate import generate
+    from rlhf.jobs.score import score
     from rlhf.learner.learner import Learner
     from rlhf.learner.optimizers import OptimizerSettings
     from rlhf.train.trainer import Trainer
@@ -35,9 +38,12 @@ __all__ = [
     "Trainer",
     "Trajectory",
     "UserError",
+    "evaluate",
+    "generate",
     "infer_guard",
     "load_config",
     "python_tool",
+    "score",
 ]
 
 # Imported on first use, so that `--help` and a mistyped key do not wait for torch.
@@ -47,6 +53,9 @@ _LAZY_MODULES = {
     "OptimizerSettings": "rlhf.learner.optimizers",
     "Predictor": "rlhf.inference.predictor",
     "Trainer": "rlhf.train.trainer",
+    "evaluate": "rlhf.jobs.evaluate",
+    "generate": "rlhf.jobs.generate",
+    "score": "rlhf.jobs.score",
     "infer_guard": "rlhf.inference.guard",
     "load_config": "rlhf.config.load",
 }

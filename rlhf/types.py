@@ -65,6 +65,7 @@ class Prompt:
     origin: str | None = None  # in a mixture, the name of the data set in data.train that it is from
     index: int = 0  # among the prompts of its set
     dataset: str = ""  # the config's key of its set, such as data.train.math, which decides its rewards and episodes
+    is_held_out: bool = False
 
     @property
     def set_name(self) -> str | None:
@@ -88,6 +89,7 @@ class Sampling:
     eos_ids: tuple[int, ...] = ()
     records_experts: Wish = False
     records_mask: bool = False  # the tokens that top_p and top_k kept
+    records_top: int = 0  # how many of the likeliest tokens, with their log-probabilities
 
     def without_max_tokens(self) -> Sampling:
         """Requests that are equal in this can be sampled in one batch."""
@@ -134,6 +136,8 @@ class Trajectory:
     sampling_masks: list[ndarray] = field(
         default_factory=list, compare=False
     )  # for each action, those it was drawn from
+    # For each action, the sampler's likeliest tokens. Each has two float32 rows: the ids and the log-probabilities.
+    top_tokens: list[ndarray] = field(default_factory=list, compare=False)
     loss_weights: list[float] = field(default_factory=list)  # of an example's actions, unless all are 1
     teacher_states: Tensor | None = field(default=None, compare=False)  # (actions, width): what its head is given
 
@@ -152,6 +156,7 @@ class Trajectory:
             versions=self.versions + later.versions,
             experts=_experts_in_turn(self.experts, later.experts),
             sampling_masks=self.sampling_masks + later.sampling_masks,
+            top_tokens=self.top_tokens + later.top_tokens,
             loss_weights=self.loss_weights + later.loss_weights,
         )
 
@@ -165,6 +170,7 @@ class Trajectory:
             finish=finish,
             versions=self.versions[:count],
             sampling_masks=self.sampling_masks[:count],
+            top_tokens=self.top_tokens[:count],
         )
 
     def with_observation(self, ids: list[int]) -> Trajectory:
@@ -252,6 +258,10 @@ class Group:
         """Returns the group with its samples numbered as those of a step's group of this index."""
         numbered = enumerate(self.samples, start=group_index * len(self.samples))
         return Group(self.prompt, [replace(sample, index=index) for index, sample in numbered])
+
+
+def samples_of(groups: Iterable[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group.samples]
 
 
 def has_zero_variance(rewards: Sequence[float | None]) -> bool:

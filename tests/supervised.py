@@ -59,6 +59,16 @@ def dpo_loss(model, reference, beta, kind):
     return torch.stack(losses).mean()
 
 
+def loss_without_a_reference(model, beta, kind):
+    losses = []
+    for row in PAIRS:
+        chosen, rejected = (token_logprobs(model, row["prompt"], row[side]).mean() for side in ("chosen", "rejected"))
+        odds_ratio = chosen.exp() / (1 - chosen.exp()) / (rejected.exp() / (1 - rejected.exp()))
+        orpo = -chosen - beta * logsigmoid(odds_ratio.log())
+        losses.append(orpo if kind == "orpo" else -logsigmoid(beta * (chosen - rejected) - 0.5))
+    return torch.stack(losses).mean()
+
+
 def teacher_kl(model, teacher, trajectories, temperature=1.0):
     kls = []
     for each in trajectories:

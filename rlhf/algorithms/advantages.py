@@ -2,11 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from rlhf.errors import UserError
 from rlhf.types import has_zero_variance
 
 # From the rewards of one prompt's samples, of which None is unscored, to their advantages.
@@ -41,10 +42,33 @@ def leave_one_out(rewards: Sequence[float | None]) -> list[float]:
     return over_scored(rewards, lambda scored: _centered(scored, len(scored) / (len(scored) - 1)))
 
 
+def maxrl(rewards: Sequence[float | None], eps: float = 1e-6) -> list[float]:
+    """MaxRL (Tajwar et al. 2026): (reward - mean) / (mean + eps), so that a rare success counts for more."""
+    if negative := [reward for reward in rewards if reward is not None and reward < 0]:
+        raise UserError(
+            f"algo.advantage=maxrl divides by a group's rate of success, so no reward may be negative, and one is "
+            f"{negative[0]:g}. Give rewards from 0, with no penalty in them."
+        )
+    return over_scored(rewards, lambda scored: _centered(scored, 1 / (statistics.fmean(scored) + eps)))
+
+
+def gdpo(by_name: Mapping[str, Sequence[float | None]], weights: Mapping[str, float]) -> list[float]:
+    """GDPO (Liu et al. 2026): the weighted sum of each reward's own GRPO advantage. The step then normalizes these."""
+    terms = [[weights.get(name, 1.0) * value for value in group_advantages(own)] for name, own in by_name.items()]
+    return [sum(of_sample) for of_sample in zip(*terms, strict=True)]
+
+
+def rewards_by_name(of_samples: Sequence[Mapping[str, float | None]]) -> dict[str, list[float | None]]:
+    names = dict.fromkeys(name for rewards in of_samples for name in rewards)
+    return {name: [rewards.get(name) for rewards in of_samples] for name in names}
+
+
 OF_GROUPS: dict[str, GroupAdvantage] = {
     "group": group_advantages,
     "centered": centered,
     "leave_one_out": leave_one_out,
+    "maxrl": maxrl,
+    "gdpo": group_advantages,  # of each reward
     "none": lambda rewards: [0.0] * len(rewards),  # where a teacher alone is learnt from
 }
 

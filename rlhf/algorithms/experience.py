@@ -3,18 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from itertools import accumulate, compress, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlhf.algorithms import advantages, losses
 from rlhf.algorithms.advantages import GroupAdvantage
+from rlhf.algorithms.user_functions import UserAdvantage
 from rlhf.config.schema import Config
 from rlhf.distributed.ranks import Ranks
 from rlhf.distributed.stop import raise_on_all_ranks
-from rlhf.types import Group, Metrics, Sample
+from rlhf.types import Group, Metrics, Prompt, Sample
 
 
 class OldPolicy(NamedTuple):
@@ -23,6 +24,10 @@ class OldPolicy(NamedTuple):
     logprobs: Tensor
     sampler_log_ratio: Tensor  # the trainer's log-probabilities less the engine's, which sampled the actions
 
+    @property
+    def sampler_logprobs(self) -> Tensor:
+        return self.logprobs - self.sampler_log_ratio
+
 
 class ModelScores(NamedTuple):
     """What the models say of one sample before the step's first update. Each tensor has the shape (actions,)."""
@@ -30,6 +35,8 @@ class ModelScores(NamedTuple):
     old: OldPolicy | None = None  # None in a step of one update, whose own forward pass gives it
     reference_logprobs: Tensor | None = None  # None without a KL term
     values: Tensor | None = None  # None without a critic
+    teacher_logprobs: Tensor | None = None  # None unless the user's function asks for them
+    entropy: Tensor | None = None  # of the old policy
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Experience:
     advantages: Tensor  # (actions,)
     returns: Tensor | None = None  # (actions,): the critic's targets
     is_skipped: bool = False  # it has no gradient, so it is not run. It still counts in the loss's denominator.
+    prompt: Prompt | None = None
 
     def part(self, actions: slice) -> "Experience":
         """Returns the experience of some of the actions. A micro-batch may hold only some of an episode's forks."""
@@ -48,10 +56,27 @@ class Experience:
         def cut(tensor: Tensor | None) -> Tensor | None:
             return None if tensor is None else tensor[actions]
 
-        old, reference_logprobs, values = self.scores
+        old, *others = self.scores
         old = None if old is None else OldPolicy(*(field[actions] for field in old))
-        scores = ModelScores(old, cut(reference_logprobs), cut(values))
+        scores = ModelScores(old, *map(cut, others))
         return replace(self, scores=scores, advantages=self.advantages[actions], returns=cut(self.returns))
+
+
+def known_of(prompt: Prompt, sample: Sample, scores: ModelScores) -> dict[str, Any]:
+    """All that the user's functions may ask of a sample, by the names of their arguments."""
+    ids = [token for own in sample.trajectories for token in compress(own.response_ids, own.action_mask)]
+    return {
+        "old_logprobs": scores.old and scores.old.logprobs,
+        "sampler_logprobs": torch.tensor([logprob for own in sample.trajectories for logprob in own.logprobs]),
+        "reference_logprobs": scores.reference_logprobs,
+        "teacher_logprobs": scores.teacher_logprobs,
+        "entropy": scores.entropy,
+        "token_ids": torch.tensor(ids, dtype=torch.long),
+        "text": sample.text,
+        "reward": sample.reward,
+        "rewards_by_name": dict(sample.rewards),
+        "row": {**prompt.columns, "prompt": prompt.content},
+    }
 
 
 def action_spans(sample: Sample) -> list[slice]:
@@ -78,6 +103,7 @@ def _are_all_equal(by_rank: Sequence[Sequence[object]]) -> bool:
 class AdvantageEstimator:
     config: Config
     group_advantage: GroupAdvantage | None  # None where each token has its own, as in PPO and REINFORCE++
+    reward_weights: Mapping[str, float]  # by the rewards' names
     ranks: Ranks
 
     def estimate_across_ranks(
@@ -92,7 +118,7 @@ class AdvantageEstimator:
             return self._whiten_across_ranks(by_token)
         with raise_on_all_ranks(self.ranks):  # the user's own function may fail on one rank's rewards
             by_group = [self._by_group(group, self.group_advantage, scores, kl_coef) for group in groups]
-        return by_group, {}
+        return self._normalize_across_ranks(by_group) if self.config.algo.advantage == "gdpo" else by_group, {}
 
     def _by_group(
         self, group: Group, group_advantage: GroupAdvantage, scores: Mapping[int, ModelScores], kl_coef: float
@@ -103,15 +129,44 @@ class AdvantageEstimator:
         for sample, own in zip(group.samples, own_scores, strict=True):
             reward = self._shaped_reward(sample)
             rewards.append(None if reward is None else reward - kl_coef * self._kl(sample, own).sum().item())
-        if any(sample.placed_rewards for sample in group.samples):
+        values: Sequence[float | Tensor]
+        if self.config.algo.advantage == "gdpo":
+            values = advantages.gdpo(self._rewards_by_name(group.samples, rewards), self.reward_weights)
+        elif isinstance(group_advantage, UserAdvantage) and group_advantage.asks != ["rewards"]:
+            known = [known_of(group.prompt, *pair) for pair in zip(group.samples, own_scores, strict=True)]
+            values = group_advantage(rewards, known)
+        elif any(sample.placed_rewards for sample in group.samples):
             placed = [_placed_rewards(sample) for sample in group.samples]
             ends = [sorted({action for action, _ in sample.placed_rewards}) for sample in group.samples]
-            by_stage = advantages.by_stage(rewards, placed, ends, group_advantage)
-            return [Experience(*fields) for fields in zip(group.samples, own_scores, by_stage, strict=True)]
+            values = advantages.by_stage(rewards, placed, ends, group_advantage)
+        else:
+            values = group_advantage(rewards)
         return [
-            Experience(sample, own, torch.full((sample.action_count,), advantage))
-            for sample, own, advantage in zip(group.samples, own_scores, group_advantage(rewards), strict=True)
+            Experience(sample, own, torch.zeros(sample.action_count) + advantage)
+            for sample, own, advantage in zip(group.samples, own_scores, values, strict=True)
         ]
+
+    def _rewards_by_name(
+        self, samples: Sequence[Sample], shaped: Sequence[float | None]
+    ) -> dict[str, list[float | None]]:
+        """Each reward of a group, for GDPO. The penalties for length and for the KL count as one more."""
+        by_name = advantages.rewards_by_name([{} if sample.reward is None else sample.rewards for sample in samples])
+        for name, values in by_name.items():  # a sample that failed and has a reward is under reward.on_error=lowest
+            worst = min if self.reward_weights.get(name, 1.0) >= 0 else max
+            lowest = worst((value for value in values if value is not None), default=None)
+            for number, sample in enumerate(samples):
+                if sample.failed and sample.reward is not None:
+                    values[number] = lowest
+        pairs = zip(samples, shaped, strict=True)
+        return by_name | {"": [None if total is None else round(total - (own.reward or 0), 9) for own, total in pairs]}
+
+    def _normalize_across_ranks(self, groups: list[list[Experience]]) -> list[list[Experience]]:
+        """GDPO's last step, over the step's samples. Each group's mean is 0 already."""
+        scored = [own.advantages[:1] for group in groups for own in group if own.sample.reward is not None]
+        count = self.ranks.all_reduce_sums({"count": sum(map(len, scored))})["count"]
+        _, variance = self.ranks.all_reduce_mean_and_variance(scored)
+        spread = math.sqrt(variance * count / (count - 1)) + 1e-6 if count > 1 else 1.0
+        return [[replace(own, advantages=own.advantages / spread) for own in group] for group in groups]
 
     def _by_token(self, sample: Sample, scores: ModelScores, kl_coef: float, step: int) -> Experience:
         """PPO: GAE over the tokens' rewards. With no critic it gives the discounted returns, as in REINFORCE++.

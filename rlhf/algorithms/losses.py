@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 _MAX_LOG_RATIO = 20.0  # keeps exp finite
+_MAX_DPPO_RATIO = 20.0  # as in its authors' code
+_LEAST_TAIL = 1e-6  # of the probability outside the likeliest tokens, which may round to 0
 
 
 class Clip(NamedTuple):
     low: float
     high: float
     dual: float | None = None
+    temperatures: tuple[float, float] = (1.0, 1.05)  # of SAPO's gate, which is its soft clip
 
 
 # From the log-probabilities, the old ones, the advantages and each sample's length: the loss, and where it was clipped.
@@ -64,11 +67,49 @@ def cispo(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int],
     return -ratio.clamp(max=1 + clip.high) * advantages * logprobs, ratio > 1 + clip.high
 
 
+def sapo(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: list[int], clip: Clip) -> tuple[Tensor, Tensor]:
+    """SAPO (Gao et al. 2025): a sigmoid gate in place of the clip, which fades the gradient as the ratio leaves 1."""
+    ratio, temperature = importance_weights(logprobs - old), torch.where(advantages > 0, *clip.temperatures)
+    gate = 4 / temperature * torch.sigmoid(temperature * (ratio - 1))
+    return -gate * advantages, torch.zeros_like(advantages, dtype=torch.bool)
+
+
+def dppo(
+    logprobs: Tensor, sampler: Tensor, advantages: Tensor, lengths: list[int], clip: Clip
+) -> tuple[Tensor, Tensor]:
+    """DPPO (Qi et al. 2026), with the binary total variation.
+
+    The trust region lies around the sampler, and bounds the change in a token's probability, and not its ratio.
+    """
+    change = logprobs.detach().exp() - sampler.exp()
+    is_masked = torch.where(advantages > 0, change > clip.high, change < -clip.low)
+    ratio = importance_weights(logprobs.detach() - sampler, _MAX_DPPO_RATIO) * (logprobs - logprobs.detach()).exp()
+    return -ratio * advantages * ~is_masked, is_masked
+
+
+def centered_score(
+    logprobs: Tensor, sampler: Tensor, top: Tensor, samplers_top: Tensor, weigh: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Score centering (Marek and Ryabinin 2026): the weighted log-probability, less its mean under the sampler.
+
+    So a constant advantage has no gradient on average, however the sampler q differs from the policy p. The mean is
+    exact over the sampler's likeliest tokens, whose log-probabilities under p and q are `top` and `samplers_top`. On
+    the rest, q is taken to be p times rho. `weigh` gives the importance weight of a log-ratio.
+    """
+    p, q = top.detach().exp(), samplers_top.exp()
+    rho = (1 - q.sum(1)).clamp(min=0) / (1 - p.sum(1)).clamp(min=_LEAST_TAIL)
+    alpha = rho * weigh(-rho.log())
+    residual = q * weigh(top.detach() - samplers_top) - alpha[:, None] * p
+    return weigh(logprobs.detach() - sampler) * logprobs - (residual * top).sum(1)
+
+
 POLICY_LOSSES: dict[str, PolicyLoss] = {
     "clip": token_clip,
     "sequence_clip": sequence_clip,
     "gspo": gspo,
     "cispo": cispo,
+    "sapo": sapo,
+    "dppo": dppo,
 }
 
 

@@ -11,19 +11,19 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from rlhf.algorithms.advantages import GroupAdvantage, adapted_kl_coef
-from rlhf.algorithms.distillation import with_teacher_across_ranks
+from rlhf.algorithms.distillation import Teacher
 from rlhf.algorithms.experience import AdvantageEstimator, Experience, ModelScores, OldPolicy
 from rlhf.algorithms.interface import StepReport
 from rlhf.algorithms.losses import PolicyLoss
 from rlhf.algorithms.minibatches import Minibatches
 from rlhf.algorithms.mismatch import check_mismatch_across_ranks
 from rlhf.algorithms.ppo_loss import PpoLoss, PpoMinibatch, Totals
+from rlhf.algorithms.user_functions import OF_THE_MODELS, UserAdvantage, UserLoss
 from rlhf.config.schema import Config
 from rlhf.distributed.ranks import Ranks
 from rlhf.learner.outputs import LogprobModel, Outputs, forward_samples
-from rlhf.learner.runner import ModelRunner
 from rlhf.rollout.records import broadcast_summary, gather_records
-from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_zero_variance_group
+from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_zero_variance_group, samples_of
 
 MIN_MISMATCH_SAMPLES = 4  # each rank runs at least this many samples, even with no advantage, to measure it
 # Adam ignores the scale of a detached head's loss. A small one keeps it from setting off the policy's clipping.
@@ -50,12 +50,13 @@ class PolicyGradient:
         self,
         config: Config,
         group_advantage: GroupAdvantage | None,
-        surrogate: PolicyLoss,
+        surrogate: PolicyLoss | UserLoss | None,
+        reward_weights: Mapping[str, float],
         engine_applies_temperature: bool,
         policy: LogprobModel,
         critic: LogprobModel | None,
         reference: LogprobModel | None,
-        teacher: ModelRunner | None,
+        teacher: Teacher | None,
         ranks: Ranks,
     ) -> None:
         """Sets up the algorithm that the config describes.
@@ -66,15 +67,20 @@ class PolicyGradient:
         self._config, self._ranks = config, ranks
         self._policy, self._critic, self._reference = policy, critic, reference
         self._teacher = teacher
-        self._estimator = AdvantageEstimator(config, group_advantage, ranks)
+        self._estimator = AdvantageEstimator(config, group_advantage, reward_weights, ranks)
         self._loss = PpoLoss(config, surrogate, engine_applies_temperature)
         self._kl_coef = algo.kl_coef
 
         has_kl_in_reward = bool(algo.kl_coef) and algo.kl_in == "reward"
         self._has_value_head = algo.advantage == "gae" and critic is None
-        self._advantages_need_scores = group_advantage is None or has_kl_in_reward
+        asks_for_scores = isinstance(group_advantage, UserAdvantage) and bool(
+            {*group_advantage.asks} & {*OF_THE_MODELS}
+        )
+        self._advantages_need_scores = group_advantage is None or has_kl_in_reward or asks_for_scores
         # In a step of one update, whose advantages do not need them, the training pass gives the old log-probabilities.
-        self._scores_old_policy = algo.advantage == "gae" or has_kl_in_reward or config.train.updates_per_step > 1
+        self._scores_old_policy = (
+            algo.advantage == "gae" or has_kl_in_reward or asks_for_scores or config.train.updates_per_step > 1
+        )
 
     def prepare(self, batch: Batch) -> list[PpoMinibatch]:
         self._step = step = _Step(batch, Minibatches(self._config, batch.step))
@@ -82,7 +88,7 @@ class PolicyGradient:
             step.metrics["kl/coef"] = self._kl_coef
         if self._advantages_need_scores:
             groups = step.minibatches.balance_across_ranks(batch.groups, batch.groups, (), self._ranks)
-            scores = self._score_across_ranks([sample for group in groups for sample in group.samples])
+            scores = self._score_across_ranks(groups)
             step.groups = self._with_advantages(groups, scores)
         else:
             # The advantages come first here, so that a sample which has none is neither scored nor balanced.
@@ -94,7 +100,7 @@ class PolicyGradient:
             ]
             balanced = step.minibatches.balance_across_ranks(marked, batch.groups, skipped, self._ranks)
             step.groups = self._with_scores(balanced)
-        if self._teacher:
+        if self._teacher and self._config.algo.distill_coef:
             step.groups = self._with_teacher(step.groups, self._teacher)
         minibatches = list(self._minibatches_across_ranks())
         if all(minibatch.role == "critic" for minibatch in minibatches) and batch.step > self._config.critic.warmup:
@@ -141,11 +147,13 @@ class PolicyGradient:
 
     # Scores and advantages
 
-    def _score_across_ranks(self, samples: Sequence[Sample]) -> dict[int, ModelScores]:
-        """Returns the old policy's, the reference's and the critic's outputs, by the samples' indices."""
-        temperature = self._config.rollout.temperature
-        reference_logprobs: Sequence[Tensor | None] = [None] * len(samples)
-        values: Sequence[Tensor | None] = [None] * len(samples)
+    def _score_across_ranks(self, groups: Sequence[Group]) -> dict[int, ModelScores]:
+        """Returns what the old policy, the reference, the critic and the teacher say, by the samples' indices."""
+        samples, temperature = samples_of(groups), self._config.rollout.temperature
+        nothing: Sequence[Tensor | None] = [None] * len(samples)
+        reference_logprobs = values = teacher_logprobs = entropy = nothing
+        if self._teacher and "teacher_logprobs" in self._config.asked:
+            teacher_logprobs = self._teacher.logprobs_across_ranks(groups, temperature)
         if self._reference:
             reference_logprobs = [
                 outputs.logprobs for outputs in forward_samples(self._reference, samples, temperature)
@@ -153,13 +161,14 @@ class PolicyGradient:
         if self._scores_old_policy:
             policy_outputs = forward_samples(self._policy, samples, temperature)
             self._check_old_policy_across_ranks(samples, policy_outputs)
+            entropy = [outputs.entropy for outputs in policy_outputs]
             if self._has_value_head:
                 values = [outputs.values for outputs in policy_outputs]
         if self._critic:
             values = [outputs.values for outputs in forward_samples(self._critic, samples, temperature)]
         return {
-            sample.index: ModelScores(self._step.old.get(sample.index), reference_logprobs[number], values[number])
-            for number, sample in enumerate(samples)
+            sample.index: ModelScores(self._step.old.get(sample.index), *own)
+            for sample, *own in zip(samples, reference_logprobs, values, teacher_logprobs, entropy, strict=True)
         }
 
     def _check_old_policy_across_ranks(self, samples: Sequence[Sample], policy_outputs: Sequence[Outputs]) -> None:
@@ -176,11 +185,14 @@ class PolicyGradient:
             groups, scores, self._kl_coef, self._step.batch.step
         )
         self._step.metrics |= metrics
-        return [(group.prompt, own) for group, own in zip(groups, experiences, strict=True)]
+        return [
+            (group.prompt, [replace(experience, prompt=group.prompt) for experience in own])
+            for group, own in zip(groups, experiences, strict=True)
+        ]
 
     def _with_scores(self, groups: list[tuple[Prompt, list[Experience]]]) -> list[tuple[Prompt, list[Experience]]]:
         scores = self._score_across_ranks(
-            [experience.sample for _, group in groups for experience in group if not experience.is_skipped]
+            [Group(prompt, [own.sample for own in group if not own.is_skipped]) for prompt, group in groups]
         )
         return [
             (
@@ -194,10 +206,10 @@ class PolicyGradient:
         ]
 
     def _with_teacher(
-        self, groups: list[tuple[Prompt, list[Experience]]], teacher: ModelRunner
+        self, groups: list[tuple[Prompt, list[Experience]]], teacher: Teacher
     ) -> list[tuple[Prompt, list[Experience]]]:
         taught = iter(
-            with_teacher_across_ranks([experience.sample for _, group in groups for experience in group], teacher)
+            teacher.with_states_across_ranks([Group(prompt, [own.sample for own in group]) for prompt, group in groups])
         )
         return [
             (prompt, [replace(experience, sample=next(taught)) for experience in group]) for prompt, group in groups
@@ -206,7 +218,7 @@ class PolicyGradient:
     def _without_gradient(self, experiences: Sequence[Experience]) -> set[int]:
         """The indices of the samples that need not run. It is asked on the rank that sampled them."""
         # These terms give every sample a gradient.
-        if self._reference or self._teacher or self._config.algo.entropy_coef:
+        if self._reference or self._teacher or self._config.algo.entropy_coef or not self._loss.needs_an_advantage:
             return set()
         experiences = [experience for experience in experiences if experience.sample.trajectories]
         idle = [
@@ -269,9 +281,13 @@ class PolicyGradient:
         algo = self._config.algo
         if not experience.sample.trajectories or self._loss.is_masked(experience.sample):
             return False
-        is_regularized = algo.entropy_coef or (self._kl_coef and algo.kl_in == "loss")
+        is_regularized = (
+            algo.entropy_coef or (self._kl_coef and algo.kl_in == "loss") or not self._loss.needs_an_advantage
+        )
         return bool(
-            self._teacher or experience.advantages.any() or (is_regularized and experience.sample.reward is not None)
+            algo.distill_coef
+            or experience.advantages.any()
+            or (is_regularized and experience.sample.reward is not None)
         )
 
     def _measure_without_update_across_ranks(self) -> None:

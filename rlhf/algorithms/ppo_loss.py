@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
+import numpy
 import torch
 from torch import Tensor
 
 from rlhf.algorithms import losses
-from rlhf.algorithms.experience import Experience, OldPolicy, action_spans
+from rlhf.algorithms.experience import Experience, OldPolicy, action_spans, known_of
+from rlhf.algorithms.user_functions import UserLoss
 from rlhf.config.schema import Config
 from rlhf.distributed.ranks import Ranks
 from rlhf.learner.outputs import Outputs
@@ -66,11 +68,14 @@ class PpoMinibatch:
 class PpoLoss:
     """The loss of one micro-batch. Inside `__call__`, every tensor has the shape (actions,)."""
 
-    def __init__(self, config: Config, surrogate: losses.PolicyLoss, engine_applies_temperature: bool) -> None:
+    def __init__(
+        self, config: Config, surrogate: losses.PolicyLoss | UserLoss | None, engine_applies_temperature: bool
+    ) -> None:
         self._algo, self._max_tokens = config.algo, config.rollout.max_tokens
         self._has_stale_samples = config.rollout.max_staleness > 0
         self._surrogate, self._engine_applies_temperature = surrogate, engine_applies_temperature
-        self._clip = losses.Clip(config.algo.clip, config.algo.clip_high or config.algo.clip, config.algo.dual_clip)
+        algo = config.algo
+        self._clip = losses.Clip(algo.clip, algo.clip_high or algo.clip, algo.dual_clip, algo.sapo_temperatures)
         self._sums: dict[str, float | Tensor] = defaultdict(float)  # left on the device until the step ends
         self._minibatch: PpoMinibatch | None = None
         self._sums_before_minibatch: dict[str, float | Tensor] = {}
@@ -84,7 +89,7 @@ class PpoLoss:
         if minibatch.role == "critic":
             return self._value_loss(experiences, outputs, minibatch.totals)
         old = self._old_policy(experiences, minibatch.trajectories[rows], outputs)
-        loss = self._policy_loss(experiences, outputs, old, minibatch.totals, minibatch.kl_coef)
+        loss = self._policy_loss(experiences, minibatch.trajectories[rows], outputs, old, minibatch)
         if minibatch.role == "value_head":  # the policy's loss is only logged
             loss = 0 * loss
         if minibatch.value_coef:
@@ -93,27 +98,48 @@ class PpoLoss:
 
     @property
     def needs_whole_samples(self) -> bool:
-        return self._algo.correction == "sequence" or self._surrogate not in (losses.token_clip, losses.cispo)
+        is_by_token = self._algo.loss in ("clip", "cispo", "sapo", "dppo", "score_centering")
+        return self._algo.correction == "sequence" or not is_by_token
+
+    @property
+    def needs_an_advantage(self) -> bool:
+        """Whether the surrogate has no gradient where the advantage is 0."""
+        return not isinstance(self._surrogate, UserLoss) or self._surrogate.needs_an_advantage
 
     def _policy_loss(
-        self, experiences: Sequence[Experience], new: Outputs, old: OldPolicy, totals: Totals, kl_coef: float
+        self,
+        experiences: Sequence[Experience],
+        trajectories: Sequence[Trajectory],
+        new: Outputs,
+        old: OldPolicy,
+        minibatch: PpoMinibatch,
     ) -> Tensor:
-        algo = self._algo
+        algo, totals, kl_coef = self._algo, minibatch.totals, minibatch.kl_coef
         lengths = [len(experience.advantages) for experience in experiences]
         advantages = _joined((experience.advantages for experience in experiences), new)
 
-        # The clipped surrogate.
-        loss, is_clipped = self._surrogate(new.logprobs, old.logprobs, advantages, lengths, self._clip)
-
         # Decoupled PPO (Hilton et al. 2022): the clip is around the old policy, and an importance weight corrects for
         # the sampler, which rounds differently and may have had older weights.
-        weights: Tensor | float = 1.0
-        if algo.importance_cap:
-            log_ratio = old.sampler_log_ratio
-            if algo.correction == "sequence":
-                log_ratio = losses.sequence_sums(log_ratio, lengths)
-            weights = losses.importance_weights(log_ratio, algo.importance_cap, algo.importance_mask)
-        loss = loss * weights
+        log_ratio = old.sampler_log_ratio
+        if algo.correction == "sequence":
+            log_ratio = losses.sequence_sums(log_ratio, lengths)
+        weights = self._importance_weights(log_ratio)
+
+        # The surrogate. Score centering and DPPO take their ratio to the sampler itself, and so need no such weight.
+        is_clipped = torch.zeros_like(advantages)
+        if self._surrogate is None:
+            recorded = numpy.stack([top[1] for trajectory in trajectories for top in trajectory.top_tokens])
+            top = new.top_logprobs, _joined([torch.from_numpy(recorded)], new)
+            loss = -advantages * losses.centered_score(
+                new.logprobs, old.sampler_logprobs, *top, self._importance_weights
+            )
+        elif self._surrogate is losses.dppo:
+            loss, is_clipped = losses.dppo(new.logprobs, old.sampler_logprobs, advantages, lengths, self._clip)
+        elif isinstance(self._surrogate, UserLoss):
+            loss = weights * self._users_loss(self._surrogate, experiences, new, old)
+        else:
+            loss, is_clipped = self._surrogate(new.logprobs, old.logprobs, advantages, lengths, self._clip)
+            loss = weights * loss
 
         # The KL penalty, unless it is in the reward already.
         if kl_coef and algo.kl_in == "loss":
@@ -144,6 +170,24 @@ class PpoLoss:
             )
         self._sums["tokens_run"] += len(loss)
         return loss.sum()
+
+    def _importance_weights(self, log_ratio: Tensor) -> Tensor:
+        cap, mask = self._algo.importance_cap, self._algo.importance_mask
+        return losses.importance_weights(log_ratio, cap, mask) if cap else torch.ones_like(log_ratio)
+
+    def _users_loss(self, loss: UserLoss, experiences: Sequence[Experience], new: Outputs, old: OldPolicy) -> Tensor:
+        """Calls the user's function on each sample, with its tensors on the device."""
+        lengths, parts = [len(experience.advantages) for experience in experiences], []
+        of_this_pass = zip(*(own.split(lengths) for own in (new.logprobs, new.entropy, old.logprobs)), strict=True)
+        for experience, (logprobs, entropy, old_logprobs) in zip(experiences, of_this_pass, strict=True):
+            assert experience.prompt
+            known = known_of(experience.prompt, experience.sample, experience.scores)
+            known |= {"advantages": experience.advantages}
+            for name in loss.asks:
+                if isinstance(known.get(name), Tensor):
+                    known[name] = sent_to(logprobs.device, known[name])
+            parts.append(loss(known | {"logprobs": logprobs, "entropy": entropy, "old_logprobs": old_logprobs}))
+        return torch.cat(parts)
 
     def _value_loss(self, experiences: Sequence[Experience], new: Outputs, totals: Totals) -> Tensor:
         lengths = [len(experience.advantages) for experience in experiences]

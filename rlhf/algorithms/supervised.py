@@ -23,7 +23,8 @@ class Examples:
     groups: Sequence[Group]
     update: int = 0
     total: float = 1.0  # the number of tokens or pairs on all ranks, over which the loss is a mean
-    reference_logprobs: dict[int, float] = field(default_factory=dict)  # of each sample, by its index
+    reference_logprobs: dict[int, Tensor] = field(default_factory=dict)  # of each sample's actions, by its index
+    kl: float = 0.0  # KTO's estimate over the whole batch
     role: Role = "policy"
 
     @cached_property

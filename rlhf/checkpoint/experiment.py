@@ -10,9 +10,10 @@ from rlhf.checkpoint import migrations
 from rlhf.config.datasets import all_reward_configs, training_weights
 from rlhf.config.keys import leaf_keys, mark_of, values_of
 from rlhf.config.marks import UNCHANGED
+from rlhf.config.presets import names_user_code
 from rlhf.config.schema import Config
 from rlhf.config.secrets import comparable
-from rlhf.models.files import model_facts, model_identity
+from rlhf.models.files import files_of, model_facts, model_identity
 from rlhf.sandbox.loading import identity, import_named
 from rlhf.sandbox.local_imports import code_used_by
 from rlhf.tracking.folder import RunFolder
@@ -44,6 +45,8 @@ class Experiment:
         facts |= {key: model_identity(values[key]) for key in _MODELS if values[key]}
         rewards = all_reward_configs(config)
         paths = {key: values[key] for key in _MODELS if not (key == "model.path" and given.model is not None)}
+        if config.teacher.path and (teacher := files_of(config.teacher.path)).adapter:
+            paths["the base of teacher.path"] = teacher.path
         paths |= {f"reward.model {number}": reward.model for number, reward in enumerate(rewards, start=1)}
         paths |= {f"reward.judge {number}": reward.local_judge for number, reward in enumerate(rewards, start=1)}
         for key, path in paths.items():
@@ -54,6 +57,10 @@ class Experiment:
         facts["the rows of each set"] = is_named and [*task.train.dataset_sizes.values()]
         facts["data.eval"] = {name or "rows": prompts.identity for name, prompts in task.eval.items()}
         facts |= {"peft_config": None} | given.identity()
+        for key in ("algo.advantage", "algo.loss"):
+            if names_user_code(values[key]):
+                facts[key] = identity(import_named(key, values[key]))
+                facts[f"what {key} uses"] = code_used_by(values[key])
         if isinstance(task, SupervisedTask):
             facts["whether data.epochs is set"] = config.data.epochs is not None  # which changes the batches
         else:
@@ -61,18 +68,12 @@ class Experiment:
         return json.loads(json.dumps(comparable(facts, config)))
 
     def _facts_of_sampling(self, task: RLTask) -> dict[str, object]:
-        values = values_of(self._config)
         facts: dict[str, object] = dict.fromkeys(("env.path", "env.agent", "what the environment uses"))
         facts["data.chooser"] = task.chooser and task.chooser.identity
         facts["the sets' environments"] = task.episodes.identity_of_sets()
         if episodes := task.episodes.top_level:
             key, noun = ("env.path", "environment") if episodes.code.agent is None else ("env.agent", "agent")
             facts |= {key: episodes.identity, f"what the {noun} uses": episodes.uses}
-        for key in ("algo.advantage", "algo.loss"):
-            names_user_code = "." in values[key] or ":" in values[key]
-            if names_user_code:
-                facts[key] = identity(import_named(key, values[key]))
-                facts[f"what {key} uses"] = code_used_by(values[key])
         return {**facts, **task.rewards.identity()}
 
     def differences(self, folder: RunFolder) -> list[str]:

@@ -34,6 +34,7 @@ from rlhf.data.parquet import parquet_batches
 from rlhf.data.prompt_set import PromptSet, digested, digested_prompt
 from rlhf.data.prompts import render
 from rlhf.errors import UserError
+from rlhf.learner.state import saved_names
 from rlhf.models.load import load_policy_tokenizer
 from rlhf.rewards.combined import Rewards
 from rlhf.rewards.functions import FunctionReward
@@ -98,6 +99,14 @@ def upgrade_data_settings(data: Mapping[str, Any], version: int) -> dict[str, An
     """Drops the old default prompt limit from a run's data keys. Nobody chose it, so no row is left out for it."""
     is_old_default = version <= 4 and data.get("max_prompt_tokens") == _PROMPT_TOKENS
     return {key: value for key, value in data.items() if not (is_old_default and key == "max_prompt_tokens")}
+
+
+def value_head_pools(config: Config, checkpoint: Path | None) -> bool:
+    """Settles critic.pooling. A run keeps the value head that it has, which up to format 4 never pooled."""
+    if config.critic.pooling != "auto":
+        return bool(config.critic.pooling)
+    names = saved_names(checkpoint / "resume", "policy") if checkpoint else set()
+    return "value_head.pooled_weight" in names or "value_head.weight" not in names
 
 
 def has_checksums(version: int) -> bool:

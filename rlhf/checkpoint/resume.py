@@ -106,6 +106,8 @@ def _start(folder: RunFolder, config: Config, experiment: Experiment) -> ResumeP
         if step < last or (not step and (folder.path / "final").exists()):
             raise _refusal(folder, "holds a run whose last checkpoint, or its resume state, has been removed.")
         description |= {"wandb_id": saved["wandb_id"], "forked_from": saved["forked_from"]}
+        if (folder.path / "final").exists():  # it stays as it is until the run ends again
+            description["final_step"] = saved.get("final_step", saved["steps"])
         if not step and saved["forked_from"]:
             fork = Path(saved["forked_from"])
 

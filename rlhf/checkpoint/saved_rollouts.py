@@ -1,8 +1,8 @@
 """The rollouts in flight, as one file of a checkpoint.
 
 It is a safetensors file. The tokens of all trajectories lie end to end in four tensors. A fifth, `index`, holds the
-bytes of a JSON text, which lists the groups and their samples in the same order. Two more hold
-what the sampler recorded for algo.replay_experts and algo.replay_mask, flattened, with their shapes in the index.
+bytes of a JSON text, which lists the groups and their samples in the same order. Three more hold what the sampler
+recorded for algo.replay_experts, algo.replay_mask and score centering, flattened, with their shapes in the index.
 """
 
 import json
@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 from rlhf.config.datasets import training_weights
 from rlhf.config.schema import Config
 from rlhf.config.secrets import comparable, without_credentials
+from rlhf.rollout.sampling import training_sampling
 from rlhf.rollout.scheduler import GroupId, SavedRollouts
 from rlhf.train.rl_task import RLTask
 from rlhf.types import Sample, ToolUse, Trajectory
@@ -38,6 +39,7 @@ def sampled_under(config: Config, task: RLTask) -> dict[str, object]:
     facts |= {"seed": config.seed, "data.train": task.train.identity, "data.shuffle": config.data.shuffle}
     facts["data.weights"] = training_weights(config)
     facts |= {"algo.replay_experts": config.algo.replay_experts is True, "algo.replay_mask": config.replays_mask}
+    facts["what score centering records"] = training_sampling(config, eos_ids=()).records_top
     if config.rollout.repetition_penalty != 1:  # up to format 4 they were from before the penalty
         facts["the log-probabilities"] = "after the penalty"
     facts["the environment"] = (episodes := task.episodes.top_level) and [episodes.identity, episodes.uses]
@@ -75,6 +77,9 @@ def write_rollouts(checkpoint: Path, rollouts: SavedRollouts, facts: Mapping[str
     tensors["kept_tokens"] = _end_to_end(
         [kept for trajectory in trajectories for kept in trajectory.sampling_masks], "int32"
     )
+    tensors["top_tokens"] = _end_to_end(
+        [top for trajectory in trajectories for top in trajectory.top_tokens], "float32"
+    )
     tensors["index"] = torch.frombuffer(bytearray(json.dumps(index, default=str).encode()), dtype=torch.uint8)
     save_file(tensors, checkpoint / _FILE)
 
@@ -89,7 +94,7 @@ def read_rollouts(checkpoint: Path | None, steps_done: int, facts: Mapping[str, 
         return none_in_flight
     tensors = load_file(checkpoint / _FILE)
     index = json.loads(tensors.pop("index").numpy().tobytes())
-    saved = without_credentials(index["sampled_under"])
+    saved = {"what score centering records": 0} | without_credentials(index["sampled_under"])
     if changed := [name for name, value in facts.items() if saved.get(name, value) != value]:
         warn(
             f"{changed[0]} has changed, so the rollouts that '{checkpoint}' has in flight are dropped. The data goes "
@@ -118,6 +123,7 @@ def _described(trajectory: Trajectory) -> dict[str, object]:
         "lengths": lengths,
         "experts": None if trajectory.experts is None else trajectory.experts.shape,
         "kept_tokens": [len(kept) for kept in trajectory.sampling_masks],
+        "top_tokens": [top.size for top in trajectory.top_tokens],
     }
 
 
@@ -144,4 +150,6 @@ def _next_trajectory(described: Mapping[str, Any], columns: Mapping[str, Iterato
         values["experts"] = numpy.fromiter(columns["experts"], "int16", math.prod(shape)).reshape(shape)
     sizes = described.get("kept_tokens", ())
     values["sampling_masks"] = [numpy.fromiter(columns["kept_tokens"], "int32", size) for size in sizes]
+    sizes = described.get("top_tokens", ())
+    values["top_tokens"] = [numpy.fromiter(columns["top_tokens"], "float32", size).reshape(2, -1) for size in sizes]
     return Trajectory(described["prompt_ids"], finish=described["finish"], tree=described.get("tree"), **values)

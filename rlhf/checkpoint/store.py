@@ -99,9 +99,8 @@ def check_saving_across_ranks(folder: RunFolder, learners: Mapping[Role, Learner
     trained = sum(
         full_numel(parameter) for learner in learners.values() for _, parameter in learner.trained_parameters()
     )
-    needed = (
-        2 * sum(exported.values()) + (4 + OPTIMIZERS[policy.settings.optimizer].state_bytes) * trained
-    )  # 4 for the float32 copy
+    resume_bytes = 4 * (1 + len(OPTIMIZERS[policy.settings.optimizer].state_names)) * trained  # all in float32
+    needed = 2 * sum(exported.values()) + resume_bytes
     with raise_on_all_ranks(ranks):
         if ranks.rank == 0:
             try_saving(model, tokenizer, folder.path)

@@ -15,12 +15,15 @@ from rlhf.config.keys import describe_keys
 from rlhf.config.load import load_config
 from rlhf.config.presets import ON_EXAMPLES
 from rlhf.config.schema import ClusterConfig, Config
+from rlhf.config.translate import as_text, translate
 from rlhf.errors import UserError, nearest
 from rlhf.utils.console import log
 from rlhf.utils.launcher import die_with_launcher, tune_process
 
 USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key=value ...]
        rlhf {sft,reward-model,dpo,distill} [CONFIG.yaml ...] [key=value ...]
+       rlhf export model.path=RUN_OR_CHECKPOINT output=FOLDER [export.hub=org/name]
+       rlhf translate ARGUMENTS ...
        rlhf plan [CONFIG.yaml ...] [key=value ...] [--gpus N] [--gpu-memory GB] [--host-memory GB]
        rlhf report RUN [RUN ...] [--output FILE.html] [--search TEXT]
        rlhf check
@@ -30,11 +33,13 @@ USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key
   ppo, grpo     Train a model by RL. Running the same command again resumes any run.
   sft           Fine-tune a model on texts, completions or chats.
   reward-model  Train a reward model on pairs of a chosen and a rejected reply.
-  dpo           Train a model on such pairs directly.
+  dpo           Train a model on such pairs directly, or on labelled replies.
   distill       Train a model towards teacher.path, on its own samples.
   generate      Add responses to each row of data.input.
   score         Add rewards to the responses in each row of data.input.
   evaluate      Measure a model, or each checkpoint of a run.
+  export        Write one folder to serve, with any adapter merged, and a model card.
+  translate     Print our config for the arguments of a verl or TRL script.
   plan          Show the memory that a run needs, and the settings that fit.
   report        Write report.html for a live or finished run, or compare runs.
   check         Test sleep, wake, offload, sync and resume on this hardware.
@@ -119,6 +124,18 @@ def _batch_job(command: str, words: list[str]) -> None:
     job(config)
 
 
+def _export(_: str, words: list[str]) -> None:
+    config = _config(words, {})
+    from rlhf.jobs.export import export, refuse_other_keys
+
+    refuse_other_keys(config)
+    export(config)
+
+
+def _translate(_: str, words: list[str]) -> None:
+    _print(as_text(translate(words)).rstrip())
+
+
 class _FlagParser(argparse.ArgumentParser):
     """Reports a bad flag in one line, like any other mistake, and not with argparse's usage text."""
 
@@ -185,6 +202,8 @@ _COMMANDS: dict[str, Callable[[str, list[str]], None]] = {
     "generate": _batch_job,
     "score": _batch_job,
     "evaluate": _batch_job,
+    "export": _export,
+    "translate": _translate,
     "plan": _plan,
     "report": _report,
     "check": _check,

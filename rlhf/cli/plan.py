@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from rlhf.algorithms.user_functions import with_arguments_asked
 from rlhf.config.schema import USUAL_PROMPT_TOKENS, Config
 from rlhf.distributed.ranks import ALONE
 from rlhf.errors import UserError
@@ -22,6 +23,7 @@ def plan_for(
     """Plans for the hardware that the flags describe, or else for this machine. Memory is in GB for each rank."""
     if not config.model.path:
         raise UserError("model.path is required. Set it to the hub id or folder of the model to plan for.")
+    config = with_arguments_asked(config)
     machine = _machine(gpus, gpu_memory, host_memory)
     dtype = resolve_dtype(config.model.dtype)
     if gpu_memory and config.model.dtype == "auto":  # the GPU that is described need not be on this machine

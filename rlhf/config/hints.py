@@ -60,13 +60,17 @@ _FLAT_NAMES = {
     "train.schedule": "lr_scheduler_type",
     "train.warmup": "warmup_steps",
     "train.betas": "adam_beta1 adam_beta2",
+    "train.eps": "adam_epsilon",
+    "train.optimizer": "optim",
     "train.compile": "torch_compile",
     "train.deepspeed": "deepspeed",
     "checkpoint.every": "save_steps save_freq",
     "checkpoint.keep": "save_total_limit",
+    "checkpoint.best_metric": "metric_for_best_model",
+    "algo.simpo_margin": "simpo_gamma",
     "eval.every": "eval_steps test_freq",
     "eval.samples": "num_generations_eval",
-    "wandb.mode": "report_to",
+    "log.to": "report_to",
     "wandb.name": "run_name",
 }
 # The names in verl, without the leading `actor_rollout_ref.`, and in OpenRLHF.
@@ -126,6 +130,7 @@ _DOTTED_NAMES = {
     "train.lr": "actor.optim.lr actor.adam.lr optim.lr",
     "train.warmup": "actor.optim.lr_warmup_steps",
     "train.schedule": "actor.optim.lr_scheduler_type actor.optim.warmup_style",
+    "train.min_lr_ratio": "actor.optim.min_lr_ratio",
     "train.weight_decay": "actor.optim.weight_decay",
     "train.betas": "actor.optim.betas",
     "train.max_grad_norm": "actor.grad_clip actor.optim.clip_grad",
@@ -137,7 +142,7 @@ _DOTTED_NAMES = {
     "checkpoint.keep": "trainer.max_actor_ckpt_to_keep",
     "eval.samples": "rollout.val_kwargs.n",
     "eval.temperature": "rollout.val_kwargs.temperature",
-    "wandb.mode": "trainer.logger",
+    "log.to": "trainer.logger",
     "wandb.project": "trainer.project_name",
     "wandb.name": "trainer.experiment_name",
 }
@@ -154,6 +159,7 @@ _ADVICE = {
     ),
     "generation_batch_size": "A step has rollout.prompts x rollout.samples samples.",
     "steps_per_generation actor.ppo_mini_batch_size": "train.minibatches is the number of minibatches in a step.",
+    "reward_funcs": "Name each as reward.fn=file.py:name or package.module:name, such as trl.rewards:accuracy_reward.",
     "warmup_ratio actor.optim.lr_warmup_steps_ratio": "train.warmup is a number of steps, and not a share of them.",
     "trainer.n_gpus_per_node trainer.nnodes": "The ranks are set by torchrun, or by ray.workers.",
 }
@@ -170,6 +176,17 @@ def is_known_elsewhere(key: str) -> bool:
     return key in _OURS or key in _ADVICE_BY_NAME
 
 
+def our_name_for(name: str) -> str:
+    return _OURS[name]
+
+
+def advice_on(name: str, method: str) -> str:
+    """What to do in place of another library's key, if there is anything to say."""
+    return _ADVICE_BY_NAME.get(name, "").format(
+        batch="train.batch_size" if method in ON_EXAMPLES else "rollout.prompts"
+    )
+
+
 def hint(unknown_key: str, keys: Collection[str], method: str) -> str:
     """A sentence on what to write in place of `unknown_key`, among `keys`, for the training method."""
     name = unknown_key.removeprefix("actor_rollout_ref.")
@@ -184,8 +201,7 @@ def hint(unknown_key: str, keys: Collection[str], method: str) -> str:
         if theirs in _OURS:
             return _translation(_OURS[theirs], keys, method)
         if theirs in _ADVICE_BY_NAME:
-            batch = "train.batch_size" if method in ON_EXAMPLES else "rollout.prompts"
-            return f" {_ADVICE_BY_NAME[theirs].format(batch=batch)}"
+            return f" {advice_on(theirs, method)}"
     if (in_its_section := f"{section}.{_OURS.get(last_part, '').rpartition('.')[2]}") in keys:
         return _did_you_mean([in_its_section])  # such as critic.lr for critic.learning_rate
     if is_general and name == unknown_key:
@@ -208,10 +224,6 @@ def _translation(ours: str, keys: Collection[str], method: str) -> str:
         return _did_you_mean([bare])
     if method == "dpo" and ours == "algo.aggregation":  # TRL's loss_type means one thing for GRPO, another for DPO
         ours = "algo.loss"
-    if ours == "data.epochs" and not uses(method, ours):
-        return (
-            " Did you mean 'train.steps'? It counts steps: a pass over the data takes rows / rollout.prompts of them."
-        )
     if ours == "data.max_tokens" and not uses(method, ours):
         return " Prompts are limited by data.max_prompt_tokens, and responses by rollout.max_tokens."
     meant = counterpart(method, ours)

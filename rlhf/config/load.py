@@ -66,6 +66,11 @@ def load_config(sources: Source | Sequence[Source] | None = None, overrides: Seq
     return config
 
 
+def check_is_a_config(config: object, taker: str) -> None:
+    if not isinstance(config, Config):
+        raise UserError(f"{taker} takes what load_config returns, not a {type(config).__name__}.")
+
+
 def _value_at(values: object, dotted_key: str) -> object:
     """Returns a key's value, or None if it is not given."""
     for part in dotted_key.split("."):

@@ -14,7 +14,7 @@ _ALIKE = (
     ("algo.beta", "algo.kl_coef"),
     ("data.max_tokens", "rollout.max_tokens", "data.max_prompt_tokens"),
 )
-_INSTEAD = {"train.epochs": "data.epochs", "data.epochs": "train.steps"}
+_INSTEAD = {"train.epochs": "data.epochs"}
 
 
 def uses(method: str, key: str) -> bool:

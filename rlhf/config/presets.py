@@ -20,6 +20,12 @@ ON_EXAMPLES = ("sft", "reward_model", "dpo")  # the methods that train on a data
 _LEARNING_RATES = {"sft": 2e-5, "reward_model": 1e-5, "distill": 1e-5}
 PER_TOKEN_ADVANTAGES = ("gae", "returns")  # the others compare the samples of a group
 WITHOUT_GROUPS = (*PER_TOKEN_ADVANTAGES, "none")
+DPO_LOSSES = ("sigmoid", "ipo", "simpo", "orpo", "kto")
+
+
+def names_user_code(value: str) -> bool:
+    """Whether algo.loss or algo.advantage is the user's own function, as file.py:name or package.module:name."""
+    return "." in value or ":" in value
 
 
 def default_lr(method: str, has_adapter: bool) -> float:

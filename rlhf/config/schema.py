@@ -7,7 +7,7 @@ The marks of `marks.py` say which methods use a key, and whether it may change o
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
@@ -24,7 +24,7 @@ from rlhf.config.marks import (
     SAMPLING,
     SUPERVISED,
 )
-from rlhf.config.presets import ON_EXAMPLES, WITHOUT_GROUPS
+from rlhf.config.presets import DPO_LOSSES, ON_EXAMPLES, WITHOUT_GROUPS, names_user_code
 from rlhf.utils.redact import HIDDEN
 
 # Mappings whose keys are the user's own.
@@ -159,8 +159,11 @@ class CriticConfig(Section):
     path: str | None = None
     """Hub id or folder of a separate critic model for PPO. By default, the critic is a value head on the policy."""
     lr: Positive | None = None
-    """Learning rate of PPO's critic. The default is 1 / hidden size for a value head, and train.lr for a separate
-    model."""
+    """Learning rate of PPO's critic. The default is 2 / hidden size for a value head, or half that without pooling,
+    and train.lr for a separate model."""
+    pooling: Auto | bool = "auto"
+    """Let PPO's value head read the mean of the response's hidden states so far, beside the latest: true, false or
+    auto. With auto it does, unless the run resumes from a checkpoint whose head does not."""
     warmup: Count = 0
     """Steps at the start of a PPO run in which only the critic is trained."""
     detach: bool = True
@@ -176,7 +179,11 @@ class ReferenceConfig(Section):
 
 class TeacherConfig(Section):
     path: str | None = None
-    """Hub id or folder of the model to distil from, which must have the policy's tokenizer."""
+    """Hub id or folder of the model to distil from, or the folder of a LoRA adapter, which names its base. It must have
+    the policy's tokenizer."""
+    hint: str | None = None
+    """A column whose text the teacher reads with the prompt, and the student does not. Without teacher.path, the
+    teacher is the policy itself (self-distillation)."""
 
 
 class DataConfig(Section):
@@ -214,8 +221,8 @@ class DataConfig(Section):
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What to do with a prompt that is longer than data.max_prompt_tokens: drop leaves it out, truncate keeps its end,
     and error stops the job. The same applies to an example that is longer than data.max_tokens."""
-    epochs: Annotated[Positive | None, SUPERVISED, MAY_CHANGE] = None
-    """Passes over the data for sft, reward-model and dpo, in place of train.steps."""
+    epochs: Annotated[Positive | None, MAY_CHANGE] = None
+    """Passes over the data, in place of train.steps. In RL, a pass takes rows / rollout.prompts steps."""
     weights: tuple[Positive, ...] | None = None
     """A number for each data set of data.train, in proportion to which rows are drawn from it. By default, every row is
     drawn equally often."""
@@ -516,14 +523,24 @@ class AlgoConfig(Section):
     cispo, distill, sft, reward_model or dpo."""
     advantage: str = "gae"
     """The advantage estimator: gae (PPO, with a critic), returns (REINFORCE++), group (GRPO), centered (Dr. GRPO),
-    leave_one_out (RLOO), or your own function as file.py:name."""
+    leave_one_out (RLOO), gdpo, maxrl, or your own function as file.py:name."""
     loss: Annotated[str, RL_AND_DPO] = "clip"
     """The policy loss: clip (PPO's clipped surrogate), sequence_clip (the same, with one ratio for a whole response),
-    gspo, cispo, or your own function as file.py:name. For dpo it is sigmoid, the default there, or ipo."""
+    gspo, cispo, dppo, sapo, score_centering, or your own function as file.py:name. For dpo it is sigmoid, the default
+    there, ipo, simpo, orpo, kto or your own."""
     beta: Annotated[Positive, DPO] = 0.1
-    """DPO's beta. The higher it is, the closer the policy stays to the reference model."""
+    """DPO's beta. The higher it is, the closer the policy stays to the reference model. For simpo it scales the
+    rewards, and for orpo it weighs the odds-ratio term."""
+    simpo_margin: Annotated[NonNegative, DPO] = 0.5
+    """Margin by which algo.loss=simpo wants the chosen reply's reward to exceed the rejected one's."""
+    kto_weights: Annotated[tuple[NonNegative, NonNegative], DPO] = (1.0, 1.0)
+    """Weights of the desirable and of the undesirable rows in algo.loss=kto."""
+    sapo_temperatures: tuple[Positive, Positive] = (1.0, 1.05)
+    """Temperatures of the gate of algo.loss=sapo, for positive and for negative advantages."""
+    centering_tokens: Annotated[AtLeastOne, Field(le=256)] = 32
+    """How many of the sampler's likeliest tokens algo.loss=score_centering records at each position, up to 256."""
     distill_coef: Annotated[NonNegative, SAMPLING] = 0.0
-    """Weight in the loss of the reverse KL to teacher.path, beside the reward. For distill, the default is 1."""
+    """Weight in the loss of the reverse KL to the teacher, beside the reward. For distill, the default is 1."""
     aggregation: Annotated[Literal["token", "sequence", "constant"], SAMPLING] = "token"
     """How the tokens' losses are averaged: token takes the mean over all tokens, sequence takes the mean of each
     sample's mean, and constant divides their sum by samples x rollout.max_tokens."""
@@ -541,7 +558,7 @@ class AlgoConfig(Section):
     """Samples over which algo.kl_coef changes by at most 20% as it adapts to algo.kl_target."""
     clip: Positive = 0.2
     """PPO's epsilon: the probability ratio of the new policy to the old is clipped to the range from 1 - epsilon to 1 +
-    epsilon."""
+    epsilon. For dppo it bounds the change in a token's probability."""
     clip_high: Positive | None = None
     """A separate epsilon for the upper bound of the probability ratio, as in DAPO. The default is algo.clip."""
     dual_clip: Annotated[Number, Field(gt=1)] | None = 3.0
@@ -597,16 +614,21 @@ class TrainConfig(Section):
     """Peak learning rate of the policy. The default is 2e-5 for sft, and 1e-5 for reward-model and distill. With
     LoRA, each default is ten times as high."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate changes after the warm-up: constant holds it, and linear and cosine decay it towards 0 at
-    train.steps."""
+    """How the learning rate changes after the warm-up: constant holds it, and linear and cosine decay it towards
+    train.min_lr_ratio at the end of the run."""
+    min_lr_ratio: Share = 0.0
+    """Share of the peak learning rate at which a linear or cosine schedule ends."""
     warmup: Count = 0
     """Steps over which the learning rate rises linearly to its peak."""
-    optimizer: Literal["adamw"] = "adamw"
-    """The optimizer of the policy and the critic. The only one is adamw."""
+    optimizer: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
+    """The optimizer of the policy and the critic: adamw; adamw_8bit, whose state is a quarter of the size; or muon,
+    which leaves all but the hidden layers' matrices to AdamW, and runs only at ZeRO stage 0."""
     weight_decay: NonNegative = 0.0
     """Weight decay of the optimizer."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """Decay rates of the optimizer's first and second moments."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon, which is added to the root of the second moment."""
     max_grad_norm: NonNegative = 1.0
     """Norm to which the gradient is clipped. With 0, it is not clipped."""
     epochs: Annotated[AtLeastOne, SAMPLING] = 1
@@ -648,6 +670,12 @@ class CheckpointConfig(Section):
     older: Literal["weights", "delete"] = "weights"
     """What happens to checkpoints beyond checkpoint.keep: weights keeps their weights and removes their resume state,
     and delete removes them entirely."""
+    best_metric: str | None = None
+    """The held-out metric that decides which checkpoint is best, such as eval/pass@4. The default is eval/reward, or
+    eval/loss for a method that has no reward."""
+    best_is: Literal["auto", "highest", "lowest"] = "auto"
+    """Which value of checkpoint.best_metric is best: highest, lowest or auto. With auto, it is the lowest of a loss or
+    a KL, and the highest of anything else."""
 
 
 class RayConfig(Section):
@@ -712,16 +740,28 @@ class TaskConfig(Section):
     default is enough rows for 256 samples on a CPU, or 8192 on a GPU."""
 
 
+class ExportConfig(Section):
+    hub: Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+$")] | None = None
+    """Repository on the Hugging Face hub, as org/name, to which the export command uploads the model."""
+    private: bool = True
+    """Make that repository private, if the export command has to create it."""
+
+
+class LogConfig(Section):
+    to: Annotated[tuple[Literal["wandb", "tensorboard", "mlflow"], ...], BeforeValidator(_as_strings)] = ("wandb",)
+    """The trackers that get the metrics, beside the run's folder: any of wandb, tensorboard and mlflow."""
+
+
 class WandbConfig(Section):
     mode: Annotated[Literal["auto", "online", "offline", "disabled"], BeforeValidator(_wandb_mode)] = "auto"
     """How to log to Weights & Biases: online, offline or disabled. With auto, WANDB_MODE decides if it is set;
     otherwise logging is online if you are logged in, and offline if not."""
     project: str = "rlhf"
-    """The Weights & Biases project to log to."""
+    """The Weights & Biases project, or the MLflow experiment, to log to."""
     entity: str | None = None
     """The Weights & Biases user or team that owns the project. The default is your account's default entity."""
     name: str | None = None
-    """Name of the run in Weights & Biases. The default is the name of the run's folder."""
+    """Name of the run in Weights & Biases and in MLflow. The default is the name of the run's folder."""
     group: str | None = None
     """The Weights & Biases group to put the run in."""
     tags: Strings = ()
@@ -730,7 +770,7 @@ class WandbConfig(Section):
 
 class Config(Section):
     output: Annotated[str | None, MAY_CHANGE] = None
-    """Where the results go: a folder for training and for the evaluate command, or a file for generate and score. In
+    """Where the results go: a folder for training, evaluate and export, or a file for generate and score. In
     training, the default is runs/ALGO or runs/ALGO-N, where ALGO is algo.name."""
     resume: Annotated[str, BeforeValidator(_resume_word), MAY_CHANGE] = "auto"
     """How training treats an earlier run in the output folder. With auto, it resumes from the latest checkpoint. With
@@ -752,11 +792,36 @@ class Config(Section):
     generate: Annotated[GenerateConfig, MAY_CHANGE] = GenerateConfig()
     score: Annotated[ScoreConfig, MAY_CHANGE] = ScoreConfig()
     task: Annotated[TaskConfig, MAY_CHANGE] = TaskConfig()
+    export: Annotated[ExportConfig, MAY_CHANGE] = ExportConfig()
+    log: Annotated[LogConfig, MAY_CHANGE] = LogConfig()
     wandb: Annotated[WandbConfig, MAY_CHANGE] = WandbConfig()
     ray: Annotated[RayConfig, MAY_CHANGE] = RayConfig()
     cluster: Annotated[ClusterConfig, MAY_CHANGE] = ClusterConfig()
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
     _given: set[str] = PrivateAttr(default_factory=set)
+    _asked: frozenset[str] = PrivateAttr(default=frozenset())
+
+    @property
+    def asked(self) -> frozenset[str]:
+        """The arguments that the user's loss and advantage functions take. This is not a public interface."""
+        return self._asked
+
+    def with_asked(self, names: Iterable[str]) -> Self:
+        config = self.model_copy()
+        config._asked = frozenset(names)  # noqa: SLF001
+        return config
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.teacher.path or self.teacher.hint)
+
+    @property
+    def has_user_functions(self) -> bool:
+        return names_user_code(self.algo.loss) or names_user_code(self.algo.advantage)
+
+    @property
+    def trains_on_pairs(self) -> bool:
+        return self.algo.name in ("reward_model", "dpo") and self.algo.loss != "kto"
 
     @property
     def given(self) -> set[str]:
@@ -780,7 +845,8 @@ class Config(Section):
     @property
     def needs_reference(self) -> bool:
         """Whether the method needs a reference model. This is not a public interface."""
-        return bool(self.algo.kl_coef) or self.algo.name == "dpo"
+        is_in_the_loss = self.algo.name == "dpo" and self.algo.loss in ("sigmoid", "ipo", "kto")
+        return bool(self.algo.kl_coef) or is_in_the_loss or any(name.startswith("reference") for name in self.asked)
 
     @model_validator(mode="after")
     def _check_group_size(self) -> Self:
@@ -791,6 +857,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_critic(self) -> Self:
+        if self.critic.path and self.critic.pooling is True:
+            raise ValueError("critic.pooling is for a value head on the policy. Remove it, or critic.path")
         if self.algo.advantage != "gae" and self.critic != CriticConfig():
             raise ValueError(
                 f"The critic keys are set, but algo.advantage={self.algo.advantage} has no critic. "
@@ -810,7 +878,8 @@ class Config(Section):
             raise ValueError(
                 "algo.kl_target adapts algo.kl_coef by scaling it, but that is 0. Set algo.kl_coef above 0"
             )
-        if self.reference.path and not algo.kl_coef and algo.name not in (*ON_EXAMPLES, "distill"):
+        may_be_used = algo.kl_coef or algo.name in (*ON_EXAMPLES, "distill") or self.has_user_functions
+        if self.reference.path and not may_be_used:
             raise ValueError(
                 "reference.path is unused while algo.kl_coef is 0. Set algo.kl_coef above 0, or remove reference.path"
             )
@@ -819,23 +888,44 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_method(self) -> Self:
         algo = self.algo
-        if algo.name == "dpo" and algo.loss not in ("sigmoid", "ipo"):
-            raise ValueError(f"algo.loss is '{algo.loss}', but for dpo it must be sigmoid or ipo")
+        if self.data.epochs and self.train.steps != TrainConfig().steps:
+            raise ValueError(
+                "data.epochs and train.steps both set the run's length. Set data.epochs=null, or keep it alone"
+            )
         if self.trains_on_examples:
-            if self.data.epochs and self.train.steps != TrainConfig().steps:
-                raise ValueError(
-                    "data.epochs and train.steps both set the run's length. Set data.epochs=null, or keep it alone"
-                )
             return self
-        if algo.distill_coef and not self.teacher.path:
-            raise ValueError("teacher.path is required to distil. Set it to the teacher's folder or its id on the hub")
-        if self.teacher.path and not algo.distill_coef:
-            raise ValueError("teacher.path is unused while algo.distill_coef is 0. Set algo.distill_coef above 0")
+        if algo.distill_coef and not self.has_teacher:
+            raise ValueError(
+                "teacher.path is required to distil. Set it to the teacher's folder or its id on the hub, or set "
+                "teacher.hint for self-distillation"
+            )
+        if self.has_teacher and not (algo.distill_coef or self.has_user_functions):
+            key = "teacher.path" if self.teacher.path else "teacher.hint"
+            raise ValueError(f"{key} is unused while algo.distill_coef is 0. Set algo.distill_coef above 0")
         if algo.advantage == "none" and not algo.distill_coef:
             raise ValueError("algo.advantage=none leaves nothing to learn from, unless algo.distill_coef is above 0")
         if self.data.chooser and (self.data.weights or self.rollout.extra_prompts):
             other = "data.weights" if self.data.weights else "rollout.extra_prompts"
             raise ValueError(f"data.chooser chooses every prompt, so remove {other}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_loss(self) -> Self:
+        algo, rollout = self.algo, self.rollout
+        if algo.name == "dpo" and algo.loss not in DPO_LOSSES and not names_user_code(algo.loss):
+            raise ValueError(
+                f"algo.loss is '{algo.loss}', but for dpo it must be {', '.join(DPO_LOSSES)} or file.py:name"
+            )
+        owners = {"simpo_margin": "simpo", "kto_weights": "kto", "sapo_temperatures": "sapo"}
+        for key, loss in (owners | {"centering_tokens": "score_centering"}).items():
+            if algo.loss != loss and getattr(algo, key) != AlgoConfig.model_fields[key].default:
+                raise ValueError(f"algo.{key} is used only by algo.loss={loss}. Set that, or remove it")
+        if algo.loss == "kto" and self.train.batch_size < 2:
+            raise ValueError("kto sets each prompt with another row's reply, so train.batch_size must be 2 or more")
+        if algo.loss in ("dppo", "score_centering") and algo.correction == "sequence":
+            raise ValueError(f"algo.loss={algo.loss} corrects each token by itself. Remove algo.correction=sequence")
+        if algo.loss == "score_centering" and not algo.replay_mask and (rollout.top_p < 1 or rollout.top_k > 0):
+            raise ValueError("Score centering needs the distribution that was sampled. Remove algo.replay_mask=false")
         return self
 
     @model_validator(mode="after")
@@ -854,6 +944,8 @@ class Config(Section):
             raise ValueError(
                 "train.lr and critic.lr must fit in float32, or the first update leaves weights that are not finite"
             )
+        if self.train.min_lr_ratio and self.train.schedule == "constant":
+            raise ValueError("train.min_lr_ratio is where a decay ends. Set train.schedule to linear or cosine")
         if self.train.offload_optimizer is True and self.train.zero_stage == 0:
             raise ValueError(
                 "train.offload_optimizer needs train.zero_stage 1 or above, since stage 0 cannot offload. "

@@ -35,6 +35,7 @@ _USUAL_NAMES = {
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _PROMPT_COLUMNS = (*_USUAL_NAMES["prompt_key"][0], *_CHAT_COLUMNS)
 _COMPLETION_COLUMNS = ("completion", "output", "response", "answer", "solution", "target", "chosen")
+_LABELS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _SIDES = ("chosen", "rejected")
 _METADATA = re.compile(r"(.*_)?(u?u?id|source|datasource|model|split|category|language|lang|score|rating|margin)(_.*)?")
 # A row may set the template's variables, but not how it is applied.
@@ -143,6 +144,28 @@ def parse_row(
         notes=tuple(fields.notes),
         key=key,
     )
+
+
+def labelled_rows(place: str, row: Columns, config: DataConfig) -> list[Row]:
+    """Reads a row for KTO, with a true or false `label` among its columns. A preference pair gives two such rows."""
+    fields = Fields(place, row, config.ignore)
+    key = fields.find("label", "kto_tag")
+    if key is None and all(side in fields.names for side in _SIDES):
+        pair = parse_row(place, row, config, kind="pair")
+        sides = zip(pair.replies, (True, False), strict=True)
+        return [pair._replace(replies=(reply,), columns=pair.columns | {"label": label}) for reply, label in sides]
+    if key is None:
+        raise fields.error("kto needs a column label, which is true for a desirable reply and false for another.")
+    label = _LABELS.get(str(row[key]).strip().lower())
+    if label is None:
+        raise fields.error(f"'{key}' must be true or false, and is {row[key]!r:.40}.")
+    parsed = parse_row(place, {name: cell for name, cell in row.items() if name != key}, config, kind="completion")
+    weights = {parsed.weight, *(message.get("weight", 1) for message in parsed.messages)}
+    if weights - {0, 1}:
+        raise fields.error(
+            "for kto a row counts whole or not at all, so a weight must be 0 or 1. See algo.kto_weights."
+        )
+    return [parsed._replace(columns=parsed.columns | {"label": label})]
 
 
 def has_prompt(content: Content) -> bool:

@@ -1,6 +1,7 @@
 """The examples of sft, reward-model and dpo: tokenized once, and kept in a temporary file."""
 
 import hashlib
+import json
 import pickle
 import tempfile
 from array import array
@@ -13,7 +14,7 @@ from typing import IO, NamedTuple
 from rlhf.config.datasets import DataSet
 from rlhf.config.schema import Config
 from rlhf.data.chats import as_chat
-from rlhf.data.columns import Kind, Row, parse_row, raw_rows
+from rlhf.data.columns import Kind, Row, labelled_rows, parse_row, raw_rows
 from rlhf.data.example_tokens import (
     ExampleEncoder,
     TooLong,
@@ -28,7 +29,7 @@ from rlhf.data.parallel import with_results
 from rlhf.data.prompt_set import batches, label_of
 from rlhf.data.unused_columns import shape_of
 from rlhf.errors import UserError, first_few
-from rlhf.types import Group, Messages, Prompt, Sample, Tokenizer, trajectories_of
+from rlhf.types import Columns, Group, Messages, Prompt, Sample, Tokenizer, trajectories_of
 from rlhf.utils.console import counting, warn
 
 _LOGGED_CHARS = 1000  # of a prompt or a reply, so that the run's log is no second copy of the data
@@ -132,13 +133,16 @@ def build_examples(
 
 
 def _rows(datasets: Sequence[DataSet], config: Config) -> Iterator[Row]:
-    kind: Kind = "completion" if config.algo.name == "sft" else "pair"
+    kind: Kind = "pair" if config.trains_on_pairs else "completion"
     for number, dataset in enumerate(datasets):
         for place, row in raw_rows(dataset.paths, config.data):
+            if config.algo.loss == "kto":
+                yield from (parsed._replace(origin=number) for parsed in labelled_rows(place, row, config.data))
+                continue
             parsed = parse_row(place, row, config.data, kind=kind)._replace(origin=number)
             if parsed.margin and config.algo.name != "reward_model":  # only its loss has a margin
                 parsed = parsed._replace(unused=(*parsed.unused, "margin"))
-            yield parsed
+            yield parsed._replace(unused=()) if "row" in config.asked else parsed
 
 
 def _why_left_out(row: Row) -> str | None:
@@ -177,7 +181,12 @@ def _encoded(config: Config, encoder: ExampleEncoder, tokenizer: Tokenizer, limi
         return _Encoded(None, _DROPPED if fate == _TRUNCATED else _IDENTICAL, set())
 
     shown = _prompt_of(row)
-    prompt = Prompt(row.place, _shown(shown)[-_LOGGED_CHARS:], "", [], {"margin": row.margin}, source=row.source)
+    for_the_loss: Columns = {"margin": row.margin}
+    if config.algo.loss == "kto":
+        for_the_loss["label"] = row.columns["label"]
+    if "row" in config.asked:
+        for_the_loss["row"] = row.columns
+    prompt = Prompt(row.place, _shown(shown)[-_LOGGED_CHARS:], "", [], for_the_loss, source=row.source)
     samples = []
     for reply, (*forks, last) in zip(row.replies, replies, strict=True):
         words = reply if isinstance(reply, str) or row.content else reply[len(shown) :]
@@ -203,7 +212,9 @@ def _shown(content: str | Messages) -> str:
 
 def content_of(example: Group) -> str:
     """What an example adds to its set's identity, which a resumed run must find unchanged."""
-    content = [example.prompt.columns["margin"]]
+    content: list[object] = [
+        json.loads(json.dumps(value, default=lambda _: None)) for value in example.prompt.columns.values()
+    ]
     for trajectory in trajectories_of(example.samples):
         content.append(
             (

@@ -60,6 +60,7 @@ class PromptSet(Sequence[Prompt]):
         self.dataset_sizes: Counter[int] = Counter()  # by `Row.origin`
         self.dataset_names: list[str] = []  # empty for a single set with no name
         self.dataset_keys: list[str] = []  # in the config
+        self.is_held_out = False
         self.most_images = 0  # in one prompt
         self.highest_token = (0, "")  # the highest token id, and the place of a row that has it
         self.text_hashes = array("q")  # from `hash`, so comparable only in the process that built the set
@@ -107,7 +108,7 @@ class PromptSet(Sequence[Prompt]):
             return [self[number] for number in position]
         prompt = Prompt(*pickle.loads(self._buffer[self._ends[position] : self._ends[position + 1]]))
         origin, key = (label_of(position, self.dataset_sizes, of) for of in (self.dataset_names, self.dataset_keys))
-        return replace(prompt, origin=origin, index=position, dataset=key or "")
+        return replace(prompt, origin=origin, index=position, dataset=key or "", is_held_out=self.is_held_out)
 
 
 def label_of(index: int, sizes: Counter[int], labels: Sequence[str]) -> str | None:

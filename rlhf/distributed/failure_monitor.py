@@ -129,11 +129,13 @@ class ScriptFailureMonitor(FailureMonitor):
     @contextmanager
     def watching(cls) -> Iterator[None]:
         """Marks a block, or a function that it decorates, in which the loss of another rank ends this process."""
+        is_nested = cls._needs_peers.is_set()
         cls._needs_peers.set()
         try:
             yield
         finally:
-            cls._needs_peers.clear()
+            if not is_nested:
+                cls._needs_peers.clear()
 
     def _on_failure(self, cause: str) -> None:
         while not self._has_hung_up:

@@ -47,6 +47,7 @@ class _Row:
     versions: list[int | None] = field(default_factory=list)
     experts: list[numpy.ndarray] = field(default_factory=list)  # for each forward pass, those of its real tokens
     sampling_masks: list[numpy.ndarray] = field(default_factory=list)
+    top_tokens: list[numpy.ndarray] = field(default_factory=list)
 
 
 class HfEngine:
@@ -261,8 +262,8 @@ def _sample(rows: list[_Row], logits: Tensor, processed: Tensor, sampling: Sampl
         chosen = processed.argmax(-1, keepdim=True)
     else:
         chosen = draw(processed.softmax(-1), [row.generator for row in rows])[:, None]
-    reported = processed if sampling.is_reproducible else logits
-    logprobs = reported.log_softmax(-1).gather(1, chosen)
+    reported = (processed if sampling.is_reproducible else logits).log_softmax(-1)
+    logprobs = reported.gather(1, chosen)
     for row, token, logprob in zip(rows, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
         if math.isnan(logprob):
             raise UserError(NOT_FINITE_OUTPUT)
@@ -271,6 +272,10 @@ def _sample(rows: list[_Row], logits: Tensor, processed: Tensor, sampling: Sampl
     if sampling.records_mask:
         for row, is_kept in zip(rows, processed.isfinite().cpu().numpy(), strict=True):
             row.sampling_masks.append(is_kept.nonzero()[0].astype(numpy.int32))
+    if sampling.records_top:
+        top = reported.topk(sampling.records_top)
+        for row, own in zip(rows, torch.stack([top.indices.float(), top.values], 1).cpu().numpy(), strict=True):
+            row.top_tokens.append(own)
     return chosen
 
 
@@ -285,4 +290,5 @@ def _trajectory(row: _Row, finish: Finish) -> Trajectory:
         images=row.request.images,
         experts=numpy.concatenate(row.experts) if row.experts else None,
         sampling_masks=row.sampling_masks,
+        top_tokens=row.top_tokens,
     )

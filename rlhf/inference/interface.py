@@ -33,6 +33,7 @@ class EnginePlan:
     images: int = 0  # the most in one prompt
     records_experts: Wish = False
     records_mask: bool = False
+    records_top: int = 0
     shares_weights: bool = False  # vLLM is to read the trainer's own tensors
 
 

@@ -32,6 +32,7 @@ from rlhf.utils.torch_compat import request_amx
 
 if TYPE_CHECKING:
     from vllm import LLM
+    from vllm.logprobs import FlatLogprobs
     from vllm.v1.worker.gpu_worker import Worker
 
 T = TypeVar("T")
@@ -243,7 +244,7 @@ class Sampled(NamedTuple):
     """The tokens of one request, with what vLLM has recorded of them."""
 
     ids: list[int]
-    logprobs: list[float]
+    logprobs: "FlatLogprobs | None"  # for each token its own, and then those of any likeliest tokens
     experts: numpy.ndarray | None  # (the prompt's and the response's tokens but the last, layers, experts for each)
     masks: Sequence[Sequence[int]]  # for each token, the ids that it was drawn from
 
@@ -259,7 +260,7 @@ def tokens_so_far(llm: "LLM") -> Iterator[tuple[str, Sampled, int]]:
             logprobs = state.logprobs_processor.logprobs
             experts = numpy.concatenate(state.routed_experts_chunks) if state.routed_experts_chunks else None
             masks = [mask for chunk in state.sampling_mask_chunks for mask in chunk.to_nested_list()]
-            sampled = Sampled(ids, list(logprobs.logprobs) if logprobs else [], experts, masks)
+            sampled = Sampled(ids, logprobs, experts, masks)
             yield state.external_req_id, sampled, state.num_cached_tokens
 
 

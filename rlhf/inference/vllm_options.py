@@ -106,6 +106,8 @@ def vllm_arguments(
         arguments["language_model_only"] = True
     if plan.records_experts:
         arguments["enable_return_routed_experts"] = True
+    if plan.records_top:
+        arguments["max_logprobs"] = plan.records_top
     if plan.records_mask and has_v2_runner():  # on the V1 runner, our own sampler records them
         arguments["return_sampling_mask"] = True
     if not is_native(architecture(model)):  # to compile it, vLLM would rewrite the class that the trainer runs

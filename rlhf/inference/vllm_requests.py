@@ -27,7 +27,7 @@ def sampling_parameters(request: Request, model_config: "ModelConfig") -> "Sampl
         stop_token_ids=list(sampling.eos_ids),
         detokenize=bool(sampling.stop),
         skip_special_tokens=False,
-        logprobs=0 if request.logprobs else None,
+        logprobs=sampling.records_top if request.logprobs else None,
         flat_logprobs=True,
         output_kind=vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
     )
@@ -53,18 +53,17 @@ def finished_trajectory(request: Request, completion: "CompletionOutput", versio
         raise RuntimeError(f"vLLM ended a request early, with the finish reason '{completion.finish_reason}'.")
     ids = list(completion.token_ids)
     finish: Finish = "eos" if ids[-1] in request.sampling.eos_ids else completion.finish_reason
-    logprobs = list(completion.logprobs.logprobs) if completion.logprobs else []
     masks: Sequence[Sequence[int]] = completion.sampling_mask.token_ids if completion.sampling_mask else ()
-    return trajectory_of(request, Sampled(ids, logprobs, completion.routed_experts, masks), finish, version)
+    return trajectory_of(request, Sampled(ids, completion.logprobs, completion.routed_experts, masks), finish, version)
 
 
 def trajectory_of(request: Request, sampled: Sampled, finish: Finish, version: int | None) -> Trajectory:
-    count = len(sampled.ids)
+    count, flat, width = len(sampled.ids), sampled.logprobs, 1 + request.sampling.records_top
     trajectory = Trajectory(
         request.prompt_ids,
         sampled.ids,
         [True] * count,
-        sampled.logprobs,
+        flat.logprobs[::width] if flat else [],
         finish,
         [version] * count,
         images=request.images,
@@ -72,6 +71,9 @@ def trajectory_of(request: Request, sampled: Sampled, finish: Finish, version: i
     assert sampled.experts is not None or request.sampling.records_experts is not True
     if request.sampling.records_experts and sampled.experts is not None:
         trajectory = replace(trajectory, experts=sampled.experts.astype(numpy.int16))
+    if flat and request.sampling.records_top:
+        top = numpy.array([flat.token_ids, flat.logprobs], numpy.float32).reshape(2, count, width)[:, :, 1:]
+        trajectory = replace(trajectory, top_tokens=list(top.swapaxes(0, 1)))
     if request.sampling.records_mask:
         assert len(sampled.masks) == count
         trajectory = replace(trajectory, sampling_masks=[numpy.array(mask, numpy.int32) for mask in sampled.masks])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.datasets import training_paths
+from rlhf.config.load import check_is_a_config
 from rlhf.config.schema import Config
 from rlhf.data.columns import column, first_column, parse_row
 from rlhf.data.documents import COLOSSAL, colossal_document
@@ -33,6 +34,7 @@ from rlhf.models.files import model_identity
 from rlhf.models.load import load_model_config, resolve_dtype
 from rlhf.rewards.combined import Rewards
 from rlhf.tracking.folder import json_line, replace_text
+from rlhf.tracking.services import check_services
 from rlhf.types import Group, Request, Sampling
 from rlhf.utils.console import log, noise_to, warn
 from rlhf.utils.redact import without_known_secrets
@@ -40,7 +42,10 @@ from rlhf.utils.redact import without_known_secrets
 _CATEGORIES = ("category", "subject", "data_source", "datasource")
 
 
-def evaluate(config: Config) -> None:
+def evaluate(config: Config) -> list[dict[str, Any]]:
+    """Measures a model, or a run's checkpoints. Returns the lines of results.jsonl, with one for each checkpoint."""
+    check_is_a_config(config, "evaluate")
+    check_services(config)
     if not config.output:
         raise UserError("output is required: a folder for the results.")
     check_sampling(config)
@@ -86,6 +91,7 @@ def evaluate(config: Config) -> None:
             claim.release()
     if broken:
         raise UserError(f"{first_few(broken)} could not be evaluated. The results of the others are in {folder}")
+    return ranks.broadcast_object(list(_earlier_results(folder / "results.jsonl")) if ranks.rank == 0 else [])
 
 
 def _claim(folder: Path, sweep: Sequence[Checkpoint], job: dict[str, Any], config: Config, rewards: Rewards) -> Claim:

@@ -6,8 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from rlhf.config.load import check_is_a_config
 from rlhf.config.schema import Config
 from rlhf.data.columns import kept_columns, parse_row
 from rlhf.data.folders import TRAIN
@@ -28,7 +30,9 @@ _MAX_LITERAL_CHARS = 100_000
 _FENCE = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 
 
-def generate(config: Config) -> None:
+def generate(config: Config) -> Path:
+    """Writes each row of data.input with its responses to `output`, and returns that path."""
+    check_is_a_config(config, "generate")
     output = output_path(config)
     check_sampling(config)
     config = with_last_weights(with_data_settings_of_run(with_chosen_split(config, [TRAIN])))
@@ -55,6 +59,7 @@ def generate(config: Config) -> None:
         config, ranks, job, found, weights, partial(_GenerateWorker, config, prompter), partial(_summarize, config)
     )
     log(f"{found.rows} rows are in {output}")
+    return output
 
 
 class _GenerateWorker:

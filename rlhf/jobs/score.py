@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlhf.config.load import check_is_a_config
 from rlhf.config.schema import Config
 from rlhf.data.chats import as_chat
 from rlhf.data.columns import Row, column, first_column, kept_columns, parse_row
@@ -41,7 +42,9 @@ _RESPONSE_COLUMNS = ("responses", "response", "output")
 _IS_CHAT = "rlhf_is_chat"  # only on the way to _write_selected
 
 
-def score(config: Config) -> None:
+def score(config: Config) -> Path:
+    """Writes each row of data.input with its responses' rewards to `output`, and returns that path."""
+    check_is_a_config(config, "score")
     output, scorer = output_path(config, ".json"), _ScoreWorker(config)
     needs_trial = not config.ray.workers  # a worker's machine may have what a reward needs, and this one lacks
     if not config.ray.workers:
@@ -74,6 +77,7 @@ def score(config: Config) -> None:
         config, ranks, job, found, None, partial(_ScoreWorker, config), _summarize, write, scorer.rewards
     )
     log(f"The results of {found.rows} rows are in {output}")
+    return output
 
 
 class _ScoreWorker:

@@ -17,7 +17,7 @@ class AdapterOff:
 
     def forward(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
         with self.policy.model.disable_adapter():
-            return self.policy.forward(_without_experts(trajectories), temperature)
+            return self.policy.forward(_as_a_reference_reads(trajectories), temperature)
 
 
 class AdapterAsLoaded:
@@ -31,7 +31,7 @@ class AdapterAsLoaded:
     def forward(self, trajectories: Sequence[Trajectory], temperature: float) -> list[Outputs]:
         self._swap()
         try:
-            return self._policy.forward(_without_experts(trajectories), temperature)
+            return self._policy.forward(_as_a_reference_reads(trajectories), temperature)
         finally:
             self._swap()
 
@@ -43,6 +43,6 @@ class AdapterAsLoaded:
                 self._other_values[number] = current
 
 
-def _without_experts(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    """Drops the sampler's routing, since a reference chooses its own experts."""
-    return [replace(trajectory, experts=None) for trajectory in trajectories]
+def _as_a_reference_reads(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+    """Drops the sampler's routing, since a reference chooses its own experts, and its likeliest tokens."""
+    return [replace(trajectory, experts=None, top_tokens=[]) for trajectory in trajectories]

@@ -15,6 +15,7 @@ from rlhf.types import Architecture
 CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 28}  # the logits that one product with the head makes
 BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}  # the logits in one softmax; on CPU, as many as stay in the cache
 _TERM_ELEMENTS = 1 << 25  # the elements of the head's gradient that are added to at a time
+_LATEST_STATE_SCALE = 1 / 8  # beside the mean. It is far noisier, so under Adam it must learn more slowly.
 _NEVER = -1e30  # a logit of probability 0. With minus infinity, the entropy would be NaN.
 
 
@@ -45,8 +46,12 @@ def full_statistics(
     kept: Sequence[Tensor] | None,
     teacher_logits: Tensor | None,
     penalty: Penalty | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`token_statistics`, after any `penalty` and over any `kept` tokens, and the reverse KL to a teacher."""
+    top_ids: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """`token_statistics`, after any `penalty` and over any `kept` tokens, and then two more results.
+
+    Those are the reverse KL to a teacher, and the log-probabilities of `top_ids`, which is (tokens, k).
+    """
     chosen, entropy, raw = token_statistics(logits, targets, temperature)
     teacher_kl = torch.zeros_like(raw)
     if teacher_logits is not None:
@@ -63,7 +68,10 @@ def full_statistics(
         logits = logits.float().masked_fill(~_marked(logits, kept), _NEVER)
     if penalty or kept is not None:
         chosen, entropy, _ = token_statistics(logits, targets, temperature)
-    return chosen, entropy, raw, teacher_kl
+    top = raw.new_empty(len(raw), 0)
+    if top_ids is not None:
+        top = (logits.float() / temperature).log_softmax(-1).gather(1, top_ids)
+    return chosen, entropy, raw, teacher_kl, top
 
 
 def _marked(logits: Tensor, tokens: Sequence[Tensor]) -> Tensor:
@@ -106,20 +114,23 @@ class ChunkedHead(nn.Module):
         kept: Sequence[Tensor] | None = None,
         teacher_logits: Callable[[slice], Tensor] | None = None,
         penalty: Penalty | None = None,
+        top_ids: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Gives the `full_statistics`. `teacher_logits` gives the teacher's for some of the rows."""
         softmax = _Softmax(temperature, self.scale, self.cap)
         size = chunk_logits(hidden.device.type, self.saves_memory) // len(self.weight)
-        if kept is None and teacher_logits is None and penalty is None:
+        if kept is None and teacher_logits is None and penalty is None and top_ids is None:
             settings = _chunks_of(len(hidden), size), self._product, softmax, compiled
             statistics = _Chunked.apply(hidden, self.weight, self.bias, targets, *settings)
-            return *statistics, torch.zeros_like(targets, dtype=torch.float32)
+            zeros = torch.zeros_like(targets, dtype=torch.float32)
+            return *statistics, zeros, zeros.new_empty(len(zeros), 0)
 
         def of_chunk(own: Tensor, rows: slice) -> tuple[Tensor, ...]:
             teachers = teacher_logits(rows) if teacher_logits else None
             own_penalty = penalty and Penalty(penalty.factor, penalty.seen[rows])
+            top = None if top_ids is None else top_ids[rows]
             return full_statistics(
-                self.logits(own), targets[rows], temperature, kept and kept[rows], teachers, own_penalty
+                self.logits(own), targets[rows], temperature, kept and kept[rows], teachers, own_penalty, top
             )
 
         # Autograd keeps several float32 copies of a chunk's logits, so these chunks are smaller.
@@ -260,11 +271,23 @@ def _copies(tensors: list[Tensor | None]) -> list[Tensor | None]:
 
 
 class ValueHead(nn.Module):
-    """A linear value function. It starts at zero, and gives float32 whatever the trunk's precision."""
+    """A linear value function. It starts at zero, and gives float32 whatever the trunk's precision.
 
-    def __init__(self, width: int) -> None:
+    A hidden state is mostly about the next token, so on a trunk that the critic does not train, the mean of the
+    response's states so far says much more of the reward. With `pools`, the head reads that mean too.
+    """
+
+    def __init__(self, width: int, pools: bool = False) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.zeros(1, width)), nn.Parameter(torch.zeros(1))
+        self.pooled_weight = nn.Parameter(torch.zeros(1, width)) if pools else None
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return (hidden.float() @ self.weight.float().T + self.bias.float())[:, 0]
+    def forward(self, hidden: Tensor, lengths: Sequence[int]) -> Tensor:
+        """`lengths` are the numbers of actions of the trajectories that lie end to end in `hidden`."""
+        hidden = hidden.float()
+        values = hidden @ self.weight[0].float()
+        if self.pooled_weight is not None:
+            of_trajectories = (hidden @ self.pooled_weight[0].float()).split(list(lengths))
+            means = [own.cumsum(0) / torch.ones_like(own).cumsum(0) for own in of_trajectories]
+            values = torch.cat(means) + _LATEST_STATE_SCALE * values
+        return values + self.bias.float()

@@ -14,19 +14,25 @@ from torch import Tensor, nn
 from rlhf.config.load import validate
 from rlhf.config.schema import TrainConfig
 from rlhf.distributed import groups
-from rlhf.distributed.deepspeed_compat import all_reduce_gradients, discard_gradient, full_shape, set_max_grad_norm
+from rlhf.distributed.deepspeed_compat import (
+    all_reduce_gradients,
+    discard_gradient,
+    full_numel,
+    full_shape,
+    set_max_grad_norm,
+)
 from rlhf.distributed.mesh import Mesh
 from rlhf.distributed.stop import raise_on_all_ranks
 from rlhf.distributed.threads import all_threads
 from rlhf.errors import UserError
 from rlhf.learner import state
-from rlhf.learner.optimizers import OPTIMIZERS, OptimizerSettings
+from rlhf.learner.optimizers import OPTIMIZERS, OptimizerSettings, ParameterGroups, check_optimizer
 from rlhf.learner.outputs import Loss, Outputs
 from rlhf.learner.packing import Pack
 from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.runner import LearnerSettings, ModelRunner
 from rlhf.models.export import export_across_ranks, write_on_all_ranks
-from rlhf.models.layers import base_model
+from rlhf.models.layers import base_model, decoder_layers
 from rlhf.models.load import context_length, length_limit
 from rlhf.models.quantize import prepare_quantized, quantized_layers
 from rlhf.types import MemoryPlan, Model, PolicyWeights, Tokenizer, Trajectory
@@ -48,9 +54,10 @@ class Learner(ModelRunner):
         self.updates = 0  # the optimizer's steps, without those that were skipped
         self.edits = 0  # how often the weights were changed other than by `optim_step`
         self._has_gradient = False
-        modules = [module for module in (policy_model.model, policy_model.value_head) if module is not None]
-        parameter_groups = [{"params": _in_vllms_order(module), "lr": 0.0} for module in modules]
-        self.torch_optimizer = OPTIMIZERS[settings.optimizer].build(parameter_groups)
+        kind = OPTIMIZERS[settings.optimizer]
+        trained = sum(full_numel(parameter) for parameter in policy_model.parameters() if parameter.requires_grad)
+        check_optimizer(settings.optimizer, settings.memory.zero_stage, trained, settings.mesh.data.size)
+        self.torch_optimizer = kind.build(_parameter_groups(policy_model, bool(kind.matrix_state_names)))
         super().__init__(policy_model, role, settings, self.torch_optimizer)
         self.optimizer = self.engine.optimizer  # DeepSpeed's wrapper, which holds the float32 master weights
         if self.zero_stage == 0:  # `_step_without_zero` reduces the gradient, since it must then clip it
@@ -84,7 +91,8 @@ class Learner(ModelRunner):
         if not temperature > 0:
             raise UserError(f"A learner's temperature must be above 0, and is {temperature}.")
         if zero_stage is None:  # stage 0 would add up bfloat16 gradients in bfloat16, and cannot offload
-            zero_stage = 0 if ranks.size == 1 and dtype == torch.float32 and not offload_optimizer else 2
+            needs_no_zero = optimizer == "muon" or (ranks.size == 1 and dtype == torch.float32)
+            zero_stage = 0 if needs_no_zero and not offload_optimizer else 2
         if offload_optimizer and zero_stage == 0:
             raise UserError("offload_optimizer needs a zero_stage of 1 or above.")
         if zero_stage == 3 and quantized_layers(model):
@@ -135,8 +143,9 @@ class Learner(ModelRunner):
         if not self._has_gradient:
             raise UserError("optim_step has no gradient to apply. Call forward_backward first, on every rank.")
         self._has_gradient = False
-        rates = (settings.lr, settings.lr if settings.value_head_lr is None else settings.value_head_lr)
-        for group, lr in zip(self.optimizer.param_groups, rates, strict=False):  # the model's, then any value head's
+        for group in self.optimizer.param_groups:
+            has_own_lr = group.get("is_value_head") and settings.value_head_lr is not None
+            lr = settings.value_head_lr if has_own_lr else settings.lr
             group.update(lr=lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
         step = self._step_with_zero if self.zero_stage else self._step_without_zero
         grad_norm = step(settings.max_grad_norm)
@@ -201,6 +210,20 @@ class Learner(ModelRunner):
         else:
             self.engine.zero_grad()
         return grad_norm
+
+
+def _parameter_groups(policy_model: PolicyModel, matrices_apart: bool) -> ParameterGroups:
+    """The model's trained parameters, perhaps with the hidden layers' matrices apart, and then any value head's."""
+    model = policy_model.model
+    in_layers = {id(parameter) for layer in decoder_layers(model) for parameter in layer.parameters()}
+    rest, matrices = list[nn.Parameter](), list[nn.Parameter]()
+    for parameter in _in_vllms_order(model):
+        is_apart = matrices_apart and id(parameter) in in_layers and len(full_shape(parameter)) == 2
+        (matrices if is_apart else rest).append(parameter)
+    groups: ParameterGroups = [{"params": rest}, {"params": matrices, "are_matrices": True}]
+    if policy_model.value_head is not None:
+        groups.append({"params": _in_vllms_order(policy_model.value_head), "is_value_head": True})
+    return [group | {"lr": 0.0} for group in groups if group["params"]]
 
 
 def _in_vllms_order(module: nn.Module) -> list[nn.Parameter]:

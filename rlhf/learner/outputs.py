@@ -18,6 +18,7 @@ class Outputs(NamedTuple):
     values: Tensor  # of the scalar head, which a critic or a reward model has
     teacher_kl: Tensor  # from the policy to a teacher, over the whole vocabulary
     rerouted: Tensor  # the share of the routers that would not have chosen the sampler's experts
+    top_logprobs: Tensor  # (actions, k): of the sampler's k likeliest tokens, where k is 0 unless it recorded them
 
     @staticmethod
     def joined(parts: "Sequence[Outputs]") -> "Outputs":

@@ -107,6 +107,8 @@ class Pack:
     penalty: "Penalty | None" = None
     sampling_masks: Sequence[Tensor] | None = None  # for each action, the ids of the tokens that it was drawn from
     teacher_states: Tensor | None = None  # (A, the teacher's width)
+    top_ids: Tensor | None = None  # (A, k): the sampler's likeliest tokens
+    action_counts: Sequence[int] = ()  # of each trajectory
 
 
 class _Row(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.learner import layers, long_context, recurrent
-from rlhf.learner.heads import ChunkedHead, full_statistics
+from rlhf.learner.heads import ChunkedHead, ValueHead, full_statistics
 from rlhf.learner.outputs import Outputs
 from rlhf.learner.pack_inputs import with_images, with_recordings
 from rlhf.learner.packing import Pack, padded_pack, shared_pack
@@ -51,13 +51,13 @@ class PolicyModel(nn.Module):
     def __init__(
         self,
         model: Model,
-        value_head: nn.Module | None = None,
+        value_head: ValueHead | None = None,
         *,
         detach_values: bool = False,
         replay: Replay = NO_REPLAY,
         teacher_head: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`teacher_head` turns a teacher's hidden states into its logits, for distillation."""
+        """`teacher_head` turns a teacher's hidden states into its logits. The default is the model's own."""
         super().__init__()
         inner = base_model(model)
         head = inner.get_output_embeddings()
@@ -113,31 +113,35 @@ class PolicyModel(nn.Module):
     def _outputs(self, pack: Pack, temperature: float) -> Outputs:
         inner, zeros = base_model(self.model), torch.zeros_like(pack.targets, dtype=torch.float32)
         teacher, masks = self._teacher_logits(pack), pack.sampling_masks
-        statistics: tuple[Tensor, ...] = (zeros, zeros, zeros, zeros)
+        statistics: tuple[Tensor, ...] = (zeros, zeros, zeros, zeros, zeros.new_empty(len(zeros), 0))
         if self.has_logits and not self.fast_paths.chunked_head:
             output = inner(**_model_inputs(pack), output_hidden_states=True)
             hidden = output.hidden_states[-1].flatten(0, 1)[pack.sources]
             logits = output.logits.flatten(0, 1)[pack.sources]
             teacher_logits = teacher(slice(None)) if teacher else None
-            statistics = full_statistics(logits, pack.targets, temperature, masks, teacher_logits, pack.penalty)
+            statistics = full_statistics(
+                logits, pack.targets, temperature, masks, teacher_logits, pack.penalty, pack.top_ids
+            )
         else:
             hidden = self._hidden_states(pack)
             if self.head is not None:
                 is_compiled = self.fast_paths.compiled_head
-                statistics = self.head(hidden, pack.targets, temperature, is_compiled, masks, teacher, pack.penalty)
+                statistics = self.head(
+                    hidden, pack.targets, temperature, is_compiled, masks, teacher, pack.penalty, pack.top_ids
+                )
         values = zeros
         if is_classifier(self.model):
             values = inner.score(hidden)[:, 0].float()
         elif self.value_head is not None:
-            values = self.value_head(hidden.detach() if self._detach_values else hidden)
-        logprobs, entropy, raw_logprobs, teacher_kl = statistics
-        return Outputs(logprobs, entropy, raw_logprobs, values, teacher_kl, rerouted=zeros)
+            values = self.value_head(hidden.detach() if self._detach_values else hidden, pack.action_counts)
+        logprobs, entropy, raw_logprobs, teacher_kl, top_logprobs = statistics
+        return Outputs(logprobs, entropy, raw_logprobs, values, teacher_kl, rerouted=zeros, top_logprobs=top_logprobs)
 
     def _teacher_logits(self, pack: Pack) -> Callable[[slice], Tensor] | None:
-        head, states = self._teacher_head, pack.teacher_states
+        head, states = self._teacher_head or (self.head and self.head.logits), pack.teacher_states
         if head is None or states is None:
             return None
-        return lambda rows: head(states[rows])
+        return torch.no_grad()(lambda rows: head(states[rows]))
 
 
 def _model_inputs(pack: Pack) -> dict[str, object]:

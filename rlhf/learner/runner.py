@@ -22,7 +22,7 @@ from rlhf.learner.out_of_memory import PassOutOfMemory, failing_together
 from rlhf.learner.outputs import Outputs
 from rlhf.learner.packing import Pack, largest_micro_batch, split_into_micro_batches
 from rlhf.learner.policy_model import PolicyModel
-from rlhf.learner.trial import choose_pass_across_ranks
+from rlhf.learner.trial import choose_pass_across_ranks, windows_of
 from rlhf.learner.zero import deepspeed_config, destroy_deepspeed, start_deepspeed
 from rlhf.models.layers import decoder_layers, layers_in
 from rlhf.models.load import to_device
@@ -103,6 +103,15 @@ class ModelRunner:
         is_ending = sys is None or sys.is_finalizing()  # at exit, Python may have emptied this module already
         if not is_ending and hasattr(getattr(self, "engine", None), "destroy"):
             destroy_deepspeed(self.engine)
+
+    def check_length(self, length: int) -> None:
+        """Refuses samples that reach an attention window which the run's own did not, since no trial covered it."""
+        for window in windows_of(self.policy_model.model.config):
+            if self.settings.max_length <= window < length:
+                raise UserError(
+                    f"A sample may have {length} tokens, which is past the {self.role}'s attention window of {window}, "
+                    "and the run was not built for that. Give these rows to Trainer as eval_data."
+                )
 
     def forward(self, trajectories: Sequence[Trajectory], temperature: float | None = None) -> list[Outputs]:
         """Returns the outputs for each trajectory, with no gradient and in host memory."""

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rlhf.distributed import groups
 from rlhf.distributed.deepspeed_compat import MasterSlice, full_numel, gathered, master_slices, own_shard
 from rlhf.errors import UserError
+from rlhf.learner.bitsandbytes_compat import is_8bit, read_moment, scales_of, write_moment
 from rlhf.learner.optimizers import OPTIMIZERS
-from rlhf.utils.seeds import derive_seed
+from rlhf.utils.seeds import derive_seed, digest
 
 if TYPE_CHECKING:
     from rlhf.learner.learner import Learner
@@ -62,14 +63,24 @@ def save_state(learner: "Learner", folder: Path) -> None:
     folder.mkdir(exist_ok=True)  # without parents: every rank must see rank 0's folder
     if learner.zero_stage == 0 and groups.rank() > 0:  # every rank holds the same
         return
-    parts = list(_own_parts(learner))
-    updates = learner.updates
-    for kind in ("weights", *_state_names(learner)) if updates else ("weights",):
-        tensors = {}
-        for part in parts:
-            source = part.master if kind == "weights" else learner.torch_optimizer.state[part.master][kind]
-            tensors[f"{part.name}@{part.start}"] = part.of(source).cpu()
-        save_file(tensors, folder / f"{learner.role}.{kind}.{groups.rank()}.safetensors", {"updates": str(updates)})
+    optimizer, masters = learner.torch_optimizer, _parts_by_master(learner)
+
+    def write(kind: str, tensors: dict[str, Tensor]) -> None:
+        path = folder / f"{learner.role}.{kind}.{groups.rank()}.safetensors"
+        save_file(tensors, path, {"updates": str(learner.updates)})
+
+    write("weights", {_key(part): part.of(part.master).cpu() for part in _own_parts(learner)})
+    for kind, keepers in _masters_by_state(learner).items() if learner.updates else ():
+        tensors, scales = dict[str, Tensor](), dict[str, Tensor]()
+        for master in filter(keepers.__contains__, masters):
+            state = optimizer.state[master]
+            values = read_moment(state, kind) if is_8bit(optimizer) else state[kind]
+            tensors |= {_key(part): part.of(values).cpu() for part in masters[master]}
+            if is_8bit(optimizer) and (own_scales := scales_of(state, kind)) is not None:
+                scales[_layout_of(masters[master])] = own_scales.cpu()
+        write(kind, tensors)
+        if scales:
+            write(f"{kind}_scales", scales)
 
 
 def saved_updates(folder: Path, role: str) -> int:
@@ -95,18 +106,55 @@ def load_state(learner: "Learner", folder: Path, updates: int, older_name: Calla
     if not updates:  # the optimizer had no state yet
         learner.torch_optimizer.state.clear()
         return
-    for kind in _state_names(learner):
+    optimizer, masters = learner.torch_optimizer, _parts_by_master(learner)
+    for kind, keepers in _masters_by_state(learner).items():
+        scales: dict[str, Tensor] = {}
+        for path in folder.glob(f"{learner.role}.{kind}_scales.*.safetensors") if is_8bit(optimizer) else ():
+            scales |= load_file(path)
         with _Saved(folder, learner.role, kind, older_name) as saved:
-            for part in parts:
-                state = learner.torch_optimizer.state[part.master]
-                state["step"] = torch.tensor(float(updates), device=part.master.device)
-                if kind not in state:
-                    state[kind] = torch.zeros_like(part.master)
-                part.of(state[kind]).copy_(saved.read(part.name, part.start, part.size))
+            for master in filter(keepers.__contains__, masters):
+                if is_8bit(optimizer):
+                    values = torch.zeros(master.numel())
+                else:
+                    optimizer.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+                    if kind not in optimizer.state[master]:
+                        optimizer.state[master][kind] = torch.zeros_like(master)
+                    values = optimizer.state[master][kind]
+                for part in masters[master]:
+                    part.of(values).copy_(saved.read(part.name, part.start, part.size))
+                if is_8bit(optimizer):
+                    write_moment(optimizer, master, kind, values, scales.get(_layout_of(masters[master])), updates)
 
 
-def _state_names(learner: "Learner") -> tuple[str, ...]:
-    return OPTIMIZERS[learner.settings.optimizer].state_names
+def saved_names(folder: Path, role: str) -> set[str]:
+    """The names of the parameters whose weights `save_state` wrote to this folder."""
+    with _Saved(folder, role, "weights", str) as saved:
+        return set(saved.parts)
+
+
+def _key(part: MasterSlice) -> str:
+    return f"{part.name}@{part.start}"
+
+
+def _layout_of(parts: list[MasterSlice]) -> str:
+    """A name for one master tensor, which another has only if the same weights lie in the same places."""
+    places = [f"{_key(part)} {part.size} {part.offset} {part.master.numel()}".encode() for part in parts]
+    return digest(places)
+
+
+def _parts_by_master(learner: "Learner") -> dict[Tensor, list[MasterSlice]]:
+    masters = defaultdict(list)
+    for part in _own_parts(learner):
+        masters[part.master].append(part)
+    return masters
+
+
+def _masters_by_state(learner: "Learner") -> dict[str, set[Tensor]]:
+    """For each kind of the optimizer's state, this rank's master tensors that have it."""
+    kind, optimizer = OPTIMIZERS[learner.settings.optimizer], learner.torch_optimizer
+    matrices = {master for group in optimizer.param_groups if group.get("are_matrices") for master in group["params"]}
+    others = set(_parts_by_master(learner)) - matrices
+    return dict.fromkeys(kind.state_names, others) | dict.fromkeys(kind.matrix_state_names, matrices)
 
 
 def _own_parts(learner: "Learner") -> Iterator[MasterSlice]:
@@ -128,16 +176,16 @@ class _Saved(ExitStack):
         super().__init__()
         self._older_name = older_name
         self._where = f"The {role}'s {kind} in '{folder}'"
-        self._parts: dict[str, dict[int, _SavedPart]] = defaultdict(dict)  # by name, then by start
+        self.parts: dict[str, dict[int, _SavedPart]] = defaultdict(dict)  # by name, then by start
         for path in folder.glob(f"{role}.{kind}.*.safetensors"):
             file = self.enter_context(safe_open(path, "pt"))
             for key in file.keys():  # noqa: SIM118
                 name, _, start = key.rpartition("@")
-                self._parts[name][int(start)] = file.get_slice(key)
+                self.parts[name][int(start)] = file.get_slice(key)
 
     def read(self, name: str, start: int, size: int, is_whole: bool = False) -> Tensor:
         """`size` elements of a flattened parameter, from `start`. With `is_whole`, the saved one may have no more."""
-        parts = self._parts[name] or self._parts[self._older_name(name)]
+        parts = self.parts[name] or self.parts[self._older_name(name)]
         spans = [(first, first + part.get_shape()[0], part) for first, part in sorted(parts.items())]
         found = [
             part[max(start - first, 0) : min(start + size, end) - first]

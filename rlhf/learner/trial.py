@@ -163,6 +163,11 @@ def _limit_applied_by_mask(config: Architecture, max_length: int, attention_is_g
     return None
 
 
+def windows_of(config: Architecture) -> list[int]:
+    """The model's limits on attention, in tokens. One that it lacks is 0."""
+    return [getattr(config.get_text_config(), name, None) or 0 for name in ("sliding_window", "attention_chunk_size")]
+
+
 def trial_trajectories(config: Architecture, max_length: int) -> list[Trajectory]:
     """A group of two and a lone sample. The group goes past any attention window that the run can reach."""
     generator, text, placeholders = random.Random(0), config.get_text_config(), placeholder_ids(config)
@@ -171,8 +176,7 @@ def trial_trajectories(config: Architecture, max_length: int) -> list[Trajectory
         drawn = (generator.randrange(text.vocab_size) for _ in range(count))
         return [0 if token in placeholders else token for token in drawn]
 
-    windows = [getattr(text, name, None) or 0 for name in ("sliding_window", "attention_chunk_size")]
-    past_windows = [window + 16 for window in windows if window < max_length]
+    past_windows = [window + 16 for window in windows_of(config) if window < max_length]
     length = min(max([24, *past_windows]), max_length)
     response_length = min(8, length - 1)
     shared_prompt = tokens(length - response_length)

@@ -31,9 +31,10 @@ from rlhf.utils.transformers_compat import detach_from_model_config
 MAX_FILE_BYTES = 4_000_000_000
 
 
-def export_across_ranks(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
+def export_across_ranks(model: Model, tokenizer: Tokenizer, folder: Path, merge: bool = False) -> None:
     """Every rank gathers the weights, and rank 0 writes them. A failed write is raised only once all are gathered."""
-    is_adapter = isinstance(model, PeftModel) and not is_classifier(model)  # critic.path takes only a whole model
+    merge = merge or is_classifier(model)  # critic.path takes only a whole model
+    is_adapter = isinstance(model, PeftModel) and not merge
     if is_adapter:
         tensors = exported_tensors(model)
         first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
@@ -52,6 +53,24 @@ def export_across_ranks(model: Model, tokenizer: Tokenizer, folder: Path) -> Non
     finally:
         for _ in stream:  # the other ranks wait in these collectives
             pass
+
+
+def publish_on_all_ranks(model: Model, tokenizer: Tokenizer, card: str, folder: Path, ranks: Ranks) -> None:
+    """Writes a whole model, with any adapter merged, and its card. Only rank 0 needs the card."""
+
+    def write(unfinished: Path) -> None:
+        export_across_ranks(model, tokenizer, unfinished, merge=True)
+        if ranks.rank == 0:
+            (unfinished / "README.md").write_text(card, encoding="utf-8", errors="replace")
+
+    with _failing_on_all_ranks(ranks, folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    write_on_all_ranks(ranks, folder.resolve(), write)
+
+
+def check_is_new(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UserError(f"'{folder}' exists already. Choose a new folder, so that nothing is overwritten.")
 
 
 def name_after_export(model: Model, folder: Path) -> None:

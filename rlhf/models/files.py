@@ -13,11 +13,19 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
+from rlhf.types import ModelFiles
 from rlhf.utils.seeds import digest, file_checksum
 
 _READERS = 8
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache", "eos_token_id")
 _HEADS = ("lm_head.weight", "embed_out.weight")
+
+
+def files_of(path: str) -> ModelFiles:
+    """The model at `path` or, if that is a PEFT adapter which names its base, that base with the adapter."""
+    adapter = _json_in(Path(path).expanduser() / "adapter_config.json")
+    base, revision = adapter.get("base_model_name_or_path"), adapter.get("revision")
+    return ModelFiles(str(base), path, str(revision) if revision else None) if base else ModelFiles(path)
 
 
 def model_identity(path: str) -> str:
@@ -88,6 +96,6 @@ def _weights_in(folder: Path) -> list[Path]:
 
 
 def _json_in(path: Path) -> dict[str, object]:
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
+    with suppress(OSError, ValueError, TypeError):
+        return {**json.loads(path.read_bytes())}
     return {}

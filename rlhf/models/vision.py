@@ -27,9 +27,13 @@ def reads_images(config: Architecture) -> bool:
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
 
 
+def has_processor(folder: str) -> bool:
+    return any(Path(folder, name).exists() for name in _PROCESSOR_FILES)
+
+
 def load_processor(config: ModelConfig, path: str) -> Processor:
     """An adapter's folder has the processor that it was trained with, if it has any."""
-    if config.adapter and any(Path(config.adapter, name).exists() for name in _PROCESSOR_FILES):
+    if config.adapter and has_processor(config.adapter):
         path = config.adapter
     source = {"trust_remote_code": config.trust_remote_code, "revision": config.revision_of(path)}
     try:

@@ -74,6 +74,9 @@ def _changes(work: Workload, machine: Machine) -> Iterator[tuple[str, Workload, 
         yield lora.strip(), with_lora, machine
     if not work.policy.quantized:
         yield f"{lora}model.quantize=nf4", replace(with_lora, policy=with_lora.policy.in_4_bits()), machine
+    if config.train.optimizer != "adamw_8bit" and not work.policy.is_adapter:
+        changed = replace(work, config=_with_keys(config, "train", optimizer="adamw_8bit"))
+        yield "train.optimizer=adamw_8bit", changed, machine
     wider = 2 * rollout.tensor_parallel
     if work.uses_vllm and (rollout.dedicated_ranks or machine.ranks) % wider == 0:
         changed = replace(work, config=_with_keys(config, "rollout", tensor_parallel=wider), sharing_obstacle="TP")

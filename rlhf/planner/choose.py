@@ -12,6 +12,7 @@ from rlhf.distributed.ranks import Ranks
 from rlhf.errors import UserError
 from rlhf.inference.hf import BATCH_ROWS
 from rlhf.inference.vllm_options import CACHE_BLOCK_TOKENS
+from rlhf.learner.optimizers import OPTIMIZERS, check_optimizer
 from rlhf.learner.zero import user_config
 from rlhf.planner.cgroup import cgroup_memory_limit
 from rlhf.planner.estimate import Machine, Phase, estimate
@@ -111,6 +112,17 @@ def _training_plans(work: Workload, machine: Machine, earlier: MemoryPlan | None
         stages = [2] if has_4_bits or work.config.rollout.share_weights is True else [2, 3]
     else:
         stages = [0, 2] if work.dtype == torch.float32 else [2]  # stage 0 would add up bfloat16 gradients in bfloat16
+    trained = max(shape.trained for shape in work.learners)
+    if given_stage == "auto":
+        possible = [
+            stage for stage in range(4) if OPTIMIZERS[train.optimizer].runs_under(stage, trained, machine.ranks)
+        ]
+        if any(stage not in possible for stage in stages):
+            stages = [0, *([3] if 3 in possible and not has_4_bits else [])]
+        if offloads == [True] and possible == [0]:
+            check_optimizer(train.optimizer, 2, trained, machine.ranks)
+    else:
+        check_optimizer(train.optimizer, given_stage, trained, machine.ranks)
 
     activations = [
         (recompute, on_host)

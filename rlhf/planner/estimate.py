@@ -198,11 +198,11 @@ def _engine_weight_bytes(work: Workload, shards: int) -> float:
 
 def _optimizer_bytes(work: Workload, shape: Shape, memory: MemoryPlan, machine: Machine) -> float:
     """The optimizer's state, the float32 weights where they are a copy, and ZeRO-3's lasting gradient buffer."""
-    state = OPTIMIZERS[work.config.train.optimizer].state_bytes
+    state = OPTIMIZERS[work.config.train.optimizer].state_bytes(shape.trained, shape.trained_in_matrices)
     if memory.zero_stage == 0:
-        return shape.trained * (state if work.dtype == torch.float32 else state + 4)
+        return state + (0 if work.dtype == torch.float32 else 4 * shape.trained)
     has_gradient_buffer = memory.zero_stage == 3 or memory.offload_optimizer
-    return shape.trained * (state + 8 if has_gradient_buffer else state + 4) / machine.ranks
+    return (state + shape.trained * (8 if has_gradient_buffer else 4)) / machine.ranks
 
 
 def _training_parts(work: Workload, shape: Shape, memory: MemoryPlan, machine: Machine) -> Parts:

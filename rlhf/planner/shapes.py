@@ -19,6 +19,7 @@ from rlhf.inference.vllm_options import engine_length
 from rlhf.models.classifier import can_be_sharded
 from rlhf.models.classifier_adapter import base_path
 from rlhf.models.experts import expert_weights, has_experts
+from rlhf.models.files import files_of
 from rlhf.models.load import load_model_config, policy_class
 from rlhf.models.lora import target_layers
 from rlhf.models.quantize import BYTES_PER_WEIGHT, is_4bit, quantization_of
@@ -52,6 +53,10 @@ class Shape:
 
     def bytes(self, dtype: torch.dtype) -> float:
         return (self.parameters - self.quantized) * dtype.itemsize + self.quantized * BYTES_PER_WEIGHT
+
+    @property
+    def trained_in_matrices(self) -> int:
+        return self.trained if self.is_adapter else min(self.linear, self.trained)
 
     def with_adapter(self, rank: int) -> "Shape":
         trained = rank * self.linear_sides
@@ -115,7 +120,7 @@ def workload_of(
     `assume_vllm` plans for a machine that has vLLM installed. `architecture` is that of a policy given as an object.
     """
     if config.trains_on_examples:  # a batch of examples takes what as many groups of one or two samples would
-        sides = 1 if config.algo.name == "sft" else 2
+        sides = 2 if config.trains_on_pairs else 1
         keys = {"prompts": config.train.batch_size, "samples": sides, "max_tokens": prompt_tokens, "engine": "hf"}
         config, prompt_tokens = config.model_copy(update={"rollout": config.rollout.model_copy(update=keys)}), 0
 
@@ -159,7 +164,9 @@ def workload_of(
         policy=policy_shape,
         critic=critic,
         reference=reference,
-        teacher=_shape(skeleton("teacher.path", config.teacher.path), None) if config.teacher.path else None,
+        teacher=_shape(skeleton("teacher.path", files_of(config.teacher.path).path), None)
+        if config.teacher.path
+        else None,
         shardable_reward_parameters=sum(reward.num_parameters() for reward in shardable),
         whole_reward_parameters=sum(reward.num_parameters() for reward in whole),
         cache=cache_shape(policy.config, dtype),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from rlhf.config.load import validate
 from rlhf.config.schema import RewardConfig
 from rlhf.data.columns import Row
 from rlhf.data.text import check_characters
@@ -31,23 +32,28 @@ _RESERVED_NAMES = ("mean", "std", "min", "max", "unscored", "flat_groups", "sour
 class Rewards:
     """The terms of a run's reward, which scores groups by their weighted sum.
 
-    If `functions` are given, they take the place of the configs' `fn`, `model` and `url`. The other keys still apply.
+    If `functions` or graders' names are given, they take the place of the configs' `fn`, `model` and `url`. The other
+    keys still apply.
     """
 
     def __init__(
-        self, configs: Sequence[RewardConfig], functions: Sequence[Function] = (), trust_remote_code: bool = False
+        self, configs: Sequence[RewardConfig], functions: Sequence[Function | str] = (), trust_remote_code: bool = False
     ) -> None:
         for function in functions:
-            if not callable(function):
-                raise UserError(f"reward must be a function or a list of functions, not {function!r:.60}.")
+            if not (callable(function) or (function and isinstance(function, str))):
+                raise UserError(f"reward must be a function, a grader's name or a list of them, not {function!r:.60}.")
         if len(configs) > 1 and not functions and not all(config.has_source for config in configs):
             raise UserError("Each reward needs one of reward.fn, reward.model, reward.url and reward.judge.")
         self.terms: dict[str, tuple[Reward, RewardConfig]] = {}  # by the name in the metrics
         self.given_configs, self.has_given_functions = tuple(configs), bool(functions)
         if functions:
-            self.configs = _configs_for_functions(configs, len(functions))
-            for function, config in zip(functions, self.configs, strict=True):
-                self._add(FunctionReward(function, config), config)
+            for function, config in zip(functions, _configs_for_functions(configs, len(functions)), strict=True):
+                if isinstance(function, str):
+                    config = _config_for_name(function, config, configs)
+                    self._add(_make_reward(config, trust_remote_code), config)
+                else:
+                    self._add(FunctionReward(function, config), config)
+            self.configs = tuple(config for _, config in self.terms.values())
         else:
             self.configs = tuple(configs)
             for config in self.configs:
@@ -65,6 +71,10 @@ class Rewards:
     def applies(self, name: str, group: Group) -> bool:
         """Whether the term of this name scores the group."""
         return True
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: config.weight for name, (_, config) in self.terms.items()}
 
     @property
     def with_models(self) -> list[ClassifierReward | LocalJudge]:
@@ -281,6 +291,11 @@ def _configs_for_functions(configs: Sequence[RewardConfig], count: int) -> tuple
     values = [option.model_dump() for option in options]
     shared = {key: value for key, value in values[0].items() if all(other[key] == value for other in values)}
     return (RewardConfig(**shared),) * count
+
+
+def _config_for_name(name: str, options: RewardConfig, configs: Sequence[RewardConfig]) -> RewardConfig:
+    pattern = next((config.pattern for config in configs if config.fn == name), None)
+    return validate(RewardConfig, options.keys_not_at_default() | {"fn": name, "pattern": pattern})
 
 
 def _make_reward(config: RewardConfig, trust_remote_code: bool) -> Reward:

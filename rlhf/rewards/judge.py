@@ -37,7 +37,7 @@ class Judge(Reward):
 
     def compares(self, group: Group) -> bool:
         """Held-out samples are always graded, since their mean rank could not show progress."""
-        return self.config.compare and len(group.samples) > 1 and not group.prompt.dataset.startswith("data.eval")
+        return self.config.compare and len(group.samples) > 1 and not group.prompt.is_held_out
 
     def question(self, prompt: Prompt, samples: Sequence[Sample], request: str) -> str:
         """The judge's prompt, on one sample or on several in this order. `request` says how to answer."""

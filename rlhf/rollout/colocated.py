@@ -43,7 +43,6 @@ class ColocatedWorker:
     def __init__(
         self,
         prompts: PromptSampler,
-        held_out: Mapping[str, Sequence[Prompt]],
         settings: RolloutSettings,
         scorer: GroupScorer,
         training: TrainingState,
@@ -54,7 +53,7 @@ class ColocatedWorker:
     ) -> None:
         """`training` has the first weights. Only the first rank needs the groups in `saved`."""
         self._config = config = prompts.config
-        self._prompts, self._held_out, self._settings, self._scorer = prompts, held_out, settings, scorer
+        self._prompts, self._settings, self._scorer = prompts, settings, scorer
         self._training, self._predictor, self._ranks = training, predictor, ranks
         self._is_asynchronous = config.rollout.max_staleness > 0
         # A policy that judges must be on the device between two rounds.
@@ -87,13 +86,13 @@ class ColocatedWorker:
             batch = replace(batch, metrics=batch.metrics | {"sync/logprob_gap": self._probe.gap})
         return with_staleness_across_ranks(batch, config.rollout.max_staleness, self._ranks)
 
-    def held_out(self, steps_done: int) -> dict[str, list[Group]]:
+    def held_out(self, sets: Mapping[str, Sequence[Prompt]], steps_done: int) -> dict[str, list[Group]]:
         settings, seed, ranks = self._settings.for_evaluation(self._config), eval_seed(self._config), self._ranks
         with preserved_rng():  # how often a run is evaluated must not change its training
             with raise_on_all_ranks(ranks), infer_guard(self._training) as predictor:
                 sampled = {
                     name: sample_held_out_across_ranks(predictor, prompts, settings, seed, ranks)
-                    for name, prompts in self._held_out.items()
+                    for name, prompts in sets.items()
                 }
             return {name: self._scorer.score_across_ranks(groups, steps_done, seed) for name, groups in sampled.items()}
 

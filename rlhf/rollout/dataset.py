@@ -20,6 +20,8 @@ def steps_of(config: Config, size: int) -> int:
     """train.steps, or as many as data.epochs asks for."""
     if config.data.epochs is None:
         return config.train.steps
+    if not config.trains_on_examples:  # a step of RL is always full, so one may span two passes
+        return math.ceil(round(config.data.epochs * size / config.rollout.prompts, 6))
     return math.ceil(round(config.data.epochs * math.ceil(size / config.train.batch_size), 6))
 
 

@@ -40,7 +40,6 @@ class DedicatedWorker:
     def __init__(
         self,
         prompts: PromptSampler,
-        held_out: Mapping[str, Sequence[Prompt]],
         scorer: GroupScorer,
         replicas: Replicas,
         policy: LogprobModel,
@@ -50,7 +49,7 @@ class DedicatedWorker:
         ranks: Ranks,
     ) -> None:
         """Waits for the engines to start. Only the first rank needs the groups in `saved`."""
-        self._config, self._prompts, self._held_out, self._scorer = prompts.config, prompts, held_out, scorer
+        self._config, self._prompts, self._scorer = prompts.config, prompts, scorer
         self._replicas, self._policy, self._ranks = replicas, policy, ranks
         self._scheduler = Scheduler(prompts, replicas.count, saved)
         self._schedule_at_last_step = saved
@@ -83,10 +82,10 @@ class DedicatedWorker:
         metrics = batch.metrics | {"sync/logprob_gap": self._probe_gap, "time/engines_wait": waited}
         return with_staleness_across_ranks(replace(batch, metrics=metrics), config.rollout.max_staleness, ranks)
 
-    def held_out(self, steps_done: int) -> dict[str, list[Group]]:
+    def held_out(self, sets: Mapping[str, Sequence[Prompt]], steps_done: int) -> dict[str, list[Group]]:
         seed = eval_seed(self._config)
         self._sync_across_ranks()
-        self._replicas.order_all(messages.Evaluate({name: list(prompts) for name, prompts in self._held_out.items()}))
+        self._replicas.order_all(messages.Evaluate({name: list(prompts) for name, prompts in sets.items()}))
         self._check_sync_across_ranks()
         sampled = self._receive_held_out_across_ranks()
         with preserved_rng():  # how often a run is evaluated must not change it

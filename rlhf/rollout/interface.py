@@ -1,10 +1,11 @@
 """What the training step asks of whatever supplies its batches."""
 
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from rlhf.rollout.scheduler import SavedRollouts
 from rlhf.tracking.clock import Clock
-from rlhf.types import Batch, Group, PolicyWeights
+from rlhf.types import Batch, Group, PolicyWeights, Prompt
 
 
 class BatchLoader(Protocol):
@@ -29,5 +30,5 @@ class RolloutWorker(BatchLoader, Protocol):
     A step has one *round* of sampling and scoring, and one more for each round of dynamic sampling (algo.refills).
     """
 
-    def held_out(self, steps_done: int) -> dict[str, list[Group]]:
-        """Returns the scored groups of each named set of data.eval, all sampled from the published weights."""
+    def held_out(self, sets: Mapping[str, Sequence[Prompt]], steps_done: int) -> dict[str, list[Group]]:
+        """Returns the scored groups of each named set, all sampled from the published weights."""

@@ -27,13 +27,17 @@ class RolloutSettings:
 
 def training_sampling(config: Config, eos_ids: tuple[int, ...]) -> Sampling:
     sampling = sampling_of(config.rollout, eos_ids)
-    return replace(sampling, records_experts=config.algo.replay_experts, records_mask=config.replays_mask)
+    top = config.algo.centering_tokens if config.algo.loss == "score_centering" else 0
+    return replace(
+        sampling, records_experts=config.algo.replay_experts, records_mask=config.replays_mask, records_top=top
+    )
 
 
 def eval_sampling(config: Config, sampling: Sampling) -> Sampling:
     temperature = sampling.temperature if config.eval.temperature is None else config.eval.temperature
     max_tokens = config.eval.max_tokens or sampling.max_tokens
-    return replace(sampling, temperature=temperature, max_tokens=max_tokens, records_experts=False, records_mask=False)
+    sampling = replace(sampling, records_experts=False, records_mask=False, records_top=0)
+    return replace(sampling, temperature=temperature, max_tokens=max_tokens)
 
 
 def round_seed(config: Config, step: int, round_number: int) -> int:

@@ -10,10 +10,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, Any, NamedTuple, TypedDict
+
+import yaml
 
 from rlhf.config.schema import Config, TrainConfig
-from rlhf.config.secrets import as_yaml, without_credentials
+from rlhf.config.secrets import as_yaml, shown_from_file, without_credentials
 from rlhf.distributed import groups
 from rlhf.errors import UserError, first_few
 from rlhf.types import Messages, Metrics
@@ -56,6 +58,10 @@ class RunFolder:
             description["experiment"] = without_credentials(description["experiment"])
         return description
 
+    def settings(self) -> dict[str, str]:
+        """The values in config.yaml as JSON text, by dotted key, and without secrets."""
+        return flattened(shown_from_file(yaml.safe_load((self.path / "config.yaml").read_bytes())))
+
     def foreign_files(self) -> list[str]:
         """Names that a run would overwrite, in a folder that is not a run's."""
         names = [*_RUN_FILES, *(path.name for path in checkpoints(self.path).values())]
@@ -63,7 +69,8 @@ class RunFolder:
 
     def describe(self, config: Config, description: Mapping[str, object]) -> None:
         """Writes run.json and config.yaml."""
-        replace_text(self.path / "run.json", json.dumps({"format": FORMAT_VERSION, **description}, indent=1) + "\n")
+        facts = {"format": FORMAT_VERSION, **description, "best": Selection.of(config)}
+        replace_text(self.path / "run.json", json.dumps(facts, indent=1) + "\n")
         if config.data.epochs:  # the steps follow from the data, and the two keys cannot both be given
             config = config.model_copy(update={"train": config.train.model_copy(update={"steps": TrainConfig().steps})})
         replace_text(self.path / "config.yaml", as_yaml(config.model_copy(update={"output": str(self.path)})))
@@ -128,17 +135,48 @@ class RunFolder:
     def best_step(self) -> int | None:
         """The earliest step with a checkpoint and the best held-out result, or None if none beat the run's start."""
         saved, rows = checkpoints(self.path), self.read_lines("evals/metrics.jsonl")
+        selection_score = Selection(*self.description().get("best", ())).score
         first_step = min((row["step"] for row in self.read_lines("metrics.jsonl")), default=1)
         at_start = max((selection_score(row) for row in rows if row["step"] < first_step), default=-math.inf)
         better = [row for row in rows if row["step"] in saved and selection_score(row) > at_start]
         return int(max(better, key=selection_score)["step"]) if better else None
 
 
-def selection_score(evaluation: Metrics) -> float:
-    """Higher is better: the held-out reward, or where the method has none, the held-out loss with its sign turned."""
-    reward, loss = evaluation.get("eval/reward"), evaluation.get("eval/loss")
-    found = reward if reward is not None or loss is None else -loss
-    return -math.inf if found is None or math.isnan(found) else found
+class Selection(NamedTuple):
+    """How the best checkpoint is chosen. With no metric it is by the held-out reward or, failing that, the loss."""
+
+    metric: str | None = None
+    best_is: str = "auto"
+
+    @staticmethod
+    def of(config: Config) -> "Selection":
+        metric = config.checkpoint.best_metric
+        return Selection(metric and f"eval/{metric.removeprefix('eval/')}", config.checkpoint.best_is)
+
+    def metric_in(self, evaluation: Metrics) -> str:
+        return self.metric or ("eval/reward" if evaluation.get("eval/reward") is not None else "eval/loss")
+
+    def score(self, evaluation: Metrics) -> float:
+        """Higher is better."""
+        metric = self.metric_in(evaluation)
+        value = evaluation.get(metric)
+        if value is None or math.isnan(value):
+            return -math.inf
+        is_a_cost = bool({"loss", "kl"} & set(metric.split("/")))
+        return -value if self.best_is == "lowest" or (self.best_is == "auto" and is_a_cost) else value
+
+
+def flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, str]:
+    """A config's values as JSON text, by dotted key."""
+    flat: dict[str, str] = {}
+    for key, value in values.items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):  # the rewards
+            value = value[0] if len(value) == 1 else {str(index): item for index, item in enumerate(value)}
+        if value and isinstance(value, dict):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = json.dumps(value, ensure_ascii=False, default=str)
+    return flat
 
 
 def _json_object(line: bytes) -> dict[str, object] | None:

@@ -2,16 +2,13 @@
 
 import base64
 import hashlib
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
-import yaml
 
-from rlhf.config.secrets import shown_from_file
 from rlhf.errors import UserError, nearest_path
 from rlhf.tracking.folder import RunFolder, replace_text
 from rlhf.tracking.report_curves import Logs, charts_of_parts, main_charts
@@ -88,8 +85,11 @@ class _Run:
         return [*diagnose(self.steps).values(), *suggestions(self.steps, self.settings, self.has_experts)]
 
 
-def write_report(folders: Sequence[Path], path: Path, search: str | None = None) -> None:
-    """Writes a report on one run, or a comparison of several. With `search`, it lists the samples that contain that."""
+def write_report(folders: Sequence[Path], path: Path, search: str | None = None, refresh_seconds: int = 0) -> None:
+    """Writes a report on one run, or a comparison of several. With `search`, it lists the samples that contain that.
+
+    With `refresh_seconds`, a browser loads the page again that often.
+    """
     names = [folder.resolve().name for folder in folders]
     runs = [_read_run(folder, search, has_namesake=names.count(folder.resolve().name) > 1) for folder in folders]
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
@@ -103,6 +103,7 @@ def write_report(folders: Sequence[Path], path: Path, search: str | None = None)
         parts=parts,
         parts_left_out=parts_left_out,
         search=search,
+        refresh_seconds=refresh_seconds,
         search_code=_SEARCH,
         search_hash=base64.b64encode(hashlib.sha256(_SEARCH.encode()).digest()).decode(),
         keys=keys,
@@ -122,7 +123,7 @@ def _read_run(path: Path, search: str | None, has_namesake: bool) -> _Run:
         hint = "" if path.exists() else nearest_path(path)
         raise UserError(f"'{path}' is not a run's folder: it has no run.json and config.yaml.{hint}")
     steps, evaluations = folder.read_lines("metrics.jsonl"), folder.read_lines("evals/metrics.jsonl")
-    settings = _flattened(shown_from_file(yaml.safe_load((path / "config.yaml").read_bytes())))
+    settings = folder.settings()
     pairs = answer_pairs(folder, "evals", evaluations) or answer_pairs(folder, "rollouts", steps)
     name = str(path) if has_namesake else path.resolve().name
     return _Run(
@@ -139,16 +140,3 @@ def _read_run(path: Path, search: str | None, has_namesake: bool) -> _Run:
         best_and_worst(folder, steps),
         *listed(folder, steps, search),
     )
-
-
-def _flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, str]:
-    """A config's values as JSON text, by dotted key."""
-    flat: dict[str, str] = {}
-    for key, value in values.items():
-        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):  # the rewards
-            value = value[0] if len(value) == 1 else {str(index): item for index, item in enumerate(value)}
-        if value and isinstance(value, dict):
-            flat |= _flattened(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = json.dumps(value, ensure_ascii=False, default=str)
-    return flat

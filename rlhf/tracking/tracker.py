@@ -1,9 +1,10 @@
-"""Reporting a run, from rank 0: files, wandb, the progress bar and the closing summary."""
+"""Reporting a run, from rank 0: files, the trackers, the progress bar and the closing summary."""
 
 import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
@@ -11,20 +12,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from rlhf.config.schema import Config
 from rlhf.distributed import groups
-from rlhf.tracking.folder import RunFolder, selection_score
+from rlhf.errors import UserError, nearest
+from rlhf.tracking.folder import RunFolder, Selection
 from rlhf.tracking.report import write_report
-from rlhf.tracking.wandb_log import WandbLog
+from rlhf.tracking.services import Records, Services
 from rlhf.tracking.warnings import RECENT_STEPS, diagnose, who_waits
 from rlhf.types import Metrics
 from rlhf.utils.console import counted, log, terminal, warn
 from rlhf.utils.redact import without_known_secrets
 
-Records = Sequence[Mapping[str, object]]  # one for each sample
 _HEADLINES = {"reward/mean": "reward", "train/loss": "loss", "train/accuracy": "accuracy", "kl/teacher": "teacher KL"}
 _HELD_OUT_HEADLINES = {"eval/reward": "reward", "eval/loss": "loss", "eval/accuracy": "accuracy"}
 _SAMPLE_FOLDERS = {"train": "rollouts", "eval": "evals"}
 _SHOWN_ANSWERS = 3  # in the closing summary
 _SHOWN_CHARS = 160
+_REFRESH_SECONDS = 30  # of a live report, at least
+_REPORT_SHARE = 0.02  # of the run's time, at most, goes into that
 _PACE_STEPS = 10  # the time left is estimated from so many recent steps
 
 
@@ -44,8 +47,10 @@ class Tracker:
         self._evaluations = folder.read_lines("evals/metrics.jsonl") if self._is_main else []
         self._start = time.monotonic()
         self._steps_before = len(self._history)
-        uses_wandb = self._is_main and config.wandb.mode != "disabled"
-        self._wandb = WandbLog(config, folder.path, wandb_id) if uses_wandb else None
+        first_step = int(self.latest["step"]) + 1 if self.latest else 0
+        self._services = Services(config, folder.path, wandb_id, first_step) if self._is_main else None
+        self._selection = Selection.of(config)
+        self._report_is_due = 0.0
         self._warned: set[str] = set()
         self.finished = False
         self._bar = Progress(
@@ -61,14 +66,15 @@ class Tracker:
         self._task = self._bar.add_task("", total=self._steps, completed=int(self.latest.get("step", 0)))
 
     def __enter__(self) -> Self:
+        self._refresh_report()
         self._bar.start()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
-        if self._wandb:
-            self._wandb.finish(failed=error_type is not None)
+        if self._services:
+            self._services.finish(failed=error_type is not None)
         if self._is_main and self._history:
             self._warn_of_new_problems()
         if self.finished and self._is_main:
@@ -76,6 +82,16 @@ class Tracker:
         if self._is_main and self._history and error_type is None:
             write_report([self._folder.path], self._folder.path / "report.html")
             log(f"Report: {self._folder.path / 'report.html'}")
+        elif self._is_main:  # so that it stops reloading
+            with suppress(UserError):
+                write_report([self._folder.path], self._folder.path / "report.html")
+
+    def _refresh_report(self) -> None:
+        started = time.monotonic()
+        if self._is_main and started >= self._report_is_due:
+            with suppress(UserError):  # a full disk stops the run where that loses nothing
+                write_report([self._folder.path], self._folder.path / "report.html", None, _REFRESH_SECONDS)
+            self._report_is_due = started + max(_REFRESH_SECONDS, (time.monotonic() - started) / _REPORT_SHARE)
 
     def _warn_of_new_problems(self) -> None:
         for kind, message in diagnose(self._history).items():
@@ -102,7 +118,11 @@ class Tracker:
 
     def is_best(self, evaluation: Metrics) -> bool:
         """Whether it beats every evaluation so far, that of the start included."""
-        return selection_score(evaluation) > max(map(selection_score, self._evaluations), default=-math.inf)
+        metric, score = self._selection.metric, self._selection.score
+        if metric and metric not in evaluation and not any(metric in row for row in self._evaluations):
+            known = f"{nearest(metric, evaluation)} There are {', '.join(evaluation)}."
+            raise UserError(f"checkpoint.best_metric: the evaluation has no '{metric}'.{known}")
+        return score(evaluation) > max(map(score, self._evaluations), default=-math.inf)
 
     def show_stopped(self, step: int, by_mistake: bool) -> None:
         """`by_mistake` says that an error stopped the run, and not a signal or the time limit."""
@@ -132,13 +152,14 @@ class Tracker:
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:
             log(f"step {step}/{self._steps}  {status}")
+        self._refresh_report()
 
     def _log_samples(self, kind: str, step: int, metrics: Metrics, records: Records) -> None:
-        """Writes samples to the folder and to wandb. The report and the summary read them from the folder."""
+        """Writes samples to the folder and to the trackers. The report and the summary read them from the folder."""
         records = without_known_secrets(records)
         self._folder.write_lines(f"{_SAMPLE_FOLDERS[kind]}/step-{step}.jsonl", records)
-        if self._wandb:
-            self._wandb.log(step, metrics, kind, records)
+        if self._services:
+            self._services.log(step, metrics, kind, records)
 
     def show_evaluating(self) -> None:
         self._bar.update(self._task, description="evaluating")
@@ -167,8 +188,8 @@ class Tracker:
             if rows and rows[-1]["step"] == step:
                 rows[-1] |= metrics
                 self._folder.replace_last_line(name, rows[-1])
-        if self._wandb:
-            self._wandb.log(step, dict(metrics), "train", ())
+        if self._services:
+            self._services.log(step, dict(metrics), "train")
 
     def _summarize(self) -> None:
         steps = len(self._history) - self._steps_before
@@ -179,7 +200,7 @@ class Tracker:
         took = _duration(time.monotonic() - self._start)
         log(f"\nTrained {counted(steps, 'step')} in {took}. The model is in {self._folder.path / 'final'}")
         best = self._folder.best_step()
-        measure = "reward" if any("eval/reward" in row for row in self._evaluations) else "loss"
+        measure = self._selection.metric_in(self._evaluations[-1] if self._evaluations else {}).removeprefix("eval/")
         if best is None and self._evaluations:
             log(f"No checkpoint beat the starting model's held-out {measure}, so none is marked as best.")
         elif best not in (None, last["step"]):

@@ -3,8 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +51,7 @@ def start_wandb(config: Config, folder: Path, **init_arguments: str) -> "wandb.R
 
 
 class WandbLog:
-    """A training run's log in wandb. A failure of wandb gives one warning, and never stops the training."""
+    """A run's log in wandb."""
 
     def __init__(self, config: Config, folder: Path, run_id: str) -> None:
         import wandb
@@ -60,21 +59,10 @@ class WandbLog:
         self._wandb = wandb
         self._last_step = config.train.steps
         self._table_rows: list[list[object]] = []
-        self._has_failed = False
-        with self._surviving_failure():
-            self._run = start_wandb(config, folder, id=run_id, resume="allow")
-            # wandb drops a row whose own step is below its last, as are those that a resumed run repeats.
-            self._run.define_metric("step", hidden=True)
-            self._run.define_metric("*", step_metric="step")
-
-    @contextmanager
-    def _surviving_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # wandb's service process, socket and files each fail in their own way
-            if not self._has_failed:
-                warn(f"wandb failed ({first_line(error)}). Training goes on, and metrics.jsonl has everything.")
-            self._has_failed = True
+        self._run = start_wandb(config, folder, id=run_id, resume="allow")
+        # wandb drops a row whose own step is below its last, as are those that a resumed run repeats.
+        self._run.define_metric("step", hidden=True)
+        self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: Metrics, kind: str, records: Sequence[Mapping[str, object]]) -> None:
         """Logs `metrics`, and adds a few evenly spaced samples to the table. `kind` is train or eval."""
@@ -85,16 +73,15 @@ class WandbLog:
             self._table_rows.append([step, kind, text, record["response"], record["reward"]])
         values: dict[str, object] = {**metrics, "step": step}
         upload_every = math.ceil(self._last_step / _TABLE_UPLOADS)
-        if records and (step == self._last_step or (step > 0 and step % upload_every == 0)):
-            with self._surviving_failure():
+        try:
+            if records and (step == self._last_step or (step > 0 and step % upload_every == 0)):
                 table = self._wandb.Table
                 values["samples"] = table(columns=[*_COLUMNS], data=self._table_rows[-table.MAX_ROWS :])
-        with self._surviving_failure():
+        finally:  # a table that fails must not lose the metrics
             self._run.log(values)
 
     def finish(self, failed: bool) -> None:
-        with self._surviving_failure():
-            self._run.finish(exit_code=int(failed))
+        self._run.finish(exit_code=int(failed))
 
 
 def _mode(config: Config) -> str:

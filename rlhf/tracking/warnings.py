@@ -87,7 +87,7 @@ def why_nothing_was_learned(rows: Sequence[Metrics], config: Config) -> tuple[st
     if config.algo.mask_truncated and all(row.get("response/truncated") == 1 for row in rows):
         return "every answer was cut off, and algo.mask_truncated leaves those out. Raise rollout.max_tokens.", False
     cause = "the gradient was 0 in every step."
-    if "reward/max" in rows[-1] and not config.teacher.path:
+    if "reward/max" in rows[-1] and not config.algo.distill_coef:
         cause = (
             "the samples that were compared always had equal rewards. Check the reward against the rollouts, raise "
             "rollout.samples or rollout.temperature, or change the prompts' difficulty."

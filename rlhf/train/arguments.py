@@ -161,21 +161,21 @@ def _train_datasets(given: object, configured: object) -> tuple[str, ...] | Name
 def _datasets(argument: str, given: object, configured: object) -> tuple[str, ...] | NamedSets:
     """A mapping gives named sets. Each keeps the reward, env and weight that the config has under its name."""
     if not isinstance(given, Mapping):
-        return _sources(argument, given)
+        return sources_of(argument, given)
     sets: NamedSets = {}
     for name, rows in given.items():
         keys = configured.get(name) if isinstance(configured, dict) else None
-        sources = _sources(f"{argument}.{name}", rows)
+        sources = sources_of(f"{argument}.{name}", rows)
         sets[str(name)] = keys | {"path": sources} if isinstance(keys, dict) else sources
     return sets
 
 
-def _sources(name: str, given: Any) -> tuple[str, ...]:
+def sources_of(name: str, given: Any) -> tuple[str, ...]:
     """A list of data sets, or of lists of rows, is a mixture."""
     if isinstance(given, str | os.PathLike):
         return (os.fspath(given),)
     if isinstance(given, list | tuple) and given and all(map(_is_a_data_set, given)):
-        return tuple(source for number, part in enumerate(given, 1) for source in _sources(f"{name}-{number}", part))
+        return tuple(source for number, part in enumerate(given, 1) for source in sources_of(f"{name}-{number}", part))
     if hasattr(given, "iloc"):  # going through a DataFrame would give the names of its columns
         given = given.to_dict("records")
     if not (isinstance(given, list | tuple) or (hasattr(given, "features") and hasattr(given, "__len__"))):

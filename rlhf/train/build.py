@@ -6,10 +6,12 @@ from functools import partial
 from textwrap import indent
 
 from rlhf.algorithms.dpo import Dpo
+from rlhf.algorithms.kto import Kto
 from rlhf.algorithms.policy_gradient import PolicyGradient
 from rlhf.algorithms.reward_model import BradleyTerry
 from rlhf.algorithms.sft import Sft
 from rlhf.algorithms.supervised import Supervised
+from rlhf.checkpoint import migrations
 from rlhf.checkpoint.experiment import Experiment
 from rlhf.checkpoint.resume import ResumePoint, take_folder_across_ranks
 from rlhf.checkpoint.saved_rollouts import read_rollouts, sampled_under
@@ -71,10 +73,9 @@ def build_run_on_all_ranks(
     `ranks` are the training ranks. `replicas` is None unless other ranks generate.
     """
     experiment = Experiment(config, task, given)
+    as_it_applies = _with_steps(config, steps_of(config, len(task.train)))
     if isinstance(task, RLTask):
-        as_it_applies = config.model_copy(update={"reward": task.rewards.configs})
-    else:
-        as_it_applies = _with_steps(config, steps_of(config, len(task.train)))
+        as_it_applies = as_it_applies.model_copy(update={"reward": task.rewards.configs})
     folder, start = take_folder_across_ranks(as_it_applies, experiment, ranks)
     config = _with_steps(config, start.description["steps"]).model_copy(update={"output": str(folder.path)})
     with noise_to(folder.log), preserved_rng():
@@ -143,7 +144,8 @@ def _build_rl_run(
         predictor.start_on_all_ranks(engine_plan, stop.check_across_ranks, ranks)
 
     # The learners and the algorithm.
-    models = build_models(config, given, model, task.tokenizer, learner_settings)
+    pools = migrations.value_head_pools(config, start.checkpoint)
+    models = build_models(config, given, model, task.tokenizer, learner_settings, pools)
     for reward in task.rewards.with_models:
         load_reward_model(reward, learner_settings)
     for judge in task.rewards.self_judges:
@@ -156,6 +158,7 @@ def _build_rl_run(
         config,
         group_advantage=task.group_advantage,
         surrogate=task.loss,
+        reward_weights=task.rewards.weights,
         engine_applies_temperature=sampling.is_reproducible,
         policy=models.policy,
         critic=models.critic,
@@ -172,14 +175,14 @@ def _build_rl_run(
     rollout: RolloutWorker
     if replicas:
         weights = policy.weights(version=start.steps_done)
-        rollout = DedicatedWorker(prompts, task.eval, scorer, replicas, policy, weights, task.tokenizer, saved, ranks)
+        rollout = DedicatedWorker(prompts, scorer, replicas, policy, weights, task.tokenizer, saved, ranks)
     else:
         # Under dynamic sampling the rewards run inside the guard, so it must leave their models on the device.
         training = models.training_state(config, [] if config.algo.refills else task.reward_models, start.steps_done)
         how = RolloutSettings(config.rollout.samples, sampling, True, task.episodes, stop)
-        rollout = ColocatedWorker(prompts, task.eval, how, scorer, training, predictor, policy, saved, ranks)
+        rollout = ColocatedWorker(prompts, how, scorer, training, predictor, policy, saved, ranks)
 
-    evaluate = partial(evaluate_samples_across_ranks, config, rollout, models, sampling, ranks) if task.eval else None
+    evaluate = partial(evaluate_samples_across_ranks, config, rollout, models, sampling, ranks)
     updater = Updater(config, models.learners, stop)
     return TrainingRun(
         config, task, folder, start, ranks, stop, models, updater, predictor, rollout, algorithm, evaluate
@@ -210,7 +213,8 @@ def _build_supervised_run(
     """Builds a run of sft, reward-model or dpo. No engine starts, unless the user's own code enters a guard."""
     dtype, train = resolve_dtype(config.model.dtype), task.train
     _show_rows(config, task, folder, start, ranks)
-    work = workload_of(config, dtype, task.max_length, architecture=given.model and given.architecture(config))
+    length = min(2 * task.max_length, task.limit) if config.algo.loss == "kto" else task.max_length  # see kto.py
+    work = workload_of(config, dtype, length, architecture=given.model and given.architecture(config))
     work = replace(work, images=task.most_images, mean_example_tokens=train.tokens / len(train))
     plan = _plan_across_ranks(work, folder, start.progress, ranks)
     learner_settings = _learner_settings(config, work, plan, folder, stop, ranks)
@@ -223,14 +227,14 @@ def _build_supervised_run(
 
     models = build_models(config, given, model, task.tokenizer, learner_settings)
     algorithm: Supervised
-    if models.reference:
+    if models.reference and config.algo.loss == "kto":
+        algorithm = Kto(config.algo, models.policy, models.reference, task.limit, ranks)
+    elif config.algo.name == "dpo":
         algorithm = Dpo(config.algo, models.reference, ranks)
     else:
         algorithm = BradleyTerry(ranks) if config.algo.name == "reward_model" else Sft(ranks)
     loader = ExampleLoader(config, train, ranks, start.data_start)
-    evaluate = (
-        partial(evaluate_examples_across_ranks, task.eval, loader, algorithm, models.policy) if task.eval else None
-    )
+    evaluate = partial(evaluate_examples_across_ranks, loader, algorithm, models.policy)
     updater = Updater(config, models.learners, stop)
     return TrainingRun(
         config, task, folder, start, ranks, stop, models, updater, predictor, loader, algorithm, evaluate
@@ -295,6 +299,7 @@ def _engine_plan(work: Workload, plan: Plan) -> EnginePlan:
         images=work.images,
         records_experts=work.has_experts and work.config.algo.replay_experts,
         records_mask=work.config.replays_mask,
+        records_top=training_sampling(work.config, eos_ids=()).records_top,
         shares_weights=plan.memory.shares_weights,
     )
 

@@ -30,6 +30,10 @@ class Callbacks:
         self._callbacks = list(callbacks)
         self._logged: Metrics | None = None  # set while they are being called
 
+    @property
+    def are_running(self) -> bool:
+        return self._logged is not None
+
     def log(self, metrics: Mapping[str, float]) -> None:
         if self._logged is None:
             raise UserError("trainer.log is for a callback's on_step or on_evaluation.")

@@ -3,19 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from rlhf.algorithms.distillation import with_teacher_across_ranks
+from rlhf.algorithms.distillation import Teacher
 from rlhf.algorithms.supervised import Supervised
 from rlhf.config.schema import Config
 from rlhf.data.example_set import ExampleSet
 from rlhf.distributed.ranks import Ranks
 from rlhf.learner.outputs import LogprobModel, forward_samples
-from rlhf.learner.runner import ModelRunner
 from rlhf.rollout.dataset import ExampleLoader
 from rlhf.rollout.interface import RolloutWorker
 from rlhf.rollout.records import Record, broadcast_summary, gather_records, mean
 from rlhf.rollout.sampling import eval_sampling
 from rlhf.train.models import Models
-from rlhf.types import Metrics, Sample, Sampling
+from rlhf.types import Group, Metrics, Prompt, Sample, Sampling, samples_of
 from rlhf.utils.pass_at_k import pass_at_k
 
 Results = tuple[Metrics, list[Record]]
@@ -24,21 +23,27 @@ _TAUGHT_AT_ONCE = 256  # samples, whose teacher's hidden states are held
 
 
 def evaluate_samples_across_ranks(
-    config: Config, rollout: RolloutWorker, models: Models, sampling: Sampling, ranks: Ranks, steps_done: int
+    config: Config,
+    rollout: RolloutWorker,
+    models: Models,
+    sampling: Sampling,
+    ranks: Ranks,
+    sets: Mapping[str, Sequence[Prompt]],
+    steps_done: int,
 ) -> Results:
     may_differ_from_reference = steps_done > 0 or config.reference.path is not None
     sampling = eval_sampling(config, sampling)
     reference = models.reference if may_differ_from_reference and _draws_from_the_policy(sampling) else None
     temperature = sampling.temperature or 1.0
     by_set = {}
-    for name, groups in rollout.held_out(steps_done).items():
-        samples = [sample for group in groups for sample in group.samples]
+    for name, groups in rollout.held_out(sets, steps_done).items():
+        samples = samples_of(groups)
         notes = _kl_of_each_sample(samples, models.policy, reference, temperature) if reference else None
         records = gather_records(groups, ranks, notes)
         summary = {_SHORT_NAMES.get(key, key): value for key, value in broadcast_summary(records, ranks).items()}
         summary |= ranks.broadcast_object(_pass_rates(records, config))
-        if models.teacher:
-            summary["kl/teacher"] = _all_reduce_teacher_kl(samples, models.policy, models.teacher, temperature, ranks)
+        if models.teacher and config.algo.distill_coef:
+            summary["kl/teacher"] = _all_reduce_teacher_kl(groups, models.policy, models.teacher, temperature, ranks)
         if config.algo.advantage == "none" and "reward/max" not in summary:
             summary = {key: value for key, value in summary.items() if not key.startswith("reward")}
             summary["loss"] = summary["kl/teacher"]
@@ -47,7 +52,7 @@ def evaluate_samples_across_ranks(
 
 
 def evaluate_examples_across_ranks(
-    sets: Mapping[str, ExampleSet], loader: ExampleLoader, algorithm: Supervised, policy: LogprobModel, steps_done: int
+    loader: ExampleLoader, algorithm: Supervised, policy: LogprobModel, sets: Mapping[str, ExampleSet], steps_done: int
 ) -> Results:
     return _of_all_sets(
         {
@@ -105,11 +110,12 @@ def _kl_of_each_sample(
 
 
 def _all_reduce_teacher_kl(
-    samples: Sequence[Sample], policy: LogprobModel, teacher: ModelRunner, temperature: float, ranks: Ranks
+    groups: Sequence[Group], policy: LogprobModel, teacher: Teacher, temperature: float, ranks: Ranks
 ) -> float:
-    total = 0.0
+    total, samples = 0.0, samples_of(groups)
+    singly = [Group(group.prompt, [sample]) for group in groups for sample in group.samples]
     for start in range(0, ranks.all_reduce_objects(len(samples), max), _TAUGHT_AT_ONCE):
-        taught = with_teacher_across_ranks(samples[start : start + _TAUGHT_AT_ONCE], teacher)
+        taught = teacher.with_states_across_ranks(singly[start : start + _TAUGHT_AT_ONCE])
         total += sum(outputs.teacher_kl.sum().item() for outputs in forward_samples(policy, taught, temperature))
     sums = ranks.all_reduce_sums({"kl": total, "tokens": sum(sample.action_count for sample in samples)})
     return sums["kl"] / sums["tokens"] if sums["tokens"] else math.nan

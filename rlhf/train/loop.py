@@ -11,7 +11,6 @@ from rlhf.distributed.rng import rng_state, set_rng_state
 from rlhf.distributed.stop import TIME_LIMIT, Stopped, raise_on_all_ranks
 from rlhf.distributed.threads import one_thread_on_gpu
 from rlhf.errors import UserError
-from rlhf.learner.state import adopt_edits
 from rlhf.models.export import export_across_ranks, name_after_export, write_on_all_ranks
 from rlhf.tracking.clock import Clock, peak_memory_gb
 from rlhf.tracking.tracker import Tracker
@@ -51,7 +50,7 @@ class TrainingLoop:
     def run_until_stopped(self) -> None:
         """Runs the steps. A signal, the time limit or a mistake that all ranks know of saves the last whole step."""
         run = self._run
-        self._publish_edited_weights()  # the user may have changed them since the run was built
+        self._run.publish_edited_weights()  # the user may have changed them since the run was built
         if run.step < self._config.train.steps:
             store.check_saving_across_ranks(run.folder, run.models.learners, self._ranks)
         try:
@@ -74,7 +73,7 @@ class TrainingLoop:
         steps, save_every = self._config.train.steps, self._config.checkpoint.every
         heap, is_last = HeapTrimmer(), False
         is_at_start, has_evaluated = ranks.broadcast_object((not tracker.latest, tracker.has_evaluated(run.step)))
-        if run.evaluate and (is_at_start or self._evaluation_is_due()) and not has_evaluated:
+        if run.task.eval and (is_at_start or self._evaluation_is_due()) and not has_evaluated:
             is_last = self._evaluate() and not is_at_start
 
         while run.step < steps and not is_last:
@@ -91,7 +90,7 @@ class TrainingLoop:
             is_last = self._notify("on_step", metrics) or run.step == steps
             if is_last or (save_every and run.step % save_every == 0):  # first, so that no evaluation can lose it
                 self._save()
-            if self._evaluation_is_due() or (is_last and run.evaluate):
+            if self._evaluation_is_due() or (is_last and run.task.eval):
                 is_last |= self._evaluate()
 
         self._save()
@@ -99,6 +98,8 @@ class TrainingLoop:
         policy, final = run.models.policy, run.folder.path / "final"
         write_on_all_ranks(ranks, final, partial(export_across_ranks, policy.model, policy.tokenizer))
         name_after_export(policy.model, final)
+        if ranks.rank == 0:
+            run.folder.note(final_step=run.step)
         tracker.finished = True
 
     def _note_state(self) -> None:
@@ -109,33 +110,28 @@ class TrainingLoop:
             with raise_on_all_ranks(self._ranks):
                 self._chooser_state = {"chooser": chooser.state()} if self._ranks.rank == 0 else {}
 
-    def _publish_edited_weights(self) -> None:
-        """Takes over the user's changes to the weights. The next sync then sends every weight, and is probed."""
-        policy = self._run.models.policy
-        adopt_edits(policy)
-        self._run.rollout.publish(policy.weights(version=self._run.step))
-
     def _notify(self, event: str, metrics: Metrics) -> bool:
         """Calls the callbacks, and returns whether one of them asks to end the run."""
         outcome = self._call_callbacks(event, metrics)
         self._tracker.add_metrics(self._run.step, outcome.logged, to_evaluation=event == "on_evaluation")
         if outcome.edited_weights:
-            self._publish_edited_weights()
+            self._run.publish_edited_weights()
         return outcome.ends_run
 
     def _evaluation_is_due(self) -> bool:
         step, every = self._run.step, self._config.eval.every
         is_at_an_end = step in (0, self._config.train.steps)
-        return bool(self._run.evaluate and (is_at_an_end or (every and step % every == 0)))
+        return bool(self._run.task.eval and (is_at_an_end or (every and step % every == 0)))
 
     def _evaluate(self) -> bool:
         """Evaluates the policy, and returns whether a callback asks to end the run."""
         run, tracker = self._run, self._tracker
         tracker.show_evaluating()
-        assert run.evaluate
         clock = Clock()
-        metrics, records = run.evaluate(run.step)
-        if self._ranks.broadcast_object(tracker.is_best(metrics)):
+        metrics, records = run.evaluate(run.task.eval, run.step)
+        with raise_on_all_ranks(self._ranks):
+            is_best = self._ranks.rank == 0 and tracker.is_best(metrics)
+        if self._ranks.broadcast_object(is_best):
             self._save(prune=False)  # before the figure is logged: a kill between the two repeats the evaluation
         tracker.log_evaluation(run.step, metrics | clock.metrics("eval"), records)
         self._prune()

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForSequenceClassification
 
+from rlhf.algorithms.distillation import Teacher
 from rlhf.config.datasets import holds_second_policy, judges_itself
 from rlhf.config.schema import Config
+from rlhf.data.hints import Hints
 from rlhf.data.special_tokens import also_end_at
 from rlhf.distributed.deepspeed_compat import gathered
 from rlhf.distributed.ranks import ALONE, Ranks
@@ -26,6 +28,7 @@ from rlhf.learner.runner import LearnerSettings, ModelRunner
 from rlhf.learner.zero import destroy_deepspeed, loading_sharded, start_deepspeed
 from rlhf.models import classifier
 from rlhf.models.experts import has_experts
+from rlhf.models.files import files_of
 from rlhf.models.finite import check_loaded_across_ranks
 from rlhf.models.float32_head import use_float32_head
 from rlhf.models.layers import base_model
@@ -45,7 +48,7 @@ class Models:
     policy: Learner  # or the reward model that is trained
     critic: Learner | None  # None for GRPO, and for a value head on the policy
     reference: LogprobModel | None  # for a KL term, and for DPO
-    teacher: ModelRunner | None
+    teacher: Teacher | None
     starting_policy: LogprobModel | None  # the policy before training, where it is the reference or a judge
 
     @property
@@ -57,10 +60,12 @@ class Models:
 
     @property
     def beside_the_policy(self) -> list[PolicyModel]:
-        others = {
-            id(other): other for other in (self.critic, self.reference, self.teacher, self.starting_policy)
-        }.values()
-        return [runner.policy_model for runner in others if isinstance(runner, ModelRunner)]
+        return [runner.policy_model for runner in self.runners if runner is not self.policy]
+
+    @property
+    def runners(self) -> list[ModelRunner]:
+        models = (self.policy, self.critic, self.reference, self.teacher and self.teacher.model, self.starting_policy)
+        return list(dict.fromkeys(model for model in models if isinstance(model, ModelRunner)))
 
     def training_state(self, config: Config, reward_models: Sequence[Model], version: int | None) -> TrainingState:
         """Returns what `infer_guard` sends to the engine, and what it may offload."""
@@ -129,7 +134,8 @@ def load_policy_shapes(config: Config, dtype: torch.dtype, processor: Processor 
 def _end_where_the_teacher_does(model: Model, config: Config) -> None:
     """A student learns to write the teacher's end token, which its own config may not list."""
     if path := config.teacher.path:
-        also_end_at(model, saved_end_ids(path, load_model_config("teacher.path", path, config.model.trust_remote_code)))
+        base = load_model_config("teacher.path", files_of(path).path, config.model.trust_remote_code)
+        also_end_at(model, saved_end_ids(path, base))
 
 
 def _load_language_model(config: Config, dtype: torch.dtype, sharded_over: Ranks, device: torch.device | None) -> Model:
@@ -159,7 +165,12 @@ def load_policy_for_learner(
 
 
 def build_models(
-    config: Config, given: GivenModel, model: Model, tokenizer: Tokenizer, settings: LearnerSettings
+    config: Config,
+    given: GivenModel,
+    model: Model,
+    tokenizer: Tokenizer,
+    settings: LearnerSettings,
+    pools_values: bool = False,
 ) -> Models:
     """Puts the policy under DeepSpeed, and loads the other models that the method needs."""
     processor, replay = processor_of(model), _replay(config, model)
@@ -175,7 +186,7 @@ def build_models(
     has_value_head = config.algo.advantage == "gae" and not config.critic.path and not config.trains_on_examples
     policy_model = PolicyModel(
         model,
-        _value_head(model) if has_value_head else None,
+        _value_head(model, pools_values) if has_value_head else None,
         detach_values=config.critic.detach,
         replay=replay,
         teacher_head=teacher_head,
@@ -199,7 +210,11 @@ def build_models(
     reference = starting_policy if config.needs_reference else None
     if other_reference is not None:
         reference = runner_of(other_reference, "reference")
-    return Models(policy, critic, reference, teacher, starting_policy)
+    hints = Hints(config.teacher.hint, tokenizer, config.data.chat_template_kwargs) if config.teacher.hint else None
+    if hints and not teacher:
+        teacher = policy
+        _check_plain_head(policy, "teacher.hint", config.model.path)
+    return Models(policy, critic, reference, Teacher(teacher, hints) if teacher else None, starting_policy)
 
 
 def _replay(config: Config, model: Model) -> Replay:
@@ -226,9 +241,7 @@ def _load_teacher(
     """Returns the teacher, which gives hidden states, and its head, which the policy's pass applies to them."""
     model = _load_frozen("teacher.path", path, config, settings, processor)
     teacher = ModelRunner(PolicyModel(model), "teacher", settings)
-    head = teacher.policy_model.head
-    if head is None or not teacher.policy_model.fast_paths.chunked_head:
-        raise UserError(f"teacher.path: the head of '{path}' is not a plain linear layer, which distilling needs.")
+    head = _check_plain_head(teacher, "teacher.path", path)
     if settings.memory.zero_stage == 3:  # it runs inside another model's pass, where ZeRO-3 would not gather it
         with gathered(head.parameters()):
             whole = nn.Linear(1, 1, bias=head.bias is not None)
@@ -238,10 +251,20 @@ def _load_teacher(
     return teacher, head.logits
 
 
+def _check_plain_head(runner: ModelRunner, key: str, path: str) -> ChunkedHead:
+    head = runner.policy_model.head
+    if head is None or not runner.policy_model.fast_paths.chunked_head:
+        raise UserError(f"{key}: the head of '{path}' is not a plain linear layer, which distilling needs.")
+    return head
+
+
 def _load_frozen(key: str, path: str, config: Config, settings: LearnerSettings, processor: Processor | None) -> Model:
-    auto_class = policy_class(load_model_config(key, path, config.model.trust_remote_code))
+    files, trust, shards = files_of(path), config.model.trust_remote_code, settings.mesh.shards
+    auto_class = policy_class(load_model_config(key, files.path, trust, files.revision), files.adapter)
     with loading_sharded(settings.deepspeed_config()):
-        model = _load(auto_class, key, path, config, settings)
+        model = load_model(auto_class, key, files.path, settings.dtype, trust, (), shards, files.revision)
+        if files.adapter:
+            model = load_adapter(model, files.adapter, trainable=False, sharded_over=shards)
     if config.model.float32_head:
         use_float32_head(model)
     return attach_processor(model.requires_grad_(False), processor)
@@ -327,7 +350,7 @@ def _load_critic(config: Config, path: str, settings: LearnerSettings, processor
         return PolicyModel(trunk, head)
 
 
-def _value_head(model: Model) -> ValueHead:
+def _value_head(model: Model, pools: bool = False) -> ValueHead:
     output = model.get_output_embeddings()
     width = model.config.get_text_config().hidden_size if output is None else output.in_features
-    return ValueHead(width).to(model.dtype)
+    return ValueHead(width, pools).to(model.dtype)

@@ -1,6 +1,7 @@
 """What every method checks of its keys, its models and its data, before any weights load."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,13 @@ from rlhf.config.schema import Config
 from rlhf.data.folders import TEST, TRAIN, VALIDATION, datasets_with_splits
 from rlhf.data.images import ImageReader
 from rlhf.errors import UserError
+from rlhf.learner.optimizers import check_optimizer
 from rlhf.models.classifier import is_saved_classifier
+from rlhf.models.files import files_of
 from rlhf.models.load import context_length, load_causal_config, load_tokenizer
 from rlhf.models.lora import adapter_vocabulary, check_adapter
 from rlhf.models.vision import reads_images
+from rlhf.tracking.services import check_services
 from rlhf.train.arguments import GivenModel
 from rlhf.types import Architecture, Processor, Tokenizer
 from rlhf.utils.console import counted, warn
@@ -23,6 +27,12 @@ from rlhf.utils.console import counted, warn
 def check_training_keys(config: Config) -> None:
     """The config itself allows these values, since a batch job may have them, or Trainer be given objects for them."""
     refuse_unused_keys(config)
+    check_services(config)
+    check_optimizer(config.train.optimizer)
+    if config.export.hub:
+        raise UserError("export.hub is for the export command. Remove it, and export the run when it has finished.")
+    if config.checkpoint.best_metric and not config.data.eval:
+        raise UserError("checkpoint.best_metric needs held-out rows. Set data.eval, or remove it.")
     if not training_sets(config):
         raise UserError("data.train is required. Set it to a file or folder of rows, or a data set's id on the hub.")
     for dataset in all_sets(config):
@@ -43,14 +53,19 @@ def check_training_keys(config: Config) -> None:
         raise UserError("model.dtype=float16 is for batch jobs. Train in bfloat16 or float32.")
 
 
-def datasets_by_key(config: Config) -> dict[str, list[DataSet]]:
-    """Returns the sets that are read into data.train, and those of each held-out set, with each folder's split."""
+def datasets_by_key(config: Config, held_out: Sequence[DataSet] | None = None) -> dict[str, list[DataSet]]:
+    """Returns the sets that are read into data.train, and those of each held-out set, with each folder's split.
+
+    With `held_out`, it returns only those.
+    """
 
     def with_splits(dataset: DataSet, key: str, splits: list[str]) -> DataSet:
         return replace(dataset, paths=datasets_with_splits(key, dataset.paths, splits))
 
-    wanted = {"data.train": [with_splits(dataset, "data.train", [TRAIN]) for dataset in training_sets(config)]}
-    for dataset in held_out_sets(config):
+    wanted = {}
+    if held_out is None:
+        wanted["data.train"] = [with_splits(dataset, "data.train", [TRAIN]) for dataset in training_sets(config)]
+    for dataset in held_out or held_out_sets(config):
         dataset = with_splits(dataset, dataset.key, [VALIDATION, TEST])
         wanted[dataset.key] = [replace(dataset, paths=(path,)) for path in dataset.paths] or [dataset]
     return wanted
@@ -131,7 +146,7 @@ def _other_models(config: Config) -> dict[str, str]:
     paths = {
         "critic.path": config.critic.path,
         "reference.path": config.reference.path,
-        "teacher.path": config.teacher.path,
+        "teacher.path": config.teacher.path and files_of(config.teacher.path).path,
     }
     return {key: path for key, path in paths.items() if path}
 

@@ -32,10 +32,7 @@ class PromptReader:
         """Returns the prompts of data.train, and those of each held-out set, by their keys."""
         sets, needs_answers = {}, {key: rewards.needs_answers for key, rewards in self.rewards.items()}
         for key, datasets in datasets_by_key(self.config).items():
-            rows, check = self._rows(datasets, needs_answers), partial(self._check_rows, datasets)
-            sets[key] = build_prompts(rows, tokenizer, self.config.data, limit, key, check, reader)
-            sets[key].dataset_names = dataset_names(datasets)
-            sets[key].dataset_keys = [dataset.key for dataset in datasets]
+            sets[key] = self._read_set(key, datasets, needs_answers, tokenizer, limit, reader)
         check_mixture(self.config, sets["data.train"].dataset_sizes)
         self.check_rewards(sets)
         shapes = _shapes(sets)
@@ -48,6 +45,31 @@ class PromptReader:
                     rewards.check_answers([Row(one.row, one.content, one.columns, one.answer) for one in batch])
         _warn_of_overlap(sets)
         return sets
+
+    def read_held_out(
+        self, dataset: DataSet, tokenizer: Tokenizer, limit: int, reader: ImageReader | None
+    ) -> PromptSet:
+        """Reads further rows for one of the run's sets, which `Trainer.evaluate` was given."""
+        (datasets,) = datasets_by_key(self.config, [dataset]).values()
+        needs_answers = {dataset.key: self.rewards[dataset.key].needs_answers}
+        prompts = self._read_set("the rows to evaluate", datasets, needs_answers, tokenizer, limit, reader)
+        self.rewards[dataset.key].check(list(prompts.shapes.values()), self._needs_reward(dataset.key))
+        return prompts
+
+    def _read_set(
+        self,
+        name: str,
+        datasets: Sequence[DataSet],
+        needs_answers: Mapping[str, bool],
+        tokenizer: Tokenizer,
+        limit: int,
+        reader: ImageReader | None,
+    ) -> PromptSet:
+        rows, check = self._rows(datasets, needs_answers), partial(self._check_rows, datasets)
+        prompts = build_prompts(rows, tokenizer, self.config.data, limit, name, check, reader)
+        prompts.dataset_names, prompts.dataset_keys = dataset_names(datasets), [dataset.key for dataset in datasets]
+        prompts.is_held_out = name != "data.train"
+        return prompts
 
     def check_rewards(self, sets: Mapping[str, PromptSet]) -> None:
         """Shows each reward a row of each shape, from all the sets that it scores."""
@@ -80,9 +102,14 @@ class PromptReader:
 
     def _columns_in_use(self, key: str, rows: Sequence[Row]) -> set[str]:
         """The columns that a set's reward or environment may read."""
-        if key in self.specs or self.rewards[key].reads_any_column or self.config.data.chooser:
+        if (
+            key in self.specs
+            or self.rewards[key].reads_any_column
+            or self.config.data.chooser
+            or "row" in self.config.asked
+        ):
             return {folded(name) for row in rows for name in row.unused}
-        return self.rewards[key].own_columns
+        return self.rewards[key].own_columns | {folded(self.config.teacher.hint or "")}
 
 
 def _shapes(sets: Mapping[str, PromptSet]) -> dict[str, list[Row]]:

@@ -8,10 +8,11 @@ from functools import partial
 
 from rlhf.algorithms.advantages import GroupAdvantage
 from rlhf.algorithms.losses import PolicyLoss
-from rlhf.algorithms.user_functions import group_advantage, policy_loss
-from rlhf.config.datasets import all_sets, held_out_sets, naming_the_set, training_sets
+from rlhf.algorithms.user_functions import UserLoss, group_advantage, policy_loss
+from rlhf.config.datasets import DataSet, all_sets, held_out_sets, naming_the_set, training_sets
 from rlhf.config.presets import PER_TOKEN_ADVANTAGES
 from rlhf.config.schema import USUAL_PROMPT_TOKENS, Config
+from rlhf.data.hints import Hints
 from rlhf.data.images import ImageReader
 from rlhf.data.prompt_set import PromptSet
 from rlhf.distributed.ranks import Ranks
@@ -51,13 +52,14 @@ class RLTask:
     rewards: Rewards
     episodes: EpisodesBySet
     group_advantage: GroupAdvantage | None  # None where each token has its own advantage, as in PPO
-    loss: PolicyLoss
+    loss: PolicyLoss | UserLoss | None
     prompt_tokens: int  # of the longest prompt
     max_length: int  # of a prompt with its response
     prompt_limit: int  # the most tokens that a prompt may have
     processor: Processor | None  # None unless the data has images
     most_images: int  # in one prompt
     chooser: Chooser | None
+    read_held_out: Callable[[DataSet], PromptSet]  # for `Trainer.evaluate`
 
     @property
     def reward_models(self) -> list[Model]:
@@ -66,7 +68,7 @@ class RLTask:
 
 def load_rl_task_across_ranks(
     config: Config,
-    functions: Sequence[Callable[..., object]],
+    functions: Sequence[Callable[..., object] | str],
     code: EnvSpec | None,
     chooser: object,
     given: GivenModel,
@@ -88,13 +90,15 @@ def load_rl_task_across_ranks(
     limit, reader = _prompt_limit(config, new_tokens, context), image_reader(config, policy, given)
     prompt_reader = PromptReader(config, rewards_of_sets, specs_of_sets(config, code))
     sets: dict[str, PromptSet] = {}
+    hinted = 0
     with raise_on_all_ranks(ranks):  # one rank reads for all
         if ranks.rank == 0:
             sets = prompt_reader.read(tokenizer, limit, reader)
             check_tokens(max(prompts.highest_token for prompts in sets.values()), config, policy)
+            hinted = _longest_with_hint(config, sets, tokenizer, limit, bool(prompt_reader.specs))
             if hook:
                 hook.start(sets["data.train"])
-    sets = ranks.broadcast_object(sets)
+    sets, hinted = ranks.broadcast_object((sets, hinted))
     most_images = max(_most_images_of_episodes(config, reader), *(prompts.most_images for prompts in sets.values()))
     processor = checked_processor(config, reader, most_images)
 
@@ -106,7 +110,7 @@ def load_rl_task_across_ranks(
         judge.read_with(tokenizer, context_length(policy))
     if config.algo.name == "distill" and rewards.terms:
         log("distill only measures the reward. To learn from it too, run grpo with teacher.path and algo.distill_coef.")
-    longest = max(prompts.longest for prompts in sets.values())
+    longest = max(hinted, *(prompts.longest for prompts in sets.values()))
     if prompt_reader.specs:  # episodes make their own prompts, whose lengths can only be guessed
         longest = limit = limit if config.data.max_prompt_tokens else min(limit, max(2 * longest, USUAL_PROMPT_TOKENS))
     surroundings = Surroundings(tokenizer, rewards.wants_environments, limit, limit + new_tokens, reader, most_images)
@@ -131,7 +135,19 @@ def load_rl_task_across_ranks(
         processor,
         most_images,
         hook,
+        partial(prompt_reader.read_held_out, tokenizer=tokenizer, limit=limit, reader=reader if processor else None),
     )
+
+
+def _longest_with_hint(
+    config: Config, sets: dict[str, PromptSet], tokenizer: Tokenizer, limit: int, has_episodes: bool
+) -> int:
+    if not config.teacher.hint:
+        return 0
+    if has_episodes:
+        raise UserError("teacher.hint is for prompts of one turn, since an environment or an agent makes its own.")
+    hints = Hints(config.teacher.hint, tokenizer, config.data.chat_template_kwargs)
+    return hints.longest(itertools.chain(*sets.values()), limit)
 
 
 def _rewards_of_sets(config: Config, top_level: Rewards) -> dict[str, Rewards]:

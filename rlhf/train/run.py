@@ -1,7 +1,8 @@
 """TrainingRun: all that a run holds on a training rank, as it stands between two steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rlhf.algorithms.interface import Algorithm
 from rlhf.checkpoint.resume import ResumePoint
@@ -9,6 +10,7 @@ from rlhf.config.schema import Config
 from rlhf.distributed.ranks import Ranks
 from rlhf.distributed.stop import StopRequest
 from rlhf.inference.predictor import Predictor
+from rlhf.learner.state import adopt_edits
 from rlhf.rollout.chooser import Chooser
 from rlhf.rollout.interface import BatchLoader
 from rlhf.rollout.records import Record
@@ -35,8 +37,8 @@ class TrainingRun:
     predictor: Predictor  # the one that `infer_guard` gives for the policy
     rollout: BatchLoader
     algorithm: Algorithm
-    # From the steps done, the metrics and records on the held-out data. None if there is none.
-    evaluate: Callable[[int], tuple[Metrics, list[Record]]] | None
+    # From held-out sets by name, such as the task's, and the steps done: the metrics, and a record of each sample.
+    evaluate: Callable[[Mapping[str, Any], int], tuple[Metrics, list[Record]]]
     step: int = 0  # the last one done
 
     @property
@@ -50,6 +52,11 @@ class TrainingRun:
     @property
     def reward_models(self) -> list[Model]:
         return self.task.reward_models if isinstance(self.task, RLTask) else []
+
+    def publish_edited_weights(self) -> None:
+        """Takes over the user's changes to the weights. The next sync then sends every weight, and is probed."""
+        adopt_edits(self.models.policy)
+        self.rollout.publish(self.models.policy.weights(version=self.step))
 
     def release(self) -> None:
         """Ends the processes that run the user's code, and unlocks the run's folder."""

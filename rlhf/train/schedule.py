@@ -18,7 +18,9 @@ class Schedule:
         if since_start < 0:
             return 0.0
         updates = (train.steps - self.idle_steps) * per_step
-        return self.peak_lr * lr_factor(train.schedule, since_start, updates, train.warmup * per_step)
+        warmup = train.warmup * per_step
+        floor = train.min_lr_ratio if since_start >= warmup else 0.0
+        return self.peak_lr * (floor + (1 - floor) * lr_factor(train.schedule, since_start, updates, warmup))
 
 
 def lr_factor(schedule: str, update: int, updates: int, warmup: int) -> float:

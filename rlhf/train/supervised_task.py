@@ -1,8 +1,9 @@
 """SupervisedTask: the examples of sft, reward-model or dpo, read and checked before a model's weights load."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from rlhf.config.datasets import held_out_sets
+from rlhf.config.datasets import DataSet, held_out_sets
 from rlhf.config.schema import Config
 from rlhf.data.example_set import ExampleSet, build_examples
 from rlhf.data.reward_text import RewardInput
@@ -36,6 +37,8 @@ class SupervisedTask:
     processor: Processor | None  # None unless the data has images
     most_images: int  # in one example
     reward_input: RewardInput
+    limit: int  # the most tokens that an example may have
+    read_held_out: Callable[[DataSet], ExampleSet]  # for `Trainer.evaluate`
 
 
 def load_supervised_task_across_ranks(config: Config, given: GivenModel, ranks: Ranks) -> SupervisedTask:
@@ -50,9 +53,9 @@ def load_supervised_task_across_ranks(config: Config, given: GivenModel, ranks: 
     reader = None if is_reward_model else image_reader(config, architecture, given)
 
     sets: dict[str, ExampleSet] = {}
+    end_ids = _end_ids(config, given, architecture, tokenizer)
     with raise_on_all_ranks(ranks):  # one rank reads for all
         if ranks.rank == 0:
-            end_ids = _end_ids(config, given, architecture, tokenizer)
             for key, datasets in datasets_by_key(config).items():
                 sets[key] = build_examples(datasets, key, config, tokenizer, limit, end_ids, reader)
             shapes = [row for examples in sets.values() for row in examples.shapes.values()]
@@ -68,6 +71,12 @@ def load_supervised_task_across_ranks(config: Config, given: GivenModel, ranks: 
         rows = "Some rows are plain text, to which" if "chat" in train.forms else "The rows are plain text, so"
         log(f"{rows} the chat template is not applied. For prompts, data.chat=true applies it.")
     form = "both" if len(train.forms) > 1 else "chat" if "chat" in train.forms else "text"
+
+    def read_held_out(dataset: DataSet) -> ExampleSet:
+        (datasets,) = datasets_by_key(config, [dataset]).values()
+        name = "the rows to evaluate"
+        return build_examples(datasets, name, config, tokenizer, limit, end_ids, reader if most_images else None)
+
     return SupervisedTask(
         tokenizer,
         train,
@@ -76,6 +85,8 @@ def load_supervised_task_across_ranks(config: Config, given: GivenModel, ranks: 
         checked_processor(config, reader, most_images),
         most_images,
         RewardInput(form, config.data.chat_template_kwargs),  # type: ignore[arg-type]
+        limit,
+        read_held_out,
     )
 
 

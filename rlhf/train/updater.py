@@ -34,7 +34,9 @@ class Updater:
         self.skips_in_a_row: dict[Role, int] = dict.fromkeys(learners, 0)
         head = learners["policy"].policy_model.value_head
         # Adam moves every weight by about the rate, so a value moves by about the rate times the head's width.
-        head_lr = config.critic.lr or (1 / full_numel(next(head.parameters())) if head else 0.0)
+        head_lr = config.critic.lr or (
+            (1 if head.pooled_weight is None else 2) / full_numel(head.weight) if head else 0.0
+        )
         self._policy_schedule = Schedule(config.train, config.train.lr, idle_steps=config.critic.warmup)
         self._value_head_schedule = Schedule(config.train, head_lr)
         self._critic_schedule = Schedule(config.train, config.critic.lr or config.train.lr)
@@ -69,6 +71,7 @@ class Updater:
         return OptimizerSettings(
             lr,
             train.betas,
+            train.eps,
             weight_decay=train.weight_decay,
             max_grad_norm=train.max_grad_norm,
             value_head_lr=value_head_lr,

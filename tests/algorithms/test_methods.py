@@ -34,6 +34,9 @@ def case(name, model_folder):
     if name == "reward_model":
         model = tiny.model(**CLASSIFIER)
         return name, [f"model.path={model_folder(**CLASSIFIER)}"], model, supervised.reward_model_loss(model)
+    if name in ("simpo", "orpo"):
+        loss = supervised.loss_without_a_reference(model := tiny.model(), 0.3, name)
+        return "dpo", [f"algo.loss={name}", "algo.beta=0.3"], model, loss
     kind = "ipo" if name == "ipo" else "sigmoid"
     settings = [f"algo.loss={kind}", "algo.beta=0.3", f"reference.path={model_folder(seed=1)}"]
     return "dpo", settings, (model := tiny.model()), supervised.dpo_loss(model, tiny.model(seed=1), 0.3, kind)
@@ -44,7 +47,7 @@ def grad_norm(model):
 
 
 @pytest.mark.parametrize("budget", [4096, 30])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", [*METHODS, "simpo", "orpo"])
 def test_the_loss_and_gradient_are_the_plain_formulas(make_supervised, model_folder, name, budget):
     method, settings, model, loss = case(name, model_folder)
     trainer = make_supervised(

@@ -97,6 +97,31 @@ def own(batch):
     return token_mean([4 * torch.sigmoid(s.ratio - 1) * a for s, a in ranks])
 
 
+def with_advantages(batch, estimate=normalized):
+    return [pair for g in batch for pair in zip(g.samples, estimate(g.rewards), strict=True)]
+
+
+def sapo(batch):
+    def gate(ratio, temperature):
+        return 4 / temperature * torch.sigmoid(temperature * (ratio - 1))
+
+    return torch.stack([(gate(s.ratio, 1 if a > 0 else 3) * a).mean() for s, a in with_advantages(batch)]).mean()
+
+
+def dppo(batch):
+    terms = []
+    for s, a in with_advantages(batch):
+        is_far = (s.logprobs.exp() - s.old.exp()).abs() > 0.002
+        terms.append(s.ratio * a * ~(is_far & ((s.ratio > 1) if a > 0 else (s.ratio < 1))))
+    return token_mean(terms)
+
+
+def maxrl(batch):
+    return token_mean(
+        [clipped(s.ratio, a, 0.2, 0.2) for s, a in with_advantages(batch, lambda r: (r - r.mean()) / (r.mean() + 1e-6))]
+    )
+
+
 EXAMPLE = ROOT / "examples/new_algorithm.py"
 PAPERS = {
     dr_grpo: "algo.name=dr_grpo",
@@ -107,6 +132,9 @@ PAPERS = {
     cispo: "algo.name=cispo algo.clip_high=0.1",
     mixed: f"algo.name=grpo algo.dual_clip=null algo.entropy_coef=0.3 "
     f"algo.kl_coef={BETA} algo.kl_estimator=k2 algo.mask_truncated=true",
+    sapo: "algo.name=grpo algo.loss=sapo algo.aggregation=sequence algo.sapo_temperatures=[1,3]",
+    dppo: "algo.name=grpo algo.loss=dppo algo.clip=0.002",
+    maxrl: "algo.name=grpo algo.advantage=maxrl algo.dual_clip=null",
     own: f"algo.name=grpo algo.advantage={EXAMPLE}:by_rank algo.loss={EXAMPLE}:gated",
 }
 
@@ -150,7 +178,7 @@ def test_a_preset_has_its_papers_loss_and_gradient_on_and_off_policy(make_traine
         losses[-1].backward()
         assert_same_gradient(gradients[epoch], policy, atol=3e-5 if objective is rloo else 2e-6)
     assert metrics["policy/loss"] == pytest.approx(sum(losses).item() / 2, abs=1e-4)
-    assert objective is own or metrics["policy/clip_fraction"] > 0
+    assert objective in (own, sapo) or metrics["policy/clip_fraction"] > 0
 
 
 @pytest.mark.parametrize(
@@ -168,6 +196,7 @@ def test_a_preset_has_its_papers_loss_and_gradient_on_and_off_policy(make_traine
             {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
             | {"vllm_importance_sampling_mode": "sequence_truncate"},
         ),
+        ("algo.name=grpo algo.loss=sapo algo.aggregation=sequence", {"loss_type": "sapo"}),
         ("algo.name=cispo", {"loss_type": "cispo", "epsilon_high": 5.0}),
         ("algo.name=rloo algo.importance_cap=null", None),
     ],
@@ -189,7 +218,7 @@ def test_a_loss_equals_trls_on_the_same_batch(tmp_path, ours, theirs):
     logprobs = (old_logprobs + torch.randn(len(old_logprobs))).requires_grad_()
     minibatch = PpoMinibatch("policy", 0, experience, Totals(len(samples), *[len(logprobs)] * 2), config.algo.kl_coef)
     ppo_loss = PpoLoss(config, policy_loss(config.algo.loss), engine_applies_temperature=True)
-    loss = ppo_loss(minibatch, slice(None), Outputs(logprobs, *torch.zeros(5, len(logprobs))))
+    loss = ppo_loss(minibatch, slice(None), Outputs(logprobs, *torch.zeros(6, len(logprobs))))
 
     def padded(flat):
         return torch.nn.utils.rnn.pad_sequence(

@@ -16,7 +16,7 @@ def message(*words):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ("trainer.total_epochs", "train.steps"),
+        ("trainer.total_epochs", "data.epochs"),
         ("trainer.critic_warmup", "critic.warmup"),
         ("trainer.test_freq", "eval.every"),
         ("actor_rollout_ref.model.path", "model.path"),
@@ -30,7 +30,7 @@ def message(*words):
         ("rollout.temprature", "rollout.temperature"),
         ("rolout.max_token", "rollout.max_tokens"),
         ("trian.lr", "train.lr"),
-        ("trainer.epochs", "train.steps"),
+        ("trainer.epochs", "data.epochs"),
         ("model.top_p", "rollout.top_p"),
     ],
 )

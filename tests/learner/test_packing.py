@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rlhf.distributed.ranks import ALONE
 from rlhf.learner import attention, attention_cpu, attention_gpu, heads
+from rlhf.learner.pack_inputs import with_recordings
 from rlhf.learner.packing import Segment, Segments, padded_pack, shared_pack, split_into_micro_batches
 from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.trial import choose_pass_across_ranks
@@ -57,18 +58,20 @@ def test_packed_gradients_equal_plain_ones(name, lora, budget, monkeypatch):
 
 @pytest.mark.parametrize("layout", [shared_pack, padded_pack])
 def test_entropy_and_values_equal_plain_ones(layout):
-    model, head, samples = tiny.model(), heads.ValueHead(64).to(tiny.DEVICE), tiny.random_trajectories(2)
+    model, head, samples = tiny.model(), heads.ValueHead(64, pools=True).to(tiny.DEVICE), tiny.random_trajectories(2)
     tiny.perturb(head, 1.0)
     policy_model = PolicyModel(model, head)
     choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
-    pack = layout(samples, tiny.DEVICE)
+    pack = with_recordings(layout(samples, tiny.DEVICE), samples, False, 1.0)
     for t, (_, entropy, raw, values, *_) in zip(samples, policy_model(pack, 0.7).split(samples), strict=True):
         output = model(tiny.ids([t.prompt_ids + t.response_ids]), output_hidden_states=True)
         before_action = slice(len(t.prompt_ids) - 1, -1)
         expected = torch.distributions.Categorical(logits=output.logits[0, before_action] / 0.7).entropy()
         torch.testing.assert_close(entropy, expected.cpu())
         torch.testing.assert_close(raw.cpu(), tiny.plain_logprobs(model, t))
-        expected = output.hidden_states[-1][0, before_action] @ head.weight[0] + head.bias
+        states = output.hidden_states[-1][0, before_action]
+        means = torch.stack([states[: count + 1].mean(0) for count in range(len(states))])
+        expected = states @ head.weight[0] / 8 + means @ head.pooled_weight[0] + head.bias
         torch.testing.assert_close(values, expected.cpu(), rtol=1e-4, atol=1e-4)
 
 

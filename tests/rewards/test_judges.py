@@ -25,9 +25,9 @@ KEY = "opensesame-0123456789"
 LONG = {"max_position_embeddings": 1024}
 
 
-def group_of(texts, dataset="", **columns):
+def group_of(texts, is_held_out=False, **columns):
     samples = [Sample(Trajectory([], [], [], [], "eos"), index, text) for index, text in enumerate(texts)]
-    return Group(Prompt("row", "Say it.", "Say it.", [], columns, dataset=dataset), samples)
+    return Group(Prompt("row", "Say it.", "Say it.", [], columns, is_held_out=is_held_out), samples)
 
 
 def judged(group, seed=0, **keys):
@@ -60,7 +60,7 @@ def test_a_server_ranks_a_shuffled_group_but_grades_held_out_rows():
             samples = judged(group_of(texts), seed, judge=url, compare=True)
             assert [sample.reward for sample in samples] == [2.5 / 4, 0, 1, 2.5 / 4, 1 / 4]
         assert len({tuple(responses_in(request["messages"][0]["content"])) for request in requests}) == 3
-        held_out = judged(group_of(texts, "data.eval"), judge=url, compare=True)
+        held_out = judged(group_of(texts, is_held_out=True), judge=url, compare=True)
     assert [sample.reward for sample in held_out] == [0.3, 0.1, 0.5, 0.3, 0.2]
 
 

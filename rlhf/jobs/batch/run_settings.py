@@ -21,10 +21,10 @@ _DATA_KEYS = (*_COLUMN_KEYS, "chat", "chat_template_kwargs", "max_prompt_tokens"
 
 def with_data_settings_of_run(config: Config) -> Config:
     """The config, with the data keys that it leaves out taken from the run that trained its model, if there is one."""
-    run = _run_of(config.model.adapter or config.model.path)
+    run = run_of(config.model.adapter or config.model.path)
     if run is None:
         return config
-    config = _with_quantization_of_run(config, run)
+    config = with_quantization_of_run(config, run)
     saved = migrations.upgrade_data_settings(_section(run, "data"), RunFolder(run).description()["format"])
     taken = {key: saved[key] for key in _DATA_KEYS if key in saved and key not in config.data.model_fields_set}
     first = next(iter(items_of(config)), None)
@@ -39,7 +39,7 @@ def with_data_settings_of_run(config: Config) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update=changed)})
 
 
-def _with_quantization_of_run(config: Config, run: Path) -> Config:
+def with_quantization_of_run(config: Config, run: Path) -> Config:
     """An adapter is put on the base that it was trained on."""
     if not _section(run, "model").get("quantize") or "quantize" in config.model.model_fields_set:
         return config
@@ -47,7 +47,7 @@ def _with_quantization_of_run(config: Config, run: Path) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update={"quantize": "nf4"})})
 
 
-def _run_of(model: str) -> Path | None:
+def run_of(model: str) -> Path | None:
     """The folder of the run that `model` is, or of which it is a checkpoint or the final model."""
     path = Path(model).expanduser().resolve()
     if not model or not path.is_dir():

@@ -1,5 +1,6 @@
-"""An evaluation's results as a table, a plot and a wandb run."""
+"""An evaluation's results as a table, a plot and a run in each tracker."""
 
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from rich.text import Text
 
 from rlhf.config.schema import Config
 from rlhf.jobs.evals.summary import HEADLINES
-from rlhf.tracking.wandb_log import start_wandb
+from rlhf.tracking.services import Services
 from rlhf.utils.console import terminal
 
 Results = Sequence[dict[str, Any]]
@@ -29,11 +30,10 @@ def show_results(results: Results, config: Config, folder: Path) -> None:
     steps = [result for result in results if result["step"] is not None]
     if len(steps) > 1:
         _plot(steps, [name for name in HEADLINES if all(name in result for result in steps)], folder / "results.png")
-    if config.wandb.mode != "disabled":
-        run = start_wandb(config, folder, job_type="evaluate")
-        for result in results:
-            run.log({f"eval/{name}": result[name] for name in names if name in result}, step=result["step"] or 0)
-        run.finish()
+    services = Services(config, folder, secrets.token_hex(4))
+    for result in results:
+        services.log(result["step"] or 0, {f"eval/{name}": result[name] for name in names if name in result}, "eval")
+    services.finish(failed=False)
 
 
 def _with_error(row: dict[str, Any], name: str) -> str:

@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 from rlhf.config.schema import Config
 from rlhf.errors import UserError, first_few
+from rlhf.models.files import files_of
 from rlhf.tracking.folder import RunFolder, checkpoints
 from rlhf.types import ModelFiles
 
@@ -63,16 +64,11 @@ def with_last_weights(config: Config) -> Config:
 
 
 def _weights(folder: Path, path: str) -> ModelFiles:
-    if not (folder / "adapter_config.json").exists():
-        return ModelFiles(path)
-    try:
-        adapter = json.loads((folder / "adapter_config.json").read_bytes())
-        base, revision = adapter["base_model_name_or_path"], adapter.get("revision")
-    except (ValueError, KeyError, TypeError):
-        base = revision = None
-    if not base and (folder.parent / "run.json").exists():
-        base = OmegaConf.load(folder.parent / "config.yaml").model.path
-    return ModelFiles(base, path, revision) if base else ModelFiles(path)  # which then fails to load, and is named
+    """An adapter that names no base, and is not a run's, then fails to load, and is named."""
+    files = files_of(path)
+    if not files.adapter and (folder / "adapter_config.json").exists() and (folder.parent / "run.json").exists():
+        return ModelFiles(OmegaConf.load(folder.parent / "config.yaml").model.path, path)
+    return files
 
 
 def _best_step(run: Path, found: dict[int, Path]) -> int:
