@@ -152,8 +152,9 @@ JOBS = {  # the slowest first
     "offloaded-activations": Job([f"grpo {RL} {COPIES} {SLEEPS} train.offload_activations=true"]),
     "asynchronous": Job([f"grpo {RL} rollout.max_staleness=2"]),
     "agent": Job([f"grpo {SAMPLES} rollout.max_tokens=64 env.agent={{root}}/benchmarks/feature_inputs.py:agent"]),
+    "8-bit-adamw": Job([f"grpo {RL} train.optimizer=adamw_8bit algo.loss=score_centering"]),
     "distill": Job([f"distill {SAMPLES} teacher.path={{inputs}}/llama"]),
-    "sft": Job([f"sft {TRAINS} data.train={{inputs}}/completions.jsonl train.batch_size=4"]),
+    "sft": Job([f"sft {TRAINS} data.train={{inputs}}/completions.jsonl train.batch_size=4 train.optimizer=muon"]),
     "dpo": Job([f"dpo {TRAINS} data.train={{inputs}}/pairs.jsonl train.batch_size=4"]),
 }
 

@@ -8,6 +8,7 @@ A seed whose folder already holds a finished run is reported, not run again.
 import argparse
 import itertools
 import json
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,11 @@ def distinct_pairs(records: list[dict]) -> str:
     return f"{len(set(pairs)) / len(pairs):.0%}"
 
 
+def explained_variance(steps: list[dict]) -> str:
+    """The critic's, as the mean over the run's second half. Each step's is measured before the critic trains on it."""
+    return f"{statistics.fmean(step['value/explained_variance'] for step in steps[len(steps) // 2 :]):.2f}"
+
+
 def report(seed: int, folder: Path, with_pairs: bool) -> dict[str, str]:
     steps, evaluations = read_lines(folder / "metrics.jsonl"), read_lines(folder / "evals" / "metrics.jsonl")
     before, after = evaluations[0], evaluations[-1]
@@ -43,6 +49,7 @@ def report(seed: int, folder: Path, with_pairs: bool) -> dict[str, str]:
         "before": f"{before['eval/reward']:.3f}",
         "after": f"{after['eval/reward']:.3f}",
         "KL": f"{after['eval/kl']:.1f}" if "eval/kl" in after else "-",
+        **({"explained variance": explained_variance(steps)} if "value/explained_variance" in steps[0] else {}),
         "largest gap": f"{max(step['sync/logprob_gap'] for step in steps):.0e}",
     }
     if with_pairs:

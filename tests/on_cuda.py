@@ -52,6 +52,7 @@ ENGINES = {  # each with its family, the run's plan and the user's keys
     "fp8": ("qwen3", PLANNED, {"vllm": {"quantization": "fp8", "kv_cache_dtype": "fp8"}}),
     "batch job": ("qwen3", EnginePlan(length=64, is_batch_job=True), {}),
     "masks": ("qwen3", replace(PLANNED, records_mask=True), {}),
+    "likeliest tokens": ("qwen3", replace(PLANNED, records_top=32), {}),
     "both replays": ("qwen3_moe", replace(PLANNED, records_mask=True, records_experts=True), {"tensor_parallel": 2}),
     **{name: (name, PLANNED, {}) for name in families.FAMILIES},
     **{f"{name} with images": (name, replace(PLANNED, images=2), {}) for name in families.WITH_IMAGES},
@@ -117,7 +118,8 @@ def validated(name, scratch):
     assert config.use_v2_model_runner and not config._get_v2_model_runner_unsupported_features()  # noqa: SLF001
 
     inputs, prompt = InputProcessor(config), {"type": "token", "prompt_token_ids": [3, 4]}
-    requests = [Request([3, 4], sampling, seed=2**63 - 1, logprobs=True) for sampling in SAMPLINGS]
+    samplings = [replace(sampling, records_top=plan.records_top) for sampling in SAMPLINGS]
+    requests = [Request([3, 4], sampling, seed=2**63 - 1, logprobs=True) for sampling in samplings]
     for parameters in (
         *(sampling_parameters(each, config.model_config) for each in requests),
         scoring_parameters(config.model_config),

@@ -280,14 +280,15 @@ class ValueHead(nn.Module):
     def __init__(self, width: int, pools: bool = False) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.zeros(1, width)), nn.Parameter(torch.zeros(1))
+        self.pools = pools
         self.pooled_weight = nn.Parameter(torch.zeros(1, width)) if pools else None
 
-    def forward(self, hidden: Tensor, lengths: Sequence[int]) -> Tensor:
+    def forward(self, hidden: Tensor, lengths: list[int]) -> Tensor:
         """`lengths` are the numbers of actions of the trajectories that lie end to end in `hidden`."""
         hidden = hidden.float()
         values = hidden @ self.weight[0].float()
         if self.pooled_weight is not None:
-            of_trajectories = (hidden @ self.pooled_weight[0].float()).split(list(lengths))
+            of_trajectories = (hidden @ self.pooled_weight[0].float()).split(lengths)
             means = [own.cumsum(0) / torch.ones_like(own).cumsum(0) for own in of_trajectories]
             values = torch.cat(means) + _LATEST_STATE_SCALE * values
         return values + self.bias.float()

@@ -64,7 +64,6 @@ def _positions(pack: Pack, model: Model, prompts: Sequence[Run], inputs: dict[st
 def with_recordings(pack: Pack, trajectories: Sequence[Trajectory], replays_experts: bool, penalty: float) -> Pack:
     """A filler has no recordings, and no action that would need any."""
     device = pack.input_ids.device
-    pack = replace(pack, action_counts=[trajectory.action_count for trajectory in trajectories])
     if top := [top[0] for trajectory in trajectories for top in trajectory.top_tokens]:
         pack = replace(pack, top_ids=sent_to(device, torch.from_numpy(numpy.stack(top)).long()))
     if kept := [torch.from_numpy(ids) for trajectory in trajectories for ids in trajectory.sampling_masks]:

@@ -101,6 +101,7 @@ class Pack:
     segments: Segments | None
     sources: Tensor  # (A,): for each action, the place in the flattened input whose output predicts it
     targets: Tensor  # (A,): the actions, trajectory after trajectory
+    action_counts: list[int]  # of each trajectory
     runs: list[Run]  # where every input token is from. A shared one is from the first trajectory that has it.
     image_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # further arguments of the forward pass
     experts: Tensor | None = None  # (T, layers, experts for each token): the sampler's, to be replayed
@@ -108,7 +109,6 @@ class Pack:
     sampling_masks: Sequence[Tensor] | None = None  # for each action, the ids of the tokens that it was drawn from
     teacher_states: Tensor | None = None  # (A, the teacher's width)
     top_ids: Tensor | None = None  # (A, k): the sampler's likeliest tokens
-    action_counts: Sequence[int] = ()  # of each trajectory
 
 
 class _Row(NamedTuple):
@@ -302,7 +302,8 @@ def _pack(
         return sent_to(device, torch.tensor(values, dtype=torch.long))
 
     targets = [token for trajectory in trajectories for token in _of_actions(trajectory, trajectory.response_ids)]
-    return Pack(tensor(ids), tensor(positions), segments, tensor(sources), tensor(targets), runs)
+    counts = [trajectory.action_count for trajectory in trajectories]
+    return Pack(tensor(ids), tensor(positions), segments, tensor(sources), tensor(targets), counts, runs)
 
 
 def _inputs(trajectory: Trajectory) -> list[int]:

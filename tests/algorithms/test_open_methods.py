@@ -142,27 +142,36 @@ def test_score_centering_resumes_with_rollouts_in_flight(make_trainer, tmp_path,
     assert outcome(resumed.output)[1] == outcome(whole.output)[1]
 
 
-@pytest.mark.parametrize("labels", [[True, False, True, False, False], ["TRUE", "no", 1, "0", 0.0]])
-def test_kto_is_the_papers_loss(make_supervised, model_folder, labels):
+@pytest.mark.parametrize(
+    ("labels", "seeds"), [([True, False, True, False, False], (3, 0)), (["TRUE", "no", 1, "0", 0.0], (0, 3))]
+)
+def test_kto_is_the_papers_loss(make_supervised, model_folder, labels, seeds):
+    """With the second pair of models the KL's estimate is negative, and counts as 0."""
     rows = [row | {"Label": label} for row, label in zip(supervised.COMPLETIONS, labels, strict=True)]
     words = ("algo.loss=kto", "algo.kto_weights=[1.5,1]", "train.steps=1", "data.shuffle=false")
     trainer = make_supervised(
-        "dpo", *words, f"reference.path={model_folder(seed=3)}", "train.micro_batch_tokens=40", rows=rows
+        "dpo",
+        *words,
+        f"model.path={model_folder(seed=seeds[0])}",
+        f"reference.path={model_folder(seed=seeds[1])}",
+        "train.micro_batch_tokens=40",
+        rows=rows,
     )
     _, gradient, metrics = first_step(trainer)
-    model, reference = tiny.model(), tiny.model(seed=3)
+    model, reference = (tiny.model(seed=seed) for seed in seeds)
 
     def log_ratio(prompt, reply):
         own, other = (supervised.token_logprobs(each, prompt, reply).sum() for each in (model, reference))
         return own - other.detach()
 
     mismatched = [log_ratio(row["prompt"], rows[number - 1]["completion"]) for number, row in enumerate(rows)]
-    kl, terms = torch.stack(mismatched).mean().detach(), []
+    kl, terms = torch.stack(mismatched).mean().detach().clamp(min=0), []
     for row, is_good in zip(rows, [True, False, True, False, False], strict=True):
         margin = 0.1 * (log_ratio(row["prompt"], row["completion"]) - kl)
         terms.append(1.5 * (1 - margin.sigmoid()) if is_good else 1 - (-margin).sigmoid())
     (loss := torch.stack(terms).mean()).backward()
-    assert kl > 0 and [metrics["train/loss"], metrics["train/kl"]] == pytest.approx([loss.item(), kl.item()], rel=1e-3)
+    assert (kl > 0) == (seeds == (3, 0))
+    assert [metrics["train/loss"], metrics["train/kl"]] == pytest.approx([loss.item(), kl.item()], rel=1e-3)
     assert_same_gradient(gradient, model, atol=1e-5)
 
 

@@ -38,7 +38,7 @@ def test_a_verl_script(capsys):
     assert (train.lr, train.weight_decay, config.data.epochs, config.eval.every) == (2e-6, 0.01, 15, 5)
     assert config.data.train == ("a.parquet", "b.parquet") and config.log.to == ("mlflow",)
     assert config.reward[0].fn == "r.py:compute_score"
-    ours = {"trainer.unknown", "trainer.critic_warmup"}
+    ours = {"trainer.unknown"}
     assert left_out == ours | {
         f"actor_rollout_ref.{key}" for key in ("rollout.name", "actor.ppo_micro_batch_size_per_gpu")
     }

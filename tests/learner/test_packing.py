@@ -13,7 +13,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rlhf.distributed.ranks import ALONE
 from rlhf.learner import attention, attention_cpu, attention_gpu, heads
-from rlhf.learner.pack_inputs import with_recordings
 from rlhf.learner.packing import Segment, Segments, padded_pack, shared_pack, split_into_micro_batches
 from rlhf.learner.policy_model import PolicyModel
 from rlhf.learner.trial import choose_pass_across_ranks
@@ -62,7 +61,8 @@ def test_entropy_and_values_equal_plain_ones(layout):
     tiny.perturb(head, 1.0)
     policy_model = PolicyModel(model, head)
     choose_pass_across_ranks(policy_model, "policy", 64, ALONE)
-    pack = with_recordings(layout(samples, tiny.DEVICE), samples, False, 1.0)
+    assert policy_model.fast_paths.packed
+    pack = layout(samples, tiny.DEVICE)
     for t, (_, entropy, raw, values, *_) in zip(samples, policy_model(pack, 0.7).split(samples), strict=True):
         output = model(tiny.ids([t.prompt_ids + t.response_ids]), output_hidden_states=True)
         before_action = slice(len(t.prompt_ids) - 1, -1)
