@@ -83,13 +83,13 @@ class Tracker:
             write_report([self._folder.path], self._folder.path / "report.html")
             log(f"Report: {self._folder.path / 'report.html'}")
         elif self._is_main:  # so that it stops reloading
-            with suppress(UserError):
+            with suppress(Exception):
                 write_report([self._folder.path], self._folder.path / "report.html")
 
     def _refresh_report(self) -> None:
         started = time.monotonic()
         if self._is_main and started >= self._report_is_due:
-            with suppress(UserError):  # a full disk stops the run where that loses nothing
+            with suppress(Exception):  # it must never cost a step. The report at the run's end shows any error.
                 write_report([self._folder.path], self._folder.path / "report.html", None, _REFRESH_SECONDS)
             self._report_is_due = started + max(_REFRESH_SECONDS, (time.monotonic() - started) / _REPORT_SHARE)
 

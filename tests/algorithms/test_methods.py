@@ -247,7 +247,7 @@ def test_a_teacher_with_another_vocabulary_is_refused(make_trainer, model_folder
         ("algo.name=ppo train.batch_size=8", "Did you mean 'rollout.prompts'"),
         ("algo.name=dpo algo.kl_coef=0.1", "Did you mean 'algo.beta'"),
         ("algo.name=dpo beta=0.1", "Did you mean 'algo.beta'"),
-        ("algo.name=dpo algo.loss=clip", "must be sigmoid or ipo"),
+        ("algo.name=dpo algo.loss=clip", "must be sigmoid, ipo"),
         ("algo.name=sft train.epochs=3", "Did you mean 'data.epochs'"),
         ("algo.name=sft batch_size=3", "Did you mean 'train.batch_size'"),
         ("algo.name=sft reward.fn=exact", "reward.fn is not used by sft"),

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from processes import ROOT
 
 from rlhf import UserError, load_config
+from rlhf.config.datasets import all_sets
 from rlhf.data.columns import load_rows
 
 MINIMAL = {"model": {"path": "m"}, "data": {"train": "d.jsonl"}}
@@ -16,8 +17,8 @@ MINIMAL = {"model": {"path": "m"}, "data": {"train": "d.jsonl"}}
 )
 def test_every_recipe_loads_with_its_data(path):
     config = load_config(path)
-    built_in = [source for source in config.data.train + (config.data.eval or ()) if source.startswith("builtin:")]
-    assert config.reward or config.env.agent
+    built_in = [source for dataset in all_sets(config) for source in dataset.paths if source.startswith("builtin:")]
+    assert all(dataset.reward or dataset.env.agent for dataset in all_sets(config))
     assert load_rows(built_in, config.data, needs_answer=False) or "full size" in path.read_text()
 
 

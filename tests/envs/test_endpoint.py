@@ -86,7 +86,7 @@ BAD_REQUESTS = [
     (b" " * (MAX_REQUEST_BYTES + 1), 413, "over the limit"),
     ({"messages": []}, 400, "messages: List should have at least 1"),
     ({"messages": [{"role": "judge", "content": ""}]}, 400, "messages.0.role"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, 400, "should be 'text'"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, 400, "url: Field required"),
     ({"messages": CHAT, "max_tokens": 0}, 400, "max_tokens"),
     ({"messages": CHAT, "n": 10**6}, 400, "n: "),
     ({"messages": CHAT, "stop": [""]}, 400, "stop"),

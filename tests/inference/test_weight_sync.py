@@ -54,7 +54,7 @@ def models_adapters_and_samplings():
 def test_engine_and_trainer_agree_after_updates(make_trainer, engine, model, lora, sampling):
     algorithm = "algo.name=grpo" if bool(lora) == bool(sampling) else "algo.name=ppo"
     trainer = make_trainer(f"rollout.engine={engine}", algorithm, "train.steps=3", *lora, *sampling, model=model)
-    fixed = tiny.random_trajectories(0)[0]
+    fixed = max(tiny.random_trajectories(0), key=lambda trajectory: trajectory.action_count)
     before = tiny.plain_logprobs(trainer.model, fixed).detach()
     trainer.fit()
     assert trainer.run.predictor.engine.name == engine

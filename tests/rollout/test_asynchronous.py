@@ -216,8 +216,9 @@ def test_a_stored_checkpoint_goes_on_with_its_rollouts(in_copy_of, tmp_path, num
     in_copy_of(f"format-{number}")
     assert json.loads((tmp_path / "run/checkpoint-2/resume/state.json").read_text())["format"] == number
     weights = []
-    for output in ("run", "new"):
-        with Trainer(load_config("run/config.yaml", [f"output={output}"])) as trainer:
+    old_head = ["critic.pooling=false"] if load_config("run/config.yaml").algo.name == "ppo" else []
+    for words in (["output=run"], ["output=new", *old_head]):
+        with Trainer(load_config("run/config.yaml", words)) as trainer:
             trainer.fit()
             weights.append(trainer.model.state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=1e-4)

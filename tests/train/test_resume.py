@@ -328,9 +328,8 @@ def test_format_2_resumes_where_its_prompts_are_now_read_differently(in_copy_of,
 @pytest.mark.parametrize("name", ["format-2", "format-3"])
 def test_a_run_that_a_release_wrote_still_resumes(in_copy_of, name):
     in_copy_of(name)
-    folders = [
-        fit(Trainer(load_config("run/config.yaml", ["train.steps=4", f"output={name}"]))) for name in ("run", "new")
-    ]
+    runs = ["output=run"], ["output=new", "critic.pooling=false"]  # the stored run keeps its value head
+    folders = [fit(Trainer(load_config("run/config.yaml", ["train.steps=4", *words]))) for words in runs]
     resumed, unbroken = (
         transformers.AutoModelForCausalLM.from_pretrained(Path(f, "final")).state_dict() for f in folders
     )
