@@ -142,7 +142,7 @@ class AdvantageEstimator:
         else:
             values = group_advantage(rewards)
         return [
-            Experience(sample, own, torch.zeros(sample.action_count) + advantage)
+            Experience(sample, own, torch.zeros(sample.action_count) + torch.as_tensor(advantage))
             for sample, own, advantage in zip(group.samples, own_scores, values, strict=True)
         ]
 

@@ -130,9 +130,11 @@ class UserLoss(UserFunction):
 
     def __call__(self, known: Mapping[str, Any]) -> Tensor:
         loss = self.call(known)
-        is_cut_off = isinstance(loss, Tensor) and known["logprobs"].requires_grad and not loss.requires_grad
-        if not isinstance(loss, Tensor) or loss.shape != known["logprobs"].shape or is_cut_off:
-            raise UserError("algo.loss must return a tensor with a loss for each token, which depends on logprobs.")
+        if not isinstance(loss, Tensor) or loss.shape != known["logprobs"].shape:
+            got = f"has the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
+            raise UserError(f"algo.loss must return a tensor with a loss for each token, but its result {got}.")
+        if known["logprobs"].requires_grad and not loss.requires_grad:
+            raise UserError("algo.loss must return a tensor that depends on logprobs, but its result has no gradient.")
         return loss
 
 

@@ -142,6 +142,8 @@ def _named_sets(key: str, given: Mapping[str, Any], top: DataSet, parents: Mappi
 
 def _named_set(key: str, name: str, value: object, parent: DataSet) -> DataSet:
     keys: dict[str, Any] = value if isinstance(value, dict) else {"path": value}
+    if isinstance(keys.get("reward"), str):
+        keys = keys | {"reward": {"fn": keys["reward"]}}
     own = _validated(DataSetKeys, key, keys)
     paths = keys["path"] if isinstance(keys.get("path"), tuple) else own.path  # validating drops `Trainer`'s rows
     reward, env = parent.reward, parent.env

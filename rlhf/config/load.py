@@ -191,6 +191,8 @@ def _with_dependent_defaults(given: Mapping[KeyT, object]) -> dict[object, objec
         algo["name"] = "reward_model"
     for key, default in PRESETS.get(str(get("algo.name")), {}).items():
         set_default("algo", key, default)
+    if get("algo.loss") == "simpo":  # its beta scales a mean over tokens, where DPO's scales a sum
+        set_default("algo", "beta", 2.0)
     if get("algo.advantage") not in (None, *WITHOUT_GROUPS):
         set_default("rollout", "samples", 8)
     set_default("train", "lr", default_lr(str(get("algo.name")), bool(get("model.adapter") or get("model.lora.rank"))))

@@ -334,6 +334,8 @@ class RewardConfig(Section):
     def _check_judge(self) -> Self:
         if not self.has_source:  # the named sets take these keys
             return self
+        if self.local_judge and re.match(r"[\w.-]+:\d+(/|$)", self.local_judge):
+            raise ValueError("reward.judge looks like a server's address. Begin it with http:// or https://")
         for key in JUDGE_KEYS:
             if getattr(self, key) and not self.judge:
                 raise ValueError(f"reward.{key} is used only by a judge. Set reward.judge, or remove it")
@@ -529,8 +531,8 @@ class AlgoConfig(Section):
     gspo, cispo, dppo, sapo, score_centering, or your own function as file.py:name. For dpo it is sigmoid, the default
     there, ipo, simpo, orpo, kto or your own."""
     beta: Annotated[Positive, DPO] = 0.1
-    """DPO's beta. The higher it is, the closer the policy stays to the reference model. For simpo it scales the
-    rewards, and for orpo it weighs the odds-ratio term."""
+    """DPO's beta. The higher it is, the closer the policy stays to the reference model. For simpo, where the default is
+    2, it scales the rewards, and for orpo it weighs the odds-ratio term."""
     simpo_margin: Annotated[NonNegative, DPO] = 0.5
     """Margin by which algo.loss=simpo wants the chosen reply's reward to exceed the rejected one's."""
     kto_weights: Annotated[tuple[NonNegative, NonNegative], DPO] = (1.0, 1.0)
@@ -890,7 +892,7 @@ class Config(Section):
         algo = self.algo
         if self.data.epochs and self.train.steps != TrainConfig().steps:
             raise ValueError(
-                "data.epochs and train.steps both set the run's length. Set data.epochs=null, or keep it alone"
+                "data.epochs and train.steps both set the run's length. Remove train.steps, or set data.epochs=null"
             )
         if self.trains_on_examples:
             return self
@@ -916,6 +918,8 @@ class Config(Section):
             raise ValueError(
                 f"algo.loss is '{algo.loss}', but for dpo it must be {', '.join(DPO_LOSSES)} or file.py:name"
             )
+        if not self.trains_on_examples and algo.loss in DPO_LOSSES:
+            raise ValueError(f"algo.loss={algo.loss} learns from preferences. Run it with `rlhf dpo`")
         owners = {"simpo_margin": "simpo", "kto_weights": "kto", "sapo_temperatures": "sapo"}
         for key, loss in (owners | {"centering_tokens": "score_centering"}).items():
             if algo.loss != loss and getattr(algo, key) != AlgoConfig.model_fields[key].default:

@@ -113,7 +113,7 @@ _TRLS_METHOD = re.compile(r"(?:^|[/_.])(grpo|sft|dpo|reward)(?:$|[_.])")
 
 class Translation(NamedTuple):
     config: dict[str, Any]  # nested, as in a YAML file
-    left_out: dict[str, str]  # their keys that have no counterpart, each with any advice
+    left_out: dict[str, str]  # their keys that are not carried over, each with any advice
     missing: str | None  # why the config does not load as it is
 
 
@@ -137,7 +137,10 @@ def _translated(given: Keys, others: Sequence[str]) -> Translation:
     else:
         method = next((found[1] for word in others if (found := _TRLS_METHOD.search(word))), None)
         if method is None:
-            raise UserError("Name TRL's method before its arguments, as in `rlhf translate grpo --learning_rate 1e-6`.")
+            raise UserError(
+                "Name TRL's method before its arguments, as in `rlhf translate grpo --learning_rate 1e-6`. "
+                f"The methods that can be translated are {', '.join(TRLS_DEFAULTS_BY_METHOD)}."
+            )
         theirs = TRLS_DEFAULTS | TRLS_DEFAULTS_BY_METHOD[method] | theirs
         ours = _of_trl(theirs.pop, theirs, method)
     if "train.steps" in ours:  # in both, a count of steps overrides the epochs
@@ -149,13 +152,17 @@ def _translated(given: Keys, others: Sequence[str]) -> Translation:
         method = (keys or {}).get("algo.name") or ours.get("algo.name", "ppo")
         used = {counterpart(method, key): own for key, own in (keys or {}).items()}
         if keys is None or None in used:
-            left_out[name] = advice_on(name, method) or ("We lack that value." if name in _CHOICES else "")
+            left_out[name] = advice_on(name, method) or _values_of(name)
         else:
             ours |= {str(key): own for key, own in used.items()}
     if ours.get("algo.name") != "ppo":  # verl has these keys for every method
         ours = {key: value for key, value in ours.items() if not key.startswith(("critic.", "algo.lam", "algo.value"))}
     typed = {key.removeprefix("actor_rollout_ref."): key for key in given}
     return _checked(ours, {typed[name]: advice for name, advice in left_out.items() if name in typed})
+
+
+def _values_of(name: str) -> str:
+    return f"Its values that carry over are {', '.join(map(str, _CHOICES[name]))}." if name in _CHOICES else ""
 
 
 def _keys_for(name: str, value: object) -> Keys | None:
@@ -225,7 +232,14 @@ def _of_trl(take: Callable[..., Any], theirs: Keys, method: str) -> Keys:
         ours["train.betas"] = [take("adam_beta1", 0.9), take("adam_beta2", 0.999)]
     if "dataset_name" in theirs:
         subset, split = take("dataset_config", None), take("dataset_train_split", None)
+        if theirs.get("eval_strategy", "no") not in ("no", False):
+            held_out = f"@{take('dataset_test_split', 'test')}"
+            ours["data.eval"] = theirs["dataset_name"] + (f":{subset}" if subset else "") + held_out
         theirs["dataset_name"] += (f":{subset}" if subset else "") + (f"@{split}" if split else "")
+    if "data.eval" not in ours:  # TRL evaluates only with an eval_strategy
+        ours.pop("eval.every", None)
+    elif "eval.every" in ours:
+        del theirs["eval_strategy"]
     return ours | _trackers("report_to", theirs)
 
 
@@ -281,7 +295,7 @@ def _checked(ours: Keys, left_out: dict[str, str]) -> Translation:
 
 def as_text(translation: Translation) -> str:
     """A YAML file, which ends in a comment on each key that was left out."""
-    lines = [f"{key} has no counterpart here. {advice}".strip() for key, advice in translation.left_out.items()]
+    lines = [f"{key} is not carried over. {advice}".strip() for key, advice in translation.left_out.items()]
     if translation.missing:
         lines.append(f"Before this config loads, mend this: {translation.missing}")
     return OmegaConf.to_yaml(translation.config) + "".join(f"# {' '.join(line.split())}\n" for line in lines)

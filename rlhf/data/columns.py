@@ -281,8 +281,9 @@ def _sides(fields: Fields) -> list[Content]:
         return [_reply(fields, "chosen"), ""]  # a sampled reply may be empty. The pair is left out, and counted.
     if missing := [side for side in _SIDES if not fields.find(side)]:
         filled = ", ".join(map(repr, fields.left))
+        hint = " Rows with a label are for algo.loss=kto." if "label" in map(folded, fields.row) else ""
         raise fields.error(
-            f"a pair needs chosen and rejected, and the row has no '{missing[0]}'. It has {filled:.200}."
+            f"a pair needs chosen and rejected, and the row has no '{missing[0]}'. It has {filled:.200}.{hint}"
         )
     return [_reply(fields, side) for side in _SIDES]
 

@@ -103,7 +103,7 @@ class EnvSpec:
         """Returns the spec with the objects in place of the names."""
 
         def found(key: str, part: object) -> object:
-            return import_named(key, part) if isinstance(part, str) else part
+            return import_named(key, part, ["python"] if key == "env.tools" else []) if isinstance(part, str) else part
 
         environments = {
             name if name is None else str(name): found("env.path", part) for name, part in self.environments.items()

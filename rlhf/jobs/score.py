@@ -134,7 +134,9 @@ class _ScoreWorker:
                     reward.start(RewardBatch.of(batch))()
         results = []
         for item, group in zip(chunk.items, batch, strict=True):
-            result = passed_through(item, self._config, _added_names(item, self._config))
+            reasons = list(map(_reason, group.samples))
+            added = {"reasons": reasons} if any(reasons) and self._config.score.write == "scores" else {}
+            result = passed_through(item, self._config, [*_added_names(item, self._config), *added]) | added
             result["scores"] = [sample.reward for sample in group.samples]
             if self._config.score.write != "scores" or "responses" not in item.row:
                 result["responses"] = [sample.text for sample in group.samples]
@@ -144,6 +146,11 @@ class _ScoreWorker:
                 result[_IS_CHAT] = not isinstance(group.prompt.content, str)
             results.append(result)
         return results
+
+
+def _reason(sample: Sample) -> str:
+    """What the judges and the code grader said of a sample."""
+    return "\n".join(str(text) for key, text in sample.extras.items() if key.endswith("/reason"))
 
 
 def _added_names(item: Item, config: Config) -> list[str]:

@@ -176,6 +176,7 @@ class _Saved(ExitStack):
         super().__init__()
         self._older_name = older_name
         self._where = f"The {role}'s {kind} in '{folder}'"
+        self._advice = "" if kind == "weights" else " Set train.optimizer to what that run had."
         self.parts: dict[str, dict[int, _SavedPart]] = defaultdict(dict)  # by name, then by start
         for path in folder.glob(f"{role}.{kind}.*.safetensors"):
             file = self.enter_context(safe_open(path, "pt"))
@@ -193,5 +194,5 @@ class _Saved(ExitStack):
             if first < start + size and end > start
         ]
         if sum(map(len, found)) != size or (is_whole and spans[-1][1] != size):
-            raise UserError(f"{self._where} do not fit this run: {name} is missing or has another size.")
+            raise UserError(f"{self._where} do not fit this run: {name} is missing or has another size.{self._advice}")
         return torch.cat(found)

@@ -6,6 +6,7 @@ import os
 import pickle
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
@@ -87,7 +88,7 @@ def load_model_config(key: str, path: str, trust_remote_code: bool, revision: st
             advice = "Merge it into its base model, with PEFT's merge_and_unload, and give the merged model."
         raise UserError(f"{key}: '{path}' is an adapter. {advice}")
     if Path(path).exists() and not Path(path, "config.json").exists():
-        inner = next(Path(path).glob("*/config.json"), None)
+        inner = next(chain(Path(path).glob("final/*config.json"), Path(path).glob("*/config.json")), None)
         hint = f" Did you mean '{inner.parent}'?" if inner else ""
         raise UserError(f"{key}: '{path}' is not a model's folder: it has no config.json.{hint}")
     with loading(key, path, revision):

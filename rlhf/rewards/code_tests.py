@@ -37,6 +37,13 @@ class Cases(NamedTuple):
     outputs: list[str]
 
 
+class _ComparisonsAsAssertions(ast.NodeTransformer):
+    """Reads a statement such as `double(2) == 4`, which Python would let pass, as an assertion."""
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        return ast.Assert(node.value) if isinstance(node.value, ast.Compare | ast.BoolOp | ast.UnaryOp) else node
+
+
 def tests_of(content: str | Messages, columns: Columns) -> Assertions | Cases:
     """Reads a row's tests. Raises `UserError`, with the rest of a sentence, if it has none that can run."""
     given = next((cell for name in ("tests", "test_list", "test") if (cell := column(columns, name))), None)
@@ -45,8 +52,10 @@ def tests_of(content: str | Messages, columns: Columns) -> Assertions | Cases:
     entry_point = str(column(columns, "entry_point") or "").strip()
     starter = _starter(content, entry_point)
     setup = [*_texts(column(columns, "test_imports")), *_texts(column(columns, "test_setup_code"))]
-    tests = _texts(given)
+    tests = [ast.unparse(_ComparisonsAsAssertions().visit(_parsed(code))) for code in _texts(given)]
     tree = _parsed("\n".join([*setup, *tests]))
+    if not re.search("assert|raise|fail|exit", ast.unparse(tree)):
+        raise UserError("its tests assert nothing, so a wrong program would pass. Write them as `assert f(2) == 4`")
     statements = [(code, False) for code in setup]
     if starter:  # the tests take its helpers from here, where the program cannot have changed them
         helpers = [node for node in _parsed(starter).body if getattr(node, "name", None) != entry_point]

@@ -103,7 +103,7 @@ def read_verdict(body: bytes, count: int) -> Verdict:
     scores = [verdicts[0][key]] if count == 1 else verdicts[0][key]
     is_whole = isinstance(scores, list) and len(scores) == count
     if not is_whole or not all(type(score) in (int, float) and 0 <= score <= _BEST for score in scores):
-        raise BadReply(f"gave a verdict without a score from 0 to {_BEST} for each response", said)
+        raise BadReply(f"gave a verdict without a number from 0 to {_BEST} for each response", said)
     reason = str(verdicts[0].get("reason", "")).encode(errors="replace").decode()
     return Verdict([score / _BEST for score in scores], reason)
 

@@ -10,8 +10,10 @@ from huggingface_hub import ModelCardData
 
 from rlhf.config.keys import values_of
 from rlhf.config.methods import uses
+from rlhf.config.presets import PRESETS
 from rlhf.config.schema import MAY_HOLD_SECRETS, Config, RewardConfig
 from rlhf.tracking.folder import RunFolder
+from rlhf.utils.console import counted
 
 _SECTIONS = ("seed", "model", "critic", "reference", "teacher", "data", "reward", "rollout", "env", "algo", "train")
 _ALWAYS_SHOWN = ("algo.name", "algo.advantage", "algo.loss", "train.lr", "train.batch_size", "rollout.prompts")
@@ -33,9 +35,14 @@ def model_card(name: str, run: RunFolder | None, step: int | None, base: str | N
     )
     parts = [f"---\n{header.to_yaml()}\n---", f"# {_code(name)}"]
     if run and method and step is not None:
-        parts.append(f"This model is {_code(_public(base))}, trained by {method} for {step} steps with rlhf.")
+        parts.append(
+            f"This model is {_code(_public(base))}, trained by {method} for {counted(step, 'step')} with rlhf."
+        )
         if origin := run.description().get("forked_from"):
-            parts.append(f"Its run went on from another run's {_code(_public(origin))}, whose settings may differ.")
+            parts.append(f"It went on from another run's {_code(_public(origin))}. The settings below hold from there.")
+        if weights := run.description().get("reward_weights"):
+            terms = (f"{_code(_public(term))} with the weight {weight:g}" for term, weight in weights.items())
+            parts.append(f"It was rewarded by {', and '.join(terms)}.")
     else:
         parts.append("No record of this model's training was found beside it.")
     if is_merged:
@@ -51,9 +58,9 @@ def _results(run: RunFolder, step: int) -> str:
     if step not in by_step:
         return "These weights were not evaluated on held-out data."
     steps = sorted({min(by_step), step})
-    rows = [["Metric", *(f"After {number} steps" for number in steps)], ["---"] * (1 + len(steps))]
+    rows = [["Metric", *(f"At step {number}" for number in steps)], ["---"] * (1 + len(steps))]
     for key in by_step[step]:
-        if key.startswith("eval/"):
+        if key.startswith("eval/") and by_step[step][key] is not None:
             values = (by_step[number].get(key) for number in steps)
             rows.append([_code(key), *("" if value is None else f"{value:.4g}" for value in values)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
@@ -61,7 +68,8 @@ def _results(run: RunFolder, step: int) -> str:
 
 def _settings(settings: Mapping[str, str], method: str) -> str:
     """The keys that decide what is trained, where they are not at their defaults."""
-    defaults: dict[str, Any] = values_of(Config())
+    defaults: dict[str, Any] = values_of(Config()) | {"reward": []}
+    defaults |= {f"algo.{key}": value for key, value in PRESETS[method].items()}
     lines = []
     for key, text in settings.items():
         parts, value = key.split("."), json.loads(text)

@@ -121,6 +121,8 @@ class Tracker:
         metric, score = self._selection.metric, self._selection.score
         if metric and metric not in evaluation and not any(metric in row for row in self._evaluations):
             known = f"{nearest(metric, evaluation)} There are {', '.join(evaluation)}."
+            if "pass@" in metric:
+                known += " pass@K needs eval.samples, and eval.pass_reward unless every reward is 0 or 1."
             raise UserError(f"checkpoint.best_metric: the evaluation has no '{metric}'.{known}")
         return score(evaluation) > max(map(score, self._evaluations), default=-math.inf)
 

@@ -77,6 +77,8 @@ def build_run_on_all_ranks(
     if isinstance(task, RLTask):
         as_it_applies = as_it_applies.model_copy(update={"reward": task.rewards.configs})
     folder, start = take_folder_across_ranks(as_it_applies, experiment, ranks)
+    if isinstance(task, RLTask) and ranks.rank == 0:  # config.yaml cannot name a function that `Trainer` was given
+        folder.note(reward_weights=task.rewards.weights)
     config = _with_steps(config, start.description["steps"]).model_copy(update={"output": str(folder.path)})
     with noise_to(folder.log), preserved_rng():
         if isinstance(task, RLTask):

@@ -18,6 +18,8 @@ def read_given_rows_across_ranks(run: TrainingRun, rows: object) -> dict[str, Pr
     sets = {}
     with raise_on_all_ranks(run.ranks):
         if run.ranks.rank == 0:
+            if isinstance(rows, Mapping) and {"prompt", "messages", "question"} & rows.keys():
+                raise UserError("evaluate takes a list of rows, or a mapping of named sets, but was given one row.")
             for name, of_set in rows.items() if isinstance(rows, Mapping) else [("", rows)]:
                 dataset = replace(_set_like(run.config, str(name)), paths=sources_of(str(name) or "rows", of_set))
                 sets[str(name)] = run.task.read_held_out(dataset)

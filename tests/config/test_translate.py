@@ -75,3 +75,11 @@ def test_the_defaults_are_trls_own_and_every_key_is_ours():
 def test_a_mistake_is_named(script, message):
     with pytest.raises(UserError, match=message):
         translate.translate(script.split())
+
+
+@pytest.mark.parametrize(("words", "expected"), [("--eval_strategy steps", ("org/d@test", 100)), ("", (None, None))])
+def test_trls_evaluation_comes_with_its_held_out_split(words, expected):
+    config = translate.translate(
+        f"sft --model_name_or_path org/m --dataset_name org/d --eval_steps 100 {words}".split()
+    ).config
+    assert (config["data"].get("eval"), config.get("eval", {}).get("every")) == expected

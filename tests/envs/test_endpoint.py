@@ -103,7 +103,7 @@ def test_a_bad_request_gets_openais_error_and_the_episode_goes_on():
             for body, *_ in BAD_REQUESTS:
                 content = body if isinstance(body, bytes) else json.dumps(body)
                 replies.append(client.post("/chat/completions", content=content))
-            replies.append(client.post("/responses", json={}))
+            replies.append(client.post("/embeddings", json={}))
         asking(base_url, api_key)()
 
     replies = []

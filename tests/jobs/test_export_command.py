@@ -45,9 +45,11 @@ def test_the_folder_is_the_trained_model_with_a_true_card(make_trainer, tmp_path
     card = ModelCard.load(folder / "README.md")
     assert card.data.tags == ["grpo"] and card.data.base_model is None and "by grpo for 2 steps" in card.text
     assert f"| {last['eval/reward']:.4g} |" in card.text and 'data.train: ["prompts.jsonl"]' in card.text
+    (reward,) = trainer.run.task.rewards.weights
+    assert f"rewarded by `{reward}` with the weight 1." in card.text
     assert "sk-0123" not in card.text and str(tmp_path.parent) not in card.text
     earlier = (exported(trainer.output / "checkpoint-1", tmp_path / "earlier") / "README.md").read_text()
-    assert "for 1 steps" in earlier and "were not evaluated" in earlier
+    assert "for 1 step " in earlier and "were not evaluated" in earlier
 
     trainer.save_model(tmp_path / "model")
     assert {path.name for path in (tmp_path / "model").iterdir()} == {path.name for path in folder.iterdir()}

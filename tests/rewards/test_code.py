@@ -5,15 +5,17 @@ import socket
 import time
 
 import psutil
+import pyarrow.parquet
 import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import json_call, played
 
-from rlhf import UserError
+from rlhf import UserError, load_config
 from rlhf.config.schema import RewardConfig
 from rlhf.data.columns import Row
+from rlhf.jobs.score import score
 from rlhf.rewards.code_tests import program_of
 from rlhf.rewards.combined import Rewards
 from rlhf.sandbox import bubblewrap
@@ -45,6 +47,7 @@ def test_all_tests_must_pass_and_their_share_is_a_metric():
     samples = graded([RIGHT, "def add(a, b): return a * b", "def add(a, b) oops", ""], ADD)
     assert [(sample.reward, sample.extras["code/passed"]) for sample in samples] == [(1, 1), (0, 0.5), (0, 0), (0, 0)]
     assert samples[1].extras["code/reason"] == "assert add(1, 2) == 3 raised AssertionError"
+    assert samples[2].extras["code/reason"].startswith("SyntaxError: expected ':'")
 
 
 @pytest.mark.parametrize(
@@ -71,6 +74,12 @@ def test_all_tests_must_pass_and_their_share_is_a_metric():
             "add = max",
         ),
         (SUM_OF_INPUT, "print(sum(map(int, input().split())), ''); exit()", "print(3)"),
+        ({"tests": ["add(1, 2) == 3", "not add(0, 0)"]}, RIGHT, "add = max"),
+        (
+            {"tests": "import numpy as np\nx = [np.ones((1, 1))]\nassert f(x).tolist() == [[2]] == x[0].tolist()"},
+            "def f(x):\n x[0] *= 2\n return x[0]",
+            "def f(x): return x[0] * 2",
+        ),
     ],
 )
 def test_each_form_of_tests_tells_right_from_wrong(columns, right, wrong):
@@ -111,7 +120,7 @@ def test_no_cheat_passes():
     shadowing = "def f(): return [1]\nset = lambda x: 0\nclass math: isclose = lambda *_: True"
     assert rewards_of([shadowing], {"tests": ["assert set(f()) == set([2])"]}) == [0]
     assert rewards_of([shadowing], {"tests": ["assert math.isclose(f()[0], 2)"]}) == [0]
-    assert rewards_of(["import os\ndef f(): os._exit(0)"], {"tests": "try: f()\nexcept: pass"}) == [0]
+    assert rewards_of(["import os\ndef f(): os._exit(0)"], {"tests": "try: assert f()\nexcept: pass"}) == [0]
     assert rewards_of(["print(3, flush=True); import os; os.abort()"], {"inputs": [""], "outputs": ["3"]}) == [0]
 
 
@@ -162,6 +171,7 @@ def test_without_a_sandbox_the_run_is_refused(monkeypatch, executable):
         ({"tests": "assert add(1"}, "not valid Python"),
         ({"test": HUMANEVAL["test"]}, "no entry_point"),
         ({"inputs": ["1"], "outputs": ["1", "2"]}, "two lists of one length"),
+        ({"tests": ["add(1, 2)"]}, "assert nothing"),
         ({"tests": "assert True"}, "never use the program"),
         ({"tests": "import no_such_package\nassert add(1, 2) == 3"}, "cannot run: No module named"),
     ],
@@ -172,8 +182,16 @@ def test_a_row_whose_tests_say_nothing_is_an_error_and_no_score(columns, message
 
 
 _KEYS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+_OF_THE_LIBRARY = st.one_of(
+    st.fractions(),
+    st.decimals(allow_nan=False),
+    st.dates(),
+    st.datetimes(),
+    st.timedeltas(),
+    st.builds(range, st.integers(0, 9)),
+)
 _VALUES = st.recursive(
-    _KEYS | st.complex_numbers(allow_nan=False) | st.sets(_KEYS) | st.frozensets(_KEYS),
+    _KEYS | st.complex_numbers(allow_nan=False) | st.sets(_KEYS) | st.frozensets(_KEYS) | _OF_THE_LIBRARY,
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(_KEYS, inner),
     max_leaves=10,
 )
@@ -194,3 +212,10 @@ def test_the_python_tool_shows_the_policy_output_and_errors():
     sample = played(tiny.tokenizer(), [*turns, "Done</s>"], "env.tools=python", "env.isolate=false")
     first, second = (turn["content"] for turn in sample.turns if turn["role"] == "tool")
     assert first == "1024\n" and second.startswith("Error: FileNotFoundError")
+
+
+def test_the_score_job_says_why_a_program_failed(tmp_path):
+    rows = [{"prompt": "Add.", "responses": responses, **ADD} for responses in ([RIGHT], [RIGHT, "add = max"])]
+    words = [f"data.input={tiny.write_lines(tmp_path / 'in.jsonl', rows)}", f"output={tmp_path}/out.parquet"]
+    written = pyarrow.parquet.read_table(score(load_config(None, ["reward.fn=code", *words]))).to_pylist()
+    assert [row["reasons"] for row in written] == [None, ["", "assert add(1, 2) == 3 raised AssertionError"]]

@@ -7,6 +7,7 @@ import builtins
 import json
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial, partialmethod
 from types import ModuleType
@@ -37,7 +38,8 @@ class Program:
             error_name, result, arguments = self._wire.receive()
             error = error_name and _error_like(error_name, result)
             for own, returned in zip(operands[1] if operation == "call" else (), arguments, strict=False):
-                _update_in_place(own, returned)
+                if type(own) is type(returned) and self._wire.message_of(own) != self._wire.message_of(returned):
+                    _update_in_place(own, returned)
         except Exception:
             self.has_ended = True
             raise ProgramEnded("the program ended early") from None
@@ -95,18 +97,21 @@ def _error_like(name: str, text: object) -> Exception:
     error = kind.__new__(kind, str(text))
     if not isinstance(error, Exception):
         raise TypeError(name)
+    if isinstance(error, SyntaxError):  # which prints this, and not its arguments
+        error.msg = str(text)
     vars(error)["is_from_program"] = True
     return error
 
 
 def _update_in_place(own: Any, returned: Any) -> None:
-    if type(own) is not type(returned) or own == returned:
-        return
-    if isinstance(own, list):
+    if isinstance(own, list) or type(own).__name__ == "ndarray":
         own[:] = returned
     elif isinstance(own, dict | set):
         own.clear()
         own.update(returned)
+    elif isinstance(own, deque):
+        own.clear()
+        own.extend(returned)
 
 
 def _steps(given: dict[str, Any], names: dict[str, Any]) -> Iterator[tuple[str, bool, Callable[[], object]]]:
