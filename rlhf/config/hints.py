@@ -153,6 +153,7 @@ _OURS = {
 _ADVICE = {
     "load_in_4bit load_in_8bit quantization_config": "For QLoRA, set model.quantize=nf4 and model.lora.rank.",
     "lora_dropout": "Dropout is always off.",
+    "packing padding_free": "Rows are always packed, wherever the model allows it.",
     "gradient_accumulation_steps": "There is no accumulation to set: {batch} counts a whole step, over all ranks.",
     "per_device_train_batch_size micro_batch_size actor.ppo_micro_batch_size_per_gpu": (
         "No key is per device: {batch} counts a whole step, and train.micro_batch_tokens the tokens of one pass."
