@@ -40,7 +40,10 @@ def write_moment(
     """Sets the moment of `master` to the codes nearest `values`. `saved_scales` is None under another layout."""
     state = optimizer.state[master]
     if not state:
-        optimizer.init_state(optimizer.param_groups[0], master, 0, 0)
+        group = optimizer.param_groups[0]  # bitsandbytes looks the tensor up there, but ZeRO-3 leaves it empty
+        own, group["params"] = group["params"], [master]
+        optimizer.init_state(group, master, 0, 0)
+        group["params"] = own
     state["step"] = updates
     codes, scales = state[f"state{_NUMBERS[moment]}"].view(-1), scales_of(state, moment)
     if scales is None:
