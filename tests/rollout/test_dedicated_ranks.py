@@ -254,7 +254,8 @@ def test_named_sets_and_a_self_judge_on_two_ranks(run_all, model_folder, tmp_pat
         ("dedicated", ("rollout.dedicated_ranks=1", "rollout.max_staleness=1")),
     ]
     run_all(2, (*common, "algo.name=grpo", "data.max_prompt_tokens=40", "train.steps=3"), runs)
-    terms = {"plain": {"varied"}, "judged": {"judge"}, "played": {"varied", "environment"}}
+    # The top level has a reward of the same name as plain's own, and so is numbered.
+    terms = {"plain": {"varied"}, "judged": {"judge"}, "played": {"varied_2", "environment"}}
     for name, _ in runs:
         records = [
             one for step in (1, 2, 3) for one in tiny.read_lines(tmp_path / name / f"rollouts/step-{step}.jsonl")
