@@ -253,7 +253,8 @@ def test_named_sets_and_a_self_judge_on_two_ranks(run_all, model_folder, tmp_pat
         ("split", ("rollout.engine=vllm", "rollout.tensor_parallel=2", "rollout.max_staleness=1")),
         ("dedicated", ("rollout.dedicated_ranks=1", "rollout.max_staleness=1")),
     ]
-    run_all(2, (*common, "algo.name=grpo", "data.max_prompt_tokens=40", "train.steps=3"), runs)
+    for together in (runs[:2], runs[2:]):  # dedicated ranks need processes of their own
+        run_all(2, (*common, "algo.name=grpo", "data.max_prompt_tokens=40", "train.steps=3"), together)
     # The top level has a reward of the same name as plain's own, and so is numbered.
     terms = {"plain": {"varied"}, "judged": {"judge"}, "played": {"varied_2", "environment"}}
     for name, _ in runs:
