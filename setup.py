@@ -52,6 +52,7 @@ setup(
         "verifiers": ["verifiers>=0.4,<0.5", "uv"],  # it starts each episode's program through uv
         "tensorboard": ["tensorboard>=2.20,<3"],
         "mlflow": ["mlflow-skinny>=3.10,<4", "sqlalchemy", "alembic"],  # the last two for a database on this machine
+        "serve": ["tinker>=0.43,<0.44"],
         "math": ["math-verify>=0.8,<1"],
         "gym": ["reasoning-gym>=0.1.19,<0.2"],
         "dev": [
@@ -65,6 +66,7 @@ setup(
             "trl==1.20.0",
             "anthropic",
             "openai",
+            "tinker-cookbook==0.6.1",
             "openai-agents>=0.30,<0.31",
         ],
     },

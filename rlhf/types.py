@@ -10,6 +10,7 @@ if TYPE_CHECKING:  # so that reading data, and saying what is wrong with it, nee
     from numpy import ndarray
     from peft import PeftModel
     from torch import Tensor
+    from torch import dtype as torch_dtype
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
     Model: TypeAlias = PreTrainedModel | PeftModel
@@ -90,6 +91,7 @@ class Sampling:
     records_experts: Wish = False
     records_mask: bool = False  # the tokens that top_p and top_k kept
     records_top: int = 0  # how many of the likeliest tokens, with their log-probabilities
+    renormalizes: bool = False  # log-probabilities are over the tokens kept, though those are not recorded
 
     def without_max_tokens(self) -> Sampling:
         """Requests that are equal in this can be sampled in one batch."""
@@ -102,8 +104,26 @@ class Sampling:
         If so, engines report log-probabilities under that distribution. If not, they report the model's own, at
         temperature 1 over the whole vocabulary, and never a figure renormalised over the tokens kept.
         """
-        knows_tokens_kept = self.records_mask or (self.top_p, self.top_k) == (1, 0)
+        knows_tokens_kept = self.records_mask or self.renormalizes or (self.top_p, self.top_k) == (1, 0)
         return self.temperature > 0 and knows_tokens_kept
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One of several LoRA adapters on a base model. Its matrices lie end to end in one float32 tensor."""
+
+    name: str  # adapters are compared by it, so other weights need another name
+    rank: int = field(compare=False)
+    scale: float = field(compare=False)
+    layers: Mapping[str, tuple[int, int]] = field(compare=False, repr=False)  # the inputs and outputs of each, by name
+    weights: Tensor = field(compare=False, repr=False)
+
+    def matrices(self, dtype: torch_dtype | None = None) -> dict[str, tuple[Tensor, Tensor]]:
+        """Returns each layer's A, which is (rank, inputs), and its B, which is (outputs, rank)."""
+        sizes = [self.rank * width for widths in self.layers.values() for width in widths]
+        parts = self.weights.to(dtype).split(sizes)
+        pairs = zip(self.layers, parts[::2], parts[1::2], strict=True)
+        return {name: (a.view(self.rank, -1), b.view(-1, self.rank)) for name, a, b in pairs}
 
 
 @dataclass(frozen=True)
@@ -114,6 +134,7 @@ class Request:
     logprobs: bool = False
     priority: int = 0  # an engine that reorders its waiting requests takes those with the lowest first
     images: Images | None = None
+    adapter: Adapter | None = None  # on top of the engine's weights, for this request alone
 
 
 @dataclass(frozen=True)
@@ -140,10 +161,13 @@ class Trajectory:
     top_tokens: list[ndarray] = field(default_factory=list, compare=False)
     loss_weights: list[float] = field(default_factory=list)  # of an example's actions, unless all are 1
     teacher_states: Tensor | None = field(default=None, compare=False)  # (actions, width): what its head is given
+    adapter: Adapter | None = None  # for a `MultiLoraLearner`
+    # A token to score after each token of the prompt and the response but the last. These then count as the actions.
+    targets: list[int] = field(default_factory=list)
 
     @property
     def action_count(self) -> int:
-        return sum(self.action_mask)
+        return len(self.targets) or sum(self.action_mask)
 
     def followed_by(self, later: Trajectory) -> Trajectory:
         """`later` was sampled with this trajectory's prompt and response as its prompt."""

@@ -7,14 +7,16 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
 from rlhf.cli.process import job_process, join_ranks, leave_closed_pipe, print_traceback
 from rlhf.config.keys import describe_keys
 from rlhf.config.load import load_config
+from rlhf.config.methods import refuse_other_keys
 from rlhf.config.presets import ON_EXAMPLES
-from rlhf.config.schema import ClusterConfig, Config
+from rlhf.config.schema import ClusterConfig, Config, ServeConfig
 from rlhf.config.translate import as_text, translate
 from rlhf.errors import UserError, nearest
 from rlhf.utils.console import log
@@ -23,6 +25,7 @@ from rlhf.utils.launcher import die_with_launcher, tune_process
 USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key=value ...]
        rlhf {sft,reward-model,dpo,distill} [CONFIG.yaml ...] [key=value ...]
        rlhf export model.path=RUN_OR_CHECKPOINT output=FOLDER [export.hub=org/name]
+       rlhf serve model.path=MODEL output=FOLDER [serve.port=8000] [serve.api_key=tml-...]
        rlhf translate ARGUMENTS ...
        rlhf plan [CONFIG.yaml ...] [key=value ...] [--gpus N] [--gpu-memory GB] [--host-memory GB]
        rlhf report RUN [RUN ...] [--output FILE.html] [--search TEXT]
@@ -39,6 +42,7 @@ USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key
   score         Add rewards to the responses in each row of data.input.
   evaluate      Measure a model, or each checkpoint of a run.
   export        Write one folder to serve, with any adapter merged, and a model card.
+  serve         Serve the Tinker API, with a LoRA adapter for each client.
   translate     Print our config for the arguments of a verl or TRL script.
   plan          Show the memory that a run needs, and the settings that fit.
   report        Write report.html for a live or finished run, or compare runs.
@@ -47,6 +51,11 @@ USAGE = """usage: rlhf {ppo,grpo,generate,score,evaluate} [CONFIG.yaml ...] [key
 Later files override earlier ones, and key=value overrides them all. Training
 needs model.path and data.train. RL also needs a reward: reward.fn, reward.judge,
 reward.model or reward.url. With no arguments, ppo runs a demo."""
+_SERVE_KEYS = (
+    *("serve", "cluster", "output", "train.micro_batch_tokens", "train.gradient_checkpointing"),
+    *(f"model.{key}" for key in ("path", "revision", "tokenizer", "trust_remote_code", "dtype")),
+    *(f"rollout.{key}" for key in ("engine", "tensor_parallel", "share_weights", "max_logprob_gap", "vllm")),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -78,7 +87,7 @@ def _print(text: str) -> None:
         leave_closed_pipe()
 
 
-def _config(words: Sequence[str], defaults: dict[str, object]) -> Config:
+def _config(words: Sequence[str], defaults: dict[str, object], serves: bool = False) -> Config:
     files, overrides = [], []
     for word in words:
         if word.startswith("-") and "=" not in word:
@@ -87,7 +96,10 @@ def _config(words: Sequence[str], defaults: dict[str, object]) -> Config:
             overrides.append(word)
         else:
             files.append(word)
-    return load_config([defaults, *files], overrides)
+    config = load_config([defaults, *files], overrides)
+    if config.serve != ServeConfig() and not serves:
+        raise UserError("The serve keys are used only by `rlhf serve`. Remove them.")
+    return config
 
 
 def _train(command: str, words: list[str]) -> None:
@@ -126,10 +138,21 @@ def _batch_job(command: str, words: list[str]) -> None:
 
 def _export(_: str, words: list[str]) -> None:
     config = _config(words, {})
-    from rlhf.jobs.export import export, refuse_other_keys
+    refuse_other_keys(config, "export", ("model", "export", "output"))  # the card's settings are those of the run
+    from rlhf.jobs.export import export
 
-    refuse_other_keys(config)
     export(config)
+
+
+def _serve(_: str, words: list[str]) -> None:
+    config = _config(words, {}, serves=True)
+    refuse_other_keys(config, "serve", _SERVE_KEYS)
+    if not find_spec("tinker"):
+        raise UserError("serve needs the tinker package for its types. Install this package with its serve extra.")
+    join_ranks(config.cluster)
+    from rlhf.serve.run import serve
+
+    serve(config)
 
 
 def _translate(_: str, words: list[str]) -> None:
@@ -203,6 +226,7 @@ _COMMANDS: dict[str, Callable[[str, list[str]], None]] = {
     "score": _batch_job,
     "evaluate": _batch_job,
     "export": _export,
+    "serve": _serve,
     "translate": _translate,
     "plan": _plan,
     "report": _report,

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from rlhf.config.keys import leaf_keys, mark_of, values_of
 from rlhf.config.marks import ALL_METHODS
-from rlhf.config.presets import PRESETS
+from rlhf.config.presets import PRESETS, default_lr
 from rlhf.config.schema import Config
 from rlhf.errors import UserError
 
@@ -40,3 +40,14 @@ def refuse_unused_keys(config: Config, typed: Collection[str] = ()) -> None:
             other = counterpart(method, key)
             advice = f"Did you mean '{other}'?" if other else "Remove it."
             raise UserError(f"{key} is not used by {method}. {advice}")
+
+
+def refuse_other_keys(config: Config, command: str, used: Collection[str]) -> None:
+    """For a command that uses only a few keys, which `used` names by themselves or by their sections."""
+    defaults = values_of(Config())
+    changed = [key for key, value in values_of(config).items() if value != defaults[key]]
+    if config.train.lr == default_lr(config.algo.name, bool(config.model.adapter or config.model.lora.rank)):
+        changed = [key for key in changed if key != "train.lr"]
+    for key in changed + ["reward"] * bool(config.reward):
+        if key not in used and key.partition(".")[0] not in used:
+            raise UserError(f"{key} is not used by {command}. Remove it.")

@@ -749,6 +749,30 @@ class ExportConfig(Section):
     """Make that repository private, if the export command has to create it."""
 
 
+class ServeConfig(Section):
+    host: str = "127.0.0.1"
+    """Address on which the serve command listens. With the default, only this machine can reach it."""
+    port: Annotated[Count, Field(le=65535)] = 8000
+    """Port on which the serve command listens. With 0, a free one is taken, and printed."""
+    api_key: str | None = None
+    """Key that clients must send, which starts with tml-. By default, a new one is made and printed."""
+    context: Annotated[Integer, Field(ge=8)] | None = None
+    """Maximum length of a datum, or of a prompt with its response, in tokens. The default is 8192, or the model's
+    context if that is shorter."""
+    adapter_slots: Annotated[AtLeastOne, Field(le=64)] = 8
+    """Adapters that vLLM samples from at once, up to 64. Requests for others wait for a slot."""
+    session_timeout: Positive = 300.0
+    """Seconds of silence after which a client counts as gone, and its adapters are freed. The SDK reports every 10."""
+
+    @model_validator(mode="after")
+    def _check_key(self) -> Self:
+        if self.api_key is not None and not re.fullmatch(r"tml-[!-~]{4,}", self.api_key):
+            raise ValueError(
+                "serve.api_key must be tml- and then at least 4 ASCII characters without spaces, or the SDK refuses it"
+            )
+        return self
+
+
 class LogConfig(Section):
     to: Annotated[tuple[Literal["wandb", "tensorboard", "mlflow"], ...], BeforeValidator(_as_strings)] = ("wandb",)
     """The trackers that get the metrics, beside the run's folder: any of wandb, tensorboard and mlflow."""
@@ -772,8 +796,8 @@ class WandbConfig(Section):
 
 class Config(Section):
     output: Annotated[str | None, MAY_CHANGE] = None
-    """Where the results go: a folder for training, evaluate and export, or a file for generate and score. In
-    training, the default is runs/ALGO or runs/ALGO-N, where ALGO is algo.name."""
+    """Where the results go: a folder for training, evaluate, export and serve, or a file for generate and score. In
+    training, the default is runs/ALGO or runs/ALGO-N, where ALGO is algo.name. For serve it is runs/serve."""
     resume: Annotated[str, BeforeValidator(_resume_word), MAY_CHANGE] = "auto"
     """How training treats an earlier run in the output folder. With auto, it resumes from the latest checkpoint. With
     never, an earlier run is an error. The path of a checkpoint starts a new run from that checkpoint."""
@@ -795,6 +819,7 @@ class Config(Section):
     score: Annotated[ScoreConfig, MAY_CHANGE] = ScoreConfig()
     task: Annotated[TaskConfig, MAY_CHANGE] = TaskConfig()
     export: Annotated[ExportConfig, MAY_CHANGE] = ExportConfig()
+    serve: Annotated[ServeConfig, MAY_CHANGE] = ServeConfig()
     log: Annotated[LogConfig, MAY_CHANGE] = LogConfig()
     wandb: Annotated[WandbConfig, MAY_CHANGE] = WandbConfig()
     ray: Annotated[RayConfig, MAY_CHANGE] = RayConfig()

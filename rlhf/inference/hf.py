@@ -28,6 +28,7 @@ from rlhf.models.experts import Routing, has_experts
 from rlhf.models.finite import NOT_FINITE_OUTPUT
 from rlhf.models.layers import base_model
 from rlhf.models.load import context_length
+from rlhf.models.multi_lora import AdapterBatch
 from rlhf.models.vision import image_inputs, own_positions
 from rlhf.types import Finish, Images, Model, PolicyWeights, Request, Sampling, Tokenizer, Trajectory
 from rlhf.utils.transformers_compat import attention_implementation
@@ -161,18 +162,19 @@ class HfEngine:
     def _decode(self, rows: list[_Row]) -> Iterator[Finished]:
         """Yields after each token. Each distinct prompt is run once, and a row leaves the batch as it ends."""
         device, sampling = base_model(self._model).device, rows[0].request.sampling
-        keys = [(tuple(row.request.prompt_ids), row.request.images) for row in rows]
+        keys = [(tuple(row.request.prompt_ids), row.request.images, row.request.adapter) for row in rows]
         distinct = list(dict.fromkeys(keys))
-        prompts = [ids for ids, _ in distinct]
+        prompts = [ids for ids, _, _ in distinct]
         width = max(map(len, prompts))
         # A row is padded with its own first token, so that the repetition penalty meets no new one.
         ids = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
-        inputs = self._image_inputs(ids, [images for _, images in distinct])
+        inputs = self._image_inputs(ids, [images for _, images, _ in distinct])
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         if inputs and (own := own_positions(self._model, ids, mask, inputs)):
             positions = own[0]
-        logits, cache, experts = self._forward(ids, mask, positions, None, sampling, inputs)
+        with AdapterBatch(self._model, [(adapter, 1) for _, _, adapter in distinct]).applied():
+            logits, cache, experts = self._forward(ids, mask, positions, None, sampling, inputs)
         if inputs and cache is None:
             raise UserError("Images need an engine that keeps a cache. Set rollout.engine to hf or vllm.")
         prompt_of_row = [distinct.index(key) for key in keys]
@@ -202,7 +204,8 @@ class HfEngine:
             ids = torch.cat([ids, chosen], 1)[kept]
             mask = torch.cat([mask, torch.ones_like(chosen)], 1)[kept]
             positions = torch.cat([positions, positions[..., -1:] + 1], -1)[..., kept, :]  # a prompt ends in text
-            logits, cache, experts = self._forward(ids, mask, positions, cache, sampling, {})
+            with AdapterBatch(self._model, [(row.request.adapter, 1) for row in rows]).applied():
+                logits, cache, experts = self._forward(ids, mask, positions, cache, sampling, {})
             if experts is not None:
                 for row, own_experts in zip(rows, experts, strict=True):
                     row.experts.append(own_experts[-1:])

@@ -35,6 +35,8 @@ class EnginePlan:
     records_mask: bool = False
     records_top: int = 0
     shares_weights: bool = False  # vLLM is to read the trainer's own tensors
+    adapter_slots: int = 0  # how many of the requests' own adapters vLLM holds at once
+    adapter_rank: int = 0  # the largest that those may have
 
 
 class Engine(Protocol):

@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -17,8 +17,15 @@ from rlhf.inference.hf import HfEngine
 from rlhf.inference.interface import Engine, EnginePlan, Offload
 from rlhf.inference.shared_weights import CannotShare, SharedWeights, why_not_shared
 from rlhf.inference.vllm import VllmEngine
-from rlhf.inference.vllm_compat import architecture, built_for_device, has_v2_runner, import_vllm, is_native
-from rlhf.inference.vllm_options import adapter_slot_rank, check_user_options, vllm_arguments
+from rlhf.inference.vllm_compat import (
+    architecture,
+    built_for_device,
+    has_v2_runner,
+    import_vllm,
+    is_native,
+    with_slots_on_the_head,
+)
+from rlhf.inference.vllm_options import adapter_slot_rank, check_user_options, has_adapter_slots, vllm_arguments
 from rlhf.models.experts import has_experts
 from rlhf.models.weights import lora_layers
 from rlhf.types import Model, Tokenizer
@@ -81,7 +88,8 @@ def start_engine_on_all_ranks(
         VllmEngine.close_conflicting(config.tensor_parallel, has_experts(model))
         arguments = vllm_arguments(model, config, plan, offloads_model, ranks)
         shared = _shared_weights(model, config) if plan.shares_weights else None
-        return VllmEngine(model, tokenizer, config, arguments, make_room, ranks, replica, shared)
+        with with_slots_on_the_head(model) if plan.adapter_slots else nullcontext():
+            return VllmEngine(model, tokenizer, config, arguments, make_room, ranks, replica, shared)
 
     if plan.records_experts == "auto" and _runs_without_recording(model, plan):
         log("The experts' routing is not replayed: vLLM records it only on a GPU. rollout.engine=hf records it here.")
@@ -207,6 +215,8 @@ def _vllm_obstacle(model: Model, plan: EnginePlan) -> str | None:
     if name not in vllm.ModelRegistry.get_supported_archs():
         return f"vLLM does not implement {name}."
     is_native(name)  # which imports its class, and so shows a missing dependency
+    if plan.adapter_slots and not has_adapter_slots(model):
+        return f"vLLM cannot run several adapters on a {name} in this dtype."
     if plan.records_experts is True and not has_v2_runner():
         return "vLLM records what algo.replay_experts replays only with its V2 model runner, which needs a GPU."
     return None

@@ -75,6 +75,14 @@ def has_runtime_lora(model: Model) -> bool:
     return registered is not None and supports_lora(registered.load_model_cls())
 
 
+def with_slots_on_the_head(model: Model) -> AbstractContextManager[object]:
+    """An engine that starts in the block takes adapters on the output head, which classes such as Qwen2's omit."""
+    from vllm.model_executor.models import ModelRegistry
+
+    cls = ModelRegistry.models[architecture(model)].load_model_cls()
+    return patch.object(cls, "embedding_modules", {"lm_head": "output_embeddings"})
+
+
 def is_native(name: str) -> bool:
     """Whether vLLM implements this architecture itself, and not by wrapping transformers' class.
 
@@ -363,7 +371,7 @@ def _watching_quantizers(model: VllmModule, receipt: Receipt) -> Iterator[None]:
 
 
 def load_adapter(llm: "LLM", adapter_id: int, rank: int, weights: NamedTensors) -> None:
-    """Replaces the adapter in vLLM's slot, from device to device. Its public interface takes only files."""
+    """Puts an adapter in a slot, in place of any with its id, from device to device. vLLM's own way takes files."""
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.peft_helper import PEFTHelper
 
@@ -381,6 +389,7 @@ def load_adapter(llm: "LLM", adapter_id: int, rank: int, weights: NamedTensors) 
     manager.remove_adapter(adapter_id)
     manager.add_adapter(adapter)
     manager.activate_adapter(adapter_id)
+    adapter.loras.clear()  # the slot has them now, and is only ever filled by this function
     manager._last_mapping = None  # or the kernels' tables, which a sleep discards, might not be written again
 
 
@@ -418,9 +427,13 @@ def weights_fingerprint(model: VllmModule, dtype: torch.dtype, known: Mapping[st
     return fingerprint
 
 
-def adapter_fingerprint(model: VllmModule) -> dict[str, int]:
-    """A checksum of each matrix in vLLM's one adapter slot, under the name of its unfused layer."""
-    return {name: checksum(matrix) for name, matrix in _adapter_matrices(model)}
+def adapter_fingerprint(model: VllmModule, slot: int = 0) -> dict[str, int]:
+    """A checksum of each matrix in one of vLLM's adapter slots, under the name of its unfused layer."""
+    return {name: checksum(matrix) for name, matrix in _adapter_matrices(model, slot)}
+
+
+def slot_of(llm: "LLM", adapter_id: int) -> int:
+    return model_of(llm).lora_manager.lora_index_to_id.index(adapter_id)
 
 
 def plain_name(name: str) -> str:
@@ -428,13 +441,17 @@ def plain_name(name: str) -> str:
     return name.replace(".base_layer.", ".").removeprefix(".")
 
 
-def _adapter_matrices(model: VllmModule) -> Iterator[tuple[str, Tensor]]:
+def _adapter_matrices(model: VllmModule, slot: int) -> Iterator[tuple[str, Tensor]]:
     for path, module in model.named_modules():
-        if isinstance(getattr(module, "lora_a_stacked", None), tuple):
+        if type(module).__name__ == "LogitsProcessorWithLoRA":  # it applies the head's adapter
+            yield "lm_head.lora_A.weight", module.lora_a_stacked[slot]
+            yield "lm_head.lora_B.weight", module.lora_b_stacked[slot]
+        elif isinstance(getattr(module, "lora_a_stacked", None), tuple):
             parent, _, fused = path.rpartition(".")
             parts = model.packed_modules_mapping.get(fused, [fused])
             for side, stacked in (("A", module.lora_a_stacked), ("B", module.lora_b_stacked)):
-                matrices = stacked if len(parts) > 1 else [torch.cat([matrix.flatten() for matrix in stacked])]
+                own = [matrix[slot] for matrix in stacked]
+                matrices = own if len(parts) > 1 else [torch.cat([matrix.flatten() for matrix in own])]
                 for part, matrix in zip(parts, matrices, strict=True):
                     yield f"{parent}.{part}.lora_{side}.weight", matrix
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 VllmModule = Any  # one of vLLM's layers, or its whole model, whose attributes depend on the layer and the device
+_RowsBySlot = dict[int, slice | Tensor]
 
 
 def without_needless_compiling(llm: "LLM") -> AbstractContextManager[object]:
@@ -60,7 +61,7 @@ def tune_for_cpu(llm: "LLM") -> None:
     if not llm.llm_engine.vllm_config.use_v2_model_runner:
         llm.collective_rpc(lambda worker: _replace_sampler(worker.model_runner))
         llm.llm_engine.engine_core.engine_core.scheduler.return_sampling_mask = True  # where the sampler gives any
-    _use_single_adapter_products(model)
+    _use_a_product_for_each_adapter(model)
     _mend_rotary_embeddings(model)
     _mend_convolution()
     if llm.llm_engine.model_config.enforce_eager:
@@ -165,22 +166,62 @@ def repack(model: VllmModule) -> None:
             layer.conv_weights.copy_(layer.conv1d._cpu_unpacked_conv_weight)
 
 
-def _use_single_adapter_products(model: VllmModule) -> None:
-    """vLLM copies the adapter's matrices for every token, in case the tokens use different adapters."""
+def _use_a_product_for_each_adapter(model: VllmModule) -> None:
+    """vLLM would copy an adapter's matrices for every token that uses it."""
     for wrapper in {module.punica_wrapper for module in model.modules() if hasattr(module, "punica_wrapper")}:
-        wrapper.add_lora_linear = partial(_add_adapter, wrapper)
-        wrapper.add_lora_logits = lambda *_, **__: None  # an adapter on the head is merged, and never comes this way
+        products = _AdapterProducts(wrapper)
+        wrapper.update_metadata, wrapper.add_lora_linear = products.update_metadata, products.add_to_layer
+        wrapper.add_lora_logits = products.add_to_logits
+        wrapper.add_lora_embedding = lambda *_, **__: None  # an adapter on the embeddings is merged into them
 
 
-def _add_adapter(
-    wrapper: "PunicaWrapperCPU",
-    output: Tensor,
-    inputs: Tensor,
-    lora_a: Sequence[Tensor],
-    lora_b: Sequence[Tensor],
-    scale: float,
-    widths: Sequence[int],
-) -> None:
-    if wrapper.token_lora_indices[0] >= 0:  # all of our requests use the one slot, or none does
+class _AdapterProducts:
+    """Adds each slot's update to the rows of a batch that use the slot."""
+
+    def __init__(self, wrapper: "PunicaWrapperCPU") -> None:
+        self._wrapper, self._update_metadata = wrapper, wrapper.update_metadata
+        self._token_rows: _RowsBySlot = {}
+        self._logit_rows: _RowsBySlot = {}
+
+    def update_metadata(self, *args: object, **kwargs: object) -> None:
+        """vLLM calls this whenever the slots of a batch's tokens have changed."""
+        self._update_metadata(*args, **kwargs)
+        self._token_rows = _rows_by_slot(self._wrapper.token_lora_indices)
+        self._logit_rows = _rows_by_slot(self._wrapper.sampler_indices)
+
+    def add_to_layer(
+        self,
+        output: Tensor,
+        inputs: Tensor,
+        lora_a: Sequence[Tensor],
+        lora_b: Sequence[Tensor],
+        scale: float,
+        widths: Sequence[int],
+    ) -> None:
         for part, down, up in zip(output.split(list(widths), dim=-1), lora_a, lora_b, strict=True):
-            part.addmm_(linear(inputs, down[0, 0]), up[0, 0].T, alpha=scale)
+            _add_updates(part, inputs, down, up, scale, self._token_rows)
+
+    def add_to_logits(self, logits: Tensor, hidden: Tensor, down: Tensor, up: Tensor, scale: float) -> None:
+        _add_updates(logits[:, : up.shape[2]], hidden, down, up, scale, self._logit_rows)  # vLLM pads the logits
+
+
+def _rows_by_slot(slots: Tensor) -> _RowsBySlot:
+    """`slots` has each row's slot, or -1 where it has no adapter."""
+    distinct = slots.unique().tolist()
+    if len(distinct) == 1:  # and so for any number of rows, as when a prompt's tokens are scored
+        return {slot: slice(None) for slot in distinct if slot >= 0}
+    by_slot: _RowsBySlot = {}
+    for slot in set(distinct) - {-1}:
+        rows = (slots == slot).nonzero()[:, 0]
+        first, last = int(rows[0]), int(rows[-1])
+        by_slot[slot] = slice(first, last + 1) if last + 1 - first == len(rows) else rows
+    return by_slot
+
+
+def _add_updates(output: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float, by_slot: _RowsBySlot) -> None:
+    for slot, rows in by_slot.items():
+        low_rank = linear(inputs[rows], down[slot, 0])
+        if isinstance(rows, slice):
+            output[rows].addmm_(low_rank, up[slot, 0].T, alpha=scale)
+        else:
+            output.index_add_(0, rows, linear(low_rank, up[slot, 0]), alpha=scale)

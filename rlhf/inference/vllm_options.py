@@ -36,7 +36,7 @@ _VLLMS_LARGEST_GRAPH, _GRAPH_SIZE_STEP = 512, 16  # in rows, by default
 # Without a memory plan, vLLM takes this share of the GPU's free memory.
 _SHARE_IF_MODEL_IS_OFFLOADED, _SHARE_BESIDE_MODEL = 0.85, 0.35
 _LEAST_SHARE_FOR_CACHE = 0.1
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes of adapter slot that vLLM offers
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes of adapter slot that vLLM offers
 _GPU_ONLY_OPTIONS = ("cpu_offload_gb", "gpu_memory_utilization")  # on CPU, vLLM would silently ignore them
 # The weight sync and its checks depend on these.
 _RESERVED_OPTIONS = (
@@ -92,7 +92,9 @@ def vllm_arguments(
         arguments |= {"model": plan.files.path, "revision": plan.files.revision}
     else:
         arguments["load_format"] = "dummy"  # random weights, so that a tensor which never arrives shows at once
-    if rank := adapter_slot_rank(model):
+    if plan.adapter_slots:
+        arguments |= {"enable_lora": True, "max_loras": plan.adapter_slots, "max_lora_rank": plan.adapter_rank}
+    elif rank := adapter_slot_rank(model):
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
     if plan.shares_weights:  # the layers then compile to other code, which must have another key in vLLM's cache
         arguments["additional_config"] = {"shared_weights": sorted(quantized_layers(inner))}
@@ -223,15 +225,19 @@ def engine_length(model_config: Architecture, config: EngineConfig, needed: int,
 
 def adapter_slot_rank(model: Model) -> int | None:
     """The smallest of vLLM's slots that fits the adapter, or None if the adapter has to be merged into the weights."""
-    inner, rank = base_model(model), plain_adapter_rank(model)
-    if rank is None:
+    rank = plain_adapter_rank(model)
+    if rank is None or not has_adapter_slots(model):
         return None
+    return next((slot for slot in LORA_RANKS if slot >= rank), None)
+
+
+def has_adapter_slots(model: Model) -> bool:
+    """Whether vLLM can hold an adapter apart from this model's weights, in a slot that the sync can check."""
+    inner = base_model(model)
     if groups.device().type == "cuda" and inner.dtype == torch.float32:  # vLLM's LoRA kernels refuse float32
-        return None
+        return False
     if has_experts(inner):  # vLLM would make slots for every expert too
-        return None
+        return False
     if reads_images(inner.config) or cache_shape(inner.config, inner.dtype).recurrent_layers:
-        return None  # vLLM renames and fuses their layers, so the slots could not be checked by name
-    if not is_native(architecture(inner)) or not has_runtime_lora(inner):
-        return None
-    return next((slot for slot in _LORA_RANKS if slot >= rank), None)
+        return False  # vLLM renames and fuses their layers, so the slots could not be checked by name
+    return is_native(architecture(inner)) and has_runtime_lora(inner)

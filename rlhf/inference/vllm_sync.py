@@ -34,8 +34,8 @@ class WeightSync:
         self._engine = engine
         self._before_quantizing: dict[str, int] = {}
         self._renamed = renamer(model_of(engine.llm))
-        self._base = _Ledger(self._base_fingerprint, replica, self._renamed)
-        self._adapter = _Ledger(lambda: adapter_fingerprint(model_of(engine.llm)), replica, None)
+        self._base = Ledger(self._base_fingerprint, replica, self._renamed)
+        self._adapter = Ledger(lambda: adapter_fingerprint(model_of(engine.llm)), replica, None)
 
     def _base_fingerprint(self) -> dict[str, int]:
         """Quantizing can round a change away, so a quantized tensor counts by what vLLM's quantizer was last given."""
@@ -112,7 +112,7 @@ def _check_names(names: Iterable[str], received: Iterable[str]) -> None:
         raise SyncError(f"vLLM never received {first_few(missing)}, so it would generate from stale weights.")
 
 
-class _Ledger:
+class Ledger:
     """The checksums of the tensors that were last sent, beside the fingerprint of what the engine then held."""
 
     def __init__(
@@ -120,7 +120,7 @@ class _Ledger:
     ) -> None:
         """`read` gives this rank's checksums. With `renamed`, several sent tensors may share one of the engine's."""
         self._read, self._replica, self._renamed = read, replica, renamed
-        self._sent: dict[str, int] = {}
+        self.sent: dict[str, int] = {}
         self._destinations: dict[str, list[str]] = {}
         self.fingerprint = self._gather_fingerprint()
 
@@ -134,7 +134,7 @@ class _Ledger:
         stale = []
         for name, checksum in sent.items():
             destinations = self._destinations_of(name, after, sent)
-            must_change = checksum != self._sent.get(name, 0)
+            must_change = checksum != self.sent.get(name, 0)
             missed_a_change = must_change and all(
                 after[destination] == before[destination] for destination in destinations
             )
@@ -145,7 +145,7 @@ class _Ledger:
             raise SyncError(
                 f"vLLM holds stale weights: their fingerprint shows that {first_few(stale)} did not arrive."
             )
-        self._sent, self.fingerprint = sent, after
+        self.sent, self.fingerprint = sent, after
 
     def _destinations_of(self, name: str, fingerprint: Fingerprint, sent: Mapping[str, int]) -> list[str]:
         """The engine's tensors in which the sent tensor `name` may land."""

@@ -9,7 +9,6 @@ import torch
 from huggingface_hub import HfApi
 from transformers import AutoModelForSequenceClassification, GenerationConfig
 
-from rlhf.config.keys import values_of
 from rlhf.config.schema import Config
 from rlhf.distributed import groups
 from rlhf.distributed.ranks import ALONE
@@ -19,7 +18,7 @@ from rlhf.jobs.evals.sweep import with_last_weights
 from rlhf.models.classifier import is_saved_classifier
 from rlhf.models.export import check_is_new, publish_on_all_ranks
 from rlhf.models.load import load_model, load_model_config, load_policy_tokenizer, policy_class
-from rlhf.models.lora import check_adapter, load_adapter
+from rlhf.models.lora import check_adapter, load_adapter, untie_head_for
 from rlhf.models.vision import attach_processor, has_processor, load_processor
 from rlhf.tracking.folder import RunFolder
 from rlhf.tracking.model_card import model_card
@@ -58,14 +57,6 @@ def export(config: Config) -> Path:
     return output
 
 
-def refuse_other_keys(config: Config) -> None:
-    """The card's settings are those of the run, so one that is given here would do nothing."""
-    defaults = values_of(Config(model=config.model, export=config.export, output=config.output))
-    for key, value in values_of(config).items():
-        if value != defaults[key] and key != "train.lr":  # whose default follows from model.adapter
-            raise UserError(f"{key} is not used by export. Remove it.")
-
-
 def _load(config: Config, saved: Path) -> Model:
     """Loads the model in the dtype in which it was trained, unless model.dtype says otherwise."""
     keys = config.model
@@ -91,6 +82,7 @@ def _load(config: Config, saved: Path) -> Model:
             model.generation_config = GenerationConfig.from_pretrained(saved)
         if has_processor(keys.adapter):
             attach_processor(model, load_processor(keys, keys.path))
+        untie_head_for(model, keys.adapter)
         model = load_adapter(model, keys.adapter, False, keys.lora.alpha)
     return model
 

@@ -121,7 +121,7 @@ class ChunkedHead(nn.Module):
         size = chunk_logits(hidden.device.type, self.saves_memory) // len(self.weight)
         if kept is None and teacher_logits is None and penalty is None and top_ids is None:
             settings = _chunks_of(len(hidden), size), self._product, softmax, compiled
-            statistics = _Chunked.apply(hidden, self.weight, self.bias, targets, *settings)
+            statistics = _Chunked.apply(hidden, self.weight, self.bias, None, None, targets, *settings)
             zeros = torch.zeros_like(targets, dtype=torch.float32)
             return *statistics, zeros, zeros.new_empty(len(zeros), 0)
 
@@ -138,6 +138,12 @@ class ChunkedHead(nn.Module):
         parts = [recomputed(of_chunk)(hidden[rows], rows) for rows in chunks]
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
+    def adapted_logprobs(self, hidden: Tensor, targets: Tensor, down: Tensor | None, up: Tensor | None) -> Tensor:
+        """The targets' log-probabilities at temperature 1, with any LoRA update `down @ up.T` added to the logits."""
+        chunks = _chunks_of(len(hidden), chunk_logits(hidden.device.type, self.saves_memory) // len(self.weight))
+        settings = chunks, self._product, _Softmax(1.0, self.scale, self.cap), False
+        return _Chunked.apply(hidden, self.weight, self.bias, down, up, targets, *settings)[0]
+
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._product(hidden, self.weight, self.bias).float() * self.scale
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
@@ -152,6 +158,8 @@ class _Chunked(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        down: Tensor | None,
+        up: Tensor | None,
         targets: Tensor,
         chunks: list[slice],
         product: Callable[[Tensor, Tensor, Tensor | None], Tensor],
@@ -160,13 +168,13 @@ class _Chunked(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         parts = []
         for rows in chunks:
-            logits = product(hidden[rows], weight, bias)
+            logits = _with_update(product(hidden[rows], weight, bias), down, up, rows)
             if _runs_compiled(compiled, logits):
                 parts.append(compiled_function(_statistics)(logits, softmax, *_copies([targets[rows]])))
             else:
                 parts += [_statistics(logits[block], softmax, targets[rows][block]) for block in _blocks(logits)]
         logprobs, entropy, raw = map(torch.cat, zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy, logits)
+        ctx.save_for_backward(hidden, weight, bias, down, up, targets, entropy, logits)
         ctx.settings = chunks, product, softmax, compiled
         ctx.mark_non_differentiable(raw)
         ctx.set_materialize_grads(False)
@@ -174,13 +182,15 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy, last_logits = ctx.saved_tensors
+        hidden, weight, bias, down, up, targets, entropy, last_logits = ctx.saved_tensors
         grad = torch.zeros_like(entropy) if grad is None else grad
         chunks, product, softmax, compiled = ctx.settings
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = grad_bias = None
+        grad_weight = grad_bias = grad_up = None
+        grad_down = None if down is None else torch.empty_like(down)
         for rows in chunks:
-            logits = last_logits if rows == chunks[-1] else product(hidden[rows], weight, bias)
+            is_kept = rows == chunks[-1]
+            logits = last_logits if is_kept else _with_update(product(hidden[rows], weight, bias), down, up, rows)
             per_row = [None if tensor is None else tensor[rows] for tensor in (targets, entropy, grad, grad_entropy)]
             if _runs_compiled(compiled, logits):
                 logits = compiled_function(_gradient)(logits, softmax, *_copies(per_row))
@@ -195,8 +205,15 @@ class _Chunked(torch.autograd.Function):
                 grad_weight = _add_product(grad_weight, grad_logits.T, hidden[rows])
             if ctx.needs_input_grad[2]:
                 grad_bias = grad_logits.sum(0, dtype=torch.float32) + (0 if grad_bias is None else grad_bias)
+            if grad_down is not None:
+                grad_down[rows] = grad_logits @ up
+                grad_up = _add_product(grad_up, grad_logits.T, down[rows])
         # Autograd rounds each once, to its dtype.
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, grad_down, grad_up, None, None, None, None, None
+
+
+def _with_update(logits: Tensor, down: Tensor | None, up: Tensor | None, rows: slice) -> Tensor:
+    return logits if down is None or up is None else logits.addmm_(down[rows], up.T)
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

@@ -218,7 +218,7 @@ def shared_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
             positions += range(node.start, node.end)
             segments.append(Segment(length, None if node.parent is None else first_segment + node.parent))
         for trajectory, own in zip(tree, places, strict=True):
-            sources += _of_actions(trajectory, own[len(trajectory.prompt_ids) - 1 :])
+            sources += _sources(trajectory, own)
     return _pack(trajectories, [ids], [positions], Segments(*segments), sources, runs, device)
 
 
@@ -261,8 +261,8 @@ def _prefix_tree(inputs: list[list[int]], sharable: list[list[int]]) -> list[_No
 
 
 def _tree_of(trajectory: Trajectory) -> object:
-    """Prompts with the same tokens and other images have nothing in common."""
-    return trajectory.prompt_ids if trajectory.tree is None else trajectory.tree, trajectory.images
+    """Prompts with the same tokens have nothing in common if their images or their adapters differ."""
+    return trajectory.prompt_ids if trajectory.tree is None else trajectory.tree, trajectory.images, trajectory.adapter
 
 
 def _sharable(trajectory: Trajectory) -> list[int]:
@@ -280,10 +280,9 @@ def _common_length(one: list[int], other: list[int]) -> int:
 def padded_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
     """The plain layout. Padding follows every real token, so a causal model needs no mask."""
     rows = [_inputs(trajectory) for trajectory in trajectories]
-    width, sources = max(map(len, rows)), []
+    width, sources = max(map(len, rows)), list[int]()
     for index, (row, trajectory) in enumerate(zip(rows, trajectories, strict=True)):
-        places = range(index * width + len(trajectory.prompt_ids) - 1, index * width + len(row))
-        sources += _of_actions(trajectory, places)
+        sources += _sources(trajectory, range(index * width, index * width + len(row)))
     ids = [row + [0] * (width - len(row)) for row in rows]
     runs = [Run(trajectory, 0, len(rows[index]), index * width) for index, trajectory in enumerate(trajectories)]
     return _pack(trajectories, ids, [list(range(width))] * len(rows), None, sources, runs, device)
@@ -301,13 +300,22 @@ def _pack(
     def tensor(values: Sequence[object]) -> Tensor:
         return sent_to(device, torch.tensor(values, dtype=torch.long))
 
-    targets = [token for trajectory in trajectories for token in _of_actions(trajectory, trajectory.response_ids)]
+    targets = [token for trajectory in trajectories for token in _targets(trajectory)]
     counts = [trajectory.action_count for trajectory in trajectories]
     return Pack(tensor(ids), tensor(positions), segments, tensor(sources), tensor(targets), counts, runs)
 
 
 def _inputs(trajectory: Trajectory) -> list[int]:
     return trajectory.prompt_ids + trajectory.response_ids[:-1]  # the last token predicts nothing
+
+
+def _sources(trajectory: Trajectory, places: Sequence[int]) -> Sequence[int]:
+    """Of the places of a trajectory's input tokens, those whose outputs are scored."""
+    return places if trajectory.targets else _of_actions(trajectory, places[len(trajectory.prompt_ids) - 1 :])
+
+
+def _targets(trajectory: Trajectory) -> list[int]:
+    return trajectory.targets or _of_actions(trajectory, trajectory.response_ids)
 
 
 def _of_actions(trajectory: Trajectory, per_token: Sequence[int]) -> list[int]:

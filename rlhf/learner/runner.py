@@ -63,6 +63,8 @@ class ModelRunner:
     All training ranks call each method together, each with its own trajectories, of which it may have none.
     """
 
+    may_offload_activations = True  # as a last resort, when memory runs out
+
     def __init__(
         self,
         policy_model: PolicyModel,
@@ -165,12 +167,13 @@ class ModelRunner:
         tried = min(ranks.all_reduce_objects(largest(memory.micro_batch_tokens), max), memory.micro_batch_tokens)
         least = ranks.all_reduce_objects(largest(1), max)  # the longest sample, which cannot be split
         can_recompute = torch.is_grad_enabled() and bool(layers_in(self.policy_model.model))
+        can_offload = self.may_offload_activations and self.zero_stage < 3  # see __init__ for ZeRO-3
         change: dict[str, Any]
         if least < tried:
             change = {"micro_batch_tokens": max(tried // 2, least)}
         elif can_recompute and not memory.gradient_checkpointing:
             change = {"gradient_checkpointing": True}
-        elif can_recompute and not memory.offload_activations and self.zero_stage < 3:  # see __init__ for ZeRO-3
+        elif can_recompute and can_offload and not memory.offload_activations:
             change = {"offload_activations": True}
         else:
             raise UserError(

@@ -182,6 +182,16 @@ def resize_for_adapter(model: Model, path: str) -> None:
             _resize_to_fit(model, peft.load_peft_weights(path, device="cpu"), path)
 
 
+def untie_head_for(model: Model, path: str) -> None:
+    """Gives a tied head weights of its own if the adapter changes it, so that the adapter can be merged."""
+    with suppress(OSError, SafetensorError), safe_open(Path(path, "adapter_model.safetensors"), "pt") as saved:
+        head = model.get_output_embeddings()
+        name = next((name for name, module in model.named_modules() if module is head), None)
+        if _has_tied_head(model) and f"base_model.model.{name}.lora_A.weight" in saved.offset_keys():
+            head.weight = nn.Parameter(head.weight.detach().clone())
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
 def adapter_vocabulary(path: str) -> int | None:
     """How many tokens the adapter's own embeddings have, if it has any."""
     with suppress(OSError, SafetensorError), safe_open(Path(path, "adapter_model.safetensors"), "pt") as saved:
@@ -226,5 +236,6 @@ def _refuse_tied_targets(model: Model) -> None:
     if _has_tied_head(inner) and targets_embeddings:
         raise UserError(
             "LoRA cannot target a tied embedding or head: the merged model would differ from the trained one. "
-            "Leave both out of the adapter's targets (model.lora.targets)."
+            "Leave both out of the adapter's targets (model.lora.targets). For a saved adapter, `rlhf export` writes "
+            "a model whose head has weights of its own."
         )

@@ -21,7 +21,7 @@ from rlhf.types import OFFLOADABLE, MemoryPlan
 
 USABLE_FRACTION = 0.9  # of a device's memory; the rest is for fragmentation and the estimate's error
 # A smaller micro-batch wastes the processor. A larger one gains nothing, unless it keeps a group whole.
-_MICRO_BATCH_TOKEN_RANGE = {"cpu": (2048, 4096), "cuda": (16384, 32768)}
+MICRO_BATCH_TOKEN_RANGE = {"cpu": (2048, 4096), "cuda": (16384, 32768)}
 _MIN_TOKENS_BESIDE_ENGINE = 4096  # the smallest micro-batch that is worth it to keep vLLM awake
 _SIZES_OF_A_BATCH = {"max_num_batched_tokens", "max_num_seqs"}  # among vLLM's options
 
@@ -143,7 +143,7 @@ def _micro_batch_budgets(work: Workload, machine: Machine) -> list[int]:
     """The best number of tokens for a micro-batch, then up to three halvings, none below the longest sample."""
     if work.config.train.micro_batch_tokens != "auto":
         return [work.config.train.micro_batch_tokens]
-    least, most = _MICRO_BATCH_TOKEN_RANGE[machine.kind]
+    least, most = MICRO_BATCH_TOKEN_RANGE[machine.kind]
     best = min(max(work.group_tokens, least), most)
     best = max(best, work.max_length)
     halvings = (max(best // divisor, work.max_length) for divisor in (1, 2, 4, 8))

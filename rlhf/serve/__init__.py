@@ -1,0 +1,1 @@
+"""`rlhf serve`: the Tinker API, for several clients on one base model."""
