@@ -67,6 +67,7 @@ setup(
             "anthropic",
             "openai",
             "tinker-cookbook==0.6.1",
+            "pylatexenc",  # the cookbook's arithmetic recipe imports it
             "openai-agents>=0.30,<0.31",
         ],
     },
