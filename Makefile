@@ -21,7 +21,8 @@ test-all: setup $(VENV)/.others
 
 families: setup
 	mkdir -p runs && rm -f runs/families.jsonl
-	FAMILY_RESULTS="$(CURDIR)/runs/families.jsonl" $(VENV)/bin/pytest --numprocesses=auto --dist=worksteal tests/models/test_families.py
+	FAMILY_RESULTS="$(CURDIR)/runs/families.jsonl" $(VENV)/bin/pytest --numprocesses=auto --dist=worksteal tests/models/test_families.py \
+		tests/learner/test_parallel_passes.py::test_every_family_that_the_planner_lets_split_gives_its_gradient
 	$(VENV)/bin/python scripts/families.py runs/families.jsonl
 
 gpu:

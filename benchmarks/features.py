@@ -79,6 +79,11 @@ def reward_rose(folder: Path) -> str:
     return f"the reward rose from {first} to {last}"
 
 
+def last_line(folder: Path) -> str:
+    """For a script that makes its own checks, and ends by saying what it found."""
+    return (folder / "output.log").read_text(errors="replace").splitlines()[-1]
+
+
 def generated_alike(folder: Path) -> str:
     expected, actual = (read_lines(folder / name) for name in ("hf.jsonl", "out.jsonl"))
     if not expected or expected != actual:
@@ -127,9 +132,14 @@ JOBS = {  # the slowest first
     "zero-3-tensor-parallel": Job(
         [f"ppo {RL} {SLEEPS} train.zero_stage=3 train.compile=true rollout.tensor_parallel=2"], ranks=2
     ),
+    "sequence-parallel": Job(
+        [f"ppo {RL} train.sequence_parallel=2 train.zero_stage=2"], ranks=2, on_a_gpu="train.compile=true"
+    ),
+    "expert-parallel": Job([f"grpo {RL} model.path={{inputs}}/qwen3_moe train.expert_parallel=2"], ranks=2),
     "hybrid": Job([f"grpo {RL} model.path={{inputs}}/qwen3_5 model.dtype=bfloat16"], on_a_gpu="train.compile=true"),
     "kernel-injection": generates("rollout.engine=deepspeed", "rollout.deepspeed.replace_with_kernel_inject=true"),
     "from-scratch": Job(["{root}/examples/grpo_from_scratch.py {inputs}/qwen3 --lr=1e-3"], check=reward_rose),
+    "serve": Job(["{root}/benchmarks/serve.py check model.path={inputs}/qwen3"], check=last_line),
     "sinks": Job([f"grpo {RL} model.path={{inputs}}/gpt_oss"]),
     "resume": Job([f"ppo {RL}", f"ppo {RL} train.steps={STEPS + 1}"], check=resumed),
     "reward-model": Job(

@@ -356,3 +356,5 @@ class MemoryPlan:
     offload_activations: bool = False  # beside gradient checkpointing, which it implies
     shares_weights: bool = False  # vLLM reads the trainer's own tensors
     small_engine: bool = False  # vLLM takes smaller batches, and has no more context than the run needs
+    sequence_parallel: int = 1  # the ranks that split each micro-batch, which then has that many times the tokens
+    expert_parallel: int = 1  # the ranks that split each layer's experts

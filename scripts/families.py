@@ -1,4 +1,4 @@
-"""Writes the table of model families in docs/scaling.md from the results of tests/models/test_families.py.
+"""Writes the table of model families in docs/scaling.md from the results of the tests of each family.
 
 `make families` runs both. A cell that failed or did not run has no result, and the table is then left as it is.
 """
@@ -13,7 +13,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 import families  # noqa: E402
 
-HEADER = "| Family | `hf` | vLLM on a CPU | LoRA reaches vLLM | Images |\n|---|---|---|---|---|\n"
+HEADER = "| Family | `hf` | vLLM on a CPU | LoRA reaches vLLM | Images | Splits |\n|---|---|---|---|---|---|\n"
 
 
 def row_of(name: str, results: dict[tuple[str, ...], dict]) -> str:
@@ -21,14 +21,16 @@ def row_of(name: str, results: dict[tuple[str, ...], dict]) -> str:
     cells = [
         (name, weights, engine, data) for weights in ("full", "lora") for engine in ("vllm", "hf") for data in kinds
     ]
-    if missing := [cell for cell in cells if cell not in results]:
+    if missing := [cell for cell in (*cells, (name, "split")) if cell not in results]:
         sys.exit(f"The cell {'-'.join(missing[0])} has not passed.")
     on_hf, on_vllm = results[name, "lora", "hf", "text"], results[name, "lora", "vllm", "text"]
     route = "As an adapter" if on_vllm["route"] == "adapter" else "Merged"
     images = ""
     if "images" in kinds:
         images = "On `hf`" if results[name, "full", "vllm", "images"]["falls_back"] else "On both"
-    return f"| {families.FAMILIES[name].title} | {on_hf['dtype']} | {on_vllm['dtype']} | {route} | {images} |\n"
+    splits = " and ".join(part for part in ("sequences", "experts") if results[name, "split"][part]).capitalize()
+    title = families.FAMILIES[name].title
+    return f"| {title} | {on_hf['dtype']} | {on_vllm['dtype']} | {route} | {images} | {splits} |\n"
 
 
 def main(path: str) -> None:

@@ -69,6 +69,12 @@ ATTRIBUTES = [
     "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._bookkeeping_sync",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner.reload_weights",
+    "vllm.lora.layers:LogitsProcessorWithLoRA",
+    "deepspeed.module_inject.auto_ep_layer:_AllToAllV",
+    "deepspeed.module_inject.auto_ep_layer:compute_split_plan",
+    "deepspeed.sequence.layer:_SeqAllToAll",
+    "deepspeed.utils.groups:_create_expert_and_data_parallel",
+    "deepspeed.utils.groups:_get_expert_data_parallel_group",
 ]
 # These are set on instances or are words of a message, so they are looked for in the module's source.
 WORDS = [
@@ -96,6 +102,12 @@ WORDS = [
     "vllm.lora.punica_wrapper.punica_cpu:add_lora_linear",
     f"{VLLM_LAYERS}.layernorm:variance_size_override",
     f"{VLLM_LAYERS}.utils:cpu_linear",
+    "vllm.lora.model_manager:lora_index_to_id",
+    "vllm.lora.punica_wrapper.punica_cpu:add_lora_logits",
+    "transformers.integrations.moe:_is_expert_parallel",
+    *(f"deepspeed.runtime.engine:{name}" for name in ("ds_zero_placement_family", "ds_zero_partition_group_name")),
+    f"{ZERO}.partition_parameters:ds_zero_partition_process_group",
+    f"{ZERO}.parameter_offload:applied_pre_backward_ref_cnt",
 ]
 
 

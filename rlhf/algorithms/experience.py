@@ -93,10 +93,11 @@ def _placed_rewards(sample: Sample) -> Tensor:
     return torch.tensor(rewards, dtype=torch.float64)
 
 
-def _are_all_equal(by_rank: Sequence[Sequence[object]]) -> bool:
+def _are_all_equal_across_ranks(items: Sequence[object], ranks: Ranks) -> bool:
     """Whether there are several items, all equal. A lone sample has only the critic to be compared with."""
-    items = [item for of_rank in by_rank for item in of_rank]
-    return len(items) > 1 and all(item == items[0] for item in items)
+    first = ranks.all_reduce_first(items[:1]) or [None]
+    sums = ranks.all_reduce_sums({"items": len(items), "others": sum(item != first[0] for item in items)})
+    return sums["items"] > 1 and not sums["others"]
 
 
 @dataclass(frozen=True)
@@ -195,9 +196,7 @@ class AdvantageEstimator:
         """
         scored = [experience for group in groups for experience in group if experience.sample.reward is not None]
         mean, variance = self.ranks.all_reduce_mean_and_variance([experience.advantages for experience in scored])
-        has_zero_variance = self.ranks.all_reduce_objects(
-            [self._earnings(experience) for experience in scored], _are_all_equal
-        )
+        has_zero_variance = _are_all_equal_across_ranks(list(map(self._earnings, scored)), self.ranks)
 
         def whitened(experience: Experience) -> Experience:
             if experience.sample.reward is None or has_zero_variance:

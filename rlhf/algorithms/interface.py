@@ -30,7 +30,7 @@ M = TypeVar("M", bound=Minibatch)
 
 class StepReport(NamedTuple):
     metrics: Metrics  # the same on every rank
-    records: list[Record]  # on rank 0, one for each sample of any rank
+    records: dict[int, Record]  # of this rank's samples or examples, by their places in the step
 
 
 class Algorithm(Protocol[M]):

@@ -11,7 +11,7 @@ from rlhf.config.schema import AlgoConfig
 from rlhf.distributed.ranks import Ranks
 from rlhf.learner.outputs import LogprobModel, Outputs, forward_samples
 from rlhf.learner.packing import sent_to
-from rlhf.types import Group, samples_of
+from rlhf.types import Group, Trajectory, samples_of
 
 
 def kto(log_ratios: Tensor, is_desirable: Tensor, kl: float, algo: AlgoConfig) -> Tensor:
@@ -38,20 +38,24 @@ class Kto(Supervised):
     def _kl_across_ranks(self, examples: Examples) -> float:
         """Estimates the KL to the reference, as the paper does, on each prompt with the reply of the row before it."""
         own = {sample.index: sample.trajectory for sample in samples_of(examples.groups)}
-        replies = {index: (trajectory.response_ids, trajectory.action_mask) for index, trajectory in own.items()}
-        batch = {index: reply for of_rank in self._ranks.all_gather(replies) for index, reply in of_rank.items()}
-        if len(batch) < 2:
+        ranks = self._ranks
+        count = int(ranks.all_reduce_sums({"rows": len(own)})["rows"])
+        if count < 2:
             return 0.0
+        outgoing: list[dict[int, Trajectory]] = [{} for _ in range(ranks.size)]
+        for index, trajectory in own.items():  # each row goes to the rank that scores its prompt, and to the next row's
+            outgoing[index % ranks.size][index] = outgoing[(index + 1) % count % ranks.size][index] = trajectory
+        rows = {index: row for of_rank in ranks.all_to_all(outgoing) for index, row in of_rank.items()}
         mismatched = []
-        for index, trajectory in own.items():
-            ids, mask = batch[(index - 1) % len(batch)]
-            room = self._max_length - len(trajectory.prompt_ids)
-            mismatched.append(replace(trajectory, response_ids=ids[:room], action_mask=mask[:room]))
+        for index in range(ranks.rank, count, ranks.size):
+            reply, room = rows[(index - 1) % count], self._max_length - len(rows[index].prompt_ids)
+            ids, mask = reply.response_ids[:room], reply.action_mask[:room]
+            mismatched.append(replace(rows[index], response_ids=ids, action_mask=mask))
         policy, reference = (
             Outputs.joined(model.forward(mismatched, 1.0)) for model in (self._policy, self._reference)
         )
         total = self._ranks.all_reduce_sums({"kl": (policy.logprobs - reference.logprobs).sum().item()})["kl"]
-        return max(total / len(batch), 0.0)
+        return max(total / count, 0.0)
 
     def loss(self, minibatch: Examples, rows: slice, outputs: Outputs) -> Tensor:
         return self._figures(minibatch, minibatch.groups_in(rows), outputs)["loss"].sum() / minibatch.total

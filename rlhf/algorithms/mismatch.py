@@ -33,7 +33,7 @@ def check_mismatch_across_ranks(
     if not sums["tokens"]:  # every episode has failed
         return {}
     metrics = {
-        "sync/importance_max": ranks.all_reduce_objects(weights.max().item() if len(weights) else 0.0, max),
+        "sync/importance_max": ranks.all_reduce_max(weights.max().item() if len(weights) else 0.0),
         "sync/importance_capped": sums["capped"] / sums["tokens"],
     }
     if config.rollout.max_staleness and batch.step > 1:  # off-policy tokens must differ, so a probe is used

@@ -22,7 +22,7 @@ from rlhf.algorithms.user_functions import OF_THE_MODELS, UserAdvantage, UserLos
 from rlhf.config.schema import Config
 from rlhf.distributed.ranks import Ranks
 from rlhf.learner.outputs import LogprobModel, Outputs, forward_samples
-from rlhf.rollout.records import broadcast_summary, gather_records
+from rlhf.rollout.records import records_of, summary_across_ranks
 from rlhf.types import Batch, Group, Metrics, Prompt, Sample, is_zero_variance_group, samples_of
 
 MIN_MISMATCH_SAMPLES = 4  # each rank runs at least this many samples, even with no advantage, to measure it
@@ -121,8 +121,8 @@ class PolicyGradient:
         notes = {
             experience.sample.index: self._notes_on(experience) for _, group in step.groups for experience in group
         }
-        records = gather_records(groups, self._ranks, notes)
-        metrics = broadcast_summary(records, self._ranks) | step.batch.metrics | step.metrics
+        records = records_of(groups, notes)
+        metrics = summary_across_ranks(records.values(), self._ranks) | step.batch.metrics | step.metrics
         if config.rollout.samples > 1:
             metrics["reward/flat_groups"] = _all_reduce_zero_variance_share(groups, self._ranks)
         metrics |= self._loss.all_reduce_metrics(config.train.updates_per_step, step.tokens, self._ranks)
@@ -307,7 +307,7 @@ class PolicyGradient:
         if not self._config.critic.detach:
             return self._config.algo.value_coef
         largest = max((abs(experience.sample.reward or 0) for experience in experiences), default=0)
-        return DETACHED_VALUE_COEF / max(self._ranks.all_reduce_objects(largest, max) / _LARGE_REWARD, 1)
+        return DETACHED_VALUE_COEF / max(self._ranks.all_reduce_max(float(largest)) / _LARGE_REWARD, 1)
 
     def _all_reduce_totals(self, samples: Sequence[Sample]) -> Totals:
         own = {

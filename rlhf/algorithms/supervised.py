@@ -1,7 +1,8 @@
 """What sft, reward-model and dpo have in common: a step is one update on a batch of examples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from rlhf.algorithms.interface import StepReport
 from rlhf.distributed.ranks import Ranks
 from rlhf.learner.outputs import LogprobModel, Outputs
-from rlhf.rollout.records import Record
+from rlhf.rollout.records import Record, gather_records
 from rlhf.types import Batch, Group, Metrics, Role, Trajectory, trajectories_of
 
 _LOGGED_HELD_OUT = 256  # examples of a set
@@ -47,7 +48,7 @@ class Supervised(ABC):
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._records: list[Record] = []
+        self._records: dict[int, Record] = {}
         self._source_metrics: Metrics = {}
 
     @abstractmethod
@@ -72,27 +73,26 @@ class Supervised(ABC):
 
     def check_before_update(self, minibatch: Examples, outputs: Outputs) -> None:
         """No sampler has to be checked, so this only keeps the figures."""
-        self._records = self._gather_records(minibatch, outputs)
+        self._records = self._records_of(minibatch, outputs)
 
     def finish_step(self) -> StepReport:
-        means = self._ranks.broadcast_object(_means(self._records))
+        means = _means(self._ranks.all_reduce_sums(_weighted_sums(self._records.values())))
         return StepReport(
-            {f"train/{name}": value for name, value in means.items()} | self._source_metrics, _logged(self._records)
+            {f"train/{name}": value for name, value in means.items()} | self._source_metrics,
+            {index: _logged(record) for index, record in self._records.items()},
         )
 
     def evaluate_across_ranks(
         self, batches: Iterable[list[Group]], policy: LogprobModel
     ) -> tuple[Metrics, list[Record]]:
-        records: list[Record] = []
+        records, sums = list[Record](), Counter[tuple[str, str]]()
         for groups in batches:
             examples = self.scored_across_ranks(Examples(groups))
-            new = self._gather_records(examples, Outputs.joined(policy.forward(examples.trajectories, 1.0)))
-            is_logged = len(records) < _LOGGED_HELD_OUT
-            records += [
-                record if is_logged else {key: record.get(key) for key in ("weight", "figures", "source")}
-                for record in new
-            ]
-        return self._ranks.broadcast_object(_means(records)), _logged(records[:_LOGGED_HELD_OUT])
+            new = self._records_of(examples, Outputs.joined(policy.forward(examples.trajectories, 1.0)))
+            sums.update(_weighted_sums(new.values()))
+            if self._ranks.broadcast_object(len(records) < _LOGGED_HELD_OUT):
+                records += map(_logged, gather_records(new, self._ranks))
+        return _means(self._ranks.all_reduce_sums(sums)), records[:_LOGGED_HELD_OUT]
 
     def state(self) -> dict[str, float]:
         return {}
@@ -100,13 +100,13 @@ class Supervised(ABC):
     def load_state(self, state: dict[str, float]) -> None:  # noqa: B027
         """Does nothing, since these methods keep no state."""
 
-    def _gather_records(self, examples: Examples, outputs: Outputs) -> list[Record]:
+    def _records_of(self, examples: Examples, outputs: Outputs) -> dict[int, Record]:
         figures = (
             {name: values.tolist() for name, values in self.figures(examples, outputs).items()}
             if examples.groups
             else {}
         )
-        numbered = []
+        records = {}
         for number, group in enumerate(examples.groups):
             prompt, first = group.prompt, group.samples[0]
             record: Record = {"row": prompt.row, "prompt": prompt.content, "response": first.text, "reward": None}
@@ -117,27 +117,24 @@ class Supervised(ABC):
             }
             record |= {key: value for key, value in optional.items() if value is not None}
             record |= {"tokens": sum(sample.action_count for sample in group.samples), "weight": self.weight_of(group)}
-            numbered.append(
-                (first.index, record | {"figures": {name: values[number] for name, values in figures.items()}})
-            )
-        gathered = [pair for of_rank in self._ranks.gather(numbered) for pair in of_rank]
-        return [record for _, record in sorted(gathered, key=lambda pair: pair[0])]
+            records[first.index] = record | {"figures": {name: values[number] for name, values in figures.items()}}
+        return records
 
 
-def _means(records: Sequence[Record]) -> Metrics:
-    def mean(own: Sequence[Record], name: str) -> float:
-        return sum(record["weight"] * record["figures"][name] for record in own) / sum(
-            record["weight"] for record in own
-        )
+def _weighted_sums(records: Iterable[Record]) -> dict[tuple[str, str], float]:
+    """For each metric, the sum of its weighted values and that of their weights."""
+    sums: dict[tuple[str, str], float] = defaultdict(float)
+    for record in records:
+        of_source = {f"loss/source/{record['source']}": record["figures"]["loss"]} if record.get("source") else {}
+        for name, value in (record["figures"] | of_source).items():
+            sums["total", name] += record["weight"] * value
+            sums["weight", name] += record["weight"]
+    return sums
 
-    means = {name: mean(records, name) for name in records[0]["figures"]} if records else {}
-    for source in dict.fromkeys(filter(None, (record.get("source") for record in records))):
-        means[f"loss/source/{source}"] = mean([record for record in records if record.get("source") == source], "loss")
-    return means
+
+def _means(sums: Mapping[tuple[str, str], float]) -> Metrics:
+    return {name: total / sums["weight", name] for (part, name), total in sums.items() if part == "total"}
 
 
-def _logged(records: Sequence[Record]) -> list[Record]:
-    return [
-        {key: value for key, value in record.items() if key not in ("weight", "figures")} | record["figures"]
-        for record in records
-    ]
+def _logged(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key not in ("weight", "figures")} | record["figures"]

@@ -648,6 +648,12 @@ class TrainConfig(Section):
     offload_activations: Annotated[Auto | bool, MAY_CHANGE] = "auto"
     """For long samples, keep the layers' inputs in host memory and run the feed-forward layers in chunks: true, false
     or auto. It includes gradient checkpointing. With auto, the memory planner decides."""
+    sequence_parallel: Annotated[Auto | AtLeastOne, MAY_CHANGE] = "auto"
+    """Ranks that split each sequence, and so share its activations. It must divide the ranks and the attention heads.
+    With auto, it is 1 unless one sequence would not fit otherwise."""
+    expert_parallel: Annotated[Auto | AtLeastOne, MAY_CHANGE] = 1
+    """Ranks that split the experts of a mixture of experts, under ZeRO-3. It must divide the ranks and the experts.
+    With auto, it is the largest such number that divides 8, or 1 where the experts cannot be split."""
     offload_optimizer: Annotated[Auto | bool, MAY_CHANGE] = "auto"
     """Keep the optimizer's state in host memory, and run its updates there: true, false or auto. With auto, the memory
     planner decides."""

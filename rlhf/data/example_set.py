@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import pickle
 import tempfile
 from array import array
@@ -28,19 +29,21 @@ from rlhf.data.order import dataset_names
 from rlhf.data.parallel import with_results
 from rlhf.data.prompt_set import batches, label_of
 from rlhf.data.unused_columns import shape_of
+from rlhf.distributed.ranks import ALONE, Ranks
 from rlhf.errors import UserError, first_few
 from rlhf.types import Columns, Group, Messages, Prompt, Sample, Tokenizer, trajectories_of
 from rlhf.utils.console import counting, warn
 
 _LOGGED_CHARS = 1000  # of a prompt or a reply, so that the run's log is no second copy of the data
 _NAMED_ROWS = 4
+_DEALT_AT_ONCE = 1024  # examples
 _EMPTY, _IDENTICAL, _DROPPED, _TRUNCATED = "empty", "identical", "dropped", "truncated"
 _FLAGGED, _WITHOUT_REASONING = "flagged", "without reasoning"
 
 
 @dataclass
 class ExampleSet:
-    """Every rank knows its figures. Only the rank that read it has its file, and so can give its examples.
+    """Every rank knows its figures. The rank that read it holds all of its examples, until they are dealt out.
 
     An example is a `Group` with one sample, or with a chosen and a rejected one.
     """
@@ -59,30 +62,55 @@ class ExampleSet:
     hashes: array = field(default_factory=lambda: array("q"))  # of each example's tokens
     ends: array = field(default_factory=lambda: array("Q", [0]))  # example i lies between ends[i] and ends[i + 1]
     file: IO[bytes] | None = None
+    holders: Ranks = ALONE  # example i is in the file of rank i % size of these
 
     def __len__(self) -> int:
         return self.dataset_sizes.total()
 
     def __getitem__(self, index: int) -> Group:
         assert self.file is not None
-        self.file.seek(self.ends[index])
+        self.file.seek(self.ends[index // self.holders.size])
         group = pickle.load(self.file)  # the file has no name, and only this process has written to it
         origin, key = (label_of(index, self.dataset_sizes, of) for of in (self.dataset_names, self.dataset_keys))
         return replace(group, prompt=replace(group.prompt, origin=origin, index=index, dataset=key))
+
+    def holds(self, index: int) -> bool:
+        return self.file is not None and index % self.holders.size == self.holders.rank
+
+    def dealt_across_ranks(self, ranks: Ranks) -> "ExampleSet":
+        """Returns the set with this rank's share of rank 0's examples, so that no step has to wait for rank 0."""
+        if ranks.size == 1:
+            return self
+        file = tempfile.TemporaryFile(prefix="rlhf-examples-")  # noqa: SIM115
+        own = replace(self.figures(), ends=array("Q", [0]), file=file, holders=ranks)
+        count = ranks.size * math.ceil(_DEALT_AT_ONCE / ranks.size)
+        for start in range(0, len(self), count):
+            pickled = list(map(self._pickled, range(start, min(start + count, len(self))))) if self.file else []
+            for data in ranks.scatter([pickled[rank :: ranks.size] for rank in range(ranks.size)]):
+                own.append_pickled(data)
+        return own
+
+    def _pickled(self, index: int) -> bytes:
+        assert self.file is not None
+        self.file.seek(self.ends[index])
+        return self.file.read(self.ends[index + 1] - self.ends[index])
 
     def figures(self) -> "ExampleSet":
         """Returns the set's sizes without its examples, for the other ranks."""
         return replace(self, shapes={}, hashes=array("q"), ends=array("Q"), file=None)
 
-    def append(self, group: Group, row: Row) -> None:
+    def append_pickled(self, pickled: bytes) -> None:
         assert self.file is not None
         try:
-            pickle.dump(group, self.file)
+            self.file.write(pickled)
         except OSError as error:
             raise UserError(
                 f"Cannot keep the tokenized data in '{tempfile.gettempdir()}' (TMPDIR): {error.strerror}."
             ) from None
         self.ends.append(self.file.tell())
+
+    def append(self, group: Group, row: Row) -> None:
+        self.append_pickled(pickle.dumps(group))
         self.dataset_sizes[row.origin] += 1
         self.forms.add("text" if isinstance(row.content, str) else "chat")
         for trajectory in trajectories_of(group.samples):

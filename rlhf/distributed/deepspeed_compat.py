@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.distributed import groups
+from rlhf.distributed.ranks import ALONE, Ranks
 from rlhf.utils.torch_compat import forward_hooks_silenced
 
 if TYPE_CHECKING:
@@ -57,12 +58,18 @@ def is_flattened(tensor: Tensor) -> bool:
     return hasattr(tensor, "_hp_mapping")
 
 
+def expert_ranks(tensor: Tensor) -> Ranks:
+    """The ranks over which a stack of experts is split. ZeRO-3 knows only this rank's experts, and shards those."""
+    return getattr(tensor, "expert_ranks", ALONE)
+
+
 def full_numel(tensor: Tensor) -> int:
-    return getattr(tensor, "ds_numel", tensor.numel())
+    return getattr(tensor, "ds_numel", tensor.numel()) * expert_ranks(tensor).size
 
 
 def full_shape(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+    shape = tuple(getattr(tensor, "ds_shape", tensor.shape))
+    return (shape[0] * expert_ranks(tensor).size, *shape[1:]) if shape else ()
 
 
 def padded_shard(tensor: Tensor) -> Tensor | None:
@@ -75,8 +82,14 @@ def own_shard(tensor: Tensor) -> Tensor:
     shard = padded_shard(tensor)
     if shard is None:
         return tensor.detach()
-    start = groups.rank() * len(shard)
-    return shard.detach()[: max(full_numel(tensor) - start, 0)]
+    return shard.detach()[: len(_shard_span(tensor, len(shard)))]
+
+
+def _shard_span(tensor: Tensor, padded_size: int) -> range:
+    """Where this rank's ZeRO-3 shard lies in the whole, flattened parameter."""
+    experts = expert_ranks(tensor)
+    own_experts = range(full_numel(tensor))[experts.rank * tensor.ds_numel :][: tensor.ds_numel]  # type: ignore[attr-defined]
+    return own_experts[groups.rank() // experts.size * padded_size :][:padded_size]
 
 
 @contextmanager
@@ -91,8 +104,72 @@ def gathered(tensors: Iterable[Tensor], write: bool = False) -> Iterator[None]:
         return
     from deepspeed.runtime.zero import GatheredParameters
 
-    with GatheredParameters(sharded, modifier_rank=0 if write else None):
+    with GatheredParameters(sharded, modifier_rank=0 if write else None), ExitStack() as undo:
+        for tensor in sharded:
+            if expert_ranks(tensor).size > 1:
+                undo.enter_context(_with_all_experts(tensor, write))
         yield
+
+
+@contextmanager
+def _with_all_experts(tensor: Tensor, write: bool) -> Iterator[None]:
+    ranks, own = expert_ranks(tensor), tensor.data
+    whole = own.new_empty(full_shape(tensor))
+    torch.distributed.all_gather_into_tensor(whole, own.contiguous(), ranks.tensor_group)
+    tensor.data = whole
+    try:
+        yield
+        if write:  # ZeRO-3 then passes the first set's experts on to the other sets
+            own.copy_(ranks.broadcast(tensor.data).chunk(ranks.size)[ranks.rank])
+    finally:
+        tensor.data = own
+
+
+def own_experts_of(stacked: nn.Parameter, ranks: Ranks) -> nn.Parameter:
+    """Returns this rank's part of a stack of experts, marked as DeepSpeed's AutoEP marks its own.
+
+    ZeRO-3 then shards it, and averages its gradient, over the ranks that have the same experts.
+    """
+    with started_deepspeed() as deepspeed:
+        name = f"ep_size_{ranks.size}"
+        deepspeed.utils.groups._create_expert_and_data_parallel(ranks.size)  # of consecutive ranks, as ours are
+    with gathered([stacked]):
+        own = nn.Parameter(stacked.data.chunk(ranks.size)[ranks.rank].clone(), stacked.requires_grad)
+    vars(own).update(
+        expert_ranks=ranks,
+        allreduce=False,  # or the engine would start by giving every rank the experts of rank 0
+        group_name=name,
+        ds_zero_placement_family="autoep_expert",
+        ds_zero_partition_group_name=name,
+        ds_zero_partition_process_group=deepspeed.utils.groups._get_expert_data_parallel_group(name),
+    )
+    if is_sharded(stacked):
+        stacked.convert_to_zero_parameters([own])  # type: ignore[attr-defined]
+        vars(stacked).clear()  # its closures form cycles, which would keep its shard until the next collection
+    return own
+
+
+def exchange_token_counts(chosen: Tensor, experts: int, ranks: Ranks) -> tuple[list[int], list[int], Tensor]:
+    """How many tokens go to each rank and come from each, and the latter by rank and by this rank's expert."""
+    from deepspeed.module_inject.auto_ep_layer import compute_split_plan
+
+    plan = compute_split_plan(chosen, experts, ranks.size, experts // ranks.size, ranks.tensor_group)
+    return plan.input_splits, plan.output_splits, plan.local_counts_by_source
+
+
+def all_to_all_rows(rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
+    """Sends the next `sent[r]` rows of a matrix to each rank r, and returns those that arrive. It has a gradient."""
+    from deepspeed.module_inject.auto_ep_layer import _AllToAllV
+
+    return _AllToAllV.apply(ranks.tensor_group, rows, sent, received)
+
+
+def ulysses_all_to_all(tensor: Tensor, ranks: Ranks, to_whole_sequence: bool) -> Tensor:
+    """Trades (1, some tokens, all heads, width) for (1, all tokens, some heads, width), or back. It has a gradient."""
+    from deepspeed.sequence.layer import _SeqAllToAll
+
+    scattered, joined = (2, 1) if to_whole_sequence else (1, 2)
+    return _SeqAllToAll.apply(ranks.tensor_group, tensor, scattered, joined, 0)
 
 
 @contextmanager
@@ -113,6 +190,15 @@ def gathering_each_whole(modules: Sequence[nn.Module]) -> Iterator[None]:
         set_z3_leaf_module(module, True)
     with patch.object(stage3, "z3_leaf_parameter", lambda parameter: False):
         yield
+
+
+def gather_once_in_backward(module: nn.Module) -> None:
+    """Makes ZeRO-3 gather a module once in a backward pass, however many of its outputs the rank's loss reads.
+
+    It would gather for each such output, and ranks whose losses read different ones would wait for each other for ever.
+    """
+    if is_sharded(module):
+        module.register_forward_hook(lambda module, *_: setattr(module, "applied_pre_backward_ref_cnt", 1))
 
 
 @contextmanager
@@ -231,10 +317,8 @@ def master_slices(
             yield MasterSlice(name, 0, parameter.numel(), float32_copies.get(id(parameter), parameter), 0)
         elif stage == 3:
             group, offset, padded_size = zero.grad_position[zero.get_param_id(parameter)]
-            start = groups.rank() * padded_size
-            size = min(padded_size, full_numel(parameter) - start)
-            if size > 0:
-                yield MasterSlice(name, start, size, zero.fp32_partitioned_groups_flat[group], offset)
+            if span := _shard_span(parameter, padded_size):
+                yield MasterSlice(name, span.start, len(span), zero.fp32_partitioned_groups_flat[group], offset)
         else:
             mapping = parameter._hp_mapping  # type: ignore[attr-defined]
             if mapping is None:  # all of this parameter lies in other ranks' partitions

@@ -145,6 +145,11 @@ def split_into_replicas(ranks: Ranks, size: int) -> Ranks:
     All of `ranks` must call this.
     """
     check_tensor_parallel(size, ranks.size)
+    return consecutive_ranks(ranks, size)
+
+
+def consecutive_ranks(ranks: Ranks, size: int) -> Ranks:
+    """Splits `ranks` into runs of `size`, and returns this rank's. All of them must call this."""
     if size == ranks.size:
         return ranks
     return Ranks(ranks.rank % size, size, *_consecutive_groups(size, ranks.tensor_group or td.group.WORLD))

@@ -1,7 +1,7 @@
 """A set of ranks that communicate. It is always passed in, so a function that takes none talks to no other rank."""
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,6 +11,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 R = TypeVar("R")
+Name = TypeVar("Name", bound=Hashable)
+Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,11 @@ class Ranks:
             td.broadcast(tensor, group=self.tensor_group, group_src=src)
         return tensor
 
-    def broadcast_object(self, item: T) -> T:
-        """The first rank's `item`."""
+    def broadcast_object(self, item: T, src: int = 0) -> T:
+        """The `item` of the first rank, or of `src`."""
         items = [item]
         if self.size > 1:
-            td.broadcast_object_list(items, group=self.message_group, group_src=0)
+            td.broadcast_object_list(items, group=self.message_group, group_src=src)
         return items[0]
 
     def gather(self, item: T) -> list[T]:
@@ -91,20 +93,35 @@ class Ranks:
         self.all_reduce_any(False)
 
     def all_reduce_objects(self, item: T, reduce: Callable[[list[T]], R]) -> R:
-        """`reduce` of every rank's `item`. The first rank works it out, so the others receive only the result."""
+        """`reduce` of every rank's `item`. The first rank receives them all, so a step keeps these few and small."""
         items = self.gather(item)
         result = [reduce(items)] if items else []  # empty on the other ranks, until the broadcast
         return self.broadcast_object(result)[0]
 
+    def all_reduce_max(self, number: Number) -> Number:
+        return type(number)(self._all_reduce_numbers([number], td.ReduceOp.MAX)[0])
+
     def all_reduce_first(self, item: T | None) -> T | None:
         """The `item` of the lowest rank that has one, such as an error. It is cheap while no rank has any."""
-        if not self.all_reduce_any(bool(item)):
-            return None
-        return self.all_reduce_objects(item, lambda items: next(filter(None, items)))
+        first = -self.all_reduce_max(-self.rank if item else -self.size)
+        return self.broadcast_object(item, first) if first < self.size else None
 
-    def all_reduce_sums(self, numbers: Mapping[str, float]) -> dict[str, float]:
+    def all_reduce_sums(self, numbers: Mapping[Name, float]) -> dict[Name, float]:
         """Each name's sum over the ranks. A name that a rank lacks counts as 0 there."""
-        return self.all_reduce_objects(dict(numbers), _sum_by_name)
+        names: dict[Name, None] = {}
+        while new := self.all_reduce_first([name for name in numbers if name not in names]):
+            names |= dict.fromkeys(new)
+        return dict(zip(names, self._all_reduce_numbers([numbers.get(name, 0.0) for name in names]), strict=True))
+
+    def sum_of_lower_ranks(self, count: int) -> int:
+        counts = self._all_reduce_numbers([count * (rank > self.rank) for rank in range(self.size)])
+        return int(counts[self.rank])
+
+    def _all_reduce_numbers(self, numbers: Sequence[float], op: td.ReduceOp.RedOpType = td.ReduceOp.SUM) -> list[float]:
+        values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        if self.size > 1 and numbers:
+            td.all_reduce(values, op, group=self.message_group)
+        return values.tolist()
 
     def all_reduce_mean_and_variance(self, vectors: Sequence[Tensor]) -> tuple[float, float]:
         """The mean and variance of all entries of every rank's vectors, which are in host memory. Only sums travel."""
@@ -118,11 +135,3 @@ class Ranks:
 
 
 ALONE = Ranks()
-
-
-def _sum_by_name(by_rank: list[dict[str, float]]) -> dict[str, float]:
-    sums: dict[str, float] = {}
-    for numbers in by_rank:
-        for name, number in numbers.items():
-            sums[name] = sums.get(name, 0.0) + number
-    return sums

@@ -31,7 +31,7 @@ class HfClassifier:
         """ZeRO-3 needs as many passes on every rank, so a rank that has fewer runs fillers."""
         logits = torch.empty(len(rows), self.model.config.num_labels)
         batches = list(batches_of_like_length(list(map(len, rows))))
-        fillers = self._ranks.all_reduce_objects(len(batches), max) - len(batches)
+        fillers = self._ranks.all_reduce_max(len(batches)) - len(batches)
         for indices in batches:
             logits[indices] = self._batch([rows[index] for index in indices]).float().cpu()
         for _ in range(fillers):

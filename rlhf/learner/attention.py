@@ -1,6 +1,7 @@
 """Attention by segment, so that a packed row costs what its sequences cost and not its square."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers.masking_utils import sdpa_mask
 from rlhf.learner.attention_cpu import BlockAttention, FlashAttention
 from rlhf.learner.attention_gpu import flash_attention, flexible_attention
 from rlhf.learner.packing import Segments, TrialSegments, key_counts, path_to, spans_of
+from rlhf.learner.sequence_parallel import over_whole_row
 from rlhf.types import SEGMENT_ATTENTION
 
 NAME = SEGMENT_ATTENTION
@@ -62,15 +64,33 @@ def segment_attention(
     if window and window >= max(key_counts(segments)):
         window = None
     two_way = segments.image_spans if module in segments.two_way_modules else ()
-    is_plain = not needs_scores and not two_way and key.shape[-1] == value.shape[-1]
+    attention = partial(_by_segment, segments, scale, window, cap, two_way)
+    if segments.ranks.size > 1:
+        return over_whole_row(attention, query, key, value, sinks, segments.ranks), None
+    return attention(query, key, value, sinks), None
+
+
+def _by_segment(
+    segments: Segments,
+    scale: float | None,
+    window: int | None,
+    cap: float | None,
+    two_way: Sequence[slice],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Runs the quickest kernel that can do what the model asks."""
+    is_plain = not cap and sinks is None and not two_way and key.shape[-1] == value.shape[-1]
     if not query.is_cpu:
         if is_plain and query.dtype != torch.float32 and key.shape[-1] in _FLASH_WIDTHS:
-            return flash_attention(query, key, value, segments, scale, window), None
-        return flexible_attention(query, key, value, segments, scale, window, cap, sinks, bool(two_way)), None
+            return flash_attention(query, key, value, segments, scale, window)
+        return flexible_attention(query, key, value, segments, scale, window, cap, sinks, bool(two_way))
     if is_plain and not window:
         kernel = FlashAttention if query.dtype == torch.float32 else BlockAttention
-        return kernel.apply(query, key, value, segments, scale or query.shape[-1] ** -0.5), None
-    return _one_by_one(query, key, value, segments, scale, window, cap, sinks, two_way), None
+        return kernel.apply(query, key, value, segments, scale or query.shape[-1] ** -0.5)
+    return _one_by_one(query, key, value, segments, scale, window, cap, sinks, two_way)
 
 
 def _unsupported(module: nn.Module, mask: Tensor | None, options: dict[str, object]) -> set[str]:

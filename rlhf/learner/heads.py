@@ -297,15 +297,17 @@ class ValueHead(nn.Module):
     def __init__(self, width: int, pools: bool = False) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.zeros(1, width)), nn.Parameter(torch.zeros(1))
-        self.pools = pools
         self.pooled_weight = nn.Parameter(torch.zeros(1, width)) if pools else None
 
-    def forward(self, hidden: Tensor, lengths: list[int]) -> Tensor:
-        """`lengths` are the numbers of actions of the trajectories that lie end to end in `hidden`."""
+    def forward(
+        self, hidden: Tensor, lengths: list[int], to_owners: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """`lengths` are the numbers of actions of the trajectories that lie end to end. `to_owners` is the pack's."""
+        weights = [weight[0].float() for weight in (self.weight, self.pooled_weight) if weight is not None]
         hidden = hidden.float()
-        values = hidden @ self.weight[0].float()
-        if self.pooled_weight is not None:
-            of_trajectories = (hidden @ self.pooled_weight[0].float()).split(lengths)
-            means = [own.cumsum(0) / torch.ones_like(own).cumsum(0) for own in of_trajectories]
+        projections = torch.stack([hidden @ weight for weight in weights], dim=1)
+        values, *pooled = (to_owners(projections) if to_owners else projections).unbind(1)
+        if pooled and lengths:
+            means = [own.cumsum(0) / torch.ones_like(own).cumsum(0) for own in pooled[0].split(lengths)]
             values = torch.cat(means) + _LATEST_STATE_SCALE * values
         return values + self.bias.float()

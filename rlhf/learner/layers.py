@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlhf.distributed.threads import one_thread_on_gpu
 from rlhf.errors import UserError
+from rlhf.learner.expert_parallel import is_split
 from rlhf.models.experts import expert_weights, has_experts
 from rlhf.models.layers import base_model, decoder_layers, each_within, forwards_replaced, layers_in
 from rlhf.types import Model
@@ -61,6 +62,7 @@ def compiled(model: Model) -> Iterator[None]:
 def _untraceable_experts(layer: nn.Module, dtype: torch.dtype) -> list[nn.Module]:
     """torch.compile has grouped products in bfloat16 alone, and cannot follow how peft adds an adapter to experts."""
     experts = [module for name, module in layer.named_modules() if name.rpartition(".")[2] == "experts"]
+    experts = [module for module in experts if not is_split(module)]  # which are left out already
     return [module for module in experts if dtype != torch.bfloat16 or isinstance(module, ParamWrapper)]
 
 

@@ -17,6 +17,7 @@ from rlhf.distributed import groups
 from rlhf.distributed.deepspeed_compat import (
     all_reduce_gradients,
     discard_gradient,
+    expert_ranks,
     full_numel,
     full_shape,
     set_max_grad_norm,
@@ -26,6 +27,7 @@ from rlhf.distributed.stop import raise_on_all_ranks
 from rlhf.distributed.threads import all_threads
 from rlhf.errors import UserError
 from rlhf.learner import state
+from rlhf.learner.expert_parallel import split_experts
 from rlhf.learner.optimizers import OPTIMIZERS, OptimizerSettings, ParameterGroups, check_optimizer
 from rlhf.learner.outputs import Loss, Outputs
 from rlhf.learner.packing import Pack
@@ -55,6 +57,7 @@ class Learner(ModelRunner):
         self.edits = 0  # how often the weights were changed other than by `optim_step`
         self._has_gradient = False
         kind = OPTIMIZERS[settings.optimizer]
+        split_experts(policy_model.model, settings.mesh.experts)  # first, since it replaces their parameters
         trained = sum(full_numel(parameter) for parameter in policy_model.parameters() if parameter.requires_grad)
         check_optimizer(settings.optimizer, settings.memory.zero_stage, trained, settings.mesh.data.size)
         self.torch_optimizer = kind.build(_parameter_groups(policy_model, bool(kind.matrix_state_names)))
@@ -105,7 +108,7 @@ class Learner(ModelRunner):
             zero_stage, micro_batch_tokens, recomputes, offload_optimizer, offload_activations=offload_activations
         )
         settings = LearnerSettings(
-            mesh=Mesh.data_parallel(ranks, zero_stage),
+            mesh=Mesh.of(ranks, memory),
             memory=memory,
             dtype=dtype,
             max_length=length_limit(None, context_length(base_model(model).config)),
@@ -216,11 +219,14 @@ def _parameter_groups(policy_model: PolicyModel, matrices_apart: bool) -> Parame
     """The model's trained parameters, perhaps with the hidden layers' matrices apart, and then any value head's."""
     model = policy_model.model
     in_layers = {id(parameter) for layer in decoder_layers(model) for parameter in layer.parameters()}
-    rest, matrices = list[nn.Parameter](), list[nn.Parameter]()
+    rest, matrices, experts = list[nn.Parameter](), list[nn.Parameter](), list[nn.Parameter]()
     for parameter in _in_vllms_order(model):
         is_apart = matrices_apart and id(parameter) in in_layers and len(full_shape(parameter)) == 2
-        (matrices if is_apart else rest).append(parameter)
-    groups: ParameterGroups = [{"params": rest}, {"params": matrices, "are_matrices": True}]
+        if expert_ranks(parameter).size > 1:  # ZeRO shards these over other ranks than the rest
+            experts.append(parameter)
+        else:
+            (matrices if is_apart else rest).append(parameter)
+    groups: ParameterGroups = [{"params": rest}, {"params": matrices, "are_matrices": True}, {"params": experts}]
     if policy_model.value_head is not None:
         groups.append({"params": _in_vllms_order(policy_model.value_head), "is_value_head": True})
     return [group | {"lr": 0.0} for group in groups if group["params"]]

@@ -1,7 +1,7 @@
 """Laying trajectories out for a forward pass."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rlhf.distributed.ranks import ALONE, Ranks
 from rlhf.types import Trajectory
 
 
@@ -29,6 +30,7 @@ class Segments:
         self._segments = segments
         self.image_spans: Sequence[slice] = ()  # in the row
         self.two_way_modules: Collection[object] = ()  # in these, an image's tokens attend to its later tokens too
+        self.ranks: Ranks = ALONE  # that each hold a run of the row's tokens
 
     def __iter__(self) -> Iterator[Segment]:
         return iter(self._segments)
@@ -109,6 +111,9 @@ class Pack:
     sampling_masks: Sequence[Tensor] | None = None  # for each action, the ids of the tokens that it was drawn from
     teacher_states: Tensor | None = None  # (A, the teacher's width)
     top_ids: Tensor | None = None  # (A, k): the sampler's likeliest tokens
+    # Under sequence parallelism this is one rank's part of a pack, but `action_counts` are of the rank's own
+    # trajectories. This function then takes a row for each action here, and gives one for each action of those.
+    to_owners: Callable[[Tensor], Tensor] | None = None
 
 
 class _Row(NamedTuple):

@@ -97,10 +97,18 @@ class PolicyModel(nn.Module):
             if self.offload_activations and torch.is_grad_enabled():
                 stack.enter_context(long_context.inputs_on_host(self.model))
             if without_head:
-                return self._hidden_states(pack)
-            outputs = self._outputs(pack, temperature)
+                hidden = self._hidden_states(pack)
+                return pack.to_owners(hidden) if pack.to_owners else hidden
+            outputs, hidden = self._outputs(pack, temperature)
         if routing and routing.found_routers:
-            return outputs._replace(rerouted=routing.share_rerouted()[pack.sources])
+            outputs = outputs._replace(rerouted=routing.share_rerouted()[pack.sources])
+        if pack.to_owners:  # as one matrix, so that every rank's backward pass communicates alike, whatever its loss
+            *vectors, top_logprobs = outputs
+            columns = pack.to_owners(torch.cat([torch.stack(vectors, dim=1), top_logprobs], dim=1))
+            outputs = Outputs._make([*columns[:, : len(vectors)].unbind(1), columns[:, len(vectors) :]])
+        if self.value_head is not None:
+            states = hidden.detach() if self._detach_values else hidden
+            outputs = outputs._replace(values=self.value_head(states, pack.action_counts, pack.to_owners))
         return outputs
 
     def _hidden_states(self, pack: Pack) -> Tensor:
@@ -110,7 +118,8 @@ class PolicyModel(nn.Module):
         trunk = inner.model if self.has_logits and inner.base_model is inner else inner.base_model
         return trunk(**_model_inputs(pack)).last_hidden_state.flatten(0, 1)[pack.sources]
 
-    def _outputs(self, pack: Pack, temperature: float) -> Outputs:
+    def _outputs(self, pack: Pack, temperature: float) -> tuple[Outputs, Tensor]:
+        """Returns the outputs of the model's own head, and the hidden states that it was given."""
         inner, zeros = base_model(self.model), torch.zeros_like(pack.targets, dtype=torch.float32)
         teacher, masks = self._teacher_logits(pack), pack.sampling_masks
         statistics: tuple[Tensor, ...] = (zeros, zeros, zeros, zeros, zeros.new_empty(len(zeros), 0))
@@ -129,13 +138,10 @@ class PolicyModel(nn.Module):
                 statistics = self.head(
                     hidden, pack.targets, temperature, is_compiled, masks, teacher, pack.penalty, pack.top_ids
                 )
-        values = zeros
-        if is_classifier(self.model):
-            values = inner.score(hidden)[:, 0].float()
-        elif self.value_head is not None:
-            values = self.value_head(hidden.detach() if self._detach_values else hidden, pack.action_counts)
+        values = inner.score(hidden)[:, 0].float() if is_classifier(self.model) else zeros
         logprobs, entropy, raw_logprobs, teacher_kl, top_logprobs = statistics
-        return Outputs(logprobs, entropy, raw_logprobs, values, teacher_kl, rerouted=zeros, top_logprobs=top_logprobs)
+        outputs = Outputs(logprobs, entropy, raw_logprobs, values, teacher_kl, zeros, top_logprobs)
+        return outputs, hidden
 
     def _teacher_logits(self, pack: Pack) -> Callable[[slice], Tensor] | None:
         head, states = self._teacher_head or (self.head and self.head.logits), pack.teacher_states

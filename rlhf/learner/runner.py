@@ -1,28 +1,30 @@
 """ModelRunner: runs a model over any number of trajectories, a micro-batch at a time, on every rank in lockstep."""
 
 import gc
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rlhf.distributed import groups
-from rlhf.distributed.deepspeed_compat import abandon_pass, full_numel, gathering_each_whole
+from rlhf.distributed.deepspeed_compat import abandon_pass, full_numel, gather_once_in_backward, gathering_each_whole
 from rlhf.distributed.mesh import Mesh
 from rlhf.distributed.stop import StopRequest
 from rlhf.errors import UserError
 from rlhf.learner.compiling import compile_pass_across_ranks
+from rlhf.learner.expert_parallel import split_experts
 from rlhf.learner.layers import any_length_compiles_once, compilable_layers
 from rlhf.learner.out_of_memory import PassOutOfMemory, failing_together
 from rlhf.learner.outputs import Outputs
 from rlhf.learner.packing import Pack, largest_micro_batch, split_into_micro_batches
 from rlhf.learner.policy_model import PolicyModel
-from rlhf.learner.trial import choose_pass_across_ranks, windows_of
+from rlhf.learner.sequence_parallel import own_part
+from rlhf.learner.trial import check_split_pass_across_ranks, choose_pass_across_ranks, windows_of
 from rlhf.learner.zero import deepspeed_config, destroy_deepspeed, start_deepspeed
 from rlhf.models.layers import decoder_layers, layers_in
 from rlhf.models.load import to_device
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
 T = TypeVar("T")
-Pass = Callable[[Pack, slice | None], T]  # of a micro-batch and its place among the trajectories, or None for a filler
+Pass = Callable[[Pack, slice | None], T]  # of a micro-batch, and its place among this rank's trajectories, if any
 _FILLER = Trajectory([0, 0], [0], [True], [0.0], "length")  # for a rank that has run out of micro-batches
 
 
@@ -73,6 +75,7 @@ class ModelRunner:
         optimizer: torch.optim.Optimizer | None = None,
     ) -> None:
         """`role` names the model in messages, and in the files of a checkpoint."""
+        split_experts(policy_model.model, settings.mesh.experts)
         self.policy_model, self.role, self.settings = to_device(policy_model), role, settings
         self.use_memory_plan(settings.memory)
         self.zero_stage = settings.memory.zero_stage
@@ -89,6 +92,8 @@ class ModelRunner:
                 whole = compilable_layers(model)
             with gathering_each_whole(whole):
                 self.engine = start_deepspeed(policy_model, optimizer, config, has_user_keys)
+            for module in filter(None, (policy_model, policy_model.head)):
+                gather_once_in_backward(module)
         # Sharded or trained, a vision tower communicates, and so must run in every pass of every rank.
         self._image_filler = None
         trains_tower = any(parameter.requires_grad for parameter in tower_parameters(model).values())
@@ -96,6 +101,8 @@ class ModelRunner:
             self._image_filler = made_up_prompt(processor)
         max_length, ranks = settings.max_length, settings.mesh.world
         choose_pass_across_ranks(policy_model, role, max_length, ranks, self.engine)
+        if settings.mesh.sequence.size > 1:
+            check_split_pass_across_ranks(policy_model, role, max_length, settings.mesh, self.engine)
         if settings.compiles:
             compile_pass_across_ranks(policy_model, role, max_length, settings.temperature, ranks)
             if is_sharded:  # the trial's backward pass stops early, and so leaves some weights gathered
@@ -132,27 +139,36 @@ class ModelRunner:
 
     def _passes_across_ranks(self, trajectories: Sequence[Trajectory], run: Pass[T]) -> list[T]:
         """Calls `run` on each micro-batch. If any rank runs out of memory, all start again with a smaller plan."""
+        by_rank = self.settings.mesh.sequence.all_gather(trajectories)
+        pooled = [trajectory for of_rank in by_rank for trajectory in of_rank]
+        owners = [rank for rank, of_rank in enumerate(by_rank) for _ in of_rank]
         while True:
             with suppress(PassOutOfMemory), any_length_compiles_once():  # leaving it frees the failed pass's tensors
-                return self._try_passes_across_ranks(trajectories, run)
-            self._recover_across_ranks(trajectories)
+                return self._try_passes_across_ranks(pooled, owners, run)
+            self._recover_across_ranks(pooled)
 
-    def _try_passes_across_ranks(self, trajectories: Sequence[Trajectory], run: Pass[T]) -> list[T]:
-        """ZeRO needs as many passes on every rank, so a rank that has fewer micro-batches runs fillers."""
+    def _try_passes_across_ranks(self, trajectories: Sequence[Trajectory], owners: list[int], run: Pass[T]) -> list[T]:
+        """`trajectories` are those of the ranks that split each pack, and `owners` has the rank of each.
+
+        ZeRO needs as many passes on every rank, so a rank that has fewer micro-batches runs fillers.
+        """
         self.policy_model.eval()  # dropout would make the trainer disagree with the engine
-        ranks, budget = self.settings.mesh.world, self.settings.memory.micro_batch_tokens
+        ranks, sequence = self.settings.mesh.world, self.settings.mesh.sequence
+        budget = self.settings.memory.micro_batch_tokens * sequence.size
         micro_batches = split_into_micro_batches(trajectories, budget, self.policy_model.fast_paths.packed)
-        passes = max(ranks.all_reduce_objects(len(micro_batches), max), 1)
-        results, start = [], 0
-        for index in range(passes):
+        results, start, own_start = [], 0, 0
+        for index in range(max(ranks.all_reduce_max(len(micro_batches)), 1)):
             self.settings.stop.check_across_ranks(ranks)
             with failing_together(ranks):
-                if index < len(micro_batches):
-                    rows = slice(start, start + len(micro_batches[index]))
-                    results.append(run(self._pack(micro_batches[index]), rows))
-                    start = rows.stop
-                else:
-                    run(self._pack([_FILLER]), None)
+                if index >= len(micro_batches):
+                    run(self._pack([_FILLER], [0]), None)
+                    continue
+                of_batch = owners[start : start + len(micro_batches[index])]
+                rows = slice(own_start, own_start + of_batch.count(sequence.rank))
+                has_rows = rows.stop > rows.start
+                result = run(self._pack(micro_batches[index], of_batch), rows if has_rows else None)
+                results += [result] if has_rows else []
+                start, own_start = start + len(of_batch), rows.stop
         return results
 
     def _recover_across_ranks(self, trajectories: Sequence[Trajectory]) -> None:
@@ -163,9 +179,14 @@ class ModelRunner:
         torch.cuda.empty_cache()
 
         memory, ranks = self.settings.memory, self.settings.mesh.world
-        largest = partial(largest_micro_batch, trajectories, shares_prompts=self.policy_model.fast_paths.packed)
-        tried = min(ranks.all_reduce_objects(largest(memory.micro_batch_tokens), max), memory.micro_batch_tokens)
-        least = ranks.all_reduce_objects(largest(1), max)  # the longest sample, which cannot be split
+        parts = self.settings.mesh.sequence.size
+
+        def largest(budget: int) -> int:  # in tokens on one rank
+            tokens = largest_micro_batch(trajectories, budget * parts, self.policy_model.fast_paths.packed)
+            return ranks.all_reduce_max(math.ceil(tokens / parts))
+
+        tried = min(largest(memory.micro_batch_tokens), memory.micro_batch_tokens)
+        least = largest(1)  # the longest sample, which cannot be split
         can_recompute = torch.is_grad_enabled() and bool(layers_in(self.policy_model.model))
         can_offload = self.may_offload_activations and self.zero_stage < 3  # see __init__ for ZeRO-3
         change: dict[str, Any]
@@ -177,7 +198,7 @@ class ModelRunner:
             change = {"offload_activations": True}
         else:
             raise UserError(
-                f"The {self.role} ran out of memory on a single sample, of up to {least} tokens. "
+                f"The {self.role} ran out of memory on a single sample, of up to {least * parts} tokens. "
                 "Lower rollout.max_tokens or data.max_tokens, or make room with model.lora.rank and model.quantize=nf4."
             )
         ((key, value),) = change.items()
@@ -191,7 +212,8 @@ class ModelRunner:
         if self.policy_model.head is not None:
             self.policy_model.head.saves_memory = memory.offload_activations
 
-    def _pack(self, trajectories: list[Trajectory]) -> Pack:
+    def _pack(self, trajectories: list[Trajectory], owners: list[int]) -> Pack:
         if self._image_filler and not any(trajectory.images for trajectory in trajectories):
             trajectories = [*trajectories, self._image_filler]
-        return self.policy_model.pack(trajectories, groups.device())
+        pack, sequence = self.policy_model.pack(trajectories, groups.device()), self.settings.mesh.sequence
+        return own_part(pack, owners, sequence) if sequence.size > 1 else pack

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from rlhf.data.special_tokens import placeholder_ids
 from rlhf.distributed import groups
+from rlhf.distributed.deepspeed_compat import started_deepspeed
+from rlhf.distributed.mesh import Mesh
 from rlhf.distributed.ranks import Ranks
-from rlhf.errors import first_line
+from rlhf.errors import UserError, first_line
 from rlhf.learner import attention
 from rlhf.learner.layers import any_length_compiles_once
 from rlhf.learner.packing import Pack, TrialSegments, shared_pack
 from rlhf.learner.policy_model import PolicyModel
+from rlhf.learner.sequence_parallel import own_part
 from rlhf.models.layers import base_model, decoder_layers
 from rlhf.models.vision import made_up_prompt, processor_of
 from rlhf.types import Architecture, Model, Trajectory
@@ -35,7 +38,6 @@ def choose_pass_across_ranks(
     inner, run = base_model(policy_model.model), partial(compared_outputs, policy_model, engine or policy_model)
     texts = trial_trajectories(inner.config, max_length)
     trajectories = texts + _with_an_image(policy_model.model, texts[0].response_ids)
-    max_gap = 1e-4 if inner.dtype == torch.float32 else 0.1
 
     def outputs() -> Tensor:
         return run(policy_model.pack(trajectories, groups.device()))
@@ -44,7 +46,7 @@ def choose_pass_across_ranks(
         try:
             fault, actual = prepare(), outputs()
             gap = (actual - expected).abs().mean()
-            if not fault and not gap <= max_gap:  # NaN fails too
+            if not fault and not gap <= _max_gap(inner):  # NaN fails too
                 fault = f"their outputs differ by {gap:.2g}"
         except _FAILURES as error:
             fault = first_line(error).removesuffix(".")
@@ -72,6 +74,32 @@ def choose_pass_across_ranks(
             f"The {role} takes the slower, padded pass, since the packed pass does not match the model's plain "
             f"forward pass: {fault}."
         )
+
+
+@torch.no_grad()
+@any_length_compiles_once()
+def check_split_pass_across_ranks(
+    policy_model: PolicyModel, role: str, max_length: int, mesh: Mesh, engine: nn.Module
+) -> None:
+    """Refuses sequence parallelism unless a pack that is split across the ranks gives what the whole pack gives."""
+    inner, fault = base_model(policy_model.model), None
+    if policy_model.fast_paths.packed:
+        trajectories = trial_trajectories(inner.config, max_length)
+        pack = policy_model.pack(trajectories, groups.device())
+        with started_deepspeed():  # whose all-to-all a frozen model needs too
+            part = own_part(pack, [0] * len(trajectories), mesh.sequence)
+            expected, actual = (compared_outputs(policy_model, engine, own) for own in (pack, part))
+        gap = (actual - expected).abs().mean() if mesh.sequence.rank == 0 else 0
+        if not gap <= _max_gap(inner):
+            fault = f"its outputs then change by {gap:.2g}, so something beside attention looks across tokens"
+    else:
+        fault = "it cannot take the packed pass"
+    if fault := mesh.world.all_reduce_first(fault):
+        raise UserError(f"The {role}'s sequences cannot be split, since {fault}. Set train.sequence_parallel=1.")
+
+
+def _max_gap(model: Model) -> float:
+    return 1e-4 if model.dtype == torch.float32 else 0.1
 
 
 def compared_outputs(policy_model: PolicyModel, engine: nn.Module, pack: Pack, temperature: float = 1.0) -> Tensor:

@@ -91,7 +91,7 @@ def _refuse_conflicts(given: dict[str, object], train: TrainConfig, dtype: torch
     unsupported = [key for key in _UNSUPPORTED_SIZES if value_of(key) not in (None, -1, 0, 1)]
     unsupported += [key for key in _UNSUPPORTED_PARTS if value_of(key)]
     if unsupported:
-        refuse(unsupported[0], "training here is data-parallel, with ZeRO alone. Remove the key")
+        refuse(unsupported[0], "only ZeRO is set here. For more, use train.sequence_parallel or train.expert_parallel")
     for key, why in _SET_ELSEWHERE.items():
         if value_of(key):
             refuse(key, f'{why}. Remove the key, or set it to "auto"')

@@ -13,6 +13,7 @@ from rlhf.distributed.deepspeed_compat import full_shape
 from rlhf.errors import UserError
 from rlhf.models.layers import decoder_layers, each_within
 from rlhf.types import Model
+from rlhf.utils.transformers_compat import takes_routed_tokens
 
 UNKNOWN = -1  # in place of an expert's number, where the sampler recorded none
 
@@ -25,6 +26,11 @@ def expert_weights(module: nn.Module) -> dict[str, nn.Parameter]:
     """The matrices of all experts, which transformers stacks as (experts, rows, columns), by their names."""
     named = module.named_parameters()
     return {name: weight for name, weight in named if "experts." in name and len(full_shape(weight)) == 3}
+
+
+def stacked_experts(model: nn.Module) -> list[nn.Module]:
+    """The modules that each hold a layer's experts, as tensors whose first dimension counts them."""
+    return list(filter(takes_routed_tokens, model.modules()))
 
 
 class Routing:

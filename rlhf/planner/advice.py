@@ -54,7 +54,7 @@ def _why_it_does_not_fit(plan: Plan) -> str:
 
 def _with_auto_memory(work: Workload) -> Workload:
     keys = ("zero_stage", "micro_batch_tokens", "gradient_checkpointing", "offload_activations", "offload_optimizer")
-    config = _with_keys(work.config, "train", **dict.fromkeys(keys, "auto"))
+    config = _with_keys(work.config, "train", **dict.fromkeys((*keys, "sequence_parallel"), "auto"))
     return replace(work, config=_with_keys(config, "rollout", offload="auto", share_weights="auto"))
 
 
@@ -67,6 +67,9 @@ def _changes(work: Workload, machine: Machine) -> Iterator[tuple[str, Workload, 
     config, rollout = work.config, work.config.rollout
     if machine.kind == "cuda":
         yield f"{2 * machine.ranks} GPUs to train on", work, replace(machine, ranks=2 * machine.ranks)
+    if work.policy.experts and config.train.expert_parallel == 1:
+        changed = replace(work, config=_with_keys(config, "train", expert_parallel="auto"))
+        yield "train.expert_parallel=auto", changed, machine
     lora, with_lora = "", work
     if not work.policy.is_adapter:
         lora, reference = f"model.lora.rank={_ADVISED_RANK} ", work.reference if config.reference.path else None

@@ -1,8 +1,10 @@
 """Settling the `auto` keys: the fastest memory plan that is expected to fit."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import psutil
 import torch
@@ -16,6 +18,7 @@ from rlhf.learner.optimizers import OPTIMIZERS, check_optimizer
 from rlhf.learner.zero import user_config
 from rlhf.planner.cgroup import cgroup_memory_limit
 from rlhf.planner.estimate import Machine, Phase, estimate
+from rlhf.planner.mesh import expert_parallel_size, sequence_parallel_sizes
 from rlhf.planner.shapes import Workload
 from rlhf.types import OFFLOADABLE, MemoryPlan
 
@@ -124,30 +127,35 @@ def _training_plans(work: Workload, machine: Machine, earlier: MemoryPlan | None
     else:
         check_optimizer(train.optimizer, given_stage, trained, machine.ranks)
 
+    experts = expert_parallel_size(work, machine.ranks, stages)
+    if experts > 1:
+        stages = [3]
+
     activations = [
         (recompute, on_host)
         for recompute, on_host in ((False, False), (True, False), (True, True))
         if train.gradient_checkpointing in ("auto", recompute) and train.offload_activations in ("auto", on_host)
     ]
-    budgets = _micro_batch_budgets(work, machine)
-    if earlier and train.micro_batch_tokens == "auto" and earlier.micro_batch_tokens < budgets[0]:
-        budgets.append(earlier.micro_batch_tokens)  # which the run may have taken when it ran out of memory
-    for offload, stage, (recompute, on_host), tokens in itertools.product(offloads, stages, activations, budgets):
-        if stage > 0 or not offload:
-            yield MemoryPlan(stage, tokens, recompute, offload, offload_activations=on_host)
-        elif offloads == [True] and stages == [0]:  # stage 0 cannot offload, and there is no other plan to offer
-            yield MemoryPlan(stage, tokens, recompute, offload_optimizer=False, offload_activations=on_host)
+    for sequence in sequence_parallel_sizes(work, machine.ranks):  # last to give way, since every layer communicates
+        budgets = _micro_batch_budgets(work, machine, sequence)
+        if earlier and train.micro_batch_tokens == "auto" and earlier.micro_batch_tokens < budgets[0]:
+            budgets.append(earlier.micro_batch_tokens)  # which the run may have taken when it ran out of memory
+        plan = partial(MemoryPlan, sequence_parallel=sequence, expert_parallel=experts)
+        for offload, stage, (recompute, on_host), tokens in itertools.product(offloads, stages, activations, budgets):
+            if stage > 0 or not offload:
+                yield plan(stage, tokens, recompute, offload, offload_activations=on_host)
+            elif offloads == [True] and stages == [0]:  # stage 0 cannot offload, and there is no other plan to offer
+                yield plan(stage, tokens, recompute, offload_optimizer=False, offload_activations=on_host)
 
 
-def _micro_batch_budgets(work: Workload, machine: Machine) -> list[int]:
-    """The best number of tokens for a micro-batch, then up to three halvings, none below the longest sample."""
+def _micro_batch_budgets(work: Workload, machine: Machine, sequence_parallel: int) -> list[int]:
+    """The best number of a micro-batch's tokens on a rank, then up to three halvings, none below the longest sample."""
     if work.config.train.micro_batch_tokens != "auto":
         return [work.config.train.micro_batch_tokens]
     least, most = MICRO_BATCH_TOKEN_RANGE[machine.kind]
-    best = min(max(work.group_tokens, least), most)
-    best = max(best, work.max_length)
-    halvings = (max(best // divisor, work.max_length) for divisor in (1, 2, 4, 8))
-    return list(dict.fromkeys(halvings))
+    longest = math.ceil(work.max_length / sequence_parallel)
+    best = max(min(max(work.group_tokens // sequence_parallel, least), most), longest)
+    return list(dict.fromkeys(max(best // divisor, longest) for divisor in (1, 2, 4, 8)))
 
 
 def plan_generation(work: Workload, memory: MemoryPlan, machine: Machine, was_shared: bool | None = None) -> Plan:
@@ -254,5 +262,10 @@ def settings(memory: MemoryPlan, generates: bool = True) -> list[str]:
         f"train.gradient_checkpointing={str(memory.gradient_checkpointing).lower()}",
         f"train.offload_activations={str(memory.offload_activations).lower()}",
         f"train.offload_optimizer={str(memory.offload_optimizer).lower()}",
+        *(
+            f"train.{key}={size}"
+            for key in ("sequence_parallel", "expert_parallel")
+            if (size := getattr(memory, key)) > 1
+        ),
         *([f"rollout.offload={offload}", f"rollout.share_weights={shares}"] if generates else []),
     ]

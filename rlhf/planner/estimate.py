@@ -235,7 +235,10 @@ def _training_parts(work: Workload, shape: Shape, memory: MemoryPlan, machine: M
 
 def _pass_tokens(work: Workload, memory: MemoryPlan, machine: Machine) -> int:
     groups = math.ceil(work.config.rollout.prompts / machine.ranks / work.config.train.minibatches)
-    return max(min(memory.micro_batch_tokens, groups * work.group_tokens), work.max_length)
+    return max(
+        min(memory.micro_batch_tokens, groups * work.group_tokens),
+        math.ceil(work.max_length / memory.sequence_parallel),
+    )
 
 
 def _pass_parts(work: Workload, shape: Shape, memory: MemoryPlan, machine: Machine) -> Parts:
@@ -244,6 +247,8 @@ def _pass_parts(work: Workload, shape: Shape, memory: MemoryPlan, machine: Machi
     per_layer: float = shape.layer_activations
     if memory.offload_activations:
         per_layer -= shape.chunked_activations * max(1 - CHUNK_TOKENS / tokens, 0)
+    if memory.expert_parallel > 1:  # the tokens' copies as they arrive, and as they come back
+        per_layer += 2 * shape.routed_width
     per_layer *= 0.8 if shape.is_adapter else 1  # frozen layers need not keep their inputs
     if memory.offload_activations:  # of the layers' inputs, only the one in use is on the device
         per_token = shape.width + 2 * per_layer
@@ -265,6 +270,8 @@ def _pass_parts(work: Workload, shape: Shape, memory: MemoryPlan, machine: Machi
         parts["images"] = itemsize * shape.tower_activations * tokens * (work.prompt_tokens / work.group_tokens or 1)
     if memory.zero_stage == 3:
         parts["gathered"] = itemsize * min(shape.parameters, 4 * MAX_BUCKET_ELEMENTS + shape.largest_tensor)
+        if shape.layer_experts:  # those of a layer that this rank runs are whole, and so is their gradient
+            parts["experts"] = (1 if shape.is_adapter else 2) * itemsize * shape.layer_experts / memory.expert_parallel
     return parts
 
 

@@ -18,7 +18,7 @@ from rlhf.inference.shared_weights import why_not_shared
 from rlhf.inference.vllm_options import engine_length
 from rlhf.models.classifier import can_be_sharded
 from rlhf.models.classifier_adapter import base_path
-from rlhf.models.experts import expert_weights, has_experts
+from rlhf.models.experts import expert_weights, has_experts, stacked_experts
 from rlhf.models.files import files_of
 from rlhf.models.load import load_model_config, policy_class
 from rlhf.models.lora import target_layers
@@ -49,6 +49,11 @@ class Shape:
     chunked_activations: int  # the part of `layer_activations` that is in feed-forward layers which can run in chunks
     linear: int  # the parameters in linear layers, but for the head
     linear_sides: int  # the inputs and outputs of those layers, added up
+    heads: int  # of attention
+    needs_whole_sequences: str | None  # the part of the model that does, if any
+    experts: int  # in a layer, or 0 if it has none that ranks can split
+    layer_experts: int  # the parameters of one layer's experts
+    routed_width: int  # the elements that a token sends to its experts
     quantized: int = 0  # how many of the parameters are in 4 bits
 
     def bytes(self, dtype: torch.dtype) -> float:
@@ -207,11 +212,11 @@ def _shape(model: Model, lora: LoraConfig | None, trains_tower: bool = False) ->
         trained = lora.rank * sum(
             sum(layer.weight.shape) for layer in target_layers(model, lora, trains_tower).values()
         )
-        trained += lora.rank * sum(len(stacked) * sum(stacked.shape[1:]) for stacked in experts)
+        trained += lora.rank * sum(len(weight) * sum(weight.shape[1:]) for weight in experts)
         parameters += trained
     else:
         trained = parameters if trains_tower else parameters - tower
-    linear = target_layers(model, LoraConfig(), with_tower=True)
+    linear, stacked = target_layers(model, LoraConfig(), with_tower=True), stacked_experts(model)
     skipped = quantization_of(model.config).get("llm_int8_skip_modules") or ()
     quantized = [layer for name, layer in linear.items() if not any(word in name for word in skipped)]
     return Shape(
@@ -223,14 +228,31 @@ def _shape(model: Model, lora: LoraConfig | None, trains_tower: bool = False) ->
         layer_activations=_layer_activations(text),
         vocabulary=0 if model.get_output_embeddings() is None else text.vocab_size,
         is_adapter=bool(lora and lora.rank),
-        adapted_experts=sum(stacked.numel() for stacked in experts),
+        adapted_experts=sum(weight.numel() for weight in experts),
         tower=tower,
         tower_activations=_tower_activations(model.config, trains_tower) if tower else 0,
         chunked_activations=0 if has_experts(model) else 4 * _mlp_width(text),
         linear=sum(layer.weight.numel() for layer in linear.values()),
         linear_sides=sum(sum(layer.weight.shape) for layer in linear.values()),
+        heads=getattr(text, "num_attention_heads", 1),
+        needs_whole_sequences=_part_that_needs_whole_sequences(model),
+        experts=math.gcd(*(len(next(module.parameters())) for module in stacked)),
+        layer_experts=max((sum(weight.numel() for weight in module.parameters()) for module in stacked), default=0),
+        routed_width=_active_experts(text) * text.hidden_size,
         quantized=sum(layer.weight.numel() for layer in quantized) if is_4bit(model.config) else 0,
     )
+
+
+def _part_that_needs_whole_sequences(model: Model) -> str | None:
+    if cache_shape(model.config, torch.float32).recurrent_layers:
+        return "recurrent layers"
+    kinds = " ".join(str(getattr(module, "rope_type", "")) for module in model.modules())
+    return "rotary frequencies, which follow the length," if "dynamic" in kinds or "longrope" in kinds else None
+
+
+def _active_experts(text: Architecture) -> int:
+    sizes = text.to_dict()
+    return sizes.get("num_experts_per_tok") or sizes.get("top_k_experts") or 0
 
 
 def _mlp_width(text: Architecture) -> int:
@@ -241,8 +263,7 @@ def _mlp_width(text: Architecture) -> int:
 def _layer_activations(text: Architecture) -> int:
     """The mean over the layers. Two norms and attention keep three copies each; an MLP keeps four of its width."""
     sizes, width, mlp_width = text.to_dict(), text.hidden_size, _mlp_width(text)
-    active = sizes.get("num_experts_per_tok") or sizes.get("top_k_experts")
-    mlp = 4 * mlp_width
+    active, mlp = _active_experts(text), 4 * mlp_width
     if active and (sizes.get("enable_moe_block") is not False):
         shared_width = sizes.get("shared_expert_intermediate_size") or sizes.get("shared_intermediate_size") or 0
         shared_width += (sizes.get("n_shared_experts") or 0) * mlp_width

@@ -141,7 +141,7 @@ class ColocatedWorker:
             if ranks.rank == 0:
                 self._scheduler.schedule.restart_staleness(chain(*without_tokens), version=step - 1)
                 by_rank = self._scheduler.admit(step, round_number, group_indices)
-        own = ranks.scatter(by_rank)
+        own = self._scheduler.assignments(ranks.scatter(by_rank))
         self._own.update(assignment.group_id for assignment in own)
         of_replica = list(chain(*self._in_flight.replica.all_gather(own)))
         self._extra_groups = sum(self._scheduler.is_extra(assignment.group_id) for assignment in of_replica)

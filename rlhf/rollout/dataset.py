@@ -1,4 +1,4 @@
-"""ExampleLoader: the batches of sft, reward-model and dpo. The first rank reads them and deals them out."""
+"""ExampleLoader: the batches of sft, reward-model and dpo, of which each rank gets an even share."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from rlhf.config.datasets import training_weights
 from rlhf.config.schema import Config
 from rlhf.data.example_set import ExampleSet
 from rlhf.data.order import indices_for_step, indices_within_epoch, mixed_indices
-from rlhf.distributed.balance import balanced_ranks
+from rlhf.distributed.balance import rebalance_across_ranks
 from rlhf.distributed.ranks import Ranks
 from rlhf.tracking.clock import Clock
 from rlhf.types import Batch, Group, PolicyWeights, Trajectory, trajectories_of
@@ -28,7 +28,8 @@ def steps_of(config: Config, size: int) -> int:
 class ExampleLoader:
     def __init__(self, config: Config, train: ExampleSet, ranks: Ranks, data_start: int = 0) -> None:
         """The run had taken `data_start` steps when it began on these examples."""
-        self._config, self._train, self._ranks, self._data_start = config, train, ranks, data_start
+        self._config, self._ranks, self._data_start = config, ranks, data_start
+        self._train = train.dealt_across_ranks(ranks)
 
     def next_batch(self, step: int, clock: Clock) -> Batch:
         data, size, count = self._config.data, len(self._train), self._config.train.batch_size
@@ -60,16 +61,12 @@ class ExampleLoader:
         """Nothing outlives a step."""
 
     def _dealt_across_ranks(self, examples: ExampleSet, indices: Sequence[int]) -> list[Group]:
-        shares: list[list[Group]] = [[] for _ in range(self._ranks.size)]
-        if self._ranks.rank == 0:
-            groups = [_at_index(examples[index], group_index) for group_index, index in enumerate(indices)]
-            groups.sort(
-                key=lambda group: group.samples[0].trajectories[0].prompt_ids
-            )  # like beginnings become neighbours
-            costs = [sum(map(_length, trajectories_of(group.samples))) for group in groups]
-            for group, rank in zip(groups, balanced_ranks(costs, self._ranks.size), strict=True):
-                shares[rank].append(group)
-        return self._ranks.scatter(shares)
+        """Each rank reads the examples that it holds, and they then move so that all have like numbers of tokens."""
+        held = [_at_index(examples[index], place) for place, index in enumerate(indices) if examples.holds(index)]
+        costs = [sum(map(_length, trajectories_of(group.samples))) for group in held]
+        own = rebalance_across_ranks(held, costs, [0] * len(held), self._ranks)
+        # Like beginnings become neighbours.
+        return sorted(own, key=lambda group: (group.samples[0].trajectories[0].prompt_ids, group.samples[0].index))
 
 
 def _at_index(group: Group, group_index: int) -> Group:

@@ -120,8 +120,8 @@ class DedicatedWorker:
                 self._sync_across_ranks()
         with raise_on_all_ranks(self._ranks):  # the user's chooser may fail
             if self._ranks.rank == 0:
-                for replica, assignments in enumerate(self._scheduler.admit(step, round_number, group_indices)):
-                    self._replicas.order(replica, messages.StartGroups(assignments))
+                for replica, dealt in enumerate(self._scheduler.admit(step, round_number, group_indices)):
+                    self._replicas.order(replica, messages.StartGroups(self._scheduler.assignments(dealt)))
         if not chosen:
             with clock.phase("switch"):
                 self._check_sync_across_ranks()

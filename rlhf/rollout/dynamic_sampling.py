@@ -6,7 +6,7 @@ from itertools import chain
 
 from rlhf.distributed.ranks import Ranks
 from rlhf.rollout.prompt_sampler import PromptSampler
-from rlhf.rollout.records import broadcast_summary, gather_records
+from rlhf.rollout.records import records_of, summary_across_ranks
 from rlhf.types import Batch, Group, is_zero_variance_group
 
 # Gives a scored group for each of these group indices. Its second argument numbers the rounds of the step from 0.
@@ -28,7 +28,7 @@ def sample_rounds_across_ranks(sample_round: SampleRound, prompts: PromptSampler
     batch = observed_round(list(range(config.rollout.prompts)), 0)
     if not config.algo.refills:
         return batch
-    first_round = broadcast_summary(gather_records(batch.groups, ranks), ranks)
+    first_round = summary_across_ranks(records_of(batch.groups).values(), ranks)
     groups, replaced = batch.groups, 0
     for round_number in range(1, config.algo.refills + 1):
         own = [index_of(group) for group in groups if is_zero_variance_group(group.samples)]

@@ -1,7 +1,9 @@
 """Scored groups as plain records, and the metrics that follow from those."""
 
+import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlhf.distributed.ranks import Ranks
@@ -11,14 +13,9 @@ Record = dict[str, Any]
 _OURS = ("reward/", "eval/", "env/", "kl/", "time/", "sync/", "rollout/", "train/")  # others act on these metrics
 
 
-def gather_records(
-    groups: Sequence[Group], ranks: Ranks, notes: Mapping[int, Mapping[str, float]] | None = None
-) -> list[Record]:
-    """Returns a record for each sample of any rank, in the step's order. Only rank 0, which logs them, gets any.
-
-    `notes` adds fields, by the samples' indices.
-    """
-    records = []
+def records_of(groups: Sequence[Group], notes: Mapping[int, Mapping[str, float]] | None = None) -> dict[int, Record]:
+    """Returns a record for each sample, by its index. `notes` adds fields, by the same indices."""
+    records = {}
     for group in groups:
         for sample in group.samples:
             record: Record = {
@@ -45,66 +42,83 @@ def gather_records(
             if sample.tool_uses is not None:
                 record["tool_calls"] = [{"name": name, "failed": has_failed} for name, has_failed in sample.tool_uses]
             record |= (notes or {}).get(sample.index, {})
-            records.append((sample.index, record))
-    numbered = (pair for of_rank in ranks.gather(records) for pair in of_rank)
-    return [record for _, record in sorted(numbered, key=lambda pair: pair[0])]
+            records[sample.index] = record
+    return records
 
 
-def broadcast_summary(records: Sequence[Record], ranks: Ranks) -> Metrics:
-    """Every rank calls this with what `gather_records` gave it, and gets the same metrics."""
-    return ranks.broadcast_object(_summarize(records) if records else {})
+def gather_records(records: Mapping[int, Record], ranks: Ranks) -> list[Record]:
+    """Returns all ranks' records in order, on rank 0. This is for held-out sets, which do not grow with the ranks."""
+    gathered = {index: record for of_rank in ranks.gather(records) for index, record in of_rank.items()}
+    return [gathered[index] for index in sorted(gathered)]
 
 
-def _summarize(records: Sequence[Record]) -> Metrics:
-    rewards = [record["reward"] for record in records if record["reward"] is not None]
-    played = [record for record in records if "failure" not in record]
-    metrics = {
-        "reward/mean": mean(rewards),
-        "reward/unscored": len(records) - len(rewards),
-        "response/tokens_mean": mean(record["tokens"] for record in played),
-        "response/truncated": mean(record["finish"] == "length" for record in played),
-    }
-    if rewards:
-        metrics |= {"reward/std": statistics.pstdev(rewards), "reward/min": min(rewards), "reward/max": max(rewards)}
-    for name in dict.fromkeys(name for record in records for name in record["rewards"]):
-        metrics[f"reward/{name}"] = mean(record["rewards"].get(name) for record in records)
-    for name in dict.fromkeys(name for record in records for name in record.get("extras", ())):
-        values = [record.get("extras", {}).get(name) for record in records]
-        if numbers := [value for value in values if isinstance(value, float) and abs(value) <= MAX_REWARD]:
-            metrics[f"reward/{name}"] = mean(numbers)
-    for source in dict.fromkeys(record["source"] for record in records if "source" in record):
-        of_source = [record for record in records if record.get("source") == source]
-        metrics[f"reward/source/{source}"] = mean(record["reward"] for record in of_source)
-    if any("turns" in record for record in records):
-        episodes = [record for record in played if "turns" in record]
-        metrics["env/failed"] = len(records) - len(played)
-        metrics["env/episodes"] = sum("turns" in record for record in records)
-        metrics["response/turns_mean"] = mean(_policy_turns(record) for record in episodes)
-        metrics["response/forks_mean"] = mean(record.get("forks", 0) for record in episodes)
-        metrics |= _tool_metrics([record for record in records if "tool_calls" in record])
-    if any("kl" in record for record in records):
-        # The mean log-ratio of a few samples can fall below 0, which no KL does.
-        metrics["kl/ref"] = max(mean(record.get("kl") for record in played), 0.0)
-    logged_names = dict.fromkeys(name for record in records for name in record.get("metrics", ()) if name != "step")
-    logged = {name: mean(record.get("metrics", {}).get(name) for record in records) for name in logged_names}
-    return metrics | {
-        name: value for name, value in logged.items() if name not in metrics and not name.startswith(_OURS)
-    }
+def summary_across_ranks(records: Collection[Record], ranks: Ranks) -> Metrics:
+    """Returns the metrics of all ranks' records, on every rank. Only sums travel."""
+    values: dict[tuple[str, str], list[float | None]] = defaultdict(list)
+    for record in records:
+        for kind, name, value in _figures_of(record):
+            values[kind, name].append(value)
+    own: dict[tuple[str, str, str], float] = {}
+    for (kind, name), of_records in values.items():
+        present = [value for value in of_records if value is not None]
+        own["total", kind, name], own["count", kind, name] = math.fsum(present), len(present)
+    sums = ranks.all_reduce_sums(own)
+
+    def of_kind(wanted: str, is_mean: bool = True) -> Metrics:
+        totals = {name: total for (part, kind, name), total in sums.items() if (part, kind) == ("total", wanted)}
+        counts = {name: sums["count", wanted, name] for name in totals}
+        return {name: totals[name] / (counts[name] or math.nan) if is_mean else int(totals[name]) for name in totals}
+
+    metrics, counts = of_kind("mean") | of_kind("extra"), of_kind("count", is_mean=False)
+    if not metrics:
+        return {}
+    metrics["reward/unscored"] = counts["unscored"]
+    if not math.isnan(metrics["reward/mean"]):
+        rewards = [record["reward"] for record in records if record["reward"] is not None]
+        squares = math.fsum((reward - metrics["reward/mean"]) ** 2 for reward in rewards)
+        lowest, highest = (
+            sign * ranks.all_reduce_max(float(max((sign * reward for reward in rewards), default=-math.inf)))
+            for sign in (-1, 1)
+        )
+        variance = ranks.all_reduce_sums({"squares": squares})["squares"] / counts["scored"] if lowest < highest else 0
+        metrics |= {"reward/std": math.sqrt(variance), "reward/min": lowest, "reward/max": highest}
+    if counts["episodes"]:
+        metrics |= {"env/failed": counts["failed"], "env/episodes": counts["episodes"]}
+    for prefix, calls in of_kind("calls", is_mean=False).items():  # over the episodes that were offered tools
+        metrics[f"{prefix}/calls_mean"] = calls / counts["offered"]
+        metrics[f"{prefix}/error_share"] = sums["total", "errors", prefix] / max(calls, 1)
+    if "kl/ref" in metrics:  # the mean log-ratio of a few samples can fall below 0, which no KL does
+        metrics["kl/ref"] = max(metrics["kl/ref"], 0.0)
+    logged = of_kind("logged").items()
+    return metrics | {name: value for name, value in logged if name not in metrics and not name.startswith(_OURS)}
 
 
-def _tool_metrics(offered: Sequence[Record]) -> Metrics:
-    """Returns the metrics of all tools together, and of each that was called, over the episodes that were offered
-    tools.
-    """
-    calls = [call for record in offered for call in record["tool_calls"]]
-    by_prefix = {"tools": calls} if offered else {}
-    for call in calls:
-        by_prefix.setdefault(f"tools/{call['name']}", []).append(call)
-    metrics = {}
-    for prefix, own in by_prefix.items():
-        metrics[f"{prefix}/calls_mean"] = len(own) / len(offered)
-        metrics[f"{prefix}/error_share"] = sum(call["failed"] for call in own) / max(len(own), 1)
-    return metrics
+def _figures_of(record: Record) -> Iterator[tuple[str, str, float | None]]:
+    """Yields the kind, the name and the value of each figure that a sample adds to. None adds only the name."""
+    reward, has_played = record["reward"], "failure" not in record
+    means = {"reward/mean": reward} | {f"reward/{name}": value for name, value in record["rewards"].items()}
+    if "source" in record:
+        means[f"reward/source/{record['source']}"] = reward
+    of_response = {"response/tokens_mean": record["tokens"], "response/truncated": record["finish"] == "length"}
+    if "turns" in record:
+        of_response |= {"response/turns_mean": _policy_turns(record), "response/forks_mean": record.get("forks", 0)}
+    if "kl" in record:
+        of_response["kl/ref"] = record["kl"]
+    means |= {name: value if has_played else None for name, value in of_response.items()}
+    yield from (("mean", name, value) for name, value in means.items())
+
+    counts = {"scored": reward is not None, "unscored": reward is None, "failed": not has_played}
+    counts |= {"episodes": "turns" in record, "offered": "tool_calls" in record}
+    yield from (("count", name, value) for name, value in counts.items())
+    for name, value in record.get("extras", {}).items():
+        if isinstance(value, float) and abs(value) <= MAX_REWARD:
+            yield "extra", f"reward/{name}", value
+    yield from (("logged", name, value) for name, value in record.get("metrics", {}).items() if name != "step")
+    if "tool_calls" in record:
+        yield from (("calls", "tools", 0), ("errors", "tools", 0))
+    for call in record.get("tool_calls", ()):
+        for prefix in "tools", f"tools/{call['name']}":
+            yield from (("calls", prefix, 1), ("errors", prefix, call["failed"]))
 
 
 def _policy_turns(record: Record) -> int:

@@ -121,7 +121,7 @@ class RolloutSchedule:
 
 
 class Scheduler:
-    """Keeps the schedule full of prompts, and deals them out. Only the first training rank uses it."""
+    """Keeps the schedule full of prompts, and deals them out. Only the first training rank keeps the schedule."""
 
     def __init__(self, prompts: PromptSampler, receivers: int, saved: SavedRollouts, works_ahead: bool = False) -> None:
         """`receivers` is the number of ranks or replicas to which groups are dealt."""
@@ -131,7 +131,7 @@ class Scheduler:
         # The checkpoint's groups, until the first round starts them again.
         self.resumed = {group_id: saved.progress.get(group_id, {}) for group_id in saved.versions}
 
-    def admit(self, step: int, round_number: int, group_indices: Sequence[int]) -> list[list[Assignment]]:
+    def admit(self, step: int, round_number: int, group_indices: Sequence[int]) -> list[dict[GroupId, GroupProgress]]:
         """Returns the groups that each receiver is to start. The engines must sample them from the latest weights."""
         new = []
         for own_step in [step] if round_number else self.schedule.steps_to_admit(step):
@@ -143,11 +143,15 @@ class Scheduler:
 
         resumed, self.resumed = self.resumed, {}
         self.schedule.restart_staleness([group_id for group_id in resumed if not resumed[group_id]], version=step - 1)
-        assignments = [self._assignment(group_id, resumed.get(group_id, {})) for group_id in [*resumed, *new]]
-        dealt: list[list[Assignment]] = [[] for _ in range(self._receivers)]
-        for assignment, receiver in zip(assignments, self._deal(assignments), strict=True):
-            dealt[receiver].append(assignment)
+        group_ids = [*resumed, *new]
+        dealt: list[dict[GroupId, GroupProgress]] = [{} for _ in range(self._receivers)]
+        for group_id, receiver in zip(group_ids, self._deal(group_ids), strict=True):
+            dealt[receiver][group_id] = resumed.get(group_id, {})
         return dealt
+
+    def assignments(self, groups: Mapping[GroupId, GroupProgress]) -> list[Assignment]:
+        """Adds the groups' prompts and seeds. Every training rank can, so rank 0 need not send them."""
+        return [self._assignment(group_id, progress) for group_id, progress in groups.items()]
 
     def is_extra(self, group_id: GroupId) -> bool:
         return group_id.group_index >= self._config.rollout.prompts
@@ -159,10 +163,12 @@ class Scheduler:
         seeds = sample_seeds(round_seed(self._config, group_id.step, group_id.round), seed_index, rollout.samples)
         return Assignment(group_id, self._prompts.train[group_id.prompt_index], seeds, progress)
 
-    def _deal(self, assignments: Sequence[Assignment]) -> list[int]:
-        rollout, group_ids = self._config.rollout, [assignment.group_id for assignment in assignments]
+    def _deal(self, group_ids: Sequence[GroupId]) -> list[int]:
+        rollout, prompts = self._config.rollout, self._prompts.train
         if rollout.max_staleness:
             return [group_id.dealt_to(self._receivers, rollout.prompts) for group_id in group_ids]
         # A synchronous step waits for its slowest replica, so the tokens are balanced.
-        costs = [len(assignment.prompt.ids) + rollout.samples * rollout.max_tokens for assignment in assignments]
+        costs = [
+            len(prompts[group_id.prompt_index].ids) + rollout.samples * rollout.max_tokens for group_id in group_ids
+        ]
         return balanced_ranks(costs, self._receivers, rounds=list(map(self.is_extra, group_ids)))

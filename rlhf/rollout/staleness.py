@@ -17,15 +17,11 @@ def with_staleness_across_ranks(batch: Batch, max_staleness: int, ranks: Ranks) 
             "Call its disable(), or generate inside infer_guard."
         )
     ages = [age for trajectory in trajectories for age in trajectory.staleness(batch.step)]
-    mean, oldest = ranks.all_reduce_objects((sum(ages), len(ages), max(ages, default=0)), _mean_and_max)
+    sums = ranks.all_reduce_sums({"ages": sum(ages), "tokens": len(ages)})
+    mean, oldest = sums["ages"] / max(sums["tokens"], 1), ranks.all_reduce_max(max(ages, default=0))
     if oldest > max_staleness:
         raise SyncError(
             f"Step {batch.step} has tokens from stale weights, which are {counted(oldest, 'step')} old. "
             f"rollout.max_staleness allows {max_staleness}, so the engine has missed a sync."
         )
     return replace(batch, metrics=batch.metrics | {"rollout/staleness_mean": mean, "rollout/staleness_max": oldest})
-
-
-def _mean_and_max(by_rank: list[tuple[int, int, int]]) -> tuple[float, int]:
-    totals, counts, oldest = zip(*by_rank, strict=True)
-    return sum(totals) / max(sum(counts), 1), max(oldest)

@@ -47,9 +47,11 @@ class ColocatedProbe:
         if texts:
             own = trainer_logprobs_across_ranks(self._policy, texts, self._temperature)
             trainer_logprobs = self._ranks.broadcast_object(own)  # so that all ranks reach one verdict
-            by_rank = self._ranks.all_gather(self._engine_logprobs)
-            of_replicas = dict(enumerate(by_rank[:: self._predictor.replica.size]))
-            self.gap = checked_mismatch(of_replicas, trainer_logprobs, self._limit, version)
+            ranks, size = self._ranks, self._predictor.replica.size
+            gap = _mismatch(self._engine_logprobs, trainer_logprobs)
+            if failed := ranks.all_reduce_first(None if gap <= self._limit else (gap, ranks.rank // size)):
+                _check(failed[0], self._limit, failed[1] if ranks.size > size else None, version)
+            self.gap = ranks.all_reduce_sums({"gap": gap})["gap"] / ranks.size
 
 
 def choose_across_ranks(
@@ -103,11 +105,16 @@ def checked_mismatch(
     of_replicas: Mapping[int, list[float]], trainer_logprobs: list[float], limit: float, version: int
 ) -> float:
     """The mean gap. Raises `SyncError` if any one replica's is over the limit."""
-    gaps = []
-    for replica, logprobs in sorted(of_replicas.items()):
-        gaps.append(
-            statistics.fmean(abs(ours - theirs) for ours, theirs in zip(trainer_logprobs, logprobs, strict=True))
-        )
-        which = f" on replica {replica}" if len(of_replicas) > 1 else ""
-        check_mismatch(gaps[-1], limit, f"on the probe{which}, with the weights after step {version}")
-    return statistics.fmean(gaps)
+    gaps = {replica: _mismatch(logprobs, trainer_logprobs) for replica, logprobs in sorted(of_replicas.items())}
+    for replica, gap in gaps.items():
+        _check(gap, limit, replica if len(gaps) > 1 else None, version)
+    return statistics.fmean(gaps.values())
+
+
+def _mismatch(engine_logprobs: list[float], trainer_logprobs: list[float]) -> float:
+    return statistics.fmean(abs(ours - theirs) for ours, theirs in zip(trainer_logprobs, engine_logprobs, strict=True))
+
+
+def _check(gap: float, limit: float, replica: int | None, version: int) -> None:
+    which = "" if replica is None else f" on replica {replica}"
+    check_mismatch(gap, limit, f"on the probe{which}, with the weights after step {version}")

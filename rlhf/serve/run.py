@@ -146,7 +146,7 @@ def _load_learner(
     if tokens == "auto":
         tokens = MICRO_BATCH_TOKEN_RANGE[groups.device().type][0]
     memory = MemoryPlan(0, tokens, gradient_checkpointing=train.gradient_checkpointing is True)
-    mesh = Mesh.data_parallel(ranks, zero_stage=0)
+    mesh = Mesh.of(ranks, memory)
     settings = LearnerSettings(mesh, memory, dtype, context, 1.0, compiles=False, optimizer="adamw", stop=stop)
     return MultiLoraLearner(model, settings)
 

@@ -83,14 +83,19 @@ class RunFolder:
         """The rows of a metrics file. Each has an integer `step`, and a figure that was not finite reads as None."""
         return self._read_log(name, _is_metrics_row)
 
-    def read_samples(self, name: str) -> list[LoggedSample]:
-        """The samples of a step. An earlier release may have logged them with secrets, which are hidden here."""
-        return without_known_secrets(self._read_log(name, _is_sample_row))
+    def read_samples(self, name: str, most: int | None = None) -> list[LoggedSample]:
+        """The first samples of a step, or all. An earlier release may have logged secrets, which are hidden here."""
+        return without_known_secrets(self._read_log(name, _is_sample_row, most))
 
-    def _read_log(self, name: str, is_whole: Callable[[Mapping[str, object]], bool]) -> list[Any]:
+    def _read_log(
+        self, name: str, is_whole: Callable[[Mapping[str, object]], bool], most: int | None = None
+    ) -> list[Any]:
         """Skips damaged lines, and a last line that a kill cut short: a log must never block a resume."""
         path = self.path / name
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        if not path.exists():
+            return []
+        with path.open("rb") as file:
+            lines = [line for line in itertools.islice(file, most) if line.endswith(b"\n")]
         rows, damaged = [], []
         for number, line in enumerate(lines, start=1):
             row = _json_object(line)

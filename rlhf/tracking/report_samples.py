@@ -21,6 +21,7 @@ _SHOWN_PICTURES, _PICTURE_PIXELS = 4, 192  # of one prompt; on each side
 _RANKED_STEPS, _EXTREMES = 5, 3  # the steps whose best and worst samples are shown, and how many of each
 MOST_LISTED = 2000  # samples in the page's search
 _MOST_SAMPLED_STEPS = 40
+_MOST_READ = 2048  # samples of a step, so that the work of rank 0, which writes a live report, does not grow with it
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def last_episode(folder: RunFolder, steps: Sequence[Metrics]) -> Answer | None:
     if not steps or "response/turns_mean" not in steps[-1]:
         return None
     step = int(steps[-1]["step"])
-    answers = [Answer(step, sample) for sample in folder.read_samples(f"rollouts/step-{step}.jsonl")]
+    answers = [Answer(step, sample) for sample in folder.read_samples(f"rollouts/step-{step}.jsonl", _MOST_READ)]
     return max(answers, key=lambda answer: len(answer.turns), default=None)
 
 
@@ -91,7 +92,7 @@ def answer_pairs(folder: RunFolder, kind: str, rows: Sequence[Metrics]) -> list[
     def first_answers(steps: Sequence[int]) -> dict[str, Answer]:
         answers: dict[str, Answer] = {}
         for step in steps:
-            for sample in folder.read_samples(f"{kind}/step-{step}.jsonl"):
+            for sample in folder.read_samples(f"{kind}/step-{step}.jsonl", _MOST_READ):
                 answers.setdefault(sample["row"], Answer(step, sample))
         return answers
 
@@ -113,7 +114,7 @@ def best_and_worst(folder: RunFolder, rows: Sequence[Metrics]) -> dict[int, list
     """Pairs some of the best and the worst samples, by reward or by loss, for a few steps with the last first."""
     found = {}
     for step in _spread([int(row["step"]) for row in rows], _RANKED_STEPS):
-        answers = [Answer(step, sample) for sample in folder.read_samples(f"rollouts/step-{step}.jsonl")]
+        answers = [Answer(step, sample) for sample in folder.read_samples(f"rollouts/step-{step}.jsonl", _MOST_READ)]
         ranked = [answer for answer in answers if answer.figures]
         ranked.sort(key=lambda entry: -entry.figures["reward"] if "reward" in entry.figures else entry.figures["loss"])
         count = min(_EXTREMES, len(ranked) // 2)
@@ -132,7 +133,7 @@ def listed(folder: RunFolder, rows: Sequence[Metrics], text: str | None) -> tupl
     found: list[Answer] = []
     is_all = len(chosen) == len(steps)
     for step in chosen:
-        samples = folder.read_samples(f"rollouts/step-{step}.jsonl")
+        samples = folder.read_samples(f"rollouts/step-{step}.jsonl", None if text else _MOST_READ)
         if text:
             samples = [entry for entry in samples if text.casefold() in _words_of(entry).casefold()]
         room = MOST_LISTED - len(found) if text else MOST_LISTED // len(chosen)

@@ -23,7 +23,6 @@ from rlhf.utils.redact import without_known_secrets
 
 _HEADLINES = {"reward/mean": "reward", "train/loss": "loss", "train/accuracy": "accuracy", "kl/teacher": "teacher KL"}
 _HELD_OUT_HEADLINES = {"eval/reward": "reward", "eval/loss": "loss", "eval/accuracy": "accuracy"}
-_SAMPLE_FOLDERS = {"train": "rollouts", "eval": "evals"}
 _SHOWN_ANSWERS = 3  # in the closing summary
 _SHOWN_CHARS = 160
 _REFRESH_SECONDS = 30  # of a live report, at least
@@ -42,6 +41,7 @@ class Tracker:
         self._steps = config.train.steps
         self._length_key = "data.epochs" if config.data.epochs else "train.steps"
         self._samples = not config.trains_on_examples
+        self._step_samples = config.rollout.prompts * config.rollout.samples
         self._is_main = groups.rank() == 0
         self._history = folder.read_lines("metrics.jsonl") if self._is_main else []
         self._evaluations = folder.read_lines("evals/metrics.jsonl") if self._is_main else []
@@ -137,12 +137,15 @@ class Tracker:
             log("Stopped before the first step was done.")
 
     def log_step(self, step: int, metrics: Metrics, records: Records) -> None:
-        if not self._is_main:
+        """`records` are this rank's own, of which the trackers show a few."""
+        if not self._services:
             return
-        self._log_samples("train", step, metrics, records)
+        self._services.log(step, metrics, "train", without_known_secrets(records))
         self._folder.write_lines("metrics.jsonl", [{"step": step, **metrics}], append=True)
         if metrics.get("reward/unscored") and not any(earlier.get("reward/unscored") for earlier in self._history):
-            warn(f"{metrics['reward/unscored']} of {counted(len(records), 'sample')} of step {step} got no reward.")
+            warn(
+                f"{metrics['reward/unscored']} of {counted(self._step_samples, 'sample')} of step {step} got no reward."
+            )
         self._history.append({"step": step, **metrics})
         if len(self._history) >= RECENT_STEPS:
             self._warn_of_new_problems()
@@ -156,20 +159,15 @@ class Tracker:
             log(f"step {step}/{self._steps}  {status}")
         self._refresh_report()
 
-    def _log_samples(self, kind: str, step: int, metrics: Metrics, records: Records) -> None:
-        """Writes samples to the folder and to the trackers. The report and the summary read them from the folder."""
-        records = without_known_secrets(records)
-        self._folder.write_lines(f"{_SAMPLE_FOLDERS[kind]}/step-{step}.jsonl", records)
-        if self._services:
-            self._services.log(step, metrics, kind, records)
-
     def show_evaluating(self) -> None:
         self._bar.update(self._task, description="evaluating")
 
     def log_evaluation(self, step: int, metrics: Metrics, records: Records) -> None:
-        if not self._is_main:
+        if not self._services:
             return
-        self._log_samples("eval", step, metrics, records)
+        records = without_known_secrets(records)
+        self._folder.write_lines(f"evals/step-{step}.jsonl", records)
+        self._services.log(step, metrics, "eval", records)
         if self.latest.get("step") == step:
             self._history[-1] |= metrics
             self._folder.write_lines("metrics.jsonl", self._history)

@@ -272,7 +272,7 @@ def _learner_settings(
     config: Config, work: Workload, plan: Plan, folder: RunFolder, stop: StopRequest, ranks: Ranks
 ) -> LearnerSettings:
     learner_settings = LearnerSettings(
-        mesh=Mesh.data_parallel(ranks, plan.memory.zero_stage),
+        mesh=Mesh.of(ranks, plan.memory),
         memory=plan.memory,
         dtype=work.dtype,
         max_length=work.max_length,

@@ -11,7 +11,7 @@ from rlhf.distributed.ranks import Ranks
 from rlhf.learner.outputs import LogprobModel, forward_samples
 from rlhf.rollout.dataset import ExampleLoader
 from rlhf.rollout.interface import RolloutWorker
-from rlhf.rollout.records import Record, broadcast_summary, gather_records, mean
+from rlhf.rollout.records import Record, gather_records, mean, records_of, summary_across_ranks
 from rlhf.rollout.sampling import eval_sampling
 from rlhf.train.models import Models
 from rlhf.types import Group, Metrics, Prompt, Sample, Sampling, samples_of
@@ -39,8 +39,11 @@ def evaluate_samples_across_ranks(
     for name, groups in rollout.held_out(sets, steps_done).items():
         samples = samples_of(groups)
         notes = _kl_of_each_sample(samples, models.policy, reference, temperature) if reference else None
-        records = gather_records(groups, ranks, notes)
-        summary = {_SHORT_NAMES.get(key, key): value for key, value in broadcast_summary(records, ranks).items()}
+        own = records_of(groups, notes)
+        summary = {
+            _SHORT_NAMES.get(key, key): value for key, value in summary_across_ranks(own.values(), ranks).items()
+        }
+        records = gather_records(own, ranks)
         summary |= ranks.broadcast_object(_pass_rates(records, config))
         if models.teacher and config.algo.distill_coef:
             summary["kl/teacher"] = _all_reduce_teacher_kl(groups, models.policy, models.teacher, temperature, ranks)
@@ -114,7 +117,7 @@ def _all_reduce_teacher_kl(
 ) -> float:
     total, samples = 0.0, samples_of(groups)
     singly = [Group(group.prompt, [sample]) for group in groups for sample in group.samples]
-    for start in range(0, ranks.all_reduce_objects(len(samples), max), _TAUGHT_AT_ONCE):
+    for start in range(0, ranks.all_reduce_max(len(samples)), _TAUGHT_AT_ONCE):
         taught = teacher.with_states_across_ranks(singly[start : start + _TAUGHT_AT_ONCE])
         total += sum(outputs.teacher_kl.sum().item() for outputs in forward_samples(policy, taught, temperature))
     sums = ranks.all_reduce_sums({"kl": total, "tokens": sum(sample.action_count for sample in samples)})

@@ -13,6 +13,7 @@ from rlhf.distributed.threads import one_thread_on_gpu
 from rlhf.errors import UserError
 from rlhf.models.export import export_across_ranks, name_after_export, write_on_all_ranks
 from rlhf.tracking.clock import Clock, peak_memory_gb
+from rlhf.tracking.samples import write_samples_across_ranks
 from rlhf.tracking.tracker import Tracker
 from rlhf.train import health
 from rlhf.train.callbacks import Outcome
@@ -79,14 +80,16 @@ class TrainingLoop:
         while run.step < steps and not is_last:
             run.stop.check_across_ranks(ranks)
             metrics, records = train_step(run.step + 1, run.rollout, run.algorithm, run.updater)
-            metrics["memory/peak_gb"] = ranks.all_reduce_objects(peak_memory_gb(), max)
+            metrics["memory/peak_gb"] = ranks.all_reduce_max(peak_memory_gb())
             heap.after_step()
             run.step += 1
             self._note_state()
             run.stop.mid_update = False
 
-            tracker.log_step(run.step, metrics, records)
-            health.check_step_across_ranks(run, tracker, metrics, records)
+            write_samples_across_ranks(run.folder.path / f"rollouts/step-{run.step}.jsonl", records, ranks)
+            own_records = [records[index] for index in sorted(records)]
+            tracker.log_step(run.step, metrics, own_records)
+            health.check_step_across_ranks(run, tracker, metrics, own_records)
             is_last = self._notify("on_step", metrics) or run.step == steps
             if is_last or (save_every and run.step % save_every == 0):  # first, so that no evaluation can lose it
                 self._save()

@@ -34,7 +34,9 @@ class Updater:
         self.skips_in_a_row: dict[Role, int] = dict.fromkeys(learners, 0)
         head = learners["policy"].policy_model.value_head
         # Adam moves every weight by about the rate, so a value moves by about the rate times the head's width.
-        head_lr = config.critic.lr or ((2 if head.pools else 1) / full_numel(next(head.parameters())) if head else 0.0)
+        head_lr = config.critic.lr or 0.0
+        if head and not head_lr:
+            head_lr = (1 if head.pooled_weight is None else 2) / full_numel(head.weight)
         self._policy_schedule = Schedule(config.train, config.train.lr, idle_steps=config.critic.warmup)
         self._value_head_schedule = Schedule(config.train, head_lr)
         self._critic_schedule = Schedule(config.train, config.critic.lr or config.train.lr)

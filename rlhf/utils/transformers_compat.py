@@ -78,3 +78,8 @@ def loading_shards_by_layer() -> Iterator[None]:
 def encodes_by_its_backend_alone(tokenizer: Tokenizer) -> bool:
     """False for a pure-Python tokenizer, and for a class that changes the text first, as Code Llama's does."""
     return type(tokenizer)._encode_plus is PreTrainedTokenizerFast._encode_plus
+
+
+def takes_routed_tokens(module: object) -> bool:
+    """Whether this is one of transformers' stacks of experts, which are given tokens, their experts and the weights."""
+    return hasattr(module, "_is_expert_parallel")

@@ -15,7 +15,16 @@ RECIPES = [path for path in sorted(ROOT.glob("configs/*.yaml")) if "rlhf plan" i
 SHAPES = {
     "Qwen/Qwen2.5-0.5B-Instruct": (896, 4864, 24, 14, 2, 151936, True),
     "Qwen/Qwen2.5-7B-Instruct": (3584, 18944, 28, 28, 4, 152064, False),
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B": (3584, 18944, 28, 28, 4, 152064, False),
+    "Qwen/Qwen3-30B-A3B": (2048, 6144, 48, 32, 4, 151936, False),
     "Skywork/Skywork-Reward-V2-Qwen3-1.7B": (2048, 6144, 28, 16, 8, 151936, True),
+}
+MORE = {
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B": {"max_position_embeddings": 131072},
+    "Qwen/Qwen3-30B-A3B": {
+        **{"model_type": "qwen3_moe", "head_dim": 128},
+        **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    },
 }
 NAMES = (
     "hidden_size",
@@ -37,7 +46,8 @@ def with_models(path, folder_of):
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_fits_the_hardware_that_it_names_and_runs(path, model_folder, tmp_path):
     def shape(_, name):
-        transformers.Qwen2Config(**dict(zip(NAMES, SHAPES[name], strict=True))).save_pretrained(tmp_path / name)
+        sizes = {"model_type": "qwen2", **dict(zip(NAMES, SHAPES[name], strict=True))} | MORE.get(name, {})
+        transformers.AutoConfig.for_model(**sizes).save_pretrained(tmp_path / name)
         return tmp_path / name
 
     def small(key, _):
@@ -53,6 +63,7 @@ def test_a_recipe_fits_the_hardware_that_it_names_and_runs(path, model_folder, t
         f"output={tmp_path}/run",
         "wandb.mode=disabled",
         "train.steps=1",
+        "train.sequence_parallel=1",
     ]
     words += ["rollout.engine=hf", "rollout.tensor_parallel=1", "rollout.prompts=2", "rollout.max_tokens=6"]
     with Trainer(load_config(path, with_models(path, small) + words)) as trainer:

@@ -141,10 +141,11 @@ def test_four_ranks_as_two_replicas(settings_for, make_trainer, tmp_path):
     layout = ("train.zero_stage=3", "rollout.tensor_parallel=2", "rollout.offload=true", f"output={tmp_path}/four")
     loads = [settings_for(*COMMON, f"rollout.samples={n}", f"output={tmp_path}/{n}-samples") for n in (4, 32)]
     run_layouts(4, [settings_for(*settings, *layout), *loads], tmp_path)
-    # Only rank 0, which logs them, hears of the others' samples.
+    # No rank hears of all the samples.
     few, many = ([rank["bytes in fit"] for rank in seen_in(tmp_path / f"{n}-samples")] for n in (4, 32))
     growth = [more - fewer for more, fewer in zip(many, few, strict=True)]
-    assert growth[0] > 20_000 and max(growth[1:]) < 0.05 * growth[0]  # the others get a seed for each sample, no more
+    logged = sum(path.stat().st_size for path in tmp_path.glob("32-samples/rollouts/*.jsonl"))
+    assert max(growth) < 0.02 * logged
     alone = make_trainer(*settings, *ALONE)
     alone.fit()
     assert_same_steps(tmp_path / "four", alone.output)

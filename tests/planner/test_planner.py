@@ -1,5 +1,6 @@
 """The memory planner, and its choice of what to compile."""
 
+import families
 import pytest
 import torch
 import transformers
@@ -39,6 +40,44 @@ def test_the_plan_follows_the_hardware(seven_billion):
     )
     assert planned(seven_billion, 1, 80).memory.offload_optimizer
     assert not planned(seven_billion, 1, 24).fits and planned(seven_billion, 1, 40, "model.lora.rank=16").fits
+
+
+def test_sequences_are_split_only_if_one_would_not_fit_otherwise(seven_billion, tmp_path):
+    long = (*seven_billion, "rollout.max_tokens=127000", "rollout.prompts=8")
+    folder = seven_billion[0].partition("=")[2]
+    transformers.AutoConfig.from_pretrained(folder, max_position_embeddings=131072).save_pretrained(tmp_path)
+    long += (f"model.path={tmp_path}",)
+    assert planned(long, 8, 80).fits and planned(long, 8, 80).memory.sequence_parallel == 1
+    assert not planned(long, 8, 80, "train.offload_activations=false", "train.sequence_parallel=1").fits
+    auto, four = (
+        planned(long, 8, 80, "train.offload_activations=false", f"train.sequence_parallel={n}") for n in ("auto", 4)
+    )
+    assert auto.fits and auto.memory.sequence_parallel == 2
+    assert auto.phases["train"].device["activations"] == pytest.approx(
+        2 * four.phases["train"].device["activations"], rel=0.05
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "gpus", "settings", "reason"),
+    [
+        ("llama", 1, "train.sequence_parallel=2", "does not divide the run's 1 training rank"),
+        ("llama", 4, "train.sequence_parallel=4", "does not divide the policy's 2 attention heads"),
+        ("lfm2", 2, "train.sequence_parallel=2", "the policy's recurrent layers need the whole sequence"),
+        ("llama", 2, "train.expert_parallel=2", "the model has no experts"),
+        ("mixtral", 3, "train.expert_parallel=2", "does not divide the run's 3 training ranks"),
+        ("mixtral", 8, "train.expert_parallel=8", "does not divide the 4 experts"),
+        ("mixtral", 2, "train.expert_parallel=2 train.zero_stage=2", "needs ZeRO-3"),
+        ("mixtral", 2, "train.expert_parallel=2 model.lora.rank=2 model.lora.experts=true", "model.lora.experts"),
+    ],
+)
+def test_a_split_that_cannot_work_is_refused_and_auto_leaves_it_out(tmp_path, family, gpus, settings, reason):
+    families.config_of(family).save_pretrained(tmp_path)
+    words = [f"model.path={tmp_path}", "algo.name=grpo", "data.max_prompt_tokens=64", *settings.split()]
+    with pytest.raises(UserError, match=reason):
+        planned(words, gpus, 80)
+    memory = planned(words, gpus, 80, "train.sequence_parallel=auto", "train.expert_parallel=auto").memory
+    assert (memory.sequence_parallel, memory.expert_parallel) == (1, 4 if gpus == 8 else 1)
 
 
 def test_each_side_of_a_split_is_planned_by_itself(seven_billion, capsys):

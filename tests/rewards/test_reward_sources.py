@@ -23,7 +23,7 @@ from rlhf.config.schema import DataConfig, RewardConfig
 from rlhf.data.columns import Row, load_rows
 from rlhf.distributed.ranks import ALONE
 from rlhf.rewards.combined import Rewards
-from rlhf.rollout.records import broadcast_summary, gather_records
+from rlhf.rollout.records import records_of, summary_across_ranks
 from rlhf.types import Group, Prompt, Sample, Trajectory
 
 CHAT = [{"role": "user", "content": "19 + 4?"}]
@@ -173,7 +173,7 @@ def test_the_other_graders(source, answer, texts, expected):
 def test_a_data_source_picks_its_grader():
     group = scored(texts=["#### 23", "23"], columns={"data_source": "openai/gsm8k"})
     assert (
-        broadcast_summary(gather_records([group], ALONE), ALONE)["reward/source/openai/gsm8k"]
+        summary_across_ranks(records_of([group]).values(), ALONE)["reward/source/openai/gsm8k"]
         == 0.5
         == group.samples[0].reward / 2
     )
@@ -213,9 +213,9 @@ def test_verl_and_openrlhf_functions_are_called_as_they_expect():
     assert [sample.reward for sample in group.samples] == score(batched, columns=columns) == [1, 0, 0, 1]
     assert calls[0] == ("toy", "23", "23", {"index": 3}, 2)
     assert (
-        broadcast_summary(gather_records([group], ALONE), ALONE)["reward/compute_score/acc"] == 0.5
+        summary_across_ranks(records_of([group]).values(), ALONE)["reward/compute_score/acc"] == 0.5
     )  # of the two rows that have it
-    metrics = broadcast_summary(gather_records([scored(reward_func)], ALONE), ALONE)
+    metrics = summary_across_ranks(records_of([scored(reward_func)]).values(), ALONE)
     assert [metrics[f"reward/{name}"] for name in ("mean", "reward_func/scores", "reward_func/seen")] == [0.25, 1, 4]
 
 

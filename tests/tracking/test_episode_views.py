@@ -5,7 +5,7 @@ from scripted import json_call, played
 
 from rlhf import Environment, Step, ToolEnvironment
 from rlhf.distributed.ranks import ALONE
-from rlhf.rollout.records import broadcast_summary, gather_records
+from rlhf.rollout.records import records_of, summary_across_ranks
 from rlhf.tracking.report import write_report
 from rlhf.types import Group, Prompt
 
@@ -25,7 +25,7 @@ def test_calls_and_errors_are_counted_by_tool():
         ["1</s>"],
     )
     samples = [played(tiny.tokenizer(), turns, environment=ToolEnvironment([divide])) for turns in scripts]
-    metrics = broadcast_summary(gather_records([Group(Prompt("row", "", "", [], {}), samples)], ALONE), ALONE)
+    metrics = summary_across_ranks(records_of([Group(Prompt("row", "", "", [], {}), samples)]).values(), ALONE)
     assert {name: value for name, value in metrics.items() if name.startswith("tools/")} == {
         "tools/calls_mean": 1.5,
         "tools/error_share": 2 / 3,
