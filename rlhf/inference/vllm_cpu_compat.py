@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, one_hot
 
 from rlhf.distributed import groups
 from rlhf.distributed.ranks import Ranks
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 VllmModule = Any  # one of vLLM's layers, or its whole model, whose attributes depend on the layer and the device
-_RowsBySlot = dict[int, slice | Tensor]
 
 
 def without_needless_compiling(llm: "LLM") -> AbstractContextManager[object]:
@@ -175,13 +174,23 @@ def _use_a_product_for_each_adapter(model: VllmModule) -> None:
         wrapper.add_lora_embedding = lambda *_, **__: None  # an adapter on the embeddings is merged into them
 
 
+class _RowsBySlot(NamedTuple):
+    """A batch's rows, laid out so that one batched product serves all of its adapters."""
+
+    slots: slice  # from the first in use to the last
+    table: Tensor  # a line of rows for each of those, padded with row 0
+    rows: Tensor  # those that have an adapter
+    places: Tensor  # of those, in the flattened table
+    is_uniform: bool  # whether every row has the same adapter
+
+
 class _AdapterProducts:
     """Adds each slot's update to the rows of a batch that use the slot."""
 
     def __init__(self, wrapper: "PunicaWrapperCPU") -> None:
         self._wrapper, self._update_metadata = wrapper, wrapper.update_metadata
-        self._token_rows: _RowsBySlot = {}
-        self._logit_rows: _RowsBySlot = {}
+        self._token_rows: _RowsBySlot | None = None
+        self._logit_rows: _RowsBySlot | None = None
 
     def update_metadata(self, *args: object, **kwargs: object) -> None:
         """vLLM calls this whenever the slots of a batch's tokens have changed."""
@@ -205,23 +214,26 @@ class _AdapterProducts:
         _add_updates(logits[:, : up.shape[2]], hidden, down, up, scale, self._logit_rows)  # vLLM pads the logits
 
 
-def _rows_by_slot(slots: Tensor) -> _RowsBySlot:
-    """`slots` has each row's slot, or -1 where it has no adapter."""
-    distinct = slots.unique().tolist()
-    if len(distinct) == 1:  # and so for any number of rows, as when a prompt's tokens are scored
-        return {slot: slice(None) for slot in distinct if slot >= 0}
-    by_slot: _RowsBySlot = {}
-    for slot in set(distinct) - {-1}:
-        rows = (slots == slot).nonzero()[:, 0]
-        first, last = int(rows[0]), int(rows[-1])
-        by_slot[slot] = slice(first, last + 1) if last + 1 - first == len(rows) else rows
-    return by_slot
+def _rows_by_slot(slots: Tensor) -> _RowsBySlot | None:
+    """`slots` has each row's slot, or -1 where it has no adapter. Returns None if no row has one."""
+    rows = (slots >= 0).nonzero()[:, 0]
+    if not len(rows):
+        return None
+    used = slice(int(slots[rows].min()), int(slots.max()) + 1)
+    line = slots[rows] - used.start
+    column = one_hot(line).cumsum(0).gather(1, line[:, None])[:, 0] - 1
+    table = rows.new_zeros(used.stop - used.start, int(column.max()) + 1).index_put_((line, column), rows)
+    return _RowsBySlot(used, table, rows, line * table.shape[1] + column, len(slots.unique()) == 1)
 
 
-def _add_updates(output: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float, by_slot: _RowsBySlot) -> None:
-    for slot, rows in by_slot.items():
-        low_rank = linear(inputs[rows], down[slot, 0])
-        if isinstance(rows, slice):
-            output[rows].addmm_(low_rank, up[slot, 0].T, alpha=scale)
-        else:
-            output.index_add_(0, rows, linear(low_rank, up[slot, 0]), alpha=scale)
+def _add_updates(
+    output: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float, by_slot: _RowsBySlot | None
+) -> None:
+    if by_slot is None:
+        return
+    down, up = down[by_slot.slots, 0], up[by_slot.slots, 0]
+    if by_slot.is_uniform:  # and so for any number of rows, as when a prompt's tokens are scored
+        output.addmm_(linear(inputs, down[0]), up[0].T, alpha=scale)
+    else:
+        updates = inputs[by_slot.table].bmm(down.mT).bmm(up.mT)
+        output.index_add_(0, by_slot.rows, updates.flatten(0, 1)[by_slot.places], alpha=scale)

@@ -36,7 +36,6 @@ from rlhf.models.load import (
     policy_class,
     resolve_dtype,
 )
-from rlhf.planner.choose import MICRO_BATCH_TOKEN_RANGE
 from rlhf.serve.api import Api
 from rlhf.serve.clients import Snapshots
 from rlhf.serve.http import application
@@ -53,6 +52,7 @@ from rlhf.utils.console import log, noise_to, terminal, warn
 
 _KEEP_ALIVE_SECONDS = 3600  # a connection that closes just as it is reused would cost the client a retry
 _SECONDS_BETWEEN_EXPIRIES = 600
+_MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 16384}  # enough to keep the device busy, so more would only take memory
 
 NextRound = Callable[[Results], Round]
 
@@ -144,7 +144,7 @@ def _load_learner(
     # A pass that runs out of memory takes smaller micro-batches by itself, and then recomputes its activations.
     tokens = train.micro_batch_tokens
     if tokens == "auto":
-        tokens = MICRO_BATCH_TOKEN_RANGE[groups.device().type][0]
+        tokens = _MICRO_BATCH_TOKENS[groups.device().type]
     memory = MemoryPlan(0, tokens, gradient_checkpointing=train.gradient_checkpointing is True)
     mesh = Mesh.of(ranks, memory)
     settings = LearnerSettings(mesh, memory, dtype, context, 1.0, compiles=False, optimizer="adamw", stop=stop)
