@@ -24,7 +24,7 @@ import rlhf
 from rlhf.models.toy import save_toy_model, toy_reward
 
 STEPS, PROMPTS_OF_A_RANK, SAMPLES = 4, 8, 8
-TEXT = "The river ran high that spring, and higher still. " * 4
+TEXT = "The river ran high that spring, and higher still. " * 2
 
 
 def socket_bytes() -> tuple[int, int]:

@@ -47,6 +47,11 @@ ENGINES = {  # each with its family, the run's plan and the user's keys
         {},
     ),
     "lora": ("qwen3", PLANNED, {}),
+    "served": (
+        "qwen3",
+        EnginePlan(256, may_stay_awake=True, shares_weights=True, adapter_slots=8, adapter_rank=32),
+        {},
+    ),
     "float32 head": ("qwen3", PLANNED, {}),
     "tensor parallel": ("qwen3", PLANNED, {"tensor_parallel": 2}),
     "fp8": ("qwen3", PLANNED, {"vllm": {"quantization": "fp8", "kv_cache_dtype": "fp8"}}),

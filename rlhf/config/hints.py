@@ -109,6 +109,8 @@ _DOTTED_NAMES = {
     "rollout.tensor_parallel": "rollout.tensor_model_parallel_size vllm.tensor_parallel_size",
     "rollout.vllm.gpu_memory_utilization": "rollout.gpu_memory_utilization vllm.gpu_memory_utilization",
     "rollout.vllm.enforce_eager": "rollout.enforce_eager",
+    "train.sequence_parallel": "actor.ulysses_sequence_parallel_size",
+    "train.expert_parallel": "actor.megatron.expert_model_parallel_size",
     "env.max_turns": "rollout.multi_turn.max_assistant_turns",
     "algo.advantage": "algorithm.adv_estimator algorithm.norm_adv_by_std_in_grpo algo.advantage.estimator",
     "algo.loss": "actor.policy_loss.loss_mode",

@@ -32,9 +32,8 @@ def write_samples_across_ranks(path: Path, records: Mapping[int, Mapping[str, ob
             partial.write_bytes(b"")
     start = ranks.sum_of_lower_ranks(len(data))
     with raise_on_all_ranks(ranks), writing(path), partial.open("r+b") as file:
-        with suppress(
-            OSError
-        ):  # NFS keeps two hosts' writes to one page apart only under a lock. Others may have none.
+        # NFS keeps two hosts' writes to one page apart only under a lock. Other file systems may have no locks.
+        with suppress(OSError):
             fcntl.lockf(file, fcntl.LOCK_EX, len(data) or 1, start)
         file.seek(start)
         file.write(data)
