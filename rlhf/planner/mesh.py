@@ -3,6 +3,7 @@
 import math
 
 from rlhf.errors import UserError
+from rlhf.learner.zero import user_config
 from rlhf.planner.shapes import Workload
 from rlhf.utils.console import counted
 
@@ -15,13 +16,14 @@ def sequence_parallel_sizes(work: Workload, ranks: int) -> list[int]:
     given = work.config.train.sequence_parallel
     if given == "auto":
         sizes = [size for size in range(2, ranks + 1) if 2 * work.max_length > size * _LEAST_TOKENS_TO_SPLIT]
-        return [1, *(size for size in sizes if not sequence_obstacle(work, ranks, size))]
-    if given > 1 and (obstacle := sequence_obstacle(work, ranks, given)):
-        raise UserError(f"train.sequence_parallel is {given}, but {obstacle}. Change it, or remove it.")
+        return [1, *(size for size in sizes if not _sequence_obstacle(work, ranks, size))]
+    if given > 1 and (obstacle := _sequence_obstacle(work, ranks, given)):
+        possible = [size for size in range(2, ranks + 1) if not _sequence_obstacle(work, ranks, size)]
+        raise _refusal("train.sequence_parallel", given, obstacle, possible, ranks)
     return [given]
 
 
-def sequence_obstacle(work: Workload, ranks: int, size: int) -> str | None:
+def _sequence_obstacle(work: Workload, ranks: int, size: int) -> str | None:
     if ranks % size:
         return f"that does not divide the run's {counted(ranks, 'training rank')}"
     if work.images:
@@ -41,13 +43,14 @@ def expert_parallel_size(work: Workload, ranks: int, stages: list[int]) -> int:
     size = math.gcd(ranks, work.policy.experts, _RANKS_OF_A_NODE) if given == "auto" else given
     obstacle = _expert_obstacle(work, ranks, stages, size) if size > 1 else None
     if obstacle and given != "auto":
-        raise UserError(f"train.expert_parallel is {given}, but {obstacle}. Change it, or remove it.")
+        possible = [size for size in range(2, ranks + 1) if not _expert_obstacle(work, ranks, stages, size)]
+        raise _refusal("train.expert_parallel", given, obstacle, possible, ranks)
     return 1 if obstacle else size
 
 
 def _expert_obstacle(work: Workload, ranks: int, stages: list[int], size: int) -> str | None:
     if not work.policy.experts:
-        return "the model has no experts that transformers stacks in one tensor"
+        return "the model has no experts, or none that transformers stacks in one tensor"
     if ranks % size:
         return f"that does not divide the run's {counted(ranks, 'training rank')}"
     if work.policy.experts % size:
@@ -55,5 +58,22 @@ def _expert_obstacle(work: Workload, ranks: int, stages: list[int], size: int) -
     if any(shape.adapted_experts for shape in work.learners):
         return "peft adds an adapter to all of a layer's experts at once (model.lora.experts)"
     if 3 not in stages:
-        return "that needs ZeRO-3, which train.zero_stage, train.optimizer or model.quantize rules out"
+        return f"that needs ZeRO-3, which {_why_not_zero_3(work)} rules out"
     return None
+
+
+def _why_not_zero_3(work: Workload) -> str:
+    train = work.config.train
+    if any(shape.quantized for shape in (*work.learners, work.reference, work.teacher) if shape):
+        return "a model in 4 bits"
+    if train.zero_stage != "auto":
+        return f"train.zero_stage={train.zero_stage}"
+    if "stage" in user_config(train, work.dtype).get("zero_optimization", {}):
+        return "the stage in train.deepspeed"
+    return f"train.optimizer={train.optimizer}"
+
+
+def _refusal(key: str, given: int, obstacle: str, possible: list[int], ranks: int) -> UserError:
+    sizes = " or ".join(map(str, [1, *possible]))
+    advice = "Start more ranks with torchrun, or remove the key" if ranks == 1 else f"As things are, it can be {sizes}"
+    return UserError(f"{key} is {given}, but {obstacle}. {advice}.")

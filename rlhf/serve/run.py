@@ -52,6 +52,7 @@ from rlhf.utils.console import log, noise_to, terminal, warn
 
 _KEEP_ALIVE_SECONDS = 3600  # a connection that closes just as it is reused would cost the client a retry
 _SECONDS_BETWEEN_EXPIRIES = 600
+_SECONDS_TO_STOP = 5
 _MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 16384}  # enough to keep the device busy, so more would only take memory
 
 NextRound = Callable[[Results], Round]
@@ -167,7 +168,8 @@ def _serving(config: Config, store: Store, limits: ModelLimits, listening: socke
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     server, loop = uvicorn.Server(options), asyncio.new_event_loop()
-    threading.Thread(target=loop.run_until_complete, args=[server.serve([listening])], daemon=True).start()
+    thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listening])], daemon=True)
+    thread.start()
     next_expiry = 0.0
 
     async def next_round(results: Results) -> Round:
@@ -189,4 +191,5 @@ def _serving(config: Config, store: Store, limits: ModelLimits, listening: socke
     try:
         yield wait_for_round
     finally:
-        server.should_exit = True
+        server.should_exit = server.force_exit = True  # without waiting for the clients' polls
+        thread.join(_SECONDS_TO_STOP)  # it closes the socket, which must still be open

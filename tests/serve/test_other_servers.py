@@ -78,7 +78,7 @@ def test_saved_state_outlives_a_kill_and_expired_state_does_not(model_folder, tm
         with server.service() as service:
             assert after_a_step(service.create_training_client_from_state_with_optimizer(path).result()) == expected
         assert [each.name for each in folder.parent.iterdir()] == ["kept"]
-        assert server.stop() == 0
+        assert server.stop() == 0 and "Traceback" not in server.printed
 
 
 @pytest.mark.wide
