@@ -118,9 +118,10 @@ class Ranks:
         return int(counts[self.rank])
 
     def _all_reduce_numbers(self, numbers: Sequence[float], op: td.ReduceOp.RedOpType = td.ReduceOp.SUM) -> list[float]:
+        if self.size == 1 or not numbers:
+            return list(map(float, numbers))
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        if self.size > 1 and numbers:
-            td.all_reduce(values, op, group=self.message_group)
+        td.all_reduce(values, op, group=self.message_group)
         return values.tolist()
 
     def all_reduce_mean_and_variance(self, vectors: Sequence[Tensor]) -> tuple[float, float]:

@@ -48,7 +48,7 @@ def test_a_deepspeed_setting_that_would_be_ignored_is_refused(make_trainer, word
     ("word", "message"),
     [
         ("tensor_parallel.autotp_size=2", "autotp_size to 2"),
-        ("sequence_parallel_size=2", "data-parallel"),
+        ("sequence_parallel_size=2", "use train.sequence_parallel"),
         ("expert_parallel.enabled=true", "expert_parallel.enabled"),
         ("expert_parallel.autoep_size=2", "autoep_size to 2"),
         ("amp.enabled=true", "amp.enabled"),
