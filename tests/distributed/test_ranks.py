@@ -77,7 +77,7 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
         (kind, f"train.zero_stage={stage}", f"rollout.tensor_parallel={size}", f"rollout.offload={stage > 1}")
         for kind, stage, size in cells
     ]
-    layouts += [
+    more_layouts = [
         ("lora", "train.zero_stage=2", "rollout.offload=true"),
         ("grpo", "train.zero_stage=2", "rollout.offload=true", "rollout.share_weights=true"),
         ("qlora", "train.zero_stage=2", "rollout.share_weights=true"),
@@ -95,12 +95,14 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
         ("scorer", "train.zero_stage=3", "rollout.offload=true"),
         ("adapted-scorer", "train.zero_stage=3"),  # one of the ranks has nothing to score
     ]
+    layouts += more_layouts[1::2] if cells == FIRST_HALF else more_layouts[::2]
     words = [
         settings_for(*COMMON, *kinds[kind], *rest, f"output={tmp_path}/{n}") for n, (kind, *rest) in enumerate(layouts)
     ]
     alone = {
         kind: make_trainer(*COMMON, *settings, *ALONE, reward=None if "scorer" in kind else tiny.varied)
         for kind, settings in kinds.items()
+        if any(kind == layout[0] for layout in layouts)
     }
     for trainer in alone.values():
         trainer.fit()
