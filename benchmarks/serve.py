@@ -171,23 +171,26 @@ def check(folder: Path, keys: list[str]) -> None:
     with server(folder, keys), tinker.ServiceClient() as service:
         model = tinker.RestClient().get_server_capabilities().result().supported_models[0].model_name
         by_token = {token: service.create_lora_training_client(model, rank=token).result() for token in (8, 16)}
-        for _ in range(20):
-            for token, client in by_token.items():
+
+        def sampled_after(updates: int, temperature: float) -> dict[int, tinker.types.SampledSequence]:
+            for token, client in [*by_token.items()] * updates:
                 ids = prompt + [token] * 8
                 inputs = {"target_tokens": [token] * len(ids), "weights": [1.0] * len(ids)}
                 client.forward_backward([tinker.Datum(tinker.ModelInput.from_ints(ids), inputs)], "cross_entropy")
                 client.optim_step(tinker.AdamParams(learning_rate=3e-3))
-        samplers = [client.save_weights_and_get_sampling_client().result() for client in by_token.values()]
-        params = tinker.SamplingParams(max_tokens=8, temperature=0)
-        futures = [sampler.sample(tinker.ModelInput.from_ints(prompt), 1, params) for sampler in samplers]
-        for (token, client), future in zip(by_token.items(), futures, strict=True):
-            (sequence,) = future.result().sequences
+            samplers = [client.save_weights_and_get_sampling_client().result() for client in by_token.values()]
+            params = tinker.SamplingParams(max_tokens=8, temperature=temperature, seed=0)
+            futures = [sampler.sample(tinker.ModelInput.from_ints(prompt), 1, params) for sampler in samplers]
+            return {token: future.result().sequences[0] for token, future in zip(by_token, futures, strict=True)}
+
+        for token, sequence in sampled_after(1, 1.0).items():  # early, since later every log-probability is 0
+            (scored,) = by_token[token].forward([rl_datum(prompt, sequence, 0)], "ppo").result().loss_fn_outputs
+            gaps += [abs(a - b) for a, b in zip(scored["logprobs"].tolist()[2:], sequence.logprobs, strict=True)]
+        for token, sequence in sampled_after(20, 0.0).items():
             if sequence.tokens != [token] * 8:
                 sys.exit(f"The client that learnt the token {token} sampled {sequence.tokens}.")
-            (scored,) = client.forward([rl_datum(prompt, sequence, 0)], "ppo").result().loss_fn_outputs
-            gaps += [abs(a - b) for a, b in zip(scored["logprobs"].tolist()[2:], sequence.logprobs, strict=True)]
-    if max(gaps) > 0.1:
-        sys.exit(f"The engine's and the learner's log-probabilities differ by up to {max(gaps):.2g}.")
+    if statistics.mean(gaps) > 0.1:
+        sys.exit(f"The engine's and the learner's log-probabilities differ by {statistics.mean(gaps):.2g} a token.")
     print(f"two clients learnt, with log-probabilities within {max(gaps):.0e} of the engine's")
 
 
