@@ -1,5 +1,7 @@
 """Episodes in the metrics, the warnings and the report."""
 
+from dataclasses import replace
+
 import tiny
 from scripted import json_call, played
 
@@ -25,6 +27,7 @@ def test_calls_and_errors_are_counted_by_tool():
         ["1</s>"],
     )
     samples = [played(tiny.tokenizer(), turns, environment=ToolEnvironment([divide])) for turns in scripts]
+    samples = [replace(sample, index=index) for index, sample in enumerate(samples)]
     metrics = summary_across_ranks(records_of([Group(Prompt("row", "", "", [], {}), samples)]).values(), ALONE)
     assert {name: value for name, value in metrics.items() if name.startswith("tools/")} == {
         "tools/calls_mean": 1.5,
