@@ -106,13 +106,12 @@ def _training_plans(work: Workload, machine: Machine, earlier: MemoryPlan | None
         offloads = [False, True] if machine.kind == "cuda" else [False]
 
     given_stage = users_zero.get("stage", train.zero_stage)
-    has_4_bits = any(shape.quantized for shape in (*work.learners, work.reference, work.teacher) if shape)
-    if given_stage == 3 and has_4_bits:
+    if given_stage == 3 and work.has_4_bits:
         raise UserError("ZeRO-3 cannot shard a model in 4 bits. Set train.zero_stage to 2 or auto.")
     if given_stage != "auto":
         stages = [given_stage]
     elif machine.ranks > 1:
-        stages = [2] if has_4_bits or work.config.rollout.share_weights is True else [2, 3]
+        stages = [2] if work.has_4_bits or work.config.rollout.share_weights is True else [2, 3]
     else:
         stages = [0, 2] if work.dtype == torch.float32 else [2]  # stage 0 would add up bfloat16 gradients in bfloat16
     trained = max(shape.trained for shape in work.learners)
@@ -121,7 +120,7 @@ def _training_plans(work: Workload, machine: Machine, earlier: MemoryPlan | None
             stage for stage in range(4) if OPTIMIZERS[train.optimizer].runs_under(stage, trained, machine.ranks)
         ]
         if any(stage not in possible for stage in stages):
-            stages = [0, *([3] if 3 in possible and not has_4_bits else [])]
+            stages = [0, *([3] if 3 in possible and not work.has_4_bits else [])]
         if offloads == [True] and possible == [0]:
             check_optimizer(train.optimizer, 2, trained, machine.ranks)
     else:

@@ -64,7 +64,7 @@ def _expert_obstacle(work: Workload, ranks: int, stages: list[int], size: int) -
 
 def _why_not_zero_3(work: Workload) -> str:
     train = work.config.train
-    if any(shape.quantized for shape in (*work.learners, work.reference, work.teacher) if shape):
+    if work.has_4_bits:
         return "a model in 4 bits"
     if train.zero_stage != "auto":
         return f"train.zero_stage={train.zero_stage}"

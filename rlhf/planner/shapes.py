@@ -96,6 +96,10 @@ class Workload:
     mean_example_tokens: float | None = None  # for a method that trains on a data set
 
     @property
+    def has_4_bits(self) -> bool:
+        return any(shape.quantized for shape in (*self.learners, self.reference, self.teacher) if shape)
+
+    @property
     def learners(self) -> list[Shape]:
         return [self.policy, self.critic] if self.critic else [self.policy]
 
