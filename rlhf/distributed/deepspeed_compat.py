@@ -33,6 +33,7 @@ def started_deepspeed() -> Iterator[ModuleType]:
 
     # On CPU, DeepSpeed would spend 40 s and a C++ compiler on an all-reduce that only its own launcher turns on.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    groups.initialize()  # without a group to join, DeepSpeed would look for MPI
     with groups.launcher_environment():
         deepspeed.init_distributed()
         yield deepspeed
