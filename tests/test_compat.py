@@ -20,6 +20,8 @@ ATTRIBUTES = [
     "torch:cpu._init_amx",
     "torch._dynamo:config.recompile_limit",
     "torch.fx.experimental._config:use_duck_shape",
+    "torch.distributed:ProcessGroup._get_backend",
+    "torch.distributed.distributed_c10d:_get_default_group",
     "torch.distributed.distributed_c10d:_get_default_store",
     "torch.distributed.distributed_c10d:_set_pg_timeout",
     "torch.distributed.distributed_c10d:_world.pg_map",

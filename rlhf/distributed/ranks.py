@@ -9,6 +9,8 @@ import torch
 import torch.distributed as td
 from torch import Tensor
 
+from rlhf.utils.torch_compat import gloo_timeout
+
 T = TypeVar("T")
 R = TypeVar("R")
 Name = TypeVar("Name", bound=Hashable)
@@ -82,12 +84,23 @@ class Ranks:
         return [pickle.loads(part.numpy().tobytes()) for part in incoming.split(incoming_sizes.tolist())]
 
     def all_reduce_any(self, flag: bool) -> bool:
-        """Whether `flag` is true on any rank. It is cheap enough to ask between two tokens."""
-        if self.size == 1:
-            return flag
-        count = torch.tensor(int(flag), device="cpu")
-        td.all_reduce(count, group=self.message_group)
-        return bool(count)
+        """Whether `flag` is true on any rank. It is cheap enough to ask between two tokens.
+
+        Gloo's all-reduce is a ring of 2 (N - 1) hops. Here each rank passes on what it knows to the rank 1, 2, 4, ...
+        places after it, which takes log2 N.
+        """
+        distance = 1
+        while distance < self.size:
+            after, before = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+            sent, received = torch.tensor([int(flag)], device="cpu"), torch.tensor([0], device="cpu")
+            sending = td.isend(sent, group=self.message_group, group_dst=after)
+            receiving = td.irecv(received, group=self.message_group, group_src=before)
+            assert sending is not None and receiving is not None
+            receiving.wait(gloo_timeout(self.message_group))
+            sending.wait(gloo_timeout(self.message_group))
+            flag = flag or bool(received)
+            distance *= 2
+        return flag
 
     def barrier(self) -> None:
         self.all_reduce_any(False)

@@ -23,6 +23,12 @@ def set_every_group_timeout(timeout: timedelta) -> None:
         distributed_c10d._set_pg_timeout(timeout, group)
 
 
+def gloo_timeout(group: td.ProcessGroup | None) -> timedelta:
+    """The timeout of a group's collectives. A send or a receive must be given it, or keeps the group's first one."""
+    backend = (group or distributed_c10d._get_default_group())._get_backend(torch.device("cpu"))
+    return cast(td.ProcessGroupGloo, backend).options._timeout
+
+
 def default_store() -> Store:
     """The store through which the ranks of the default group met."""
     return distributed_c10d._get_default_store()

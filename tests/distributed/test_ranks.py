@@ -3,20 +3,25 @@
 import json
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import peft
 import psutil
 import pytest
 import tiny
+import torch
 import transformers
 from comparing import COMMON, assert_same_steps
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import ROOT, finish, ranks, run, start, two_nodes, wait_for
 from shortcuts import wide
+from torch.distributed import HashStore, ProcessGroup, ProcessGroupGloo
 
 from rlhf.distributed.balance import balanced_ranks
+from rlhf.distributed.ranks import Ranks
 
 ALONE = ("rollout.tensor_parallel=1", "train.zero_stage=0", "train.micro_batch_tokens=2048", "rollout.offload=false")
 ALONE += ("train.gradient_checkpointing=false", "train.offload_optimizer=false")
@@ -155,6 +160,22 @@ def test_four_ranks_as_two_replicas(settings_for, make_trainer, tmp_path):
     assert [(rank["reached"], rank["source"]) for rank in seen_in(tmp_path / "four")] == [
         ([2, 4, 4], r) for r in (0, 0, 2, 2)
     ]
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 8, 13])
+def test_every_rank_learns_of_any_one_ranks_flag(monkeypatch, size):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = HashStore()
+
+    def answers(rank):
+        group, gloo = ProcessGroup(store, rank, size), ProcessGroupGloo(store, rank, size, timedelta(seconds=30))
+        group._register_backend(torch.device("cpu"), ProcessGroup.BackendType.GLOO, gloo)  # noqa: SLF001
+        own = Ranks(rank, size, message_group=group)
+        return own, [own.all_reduce_any(rank == flagged) for turn in range(size) for flagged in (turn, None)]
+
+    with ThreadPoolExecutor(size) as threads:
+        by_rank = list(threads.map(answers, range(size)))  # with the groups, so that none closes before the rest end
+    assert [told for _, told in by_rank] == [[True, False] * size] * size
 
 
 @given(st.lists(st.integers(0, 100)), st.integers(1, 8))
