@@ -93,6 +93,35 @@ def _plans_with_engine_awake(work: Workload, plans: list[Plan]) -> Iterator[Plan
             yield Plan(memory, plan.machine, phases, engine_stays_awake=True)
 
 
+def _zero_stages(
+    work: Workload, ranks: int, users_stage: int | None, must_offload: bool
+) -> tuple[list[int], str | None]:
+    """The stages of ZeRO to try, and what rules out stage 3, if anything. `users_stage` is in train.deepspeed."""
+    train, trained = work.config.train, max(shape.trained for shape in work.learners)
+    given = train.zero_stage if users_stage is None else users_stage
+    if given == 3 and work.has_4_bits:
+        raise UserError("ZeRO-3 cannot shard a model in 4 bits. Set train.zero_stage to 2 or auto.")
+    if given != "auto":
+        check_optimizer(train.optimizer, given, trained, ranks)
+        key = "train.zero_stage" if users_stage is None else "train.deepspeed.zero_optimization.stage"
+        return [given], None if given == 3 else f"{key}={given}"
+
+    if ranks == 1:  # stage 0 would add up bfloat16 gradients in bfloat16
+        stages, cause = [0, 2] if work.dtype == torch.float32 else [2], "a single rank"
+    elif work.has_4_bits:
+        stages, cause = [2], "a model in 4 bits"
+    elif work.config.rollout.share_weights is True:
+        stages, cause = [2], "rollout.share_weights=true"
+    else:
+        stages, cause = [2, 3], f"train.optimizer={train.optimizer}"  # all that can still take stage 3 away
+    possible = [stage for stage in range(4) if OPTIMIZERS[train.optimizer].runs_under(stage, trained, ranks)]
+    if any(stage not in possible for stage in stages):
+        stages = [0, 3] if 3 in possible and not work.has_4_bits else [0]
+    if must_offload and possible == [0]:
+        check_optimizer(train.optimizer, 2, trained, ranks)
+    return stages, None if 3 in stages else cause
+
+
 def _training_plans(work: Workload, machine: Machine, earlier: MemoryPlan | None) -> Iterator[MemoryPlan]:
     """Every memory plan that the user's settings allow, the fastest first."""
     train = work.config.train
@@ -105,28 +134,8 @@ def _training_plans(work: Workload, machine: Machine, earlier: MemoryPlan | None
     else:
         offloads = [False, True] if machine.kind == "cuda" else [False]
 
-    given_stage = users_zero.get("stage", train.zero_stage)
-    if given_stage == 3 and work.has_4_bits:
-        raise UserError("ZeRO-3 cannot shard a model in 4 bits. Set train.zero_stage to 2 or auto.")
-    if given_stage != "auto":
-        stages = [given_stage]
-    elif machine.ranks > 1:
-        stages = [2] if work.has_4_bits or work.config.rollout.share_weights is True else [2, 3]
-    else:
-        stages = [0, 2] if work.dtype == torch.float32 else [2]  # stage 0 would add up bfloat16 gradients in bfloat16
-    trained = max(shape.trained for shape in work.learners)
-    if given_stage == "auto":
-        possible = [
-            stage for stage in range(4) if OPTIMIZERS[train.optimizer].runs_under(stage, trained, machine.ranks)
-        ]
-        if any(stage not in possible for stage in stages):
-            stages = [0, *([3] if 3 in possible and not work.has_4_bits else [])]
-        if offloads == [True] and possible == [0]:
-            check_optimizer(train.optimizer, 2, trained, machine.ranks)
-    else:
-        check_optimizer(train.optimizer, given_stage, trained, machine.ranks)
-
-    experts = expert_parallel_size(work, machine.ranks, stages)
+    stages, rules_out_zero_3 = _zero_stages(work, machine.ranks, users_zero.get("stage"), must_offload=all(offloads))
+    experts = expert_parallel_size(work, machine.ranks, rules_out_zero_3)
     if experts > 1:
         stages = [3]
 

@@ -3,7 +3,6 @@
 import math
 
 from rlhf.errors import UserError
-from rlhf.learner.zero import user_config
 from rlhf.planner.shapes import Workload
 from rlhf.utils.console import counted
 
@@ -37,18 +36,18 @@ def _sequence_obstacle(work: Workload, ranks: int, size: int) -> str | None:
     return None
 
 
-def expert_parallel_size(work: Workload, ranks: int, stages: list[int]) -> int:
-    """`stages` are those of ZeRO that the other settings leave."""
+def expert_parallel_size(work: Workload, ranks: int, rules_out_zero_3: str | None) -> int:
+    """The number of ranks that split the experts. `rules_out_zero_3` is the setting, if any, that forbids ZeRO-3."""
     given = work.config.train.expert_parallel
     size = math.gcd(ranks, work.policy.experts, _RANKS_OF_A_NODE) if given == "auto" else given
-    obstacle = _expert_obstacle(work, ranks, stages, size) if size > 1 else None
+    obstacle = _expert_obstacle(work, ranks, rules_out_zero_3, size) if size > 1 else None
     if obstacle and given != "auto":
-        possible = [size for size in range(2, ranks + 1) if not _expert_obstacle(work, ranks, stages, size)]
+        possible = [size for size in range(2, ranks + 1) if not _expert_obstacle(work, ranks, rules_out_zero_3, size)]
         raise _refusal("train.expert_parallel", given, obstacle, possible, ranks)
     return 1 if obstacle else size
 
 
-def _expert_obstacle(work: Workload, ranks: int, stages: list[int], size: int) -> str | None:
+def _expert_obstacle(work: Workload, ranks: int, rules_out_zero_3: str | None, size: int) -> str | None:
     if not work.policy.experts:
         return "the model has no experts, or none that transformers stacks in one tensor"
     if ranks % size:
@@ -57,20 +56,9 @@ def _expert_obstacle(work: Workload, ranks: int, stages: list[int], size: int) -
         return f"that does not divide the {work.policy.experts} experts of a layer"
     if any(shape.adapted_experts for shape in work.learners):
         return "peft adds an adapter to all of a layer's experts at once (model.lora.experts)"
-    if 3 not in stages:
-        return f"that needs ZeRO-3, which {_why_not_zero_3(work)} rules out"
+    if rules_out_zero_3:
+        return f"that needs ZeRO-3, which {rules_out_zero_3} rules out"
     return None
-
-
-def _why_not_zero_3(work: Workload) -> str:
-    train = work.config.train
-    if work.has_4_bits:
-        return "a model in 4 bits"
-    if train.zero_stage != "auto":
-        return f"train.zero_stage={train.zero_stage}"
-    if "stage" in user_config(train, work.dtype).get("zero_optimization", {}):
-        return "the stage in train.deepspeed"
-    return f"train.optimizer={train.optimizer}"
 
 
 def _refusal(key: str, given: int, obstacle: str, possible: list[int], ranks: int) -> UserError:

@@ -68,6 +68,8 @@ def test_sequences_are_split_only_if_one_would_not_fit_otherwise(seven_billion, 
         ("mixtral", 3, "train.expert_parallel=2", "does not divide the run's 3 training ranks"),
         ("mixtral", 8, "train.expert_parallel=8", "does not divide the 4 experts"),
         ("mixtral", 2, "train.expert_parallel=2 train.zero_stage=2", "ZeRO-3, which train.zero_stage=2 rules out"),
+        ("mixtral", 2, "train.expert_parallel=2 train.optimizer=muon", "which train.optimizer=muon rules out"),
+        ("mixtral", 2, "train.expert_parallel=2 train.deepspeed.zero_optimization.stage=1", r"n\.stage=1 rules out"),
         ("mixtral", 2, "train.expert_parallel=2 model.lora.rank=2 model.lora.experts=true", "model.lora.experts"),
     ],
 )
@@ -78,6 +80,13 @@ def test_a_split_that_cannot_work_is_refused_and_auto_leaves_it_out(tmp_path, fa
         planned(words, gpus, 80)
     memory = planned(words, gpus, 80, "train.sequence_parallel=auto", "train.expert_parallel=auto").memory
     assert (memory.sequence_parallel, memory.expert_parallel) == (1, 4 if gpus == 8 else 1)
+
+
+def test_the_refusal_of_split_experts_names_shared_weights_when_they_are_the_cause(tmp_path):
+    families.config_of("mixtral").save_pretrained(tmp_path)
+    words = [f"model.path={tmp_path}", "algo.name=grpo", "data.max_prompt_tokens=64", "train.expert_parallel=2"]
+    with pytest.raises(UserError, match=r"which rollout\.share_weights=true rules out"):
+        planned(words, 2, 80, "rollout.share_weights=true")
 
 
 def test_each_side_of_a_split_is_planned_by_itself(seven_billion, capsys):
