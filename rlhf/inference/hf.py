@@ -184,7 +184,7 @@ class HfEngine:
         ids, mask, logits = ids[prompt_of_row], mask[prompt_of_row], logits[prompt_of_row]
         positions = positions[..., prompt_of_row, :]
         place_in_cache = torch.tensor(prompt_of_row, device=device)
-        processors = _logits_processors(sampling)
+        processors, adapters = _logits_processors(sampling), self._adapters_of(rows)
         while True:
             seen = torch.where(mask.bool(), ids, ids[:, -1:])  # a repetition penalty must not count the padding
             chosen = _sample(rows, logits, processors(seen, logits), sampling)
@@ -199,16 +199,21 @@ class HfEngine:
             is_first_token = len(rows[0].tokens) == 1  # the cache still has a row for each prompt, not each sample
             if cache is not None and (is_first_token or len(kept) < len(rows)):
                 cache.reorder_cache(place_in_cache[kept])
+            if len(kept) < len(rows):
+                adapters = self._adapters_of(self._decoding)
             rows = self._decoding
             place_in_cache = torch.arange(len(kept), device=device)
             ids = torch.cat([ids, chosen], 1)[kept]
             mask = torch.cat([mask, torch.ones_like(chosen)], 1)[kept]
             positions = torch.cat([positions, positions[..., -1:] + 1], -1)[..., kept, :]  # a prompt ends in text
-            with AdapterBatch(self._model, [(row.request.adapter, 1) for row in rows]).applied():
+            with adapters.applied():
                 logits, cache, experts = self._forward(ids, mask, positions, cache, sampling, {})
             if experts is not None:
                 for row, own_experts in zip(rows, experts, strict=True):
                     row.experts.append(own_experts[-1:])
+
+    def _adapters_of(self, rows: Sequence[_Row]) -> AdapterBatch:
+        return AdapterBatch(self._model, [(row.request.adapter, 1) for row in rows])
 
     def _forward(
         self,
