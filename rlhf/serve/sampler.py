@@ -51,12 +51,10 @@ class Sampler:
 
     def make_slots(self, rank: int) -> None:
         """Starts the engine, or starts it again, with slots for adapters of this rank. No job may be running."""
-        is_first = not self._plan.adapter_rank
         if rank <= self._plan.adapter_rank or self._predictor.engine_name == "hf":
             return
         self._plan = replace(self._plan, adapter_rank=next(size for size in LORA_RANKS if size >= rank))
-        if not is_first:
-            log(f"Starting vLLM again, with slots for adapters of rank {self._plan.adapter_rank}.")
+        log(f"Starting the sampling engine, for adapters of up to rank {self._plan.adapter_rank}.")
         fault = self._start()
         config = self._predictor.config
         if fault and self._predictor.engine_name == "vllm" and config.engine == "auto" and config.tensor_parallel == 1:

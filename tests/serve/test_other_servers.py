@@ -19,6 +19,7 @@ from serving import (
 )
 
 from rlhf.cli.main import main
+from rlhf.inference import vllm_compat
 
 pytestmark = pytest.mark.cpu_only("vLLM's LoRA kernels refuse float32")
 
@@ -119,3 +120,17 @@ def test_settings_that_cannot_be_served_are_refused(model_folder, tmp_path, caps
         main(["serve", f"model.path={model_folder()}", f"output={tmp_path}", words])
     error = capsys.readouterr().err
     assert cause in error and "secret" not in error
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("lost", ["layers.1.mlp.down_proj", "lm_head"])
+def test_an_adapter_that_does_not_reach_its_slot_whole_is_noticed(model_folder, tmp_path, monkeypatch, capsys, lost):
+    def load_in_part(llm, adapter_id, rank, weights, load=vllm_compat.load_adapter):
+        load(llm, adapter_id, rank, ((name, tensor) for name, tensor in weights if lost not in name))
+
+    monkeypatch.setattr(vllm_compat, "load_adapter", load_in_part)
+    monkeypatch.setattr("rlhf.serve.run._serving", lambda *_: pytest.fail("The server started."))
+    with pytest.raises(SystemExit):
+        words = "rollout.engine=vllm", "model.dtype=float32", "serve.port=0"
+        main(["serve", f"model.path={model_folder()}", f"output={tmp_path}", *words])
+    assert re.search(f"stale weights.*{lost}", capsys.readouterr().err)

@@ -323,4 +323,4 @@ def test_a_higher_rank_gets_larger_slots_while_another_client_samples(server, se
     futures = [sample(sampler, max_tokens=100) for sampler in samplers * 2]
     for client, future in zip(clients * 2, futures, strict=True):
         assert_sampled_by(server.as_peft(client.save_state("a", overwrite=True).result().path), future.result())
-    assert "slots for adapters of rank 128" in server.printed
+    assert "for adapters of up to rank 128" in server.printed
