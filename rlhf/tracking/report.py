@@ -19,6 +19,8 @@ from rlhf.utils.console import counted, log
 
 _PHASES = ("generate", "reward", "train", "switch", "wait")
 _SHOWN_TURNS = 40
+_TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+_TEMPLATES.filters["shown"] = shown
 # The page's only code, which its policy allows by this hash and no other. It hides the rows that lack a word.
 _SEARCH = (
     "const words = this.value.toLowerCase().split(' '), rows = document.querySelectorAll('.listed'); let found = 0; "
@@ -93,11 +95,9 @@ def write_report(folders: Sequence[Path], path: Path, search: str | None = None,
     names = [folder.resolve().name for folder in folders]
     runs = [_read_run(folder, search, has_namesake=names.count(folder.resolve().name) > 1) for folder in folders]
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
-    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    templates.filters["shown"] = shown
     logs = [Logs(run.steps, run.evaluations) for run in runs]
     parts, parts_left_out = charts_of_parts(logs)
-    page = templates.get_template("report.html").render(
+    page = _TEMPLATES.get_template("report.html").render(
         runs=runs,
         charts=main_charts(logs),
         parts=parts,
