@@ -21,11 +21,10 @@ from hypothesis import settings
 from job_rows import ROWS
 from processes import ROOT
 from pyarrow import parquet
-from shortcuts import write_report_without_charts
+from shortcuts import import_vllm_for_many_starts, write_report_without_charts
 
 from rlhf import Trainer, load_config
 from rlhf.inference import vllm_options
-from rlhf.inference.vllm_compat import import_vllm
 
 pytest.register_assert_rewrite("comparing")
 
@@ -103,7 +102,7 @@ def small_eager_engines():
 def imported_for_good(quick):
     """Each engine's start and close collects garbage, which is quick once the libraries' objects are out of its way."""
     if not quick and find_spec("vllm"):
-        import_vllm().LLM  # noqa: B018
+        import_vllm_for_many_starts()
     import deepspeed  # noqa: F401
 
     gc.freeze()

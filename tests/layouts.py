@@ -9,12 +9,11 @@ from pathlib import Path
 import psutil
 import tiny
 import torch
-from shortcuts import write_report_without_charts
+from shortcuts import import_vllm_for_many_starts, write_report_without_charts
 from torch.distributed import distributed_c10d
 
 import rlhf
 from rlhf.distributed.deepspeed_compat import full_numel
-from rlhf.inference.vllm_compat import import_vllm
 from rlhf.models import classifier_adapter
 from rlhf.rewards import classifier
 from rlhf.tracking import tracker
@@ -39,7 +38,7 @@ def unpickled(tensor, size, *rest, original=distributed_c10d._tensor_to_object):
 
 
 distributed_c10d._tensor_to_object = unpickled  # noqa: SLF001
-import_vllm().LLM  # noqa: B018
+import_vllm_for_many_starts()
 gc.freeze()  # as conftest.py does, and for the same reason
 gc.freeze = gc.unfreeze = lambda: None
 models.load_model = classifier.load_model = classifier_adapter.load_model = load_model

@@ -15,11 +15,10 @@ from unittest import mock
 import tiny
 import torch
 import transformers
-from shortcuts import write_report_without_charts
+from shortcuts import import_vllm_for_many_starts, write_report_without_charts
 
 import rlhf
 from rlhf.distributed.channel import Channel
-from rlhf.inference.vllm_compat import import_vllm
 from rlhf.models import weights
 from rlhf.rollout import weight_stream
 from rlhf.rollout.generating_loop import GeneratingLoop
@@ -75,7 +74,7 @@ def serve(loop, usual=GeneratingLoop.serve):
 
 
 GeneratingLoop.serve = serve
-import_vllm().LLM  # noqa: B018
+import_vllm_for_many_starts()
 gc.freeze()  # as conftest.py does, and for the same reason
 gc.freeze = gc.unfreeze = lambda: None
 weights.BUCKET_ELEMENTS = weight_stream.BUCKET_ELEMENTS = 20_000  # so that a tiny model takes several

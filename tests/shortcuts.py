@@ -1,9 +1,11 @@
 """What keeps `make test` quick."""
 
+import functools
 from unittest import mock
 
 import pytest
 
+from rlhf.inference.vllm_compat import import_vllm
 from rlhf.tracking.report import write_report
 
 
@@ -11,6 +13,14 @@ def write_report_without_charts(*args):
     """Drawing them takes longer than a tiny run."""
     with mock.patch("matplotlib.figure.Figure"):
         write_report(*args)
+
+
+def import_vllm_for_many_starts():
+    """On a CPU, each engine would search every module again for the kernels that the first one has replaced."""
+    import_vllm().LLM  # noqa: B018
+    from vllm.platforms import current_platform as platform
+
+    platform.register_triton_kernel_overrides = functools.cache(platform.register_triton_kernel_overrides)
 
 
 def wide(*values):

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from shortcuts import ZERO_STAGES
+from shortcuts import ZERO_STAGES, wide
 from watching import no_waiting, record_host_buffers
 
 from rlhf import infer_guard
@@ -45,7 +45,7 @@ def live_bytes():
     return sum({s.data_ptr(): s.nbytes() for s in storages}.values())
 
 
-@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("lora", [0, wide(4)])
 @pytest.mark.parametrize("stage", ZERO_STAGES)
 def test_offload_leaves_nothing_behind(make_trainer, model_folder, stage, lora):
     """Policy, critic, reference, reward model, gradients and optimizers. The engine is another model's, so all go."""

@@ -83,6 +83,7 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
         for kind, stage, size in cells
     ]
     more_layouts = [
+        ("hf-ppo", "train.zero_stage=2", "train.offload_optimizer=true", "train.micro_batch_tokens=1"),
         ("lora", "train.zero_stage=2", "rollout.offload=true"),
         ("grpo", "train.zero_stage=2", "rollout.offload=true", "rollout.share_weights=true"),
         ("qlora", "train.zero_stage=2", "rollout.share_weights=true"),
@@ -94,13 +95,12 @@ def test_two_ranks_in_every_layout(settings_for, make_trainer, model_folder, tmp
             "train.gradient_checkpointing=true",
         ),
         ("hf-ppo", "train.zero_stage=3", "train.gradient_checkpointing=true", "train.offload_optimizer=true"),
-        ("hf-ppo", "train.zero_stage=2", "train.offload_optimizer=true", "train.micro_batch_tokens=1"),
         ("hf-grpo", "train.zero_stage=3"),
         ("episodes", "rollout.tensor_parallel=2"),
         ("scorer", "train.zero_stage=3", "rollout.offload=true"),
         ("adapted-scorer", "train.zero_stage=3"),  # one of the ranks has nothing to score
     ]
-    layouts += more_layouts[1::2] if cells == FIRST_HALF else more_layouts[::2]
+    layouts += more_layouts[:2] if cells == FIRST_HALF else more_layouts[2:]
     words = [
         settings_for(*COMMON, *kinds[kind], *rest, f"output={tmp_path}/{n}") for n, (kind, *rest) in enumerate(layouts)
     ]

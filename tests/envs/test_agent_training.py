@@ -128,6 +128,7 @@ def test_rows_need_no_prompt_and_an_agent_may_leave_the_reward_to_the_sources(ma
     assert metrics["response/turns_mean"] == pytest.approx(2 / 3) and metrics["reward/max"] == 3
 
 
+@pytest.mark.wide
 def test_evaluate_plays_an_agent_in_a_worker(run_job, tmp_path):
     agent = tmp_path / "agent.py"
     agent.write_text(

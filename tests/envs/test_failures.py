@@ -74,12 +74,14 @@ def calling(how, tool="misbehave"):
     return [json_call(tool, json.dumps({"how": how})), "Done</s>"]
 
 
+@pytest.mark.wide
 def test_a_tool_that_freezes_its_worker_gives_an_observation_and_spares_the_others():
     episodes = episodes_of(TOKENIZER, "env.timeout=0.4", f"env.tools={hanging.__file__}:misbehave")
     sample = beside_an_innocent(episodes, calling("freezes"), calling(""))
     assert sample.turns[1]["content"] == "Error: no result within 0.4 s." and sample.tool_uses == (("misbehave", True),)
 
 
+@pytest.mark.wide
 def test_a_frozen_trainer_is_killed_with_a_message():
     program = (
         "import hanging, scripted, tiny\n"

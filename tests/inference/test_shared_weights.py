@@ -36,7 +36,7 @@ def assert_generates_as_the_model(trainer, **options):
     ("model", "more"),
     [
         ("llama", ("train.zero_stage=2", "algo.name=ppo")),
-        ("llama-tied", ("train.zero_stage=0",)),
+        wide("llama-tied", ("train.zero_stage=0",)),
         ("qwen2", (LORA, *tiny.RUNTIME_ADAPTER)),
         wide("qwen3", ("train.zero_stage=1",)),
         wide("llama", ("train.zero_stage=2", "train.offload_optimizer=true", "rollout.max_staleness=1")),
@@ -56,7 +56,7 @@ def test_a_run_holds_one_copy_sends_nothing_and_takes_the_same_steps(make_traine
     assert_same_steps(sharing.output, copying.output)
 
 
-@pytest.mark.parametrize("stage", [2, 0])
+@pytest.mark.parametrize("stage", [2, wide(0)])
 def test_in_bfloat16_a_resumed_run_ends_on_the_same_bits(make_trainer, stage):
     settings = (*VLLM, SHARED, "model.dtype=bfloat16", f"train.zero_stage={stage}", "train.steps=3")
     unbroken = make_trainer(*settings)

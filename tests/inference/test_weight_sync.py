@@ -117,7 +117,7 @@ def test_leaving_out_any_one_tensor_is_caught(name, monkeypatch):
     predictor.close()
 
 
-@pytest.mark.parametrize("name", ["llama-tied", "gpt2"])
+@pytest.mark.parametrize("name", ["llama-tied", wide("gpt2")])
 def test_the_fingerprint_alone_catches_any_one_stale_tensor(name, monkeypatch):
     """Every name arrives, but one tensor has its old values."""
     model = tiny.model(name)
@@ -168,7 +168,7 @@ def test_an_adapter_that_loads_but_is_not_applied_is_caught(make_trainer, monkey
     assert not any(p.any() for name, p in trainer.model.named_parameters() if "lora_B" in name)  # the test one is gone
 
 
-@pytest.mark.parametrize("fault", ["not called", "consumes and discards", "reloads the old weights"])
+@pytest.mark.parametrize("fault", [wide("not called"), wide("consumes and discards"), "reloads the old weights"])
 def test_a_reload_that_does_nothing_at_step_5_in_bfloat16_is_caught(make_trainer, monkeypatch, fault):
     trainer = make_trainer("rollout.engine=vllm", "model.dtype=bfloat16", "train.lr=1e-6", "train.steps=8")
     engine, last = trainer.run.predictor.engine, []
@@ -192,7 +192,7 @@ def test_a_reload_that_does_nothing_at_step_5_in_bfloat16_is_caught(make_trainer
     assert trainer.step == len(tiny.read_lines(trainer.output / "metrics.jsonl")) == 4
 
 
-@pytest.mark.parametrize("lora", [(), LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [(), wide(LORA)], ids=["full", "lora"])
 def test_tiny_bfloat16_updates_raise_no_false_alarm(make_trainer, lora):
     trainer = make_trainer("rollout.engine=vllm", "model.dtype=bfloat16", "train.lr=1e-6", "train.steps=12", *lora)
     assert trainer.fit()["step"] == 12

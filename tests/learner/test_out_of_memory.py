@@ -18,7 +18,7 @@ def likelihood(rows, outputs):
     return -outputs.logprobs.sum()
 
 
-@pytest.mark.parametrize("options", LAYOUTS, ids=str)
+@pytest.mark.parametrize("options", [LAYOUTS[0], wide(LAYOUTS[1]), *LAYOUTS[2:4], *map(wide, LAYOUTS[4:])], ids=str)
 @pytest.mark.parametrize("place", PLACES)
 def test_the_update_is_the_same_wherever_memory_runs_out(place, options):
     running_out.check(place, options)
@@ -30,7 +30,7 @@ def test_no_rank_hangs_when_another_runs_out(which):
     assert run(*ranks(2), "tests/running_out.py", which).count("All agree.") == 2
 
 
-@pytest.mark.parametrize("place", ["forward", "backward"])
+@pytest.mark.parametrize("place", [wide("forward"), "backward"])
 def test_a_run_logs_the_same_and_keeps_the_smaller_size_when_it_resumes(make_trainer, capsys, place):
     settings = ("algo.name=ppo", "algo.kl_coef=0.1", "model.dtype=float32", "rollout.prompts=6")
     usual, cramped = make_trainer(*settings), make_trainer(*settings)

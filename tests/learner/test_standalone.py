@@ -122,8 +122,9 @@ def test_mistakes_are_named():
             learner_of(model, **options)
 
 
+@pytest.mark.wide
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("launcher", [wide(()), ranks(2)], ids=["one rank", "two ranks"])
+@pytest.mark.parametrize("launcher", [(), ranks(2)], ids=["one rank", "two ranks"])
 def test_the_example_from_scratch_learns(model_folder, launcher):
     printed = run(*launcher, "examples/grpo_from_scratch.py", model_folder(), "--lr=1e-3")
     first, last = map(float, re.fullmatch(r"reward (\S+) (\S+)", printed.splitlines()[-1]).groups())

@@ -43,7 +43,7 @@ def folders(model_folder, tmp_path_factory):
     "more",
     [
         ("rollout.engine=hf", "algo.name=ppo", "train.zero_stage=2", "rollout.offload=true"),
-        ("rollout.engine=vllm", "rollout.share_weights=false"),
+        wide(("rollout.engine=vllm", "rollout.share_weights=false")),
         pytest.param(
             ("rollout.engine=vllm", "rollout.share_weights=true"), marks=pytest.mark.cpu_only("it is float32")
         ),
@@ -116,7 +116,7 @@ def test_it_resumes_exactly_and_leaves_an_ordinary_adapter(make_trainer, model_f
         make_trainer(LORA, *more, "train.steps=4", f"output={stopped.output}")
 
 
-@pytest.mark.parametrize("engine", ["hf", "vllm"])
+@pytest.mark.parametrize("engine", ["hf", wide("vllm")])
 def test_a_batch_job_puts_the_adapter_on_the_base_that_it_was_trained_on(make_trainer, run_job, folders, engine):
     trainer = make_trainer(LORA, NF4)
     trainer.fit()

@@ -69,7 +69,7 @@ def test_asynchronous_ppo_with_images_and_a_critic_resumes_exactly(make_trainer,
     assert outcome(fork.output)[1] == outcome(whole.output)[1]
 
 
-@pytest.mark.parametrize("engine", ["hf", "vllm"])
+@pytest.mark.parametrize("engine", ["hf", wide("vllm")])
 def test_the_batch_jobs_see_each_rows_own_images(job_settings, folder, tmp_path, engine):
     source, processor = pictures.write_rows(tmp_path), families.processor("qwen2_5_vl")
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder).to(tiny.DEVICE)

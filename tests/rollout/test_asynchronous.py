@@ -96,7 +96,7 @@ def test_pauses_change_nothing_of_a_greedy_response_even_inside_a_stop_string(ma
     [
         "algo.name=ppo algo.kl_coef=0.1 train.minibatches=2",
         "rollout.engine=vllm data.eval=builtin:reviews-eval eval.every=2 eval.max_tokens=2",
-        "algo.name=dapo rollout.max_staleness=1",
+        wide("algo.name=dapo rollout.max_staleness=1"),
         wide("rollout.engine=vllm model.lora.rank=4 train.zero_stage=3 model.dtype=bfloat16"),
     ],
 )

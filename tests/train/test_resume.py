@@ -39,11 +39,13 @@ def fit(trainer, seed=0):
 @pytest.mark.parametrize(
     "layout",
     [
-        *(f"train.zero_stage={stage} model.dtype={dtype}" for stage in (0, 2, 3) for dtype in ("float32", "bfloat16")),
+        *("train.zero_stage=0 model.dtype=float32", wide("train.zero_stage=0 model.dtype=bfloat16")),
+        *("train.zero_stage=2 model.dtype=bfloat16", wide("train.zero_stage=2 model.dtype=float32")),
+        *("train.zero_stage=3 model.dtype=float32", wide("train.zero_stage=3 model.dtype=bfloat16")),
         *(wide(f"train.zero_stage=1 model.dtype={dtype}") for dtype in ("float32", "bfloat16")),
-        "train.zero_stage=3 model.lora.rank=4 train.offload_optimizer=true",
+        wide("train.zero_stage=3 model.lora.rank=4 train.offload_optimizer=true"),
         "train.zero_stage=2 train.offload_optimizer=true critic.path={model} critic.warmup=2",
-        "rollout.engine=vllm data.eval=builtin:reviews-eval eval.every=1 eval.max_tokens=2",
+        wide("rollout.engine=vllm data.eval=builtin:reviews-eval eval.every=1 eval.max_tokens=2"),
         "rollout.engine=vllm model.lora.rank=4 critic.path={model}",
     ],
 )
@@ -72,7 +74,7 @@ def test_kills_at_random_moments(kills):
     assert f"{kills} of {kills} resumed runs equal" in run("benchmarks/kill_resume.py", f"--kills={kills}")
 
 
-@pytest.mark.parametrize("engine", ["hf", "vllm"])
+@pytest.mark.parametrize("engine", [wide("hf"), "vllm"])
 def test_a_signal_in_any_phase_saves_the_last_whole_step(make_trainer, engine):
     settings = (
         *STATEFUL,
