@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import sys
 
 import peft
 import tiny
@@ -77,8 +76,7 @@ if __name__ == "__main__":
 
     zero.MAX_BUCKET_ELEMENTS = 10_000  # so that ZeRO communicates many times within one backward pass
     for place, options, lora in itertools.product(PLACES, LAYOUTS, (False, True)):
-        if "all" in sys.argv or (place == "backward" and not lora and options in LAYOUTS[2:4]):
-            print(place, options, lora, flush=True)
-            check(place, options, lora)
+        print(place, options, lora, flush=True)
+        check(place, options, lora)
     print("All agree.")
     torch.distributed.destroy_process_group()

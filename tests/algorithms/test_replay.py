@@ -106,6 +106,7 @@ def test_the_hf_engine_records_the_experts_that_it_used(make_trainer, tmp_path, 
             assert numpy.array_equal(numpy.sort(each.experts[:, 1]), own_choices(trainer.model, each)[1].sort().values)
 
 
+@pytest.mark.wide
 def test_stale_samples_keep_their_recordings_over_pauses_and_a_resume(make_trainer, mixtral, tmp_path):
     settings = (
         mixtral,
@@ -204,6 +205,7 @@ def test_a_replay_that_would_do_nothing_is_refused(make_trainer):
         make_trainer("model.lora.rank=2", "model.lora.experts=true")
 
 
+@pytest.mark.wide
 def test_the_report_names_the_keys_that_a_run_would_gain_from(make_trainer, mixtral, tmp_path):
     def advice(*settings):
         trainer = make_trainer(*settings, "train.steps=1")

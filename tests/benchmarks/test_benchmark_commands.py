@@ -76,6 +76,7 @@ def make_gpu(*words, status=0, minutes=8):
     return ran.stdout + ran.stderr
 
 
+@pytest.mark.wide
 def test_make_gpu_reports_each_failure_and_goes_on(tmp_path):
     assert "'chek' is not one of features, check" in make_gpu("PARTS=chek", status=1)
     assert "cannot make the folder" in make_gpu("ARGS=--output README.md/sub", status=1)

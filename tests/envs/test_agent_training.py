@@ -77,6 +77,7 @@ def test_under_ppo_each_fork_ends_in_the_episodes_reward(make_trainer):
     assert_same_gradient(gradients[0], policy)
 
 
+@pytest.mark.wide
 def test_asynchronous_episodes_outlive_updates_and_a_checkpoint_keeps_their_forks(make_trainer, tmp_path):
     rows = tiny.write_lines(tmp_path / "held.jsonl", [{"prompt": "Why?"}])
     settings = *AGENT, "algo.name=grpo", "rollout.max_staleness=2", "train.steps=4", f"output={tmp_path}/run"

@@ -73,7 +73,8 @@ def test_everything_is_the_same_after_the_guard(make_trainer, model_folder, engi
         assert not predictor.is_available
 
 
-@pytest.mark.parametrize("settings", [wide(("train.zero_stage=2",)), ("train.zero_stage=3", "model.lora.rank=4")])
+@pytest.mark.wide
+@pytest.mark.parametrize("settings", [("train.zero_stage=2",), ("train.zero_stage=3", "model.lora.rank=4")])
 def test_offloading_and_stray_guards_do_not_change_training(make_trainer, settings):
     def interrupting(completion_ids):
         if busy:  # not yet in the trial
@@ -290,6 +291,7 @@ def deepspeed_engine(model):
     return start_deepspeed(model, torch.optim.AdamW(model.parameters()), config)
 
 
+@pytest.mark.wide
 def test_a_predictor_alone_can_be_closed_and_enabled_again():
     model, tokenizer = tiny.model(), tiny.tokenizer()
     predictor = Predictor(model, tokenizer, engine="vllm")

@@ -56,7 +56,8 @@ def test_a_run_holds_one_copy_sends_nothing_and_takes_the_same_steps(make_traine
     assert_same_steps(sharing.output, copying.output)
 
 
-@pytest.mark.parametrize("stage", [2, wide(0)])
+@pytest.mark.wide
+@pytest.mark.parametrize("stage", [2, 0])
 def test_in_bfloat16_a_resumed_run_ends_on_the_same_bits(make_trainer, stage):
     settings = (*VLLM, SHARED, "model.dtype=bfloat16", f"train.zero_stage={stage}", "train.steps=3")
     unbroken = make_trainer(*settings)
@@ -106,6 +107,7 @@ def test_a_tensor_that_leaves_the_shared_memory_stops_the_run(make_trainer, side
         engine.load(trainer.run.models.policy.weights(1))
 
 
+@pytest.mark.wide
 def test_in_a_loop_of_one_s_own_edits_and_new_tensors_both_arrive():
     loop = SimpleNamespace(model=tiny.model(), tokenizer=tiny.tokenizer())
     engine = assert_generates_as_the_model(loop, engine="vllm", share_weights=True).engine

@@ -21,6 +21,7 @@ from rlhf.inference.vllm_options import gpu_arguments
 from rlhf.types import MemoryPlan
 
 
+@pytest.mark.wide
 def test_a_second_start_has_the_same_compile_cache_key(make_trainer):
     def key(**options):
         trainer = make_trainer("rollout.engine=vllm", **options)

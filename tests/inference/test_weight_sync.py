@@ -41,11 +41,11 @@ def engine_gap(trainer, sampling, temperature, **options):
 
 
 def models_adapters_and_samplings():
-    """`make test` runs each model with and without LoRA, and the two samplings take turns."""
+    """`make test` runs each model once, and LoRA and the two samplings take turns."""
     for number, model in enumerate(tiny.ARCHITECTURES):
         for has_lora, is_warped in itertools.product((False, True), repeat=2):
             name = f"{model}-{'lora' if has_lora else 'full'}-{'top-p' if is_warped else 'plain'}"
-            marks = [pytest.mark.wide] if (number + has_lora + is_warped) % 2 else []
+            marks = [] if number % 4 == 2 * is_warped + has_lora else [pytest.mark.wide]
             yield pytest.param(model, LORA if has_lora else (), WARPED if is_warped else (), id=name, marks=marks)
 
 
@@ -72,6 +72,7 @@ def test_temperature_alone_is_compared_at_that_temperature(make_trainer, engine)
     assert engine_gap(trainer, training_sampling(trainer.config, eos_ids=(tiny.EOS,)), 0.7) < 1e-4
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "options",
     [

@@ -379,6 +379,7 @@ def test_a_colossal_eval_file_goes_in_and_comes_out(job_settings, tmp_path):
     )
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("engine", ["vllm", "hf"])
 def test_a_sweep_swaps_every_kind_of_checkpoint_into_one_engine(job_settings, model_folder, tmp_path, capfd, engine):
     run_folder, models = tmp_path / "theirs", {step: tiny.model(seed=step) for step in (2, 9, 10)}

@@ -76,20 +76,21 @@ def test_a_compiled_run_resumes_on_the_same_bits(make_trainer):
     assert outcome(fit("train.steps=4", f"output={fit()}")) == outcome(fit("train.steps=4"))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("backend", ["aot_eager"], indirect=True)
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("llama", "algo.name=grpo train.zero_stage=3 algo.entropy_coef=0.1"),
-        wide(
+        (
             "llama",
             "algo.name=grpo model.lora.rank=4 algo.kl_coef=0.1 train.gradient_checkpointing=true train.zero_stage=2",
         ),
-        wide("llama", "algo.name=grpo model.lora.rank=4 train.gradient_checkpointing=true train.zero_stage=3"),
-        wide("llama", "critic.path={model} algo.kl_coef=0.1 rollout.engine=vllm"),
-        wide("mixtral", "algo.name=grpo algo.replay_experts=true train.zero_stage=3 train.gradient_checkpointing=true"),
-        wide("mixtral", "algo.name=grpo model.lora.rank=4 model.lora.experts=true"),
-        wide("qwen3_5", "algo.name=grpo data.train={pictures}"),
+        ("llama", "algo.name=grpo model.lora.rank=4 train.gradient_checkpointing=true train.zero_stage=3"),
+        ("llama", "critic.path={model} algo.kl_coef=0.1 rollout.engine=vllm"),
+        ("mixtral", "algo.name=grpo algo.replay_experts=true train.zero_stage=3 train.gradient_checkpointing=true"),
+        ("mixtral", "algo.name=grpo model.lora.rank=4 model.lora.experts=true"),
+        ("qwen3_5", "algo.name=grpo data.train={pictures}"),
     ],
 )
 def test_a_compiled_run_takes_the_plain_runs_steps(make_trainer, tmp_path, backend, capsys, family, settings):
@@ -158,6 +159,7 @@ def test_compiled_layers_under_zero_3_keep_no_weight_whole_for_the_backward_pass
     assert set(alive) == {(0, False)}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("backend", ["aot_eager"], indirect=True)
 def test_a_run_whose_steps_take_one_thread_compiles_nothing_in_them(make_trainer, backend, monkeypatch):
     """A GPU rank starts with all of its threads, and then trains with one."""

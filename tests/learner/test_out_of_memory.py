@@ -24,10 +24,10 @@ def test_the_update_is_the_same_wherever_memory_runs_out(place, options):
     running_out.check(place, options)
 
 
+@pytest.mark.wide
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("which", ["some", wide("all")])
-def test_no_rank_hangs_when_another_runs_out(which):
-    assert run(*ranks(2), "tests/running_out.py", which).count("All agree.") == 2
+def test_no_rank_hangs_when_another_runs_out():
+    assert run(*ranks(2), "tests/running_out.py").count("All agree.") == 2
 
 
 @pytest.mark.parametrize("place", [wide("forward"), "backward"])

@@ -22,19 +22,11 @@ from rlhf.models.vision import tower_parameters
 from rlhf.types import trajectories_of
 
 IN_EVERY_TEST_RUN = {
-    *(
-        ("qwen3_5", "lora", "vllm", "text"),
-        ("qwen3_5_moe", "full", "hf", "images"),
-        ("gemma3", "full", "vllm", "images"),
-    ),
-    *(("gemma4", "lora", "hf", "images"), ("idefics3", "lora", "vllm", "images"), ("gpt_oss", "full", "vllm", "text")),
-    *(("mixtral", "lora", "vllm", "text"), ("deepseek_v3", "full", "hf", "text"), ("olmo3", "full", "vllm", "text")),
-    *(
-        ("lfm2", "full", "vllm", "text"),
-        ("phi3", "lora", "vllm", "text"),
-        ("gemma2", "full", "hf", "text"),
-        ("granitemoehybrid", "full", "hf", "text"),
-    ),
+    ("qwen3_5_moe", "full", "hf", "images"),
+    ("gemma3", "full", "vllm", "images"),
+    ("mixtral", "lora", "vllm", "text"),
+    ("deepseek_v3", "full", "hf", "text"),
+    ("granitemoehybrid", "full", "hf", "text"),
 }
 
 

@@ -87,6 +87,7 @@ def test_the_other_methods_do_too(make_supervised, folders, method, is_saved):
         torch.testing.assert_close(saved[0].state_dict(), saved[1].state_dict(), rtol=0, atol=1e-4)
 
 
+@pytest.mark.wide
 def test_a_checkpoint_and_an_object_in_4_bits_need_no_key(make_trainer, settings_for, model_folder, folders):
     by_key, saved = make_trainer(LORA, NF4), make_trainer(LORA, f"model.path={folders[0]}", "rollout.engine=vllm")
     by_key.fit(), saved.fit()

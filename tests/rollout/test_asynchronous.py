@@ -95,7 +95,7 @@ def test_pauses_change_nothing_of_a_greedy_response_even_inside_a_stop_string(ma
     "more",
     [
         "algo.name=ppo algo.kl_coef=0.1 train.minibatches=2",
-        "rollout.engine=vllm data.eval=builtin:reviews-eval eval.every=2 eval.max_tokens=2",
+        wide("rollout.engine=vllm data.eval=builtin:reviews-eval eval.every=2 eval.max_tokens=2"),
         wide("algo.name=dapo rollout.max_staleness=1"),
         wide("rollout.engine=vllm model.lora.rank=4 train.zero_stage=3 model.dtype=bfloat16"),
     ],
@@ -193,6 +193,7 @@ def test_a_step_whose_groups_are_done_already_needs_no_sync(make_trainer):
     assert len(loads) == 2
 
 
+@pytest.mark.wide
 def test_a_fork_keeps_the_rollouts_only_if_they_fit_it(make_trainer, tmp_path, capsys):
     settings = (*UNEVEN, distinct_prompts(tmp_path), "checkpoint.every=2", "checkpoint.keep=5")
     first = make_trainer(*settings)

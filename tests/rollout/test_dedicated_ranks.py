@@ -194,8 +194,9 @@ def test_colocated_ranks_resume_to_the_bit_and_in_another_layout(run_all, make_t
         assert_each_prompt_once_within_the_bound(tmp_path / name)
 
 
+@pytest.mark.wide
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("victim", [1, wide(0)], ids=["generating", "training"])
+@pytest.mark.parametrize("victim", [1, 0], ids=["generating", "training"])
 def test_a_dead_rank_stops_both_sides_and_the_run_resumes_colocated(settings_for, make_trainer, tmp_path, victim):
     settings = (*UNEVEN, distinct_prompts(tmp_path, steps=20), "train.steps=20", *EPISODES, f"output={tmp_path}/run")
     words = settings_for(*settings, "checkpoint.every=2", "rollout.dedicated_ranks=1")

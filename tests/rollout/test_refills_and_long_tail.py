@@ -30,6 +30,7 @@ def test_dynamic_sampling_refills_flat_groups_a_bounded_number_of_times(make_tra
     assert (metrics["rollout/refilled"], metrics["reward/flat_groups"]) == (9, 1)
 
 
+@pytest.mark.wide
 def test_dynamic_sampling_switches_once_a_step(make_trainer, model_folder, monkeypatch):
     switches, draws = [], []
 

@@ -65,6 +65,7 @@ def test_a_slow_reward_starts_a_step_before_its_groups_are_trained_on(make_train
     assert min(steps_early) == 1
 
 
+@pytest.mark.wide
 def test_a_resumed_run_scores_its_groups_in_flight_again_to_the_same_bits(make_trainer, tmp_path):
     class EndsEarly:
         def on_step(self, trainer, metrics):

@@ -19,10 +19,10 @@ def low_ids(completion_ids):
 @pytest.mark.parametrize(
     ("algorithm", "weights", "engine"),
     [
-        *(("ppo", "full", "vllm"), wide("ppo", "full", "hf")),
-        *(("ppo", "lora", "hf"), wide("ppo", "lora", "vllm")),
+        *(wide("ppo", "full", "vllm"), wide("ppo", "full", "hf")),
+        *(wide("ppo", "lora", "hf"), wide("ppo", "lora", "vllm")),
         *(("ppo with a critic", "full", "hf"), wide("ppo with a critic", "full", "vllm")),
-        *(("ppo with a critic", "lora", "hf"), wide("ppo with a critic", "lora", "vllm")),
+        *(wide("ppo with a critic", "lora", "hf"), wide("ppo with a critic", "lora", "vllm")),
         *(("grpo", "full", "hf"), wide("grpo", "full", "vllm")),
         *(("grpo", "lora", "vllm"), wide("grpo", "lora", "hf")),
     ],
